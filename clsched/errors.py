@@ -1,0 +1,91 @@
+"""The error classes. Each stands for one gRPC status code and carries a stable, machine-readable reason."""
+
+from typing import ClassVar, Self
+
+
+class Error(Exception):
+    """The base of every error that clsched raises."""
+
+    code: ClassVar[str] = "UNKNOWN"
+    """The name of the gRPC status code."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or self.code
+
+    def within(self, place: str) -> Self:
+        """The same error, with the place where it arose in front of its message."""
+        return type(self)(f"{place}: {self}", self.reason)
+
+
+class InvalidArgument(Error, ValueError):
+    """The request is wrong, whatever the server's state."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class BadIndex(InvalidArgument, IndexError):
+    """An index or an axis does not fit the tensor."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message, reason or "BAD_INDEX")
+
+
+class NotFound(Error):
+    """The tensor, file or device does not exist, or no longer does."""
+
+    code = "NOT_FOUND"
+
+
+class AlreadyExists(Error):
+    """The name is taken."""
+
+    code = "ALREADY_EXISTS"
+
+
+class ResourceExhausted(Error):
+    """The request passes a limit or does not fit in memory."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """The job's timeout passed, or its transfer stalled."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Unavailable(Error):
+    """The server or its device cannot be reached, or is shutting down."""
+
+    code = "UNAVAILABLE"
+
+
+class Unauthenticated(Error):
+    """The token is missing or unknown."""
+
+    code = "UNAUTHENTICATED"
+
+
+class PermissionDenied(Error):
+    """The caller may not do this."""
+
+    code = "PERMISSION_DENIED"
+
+
+class Cancelled(Error):
+    """The job was cancelled before it finished."""
+
+    code = "CANCELLED"
+
+
+class Internal(Error):
+    """The server or the driver failed. The server's log has the details."""
+
+    code = "INTERNAL"
+
+
+def brief(value: object, width: int = 120) -> str:
+    """A caller's value as it appears in a message: control characters escaped, and of bounded length."""
+    text = repr(value)
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,0 +1,151 @@
+"""What is known about a tensor without its data: shape, dtype and quantization."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, SupportsIndex
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from clsched.errors import BadIndex, InvalidArgument, brief
+
+Shape = tuple[int, ...]
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+MAX_RANK = 32
+MAX_BYTES = 1 << 62  # byte offsets stay within a signed 64-bit integer
+
+DTYPES: dict[str, DType] = {
+    np.dtype(kind).name: np.dtype(kind)
+    for kind in (
+        *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
+        *(np.float16, np.float32, np.float64, np.complex64, np.complex128),
+        *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+    )
+}
+DTYPE_NAMES: dict[DType, str] = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow
+
+
+def native_dtype(dtype: DTypeLike) -> DType:
+    """The supported dtype that holds the same values, in native byte order."""
+    if isinstance(dtype, np.dtype) and dtype in DTYPE_NAMES:
+        return dtype
+    try:
+        return DTYPES[np.dtype(dtype).name]
+    except (KeyError, TypeError, ValueError):
+        raise InvalidArgument(f"unsupported dtype {brief(dtype)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE") from None
+
+
+def integers(what: str, values: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
+    """One integer or several, as a tuple of Python ints."""
+    try:
+        if isinstance(values, Iterable) and getattr(values, "ndim", 1):
+            return tuple(map(operator.index, values))
+        return (operator.index(values),)  # type: ignore[arg-type]
+    except TypeError:
+        raise InvalidArgument(f"{what} must be integers, not {brief(values)}") from None
+
+
+def integer(what: str, value: SupportsIndex) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidArgument(f"{what} must be an integer, not {brief(value)}") from None
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= integer("an axis", axis) < rank:
+        raise BadIndex(f"axis {axis} is out of range for rank {rank}")
+    return int(axis) % rank
+
+
+def normal_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    normal = tuple(normal_axis(axis, rank) for axis in axes)
+    if len(set(normal)) != len(normal):
+        raise InvalidArgument(f"axes {brief(axes)} repeat an axis")
+    return normal
+
+
+@dataclass(frozen=True, init=False)
+class Quantization:
+    """real = scale * (stored - zero_point), for the whole tensor or for each position along `axis`.
+
+    Per tensor, `scale` and `zero_point` are numbers. Per axis they are tuples; one zero point stands for all.
+    """
+
+    scale: float | tuple[float, ...]
+    zero_point: int | tuple[int, ...]
+    axis: int | None
+
+    def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> None:
+        scales, zeros = np.asarray(scale), np.asarray(zero_point)
+        if scales.dtype.kind not in "fiu" or not np.all(np.isfinite(scales) & (scales > 0)):
+            raise InvalidArgument(f"quantization: scales must be positive and finite, not {brief(scale)}")
+        if zeros.size and zeros.dtype.kind not in "iu":
+            raise InvalidArgument(f"quantization: zero points must be integers, not {brief(zero_point)}")
+        if axis is None:
+            if scales.size != 1 or zeros.size != 1:
+                raise InvalidArgument("quantization: give one scale and one zero point, or an axis")
+            vars(self).update(scale=float(scales.item()), zero_point=zeros.item(), axis=None)
+        elif scales.ndim != 1 or zeros.shape not in ((), (1,), scales.shape):
+            raise InvalidArgument(f"quantization: along an axis, give a list of scales and one or {scales.size} zero points")
+        else:
+            vars(self).update(
+                scale=tuple(scales.astype(float).tolist()),
+                zero_point=tuple(np.broadcast_to(zeros, scales.shape).tolist()),
+                axis=integer("quantization: axis", axis),
+            )
+
+    def moved(self, axis: int) -> "Quantization":
+        return self if axis == self.axis else Quantization(self.scale, self.zero_point, axis)
+
+    def picked(self, positions: int | slice | Array, axis: int | None) -> "Quantization":
+        """The values at some positions of the quantized axis, which is now `axis`."""
+        return Quantization(np.asarray(self.scale)[positions], np.asarray(self.zero_point)[positions], axis)
+
+
+@dataclass(frozen=True, init=False)
+class TensorInfo:
+    """The metadata of an immutable, row-major tensor."""
+
+    shape: Shape
+    dtype: DType
+    quantization: Quantization | None
+    size: int = field(repr=False, compare=False)
+    nbytes: int = field(repr=False, compare=False)
+
+    def __init__(self, shape: Iterable[int], dtype: DTypeLike, quantization: Quantization | None = None) -> None:
+        shape, dtype = integers("a shape's sizes", shape), native_dtype(dtype)
+        if len(shape) > MAX_RANK:
+            raise InvalidArgument(f"rank {len(shape)} is over the limit of {MAX_RANK}", "LIMIT_RANK")
+        if shape and min(shape) < 0:
+            raise InvalidArgument(f"shape {brief(shape)} has a negative size", "BAD_SHAPE")
+        size = math.prod(shape)
+        if (size or math.prod(filter(None, shape))) * dtype.itemsize > MAX_BYTES:
+            raise InvalidArgument(f"shape {brief(shape)} of {dtype} overflows: the limit is 2^62 bytes", "BAD_SHAPE")
+        if quantization is not None:
+            quantization = _fitted(quantization, shape)
+        vars(self).update(shape=shape, dtype=dtype, quantization=quantization, size=size, nbytes=size * dtype.itemsize)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def _fitted(quantization: Quantization, shape: Shape) -> Quantization:
+    if not isinstance(quantization, Quantization):
+        raise InvalidArgument(f"quantization must be a Quantization, not {brief(quantization)}")
+    if quantization.axis is None:
+        return quantization
+    axis = normal_axis(quantization.axis, len(shape))
+    if (count := np.size(quantization.scale)) != shape[axis]:
+        raise InvalidArgument(f"quantization: {count} scales for axis {axis}, whose size is {shape[axis]}")
+    return quantization.moved(axis)

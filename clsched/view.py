@@ -1,0 +1,162 @@
+"""Strided views of a flat buffer, and how one view is seen through another. Everything counts in elements."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clsched.tensor import Array, Shape
+
+
+class View(NamedTuple):
+    """Element (i, j, ...) lies at offset + i * strides[0] + j * strides[1] + ..."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def contiguous(shape: Shape) -> "View":
+        strides, stride = [], 1
+        for size in reversed(shape):
+            strides.append(stride)
+            stride *= size
+        return View(shape, tuple(reversed(strides)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def extent(self) -> range:
+        """From the lowest position that a non-empty view touches to the highest."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return range(low, high + 1)
+
+    def fits(self, size: int) -> bool:
+        """Whether the view stays inside a buffer of `size` elements."""
+        extent = self.extent()
+        return 0 in self.shape or (extent.start >= 0 and extent.stop <= size)
+
+    def narrow(self, axis: int, start: int, size: int) -> "View":
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return View(shape, self.strides, self.offset + start * self.strides[axis])
+
+    def permute(self, axes: Sequence[int]) -> "View":
+        return View(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+
+    def reshape(self, shape: Shape) -> "View | None":
+        """The same elements in the same order under another shape, if strides can say that."""
+        if shape == self.shape:
+            return self
+        if 0 in shape:
+            return View(shape, (0,) * len(shape))
+        (merged,) = coalesce(self)
+        runs = list(zip(merged.shape, merged.strides, strict=True))
+        strides, left, stride = [], 1, 1
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return View(shape, tuple(reversed(strides)), self.offset)
+
+    def through(self, inner: "View") -> "View | None":
+        """This view picks from `inner`'s elements in row-major order; the result picks the same from inner's buffer.
+
+        Axes are split where they cross one of inner's, so the result's shape may be finer than this one's.
+        """
+        (inner,) = coalesce(inner)
+        if not inner.shape:
+            return View(self.shape, (0,) * len(self.shape), inner.offset)
+        if (walk := Walk.of(self, inner.shape)) is None:
+            return None
+        return walk.over(inner.strides, inner.offset)
+
+
+class Leg(NamedTuple):
+    """One axis of a walk: `size` positions, `step` apart, along one axis of the grid."""
+
+    size: int
+    axis: int
+    step: int
+
+
+class Walk(NamedTuple):
+    """A view restated as steps along the axes of a row-major grid, none of which carries into the next axis."""
+
+    start: tuple[int, ...]
+    legs: tuple[Leg, ...]
+
+    @staticmethod
+    def of(view: View, grid: Shape) -> "Walk | None":
+        places = View.contiguous(grid).strides
+        legs: list[Leg] = []
+        for size, stride in zip(view.shape, view.strides, strict=True):
+            inner_first = []
+            while size > 1:
+                axis = next((a for a, place in enumerate(places) if place <= abs(stride)), 0)
+                step, diagonal = divmod(stride, places[axis])
+                lap = size if (size - 1) * abs(step) < grid[axis] else grid[axis] // abs(step)
+                if diagonal or lap < 2 or size % lap:
+                    return None
+                inner_first.append(Leg(lap, axis, step))
+                size, stride = size // lap, stride * lap
+            legs += reversed(inner_first)
+        start = tuple(view.offset // place % size for place, size in zip(places, grid, strict=True))
+        low, high = list(start), list(start)
+        for leg in legs:
+            (low if leg.step < 0 else high)[leg.axis] += (leg.size - 1) * leg.step
+        if min(low) < 0 or any(last >= size for last, size in zip(high, grid, strict=True)):
+            return None
+        return Walk(start, tuple(legs))
+
+    def over(self, strides: Sequence[int], offset: int) -> View:
+        """The walk as a view of a buffer in which the grid has these strides and starts at `offset`."""
+        return View(
+            tuple(leg.size for leg in self.legs),
+            tuple(leg.step * strides[leg.axis] for leg in self.legs),
+            offset + sum(position * stride for position, stride in zip(self.start, strides, strict=True)),
+        )
+
+
+class Copy(NamedTuple):
+    """The one thing that devices execute: dst[i] = src[i], for two views of one shape.
+
+    With `origins`, an (n, 2) array, the copy is repeated n times, with each row added to the two offsets.
+    """
+
+    src: View
+    dst: View
+    itemsize: int
+    origins: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.src.size * self.itemsize * (1 if self.origins is None else len(self.origins))
+
+
+def coalesce(*views: View) -> tuple[View, ...]:
+    """Drops size-1 axes from views of one shape, and merges neighbouring axes that are one run in all of them.
+
+    Shape (2, 1, 3, 4) with strides (100, 7, 4, 1) becomes shape (2, 12) with strides (100, 1).
+    """
+    shape: list[int] = []
+    columns: list[tuple[int, ...]] = []
+    for size, column in zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True):
+        if size == 1:
+            continue
+        if shape and columns[-1] == tuple(stride * size for stride in column):
+            shape[-1] *= size
+            columns[-1] = column
+        else:
+            shape.append(size)
+            columns.append(column)
+    return tuple(
+        View(tuple(shape), tuple(column[n] for column in columns), view.offset) for n, view in enumerate(views)
+    )
