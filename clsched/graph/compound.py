@@ -1,0 +1,42 @@
+"""Operations that stand for several nodes, shared by both front ends."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from clsched.errors import InvalidArgument
+from clsched.graph.expression import Expression, apply
+from clsched.ops import Concatenate, ExpandDims, Index
+from clsched.tensor import integer, integers, normal_axis
+
+
+def stack(operands: Sequence[Expression], axis: int, name: str = "") -> Expression:
+    for number, operand in enumerate(operands):
+        if operand.info.shape != operands[0].info.shape:
+            raise InvalidArgument(f"stack: tensor {number} has shape {operand.info.shape} but tensor 0 has {operands[0].info.shape}")
+    expand = ExpandDims((axis,))
+    return apply(Concatenate(axis), [apply(expand, [operand]) for operand in operands], name)
+
+
+def split(operand: Expression, sections: int | Sequence[int], axis: int, *, even: bool) -> list[Expression]:
+    """NumPy's split if `even`, and its array_split otherwise."""
+    axis = normal_axis(axis, operand.info.ndim)
+    size = operand.info.shape[axis]
+    if np.ndim(sections):
+        cuts = [0, *integers("split: indices", sections), size]
+    else:
+        count = integer("split: sections", sections)  # type: ignore[arg-type]
+        if count < 1 or (even and size % count):
+            raise InvalidArgument(f"split: axis {axis}, whose size is {size}, does not divide into {count} sections")
+        cuts = [n * (size // count) + min(n, size % count) for n in range(count + 1)]
+    return [_along(operand, axis, slice(start, stop)) for start, stop in pairwise(cuts)]
+
+
+def unstack(operand: Expression, axis: int) -> list[Expression]:
+    axis = normal_axis(axis, operand.info.ndim)
+    return [_along(operand, axis, position) for position in range(operand.info.shape[axis])]
+
+
+def _along(operand: Expression, axis: int, item: int | slice) -> Expression:
+    return apply(Index((*[slice(None)] * axis, item)), [operand])

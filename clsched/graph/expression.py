@@ -1,0 +1,81 @@
+"""Graphs as the front ends grow them: one operator at a time, with chains of views folded on the way."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from clsched.errors import Error
+from clsched.graph.graph import Graph, Node
+from clsched.ops import Operator, Restride, Selection, ViewOperator
+from clsched.tensor import TensorInfo
+
+
+class Expression:
+    """An immutable value in a graph: an operator on other expressions, or a leaf that stands for some `source`."""
+
+    __slots__ = ("info", "name", "op", "operands", "source")
+
+    def __init__(
+        self,
+        info: TensorInfo,
+        op: Operator | None = None,
+        operands: tuple["Expression", ...] = (),
+        name: str = "",
+        source: Any = None,
+    ) -> None:
+        self.info, self.op, self.operands, self.name, self.source = info, op, operands, name, source
+
+
+def apply(op: Operator, operands: Sequence[Expression], name: str = "") -> Expression:
+    """Validates `op` on the operands. A view of a view becomes one node."""
+    if not isinstance(op, ViewOperator) or len(operands) != 1:
+        return Expression(op.validate([operand.info for operand in operands]), op, tuple(operands), name)
+    (operand,) = operands
+    try:
+        selection = op.select(Selection.whole(operand.info))
+        info = TensorInfo(selection.shape, operand.info.dtype, selection.quantization)
+    except Error as error:
+        raise error.within(op.name) from None
+    if isinstance(operand.op, Restride) and (folded := operand.op.then(selection)):
+        return Expression(info, folded, operand.operands, name or operand.name)
+    return Expression(info, Restride(selection), (operand,), name)
+
+
+class Flattened(NamedTuple):
+    """Expressions, numbered as a Graph numbers its values."""
+
+    leaves: list[Expression]
+    steps: list[Expression]
+    numbers: dict[Expression, int]
+
+    def graph(self, outputs: Sequence[Expression], device: int | str | None = None) -> Graph:
+        nodes = (Node(s.op, tuple(self.numbers[o] for o in s.operands), s.name) for s in self.steps if s.op)
+        inputs = tuple(leaf.info for leaf in self.leaves)
+        return Graph(inputs, tuple(nodes), tuple(self.numbers[output] for output in outputs), device)
+
+
+def flatten(outputs: Sequence[Expression]) -> Flattened:
+    """All that the outputs depend on, operands first. Leaves are in the order in which they are met."""
+    leaves: list[Expression] = []
+    steps: list[Expression] = []
+    seen: set[Expression] = set()
+    stack = [(output, False) for output in reversed(outputs)]  # no recursion: chains may be thousands deep
+    while stack:
+        expression, expanded = stack.pop()
+        if expanded:
+            steps.append(expression)
+        elif expression not in seen:
+            seen.add(expression)
+            if expression.op is None:
+                leaves.append(expression)
+            else:
+                stack.append((expression, True))
+                stack += [(operand, False) for operand in reversed(expression.operands)]
+    return Flattened(leaves, steps, {expression: n for n, expression in enumerate(leaves + steps)})
+
+
+def substitute(graph: Graph, inputs: Sequence[Expression]) -> list[Expression]:
+    """The graph's outputs as expressions over other inputs."""
+    values = list(inputs)
+    for node in graph.nodes:
+        values.append(apply(node.op, [values[operand] for operand in node.operands], node.name))
+    return [values[output] for output in graph.outputs]

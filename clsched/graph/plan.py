@@ -1,0 +1,51 @@
+"""What the planner gives: copies between the slots of a tensor pack, in the order in which they must run."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from clsched.limits import format_size
+from clsched.view import Copy
+
+
+class Role(IntEnum):
+    SOURCE = 0
+    DESTINATION = 1
+    WORKSPACE = 2
+    CONSTANTS = 3
+
+
+class Slot(NamedTuple):
+    role: Role
+    number: int = 0
+
+    def __str__(self) -> str:
+        return (f"input {self.number}", f"output {self.number}", "workspace", "constant")[self.role]
+
+
+class Move(NamedTuple):
+    source: Slot
+    target: Slot
+    copy: Copy
+
+
+@dataclass(frozen=True)
+class Plan:
+    moves: tuple[Move, ...]
+    workspace_bytes: int
+    constants: bytes
+
+    @property
+    def bytes_moved(self) -> int:
+        """The bytes written. As many are read."""
+        return sum(move.copy.nbytes for move in self.moves)
+
+    def __str__(self) -> str:
+        lines = [f"launches: {len(self.moves)}, bytes moved: {self.bytes_moved:,}, workspace: {self.workspace_bytes:,}"]
+        for number, (source, target, copy) in enumerate(self.moves, 1):
+            times = "" if copy.origins is None else f"{len(copy.origins)} x "
+            lines.append(
+                f"{number:3}. {source} -> {target}: {times}{list(copy.src.shape)} with strides "
+                f"{list(copy.src.strides)} -> {list(copy.dst.strides)}, {format_size(copy.nbytes)}"
+            )
+        return "\n".join(lines)

@@ -1,0 +1,176 @@
+"""Turns a graph into a plan, in time that grows linearly with the graph."""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from clsched.graph.fusion import Piece, pick, place, pull
+from clsched.graph.graph import Graph, Node
+from clsched.graph.plan import Move, Plan, Role, Slot
+from clsched.ops import Part
+from clsched.tensor import Array, TensorInfo
+from clsched.view import Copy, View, coalesce
+
+# Fusing costs time for each piece and each use. A value stays a recipe while that product is small; a large recipe
+# with one use (a stack of crops) is carried through a few operators more. Anything else is written out.
+_FUSION_BUDGET = 16
+_MAX_AGE = 4
+
+_ALIGNMENT = 256  # of each temporary in the workspace
+_CONSTANT_BYTES = 16  # a constant fills the widest word that a kernel loads
+
+
+@dataclass
+class _Value:
+    info: TensorInfo
+    pieces: list[Piece]
+    age: int = 0
+    """How many operators the oldest piece has been carried through."""
+
+
+def plan(graph: Graph) -> Plan:
+    return _Planner(graph).plan()
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes, self.outputs = _live_and_shared(graph)
+        self.graph = graph
+        self.slots: list[Slot] = []  # by Piece.buffer; a temporary's number is its own until `_lay_out`
+        self.temporaries: list[int] = []  # their sizes in bytes
+        self.constants: dict[bytes, int] = {}  # bits -> position among the constants
+        self.moves: list[Move] = []
+        self.values = {n: _Value(info, self._whole(Slot(Role.SOURCE, n), info)) for n, info in enumerate(graph.inputs)}
+        self.slots.append(Slot(Role.CONSTANTS))
+        self.unwritten: dict[int, list[int]] = defaultdict(list)  # value -> the outputs that still await it
+        for number, value in enumerate(self.outputs):
+            self.unwritten[value].append(number)
+
+    def plan(self) -> Plan:
+        uses = Counter(operand for node in self.nodes.values() for operand in node.operands)
+        for number, node in self.nodes.items():
+            value = self.values[number] = self._fuse(node, self.graph.values[number])
+            weight = sum(1 if piece.table is None else 1 + len(piece.table) // 1024 for piece in value.pieces)
+            readers = uses[number] + len(self.unwritten[number])
+            if weight > 1 and weight * readers > _FUSION_BUDGET and (readers > 1 or value.age > _MAX_AGE):
+                self._write(number)
+        for number in self.outputs:
+            while self.unwritten[number]:
+                self._write(number)
+        moves, workspace_bytes = _lay_out(self.moves, self.temporaries)
+        constants = b"".join(bits * (_CONSTANT_BYTES // len(bits)) for bits in self.constants)
+        return Plan(moves, workspace_bytes, constants)
+
+    def _fuse(self, node: Node, info: TensorInfo) -> _Value:
+        value = _Value(info, [])
+        for part in node.op.parts([self.values[n].info for n in node.operands], info) if info.size else ():
+            if 0 in part.src.shape:
+                continue
+            if isinstance(part.source, bytes):
+                position = self.constants.setdefault(part.source, len(self.constants))
+                source = View((), (), position * _CONSTANT_BYTES // len(part.source))
+                pieces = _through(part, [Piece.of(len(self.graph.inputs), source)], 1)
+            else:
+                operand = self.values[node.operands[part.source]]
+                if (pieces := _through(part, operand.pieces, operand.info.size)) is None:
+                    self._write(node.operands[part.source])
+                    pieces = _through(part, operand.pieces, operand.info.size)
+                value.age = max(value.age, operand.age + 1 if len(operand.pieces) > 1 else 0)
+            assert pieces is not None, "every part fuses with a value that is written out"
+            value.pieces += pieces
+        return value
+
+    def _write(self, number: int) -> None:
+        """Writes a value to an output that awaits it, or else to a temporary. From then on it is read from there."""
+        value = self.values[number]
+        if self.unwritten[number]:
+            target = Slot(Role.DESTINATION, self.unwritten[number].pop())
+        else:
+            target = Slot(Role.WORKSPACE, len(self.temporaries))
+            self.temporaries.append(value.info.nbytes)
+        self.moves += [Move(self.slots[b], target, copy) for b, copy in _batch(value.pieces, value.info.dtype.itemsize)]
+        value.pieces, value.age = self._whole(target, value.info), 0
+
+    def _whole(self, slot: Slot, info: TensorInfo) -> list[Piece]:
+        self.slots.append(slot)
+        return [Piece.of(len(self.slots) - 1, View((info.size,), (1,)))] if info.size else []
+
+
+def _through(part: Part, pieces: list[Piece], size: int) -> list[Piece] | None:
+    read = pick(pieces, part.src.shape, *part.picks) if part.picks else pull(pieces, size, part.src)
+    return read if read is None or part.dst is None else place(read, part.dst)
+
+
+def _live_and_shared(graph: Graph) -> tuple[dict[int, Node], list[int]]:
+    """The nodes that the outputs need, by value, with equal nodes made one; and the outputs in those terms."""
+    canonical = list(range(len(graph.inputs)))
+    first: dict[Node, int] = {}
+    for number, node in enumerate(graph.nodes, len(graph.inputs)):
+        canonical.append(first.setdefault(Node(node.op, tuple(canonical[n] for n in node.operands)), number))
+    outputs = [canonical[output] for output in graph.outputs]
+    live = set(outputs)
+    for node, number in reversed(first.items()):
+        if number in live:
+            live.update(node.operands)
+    return {number: node for node, number in first.items() if number in live}, outputs
+
+
+def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
+    """One copy for all the pieces that differ only in where they start."""
+    groups: dict[tuple[int, View, View], list[Array | list[tuple[int, int]]]] = defaultdict(list)
+    for piece in pieces:
+        looked_up = [axis for axis, stride in enumerate(piece.lookup.strides) if stride]
+        regular = [axis for axis, stride in enumerate(piece.lookup.strides) if not stride]
+        src, dst = coalesce(*(view.permute(regular)._replace(offset=0) for view in (piece.src, piece.dst)))
+        if piece.table is None:
+            groups[piece.buffer, src, dst].append([(piece.src.offset, piece.dst.offset)])
+        else:
+            starts, targets, rows = (_positions(view.permute(looked_up)) for view in (piece.src, piece.dst, piece.lookup))
+            groups[piece.buffer, src, dst].append(np.stack([starts + piece.table[rows], targets], axis=1))
+    for (buffer, src, dst), starts_of_pieces in groups.items():
+        origins = np.concatenate(starts_of_pieces)
+        src, dst = src._replace(offset=int(origins[0, 0])), dst._replace(offset=int(origins[0, 1]))
+        yield buffer, Copy(src, dst, itemsize, origins - origins[0] if len(origins) > 1 else None)
+
+
+def _positions(view: View) -> Array:
+    positions = np.array([view.offset])
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        positions = (positions[:, None] + np.arange(size) * stride).ravel()
+    return positions
+
+
+def _lay_out(moves: list[Move], temporaries: list[int]) -> tuple[tuple[Move, ...], int]:
+    """Gives each temporary a region of the workspace. A region is free again after the last move that touches it."""
+    last_use = {slot.number: n for n, move in enumerate(moves) for slot in move[:2] if slot.role is Role.WORKSPACE}
+    sizes: list[int] = []
+    free: list[tuple[int, int]] = []  # (size, region), sorted
+    regions: dict[int, int] = {}
+    for n, (source, target, _) in enumerate(moves):
+        if target.role is Role.WORKSPACE and target.number not in regions:
+            needed = -(-temporaries[target.number] // _ALIGNMENT) * _ALIGNMENT
+            if not free:
+                free.append((0, len(sizes)))
+                sizes.append(0)
+            size, region = free.pop(min(bisect_left(free, (needed, 0)), len(free) - 1))
+            regions[target.number], sizes[region] = region, max(size, needed)
+        for slot in (source, target):
+            if slot.role is Role.WORKSPACE and last_use[slot.number] == n:
+                insort(free, (sizes[regions[slot.number]], regions[slot.number]))
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + size)
+
+    def settle(slot: Slot, view: View, itemsize: int) -> tuple[Slot, View]:
+        if slot.role is not Role.WORKSPACE:
+            return slot, view
+        return Slot(Role.WORKSPACE), view._replace(offset=view.offset + starts[regions[slot.number]] // itemsize)
+
+    settled = []
+    for source, target, copy in moves:
+        (source, src), (target, dst) = settle(source, copy.src, copy.itemsize), settle(target, copy.dst, copy.itemsize)
+        settled.append(Move(source, target, copy._replace(src=src, dst=dst)))
+    return tuple(settled), starts[-1]

@@ -1,0 +1,159 @@
+"""Operators whose result is put together from several copies: concatenate, pad and take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clsched.errors import BadIndex, InvalidArgument, brief
+from clsched.ops.base import Operator, Part, mixed_axis
+from clsched.tensor import Array, DType, Quantization, Shape, TensorInfo, integer, normal_axis
+from clsched.view import View
+
+
+@dataclass(frozen=True)
+class Concatenate(Operator):
+    """NumPy's concatenate, without dtype promotion."""
+
+    axis: int = 0
+    variadic = True
+
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        first = sources[0]
+        axis = normal_axis(self.axis, first.ndim)
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for number, source in enumerate(sources):
+            if source.dtype != first.dtype:
+                raise InvalidArgument(f"tensor {number} is {source.dtype} but tensor 0 is {first.dtype}; dtypes are not promoted")
+            if source.ndim != first.ndim or (source.shape[:axis], source.shape[axis + 1 :]) != (before, after):
+                raise InvalidArgument(f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}; they may differ only on axis {axis}")
+        size = sum(source.shape[axis] for source in sources)
+        return TensorInfo((*before, size, *after), first.dtype, _joined([s.quantization for s in sources], axis))
+
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
+        axis, whole = self.axis % result.ndim, View.contiguous(result.shape)
+        parts, start = [], 0
+        for number, source in enumerate(sources):
+            parts.append(Part(number, View.contiguous(source.shape), whole.narrow(axis, start, source.shape[axis])))
+            start += source.shape[axis]
+        return parts
+
+
+def _joined(quantizations: list[Quantization | None], axis: int) -> Quantization | None:
+    along = [q for q in quantizations if q is not None and q.axis == axis]
+    if len(along) == len(quantizations):
+        zero_points = np.hstack([np.asarray(q.zero_point, np.int64) for q in along])
+        return Quantization(np.hstack([q.scale for q in along]), zero_points, axis)
+    for number, quantization in enumerate(quantizations):
+        if quantization != quantizations[0]:
+            raise InvalidArgument(f"tensor {number} has quantization {brief(quantization)} but tensor 0 has {brief(quantizations[0])}")
+    return quantizations[0]
+
+
+@dataclass(frozen=True, init=False)
+class Pad(Operator):
+    """NumPy's constant pad. `widths` and `constant_values` each broadcast to one (before, after) pair per axis.
+
+    The constants are stored values, also for a quantized tensor.
+    """
+
+    widths: tuple[tuple[int, int], ...]
+    constants: tuple[tuple[Any, Any], ...]
+    """Numbers, or each element's bits."""
+    _bits: str = field(repr=False)  # tells -0.0 from 0.0, which compare equal
+
+    def __init__(self, widths: ArrayLike, constant_values: Any = 0) -> None:
+        pairs, constants = _pairs("widths", widths), _pairs("constant_values", constant_values)
+        pairs = tuple((integer("pad: a width", before), integer("pad: a width", after)) for before, after in pairs)
+        vars(self).update(widths=pairs, constants=constants, _bits=repr(constants))
+
+    def sides(self, source: TensorInfo) -> list[tuple[tuple[int, int], tuple[bytes, bytes]]]:
+        """For each axis, its two widths and the bits of its two constants."""
+        for what, pairs in (("widths", self.widths), ("constant_values", self.constants)):
+            if len(pairs) not in (1, source.ndim):
+                raise InvalidArgument(f"{what} has {len(pairs)} pairs, for a tensor of rank {source.ndim}")
+        bits = [(_bits(before, source.dtype), _bits(after, source.dtype)) for before, after in self.constants]
+        return [(self.widths[axis % len(self.widths)], bits[axis % len(bits)]) for axis in range(source.ndim)]
+
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        (source,) = sources
+        widths = [pair for pair, _ in self.sides(source)]
+        if any(min(pair) < 0 for pair in widths):
+            raise InvalidArgument(f"widths {brief(self.widths)} must be 0 or more")
+        if source.quantization and (axis := source.quantization.axis) is not None and any(widths[axis]):
+            raise mixed_axis(axis, "padded with positions that have no scale")
+        shape = [size + sum(pair) for size, pair in zip(source.shape, widths, strict=True)]
+        return TensorInfo(shape, source.dtype, source.quantization)
+
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
+        (source,) = sources
+        parts, rest = [], View.contiguous(result.shape)
+        # As in NumPy, a corner takes the constant of its last padded axis.
+        for axis, ((before, after), bits) in reversed(list(enumerate(self.sides(source)))):
+            borders = rest.narrow(axis, 0, before), rest.narrow(axis, before + source.shape[axis], after)
+            for border, constant in zip(borders, bits, strict=True):
+                parts.append(Part(constant, View(border.shape, (0,) * result.ndim), border))
+            rest = rest.narrow(axis, before, source.shape[axis])
+        return [Part(0, View.contiguous(source.shape), rest), *parts]
+
+
+def _pairs(what: str, values: Any) -> tuple[tuple[Any, Any], ...]:
+    try:
+        table = np.array(values, dtype=object, ndmin=2)
+        return tuple(map(tuple, np.broadcast_to(table, (len(table), 2)))) if table.size else ()
+    except ValueError:
+        raise InvalidArgument(f"pad: {what} must be a number, a pair, or a pair per axis, not {brief(values)}") from None
+
+
+def _bits(constant: Any, dtype: DType) -> bytes:
+    try:
+        bits = constant if isinstance(constant, bytes) else np.array(constant, dtype).tobytes()
+    except (ValueError, TypeError, OverflowError):
+        bits = b""
+    if len(bits) != dtype.itemsize:
+        raise InvalidArgument(f"the constant {brief(constant)} is not a value of {dtype}")
+    return bits
+
+
+@dataclass(frozen=True, init=False)
+class Take(Operator):
+    """NumPy's take along an axis. The indices are part of the operator, so they are checked before anything runs."""
+
+    data: bytes = field(repr=False)
+    """The indices as little-endian int64."""
+    shape: Shape
+    axis: int
+
+    def __init__(self, indices: ArrayLike, axis: int = 0) -> None:
+        try:
+            array = np.asarray(indices)
+        except ValueError:
+            array = np.asarray(None)
+        if array.size and (array.dtype.kind not in "iu" or array.max() >= 1 << 63):
+            raise BadIndex(f"take: indices must be an array of integers, not {brief(indices)}")
+        vars(self).update(data=array.astype("<i8").tobytes(), shape=array.shape, axis=integer("take: axis", axis))
+
+    @property
+    def indices(self) -> Array:
+        return np.frombuffer(self.data, "<i8")
+
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        (source,) = sources
+        axis, indices, quantization = normal_axis(self.axis, source.ndim), self.indices, source.quantization
+        size = source.shape[axis]
+        if (outside := (indices < -size) | (indices >= size)).any():
+            raise BadIndex(f"index {indices[outside.argmax()]} is out of range for axis {axis}, whose size is {size}")
+        if quantization and quantization.axis == axis:
+            if len(self.shape) > 1:
+                raise mixed_axis(axis, f"spread over the {len(self.shape)} axes of the indices")
+            quantization = quantization.picked(indices, axis if self.shape else None)
+        elif quantization and quantization.axis is not None and quantization.axis > axis:
+            quantization = quantization.moved(quantization.axis + len(self.shape) - 1)
+        return TensorInfo((*source.shape[:axis], *self.shape, *source.shape[axis + 1 :]), source.dtype, quantization)
+
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
+        shape = sources[0].shape
+        axis = self.axis % len(shape)
+        return [Part(0, View.contiguous(shape), picks=(axis, self.indices % shape[axis]))]

@@ -1,0 +1,65 @@
+"""What every operator is: a frozen value that checks metadata and describes its work as views."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, ClassVar, NamedTuple
+
+from clsched.errors import Error, InvalidArgument, brief
+from clsched.tensor import Array, TensorInfo, integer, integers
+from clsched.view import View
+
+
+class Part(NamedTuple):
+    """A share of an operator's result: the elements of `src`, in row-major order, go to `dst`."""
+
+    source: int | bytes
+    """Which operand `src` is a view of, or the bits of one constant element."""
+    src: View
+    dst: View | None = None
+    """A view of the result, or None for all of it."""
+    picks: tuple[int, Array] | None = None
+    """An axis of `src`, and the positions to take along it."""
+
+
+class Operator(ABC):
+    """Subclasses are frozen dataclasses. Fields that hold integers accept any sequence or NumPy integer."""
+
+    _CONVERSIONS: ClassVar[dict[object, Callable[[str, Any], object]]] = {int: integer, tuple[int, ...]: integers}
+    variadic: ClassVar[bool] = False
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # type: ignore[arg-type]
+            if convert := self._CONVERSIONS.get(field.type):
+                vars(self)[field.name] = convert(f"{self.name}: {field.name}", vars(self)[field.name])
+
+    def validate(self, src: TensorInfo | Sequence[TensorInfo], dst: TensorInfo | None = None) -> TensorInfo:
+        """The result's metadata. Raises InvalidArgument if the operator does not apply to `src`, or cannot give `dst`."""
+        sources = (src,) if isinstance(src, TensorInfo) else src
+        try:
+            if not sources or (len(sources) > 1 and not self.variadic):
+                raise InvalidArgument(f"takes {'at least ' * self.variadic}one tensor, not {len(sources)}")
+            result = self.infer(*sources)
+            for aspect in ("shape", "dtype", "quantization") if dst is not None else ():
+                if (wanted := getattr(dst, aspect)) != (actual := getattr(result, aspect)):
+                    raise InvalidArgument(f"the destination's {aspect} is {brief(wanted)}, but the result's is {brief(actual)}")
+        except Error as error:
+            raise error.within(self.name) from None
+        return result
+
+    @abstractmethod
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        """Checks the arguments against the sources, and gives the result's metadata."""
+
+    @abstractmethod
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
+        """The copies that together write each element of a validated, non-empty result once."""
+
+
+def mixed_axis(axis: int, how: str) -> InvalidArgument:
+    return InvalidArgument(f"axis {axis} is quantized per position, and would be {how}", "QUANTIZED_AXIS")
