@@ -1,0 +1,138 @@
+"""An operator or a graph, made ready for one device. It holds no tensors, so it can serve many jobs at once."""
+
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from clsched.device.memory import Buffer, Pool
+from clsched.device.program import Program
+from clsched.device.queues import CommandQueue, Event, failure
+from clsched.errors import Internal, InvalidArgument
+from clsched.graph.graph import Graph
+from clsched.graph.plan import Plan, Role, Slot
+from clsched.kernels import Launch, launches
+from clsched.kernels.layout import ceil_div
+from clsched.ops import TensorPack
+from clsched.view import Copy
+
+LAUNCH_COST = 32 << 10
+"""What a launch costs however little it moves, in bytes of a plain copy."""
+
+_WINDOW_LAUNCHES = 16  # enqueueing them holds the event loop for a few hundred microseconds
+
+
+class Dispatch(NamedTuple):
+    """Some of one launch's units of work."""
+
+    launch: Launch
+    units: range
+    source: Slot
+    target: Slot
+    tables_start: int
+
+
+class Window(NamedTuple):
+    """As much work as may be enqueued at once without keeping urgent jobs waiting."""
+
+    dispatches: list[Dispatch]
+    cost: int
+
+
+class ConfiguredOperator:
+    """Made by `Device.configure`."""
+
+    def __init__(self, graph: Graph, plan: Plan, program: Program, pool: Pool, context: cl.Context, window_cost: int) -> None:
+        self.sources, self.results = graph.inputs, graph.results
+        self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
+        sizes = ([i.nbytes for i in self.sources], [i.nbytes for i in self.results], [plan.workspace_bytes], [len(plan.constants)])
+        tables = bytearray(plan.constants)
+        self._windows: list[Window] = []
+        for source, target, copy in plan.moves:
+            _check_bounds(copy, sizes[source.role][source.number], sizes[target.role][target.number])
+            for launch in launches(copy, program.target):
+                self._add(Dispatch(launch._replace(tables=b""), range(launch.units), source, target, len(tables)), window_cost)
+                tables += launch.tables
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        self._tables = cl.Buffer(context, flags, hostbuf=tables) if tables else None
+        self._weight = len(tables) + 512 * sum(len(window.dispatches) for window in self._windows)
+        self._cost = sum(window.cost for window in self._windows)
+
+    def workspace(self) -> int:
+        """The bytes of scratch memory that a run needs."""
+        return self._workspace_bytes
+
+    async def run(self, pack: TensorPack[Buffer], queue: CommandQueue) -> None:
+        """Enqueues the work without blocking, and awaits it. A pack with no workspace borrows one from the pool.
+
+        If cancelled, it still returns only when the device has finished with the pack's buffers.
+        """
+        self._check(pack)
+        borrowed = self._pool.allocate(0 if pack.workspace else self._workspace_bytes)
+        pack = TensorPack(pack.src, pack.dst, pack.workspace or borrowed)
+        events: list[Event] = []
+        try:
+            for window in self._windows:
+                self._enqueue(window, pack, queue, events)
+        except cl.Error as error:
+            raise failure(error.code, "a launch") from error
+        finally:
+            try:
+                await queue.wait(events)
+            finally:
+                borrowed.release()
+
+    def _enqueue(
+        self,
+        window: Window,
+        pack: TensorPack[Buffer],
+        queue: CommandQueue,
+        events: list[Event],
+        after: list[Event] | None = None,
+        source_shift: int = 0,
+    ) -> None:
+        """Appends each launch's event as it is made, so that the caller has them even if a later launch fails."""
+        buffers = (pack.src, pack.dst, (pack.workspace,))
+        for launch, units, source, target, tables_start in window.dispatches:
+            src = self._tables if source.role is Role.CONSTANTS else buffers[source.role][source.number]._block  # type: ignore[union-attr]
+            dst = buffers[target.role][target.number]._block  # type: ignore[union-attr]
+            events.append(self._program.enqueue(queue, launch, units, src, source_shift, dst, self._tables, tables_start, after))
+            after = None
+
+    def _add(self, whole: Dispatch, window_cost: int) -> None:
+        launch = whole.launch
+        per_window = ceil_div(launch.units, ceil_div(launch.cost, window_cost))
+        for start in range(0, launch.units, per_window):
+            dispatch = whole._replace(units=whole.units[start : start + per_window])
+            cost = LAUNCH_COST + launch.cost * len(dispatch.units) // launch.units
+            last = self._windows[-1] if self._windows else None
+            if last and last.cost + cost <= window_cost and len(last.dispatches) < _WINDOW_LAUNCHES:
+                self._windows[-1] = Window([*last.dispatches, dispatch], last.cost + cost)
+            else:
+                self._windows.append(Window([dispatch], cost))
+
+    def _check(self, pack: TensorPack[Buffer]) -> None:
+        workspace = [pack.workspace] if pack.workspace else []
+        for slot, buffers, sizes in (
+            ("src", pack.src, [info.nbytes for info in self.sources]),
+            ("dst", pack.dst, [info.nbytes for info in self.results]),
+            ("workspace", workspace, [self._workspace_bytes] * len(workspace)),
+        ):
+            if len(buffers) != len(sizes):
+                raise InvalidArgument(f"the pack has {len(buffers)} buffers in {slot}, and the operator needs {len(sizes)}")
+            for buffer, nbytes in zip(buffers, sizes, strict=True):
+                if not isinstance(buffer, Buffer) or buffer._pool is not self._pool:
+                    raise InvalidArgument(f"the pack's {slot} is not a buffer of the device that the operator is configured for")
+                if buffer.nbytes < nbytes:
+                    raise InvalidArgument(f"the pack's {slot} holds {buffer.nbytes} bytes, and the operator needs {nbytes}")
+        written = [*pack.dst, *workspace]
+        if len(set(written)) < len(written) or not set(written).isdisjoint(pack.src):
+            raise InvalidArgument("a buffer that the operator writes may stand in the pack only once")
+
+
+def _check_bounds(copy: Copy, src_bytes: int, dst_bytes: int) -> None:
+    """The last line of defence: a kernel checks nothing, and on a CPU it runs inside this process."""
+    for side, (view, nbytes) in enumerate(((copy.src, src_bytes), (copy.dst, dst_bytes))):
+        extent = view.extent()
+        low, high = (0, 0) if copy.origins is None else (copy.origins[:, side].min(), copy.origins[:, side].max())
+        if extent.start + low < 0 or (extent.stop + high) * copy.itemsize > nbytes:
+            raise Internal(f"a planned view reaches outside its buffer of {nbytes} bytes", "OUT_OF_BOUNDS")

@@ -1,0 +1,126 @@
+"""One OpenCL device with its own context, queues, memory pool and kernels."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import ArrayLike
+
+from clsched.device.configured import ConfiguredOperator
+from clsched.device.memory import Buffer, Pinned, Pool
+from clsched.device.program import Program
+from clsched.device.queues import CommandQueue
+from clsched.errors import InvalidArgument
+from clsched.graph.graph import Graph
+from clsched.graph.planner import plan
+from clsched.kernels import Target
+from clsched.limits import CHUNK_BYTES, GIB, MIB
+from clsched.ops import Operator
+from clsched.tensor import Array, TensorInfo
+
+Family = Literal["gpu", "cpu"]
+
+_GROUP_SIZE = 256
+
+
+def kind_of(device: cl.Device) -> str:
+    kinds = {cl.device_type.GPU: "gpu", cl.device_type.CPU: "cpu"}
+    return next((kind for bit, kind in kinds.items() if device.type & bit), "accelerator")
+
+
+class Device:
+    """Made by `open_devices`. Use it from one event loop at a time."""
+
+    name: str
+    kind: str
+    """"gpu", "cpu" or "accelerator"."""
+    compute: CommandQueue
+    """The queue for kernels."""
+
+    def __init__(self, device: cl.Device, memory: int | None, family: Family | None) -> None:
+        """Builds the kernels, which takes seconds."""
+        self.name, self.kind = device.name.strip(), kind_of(device)
+        on_host = self.kind == "cpu"
+        self._context = cl.Context([device])
+        self._program = _build(self._context, family or ("cpu" if on_host else "gpu"))
+
+        # A CPU device's memory is the host's, which others need too.
+        capacity = min(memory or int(device.global_mem_size * (0.6 if on_host else 0.9)), device.global_mem_size)
+        # NVIDIA reports a quarter of the card as its largest allocation, but grants the rest too.
+        largest = capacity if "NVIDIA" in device.vendor else min(capacity, device.max_mem_alloc_size)
+        self._pool = Pool(self._context, capacity, largest, min(capacity, GIB) if on_host else capacity)
+        # About a third of a millisecond of work on a GPU, and some milliseconds on a CPU.
+        self._window_cost = device.max_compute_units * (16 if on_host else 4) * MIB
+        self._queues = [CommandQueue(self._context, name) for name in ("upload", "compute", "download", "urgent")]
+        self.compute = self._queues[1]
+
+    def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
+        """Plans an operator for sources like `src`, or a whole graph. Compiles nothing, and may run on any thread."""
+        graph = op if isinstance(op, Graph) else Graph.of(op, [src] if isinstance(src, TensorInfo) else src)
+        for result in graph.results:
+            self._pool.check(result.nbytes)
+        planned = plan(graph)
+        self._pool.check(planned.workspace_bytes)
+        return ConfiguredOperator(graph, planned, self._program, self._pool, self._context, self._window_cost)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """A buffer from the pool. Release it when no command uses it any more."""
+        if nbytes < 0:
+            raise InvalidArgument(f"cannot allocate {nbytes} bytes")
+        return self._pool.allocate(nbytes)
+
+    async def upload(self, array: ArrayLike) -> Buffer:
+        """A new buffer with the array's elements in row-major order."""
+        array = np.asarray(array)
+        info = TensorInfo(array.shape, array.dtype)
+        buffer = self.allocate(info.nbytes)
+        try:
+            await self._transfer(buffer, np.ascontiguousarray(array, info.dtype), upload=True)
+        except BaseException:
+            buffer.release()
+            raise
+        return buffer
+
+    async def download(self, buffer: Buffer, info: TensorInfo) -> Array:
+        """The buffer's contents as a new array."""
+        if buffer.nbytes < info.nbytes:
+            raise InvalidArgument(f"a buffer of {buffer.nbytes} bytes does not hold {info}")
+        array = np.empty(info.shape, info.dtype)
+        await self._transfer(buffer, array, upload=False)
+        return array
+
+    async def close(self) -> None:
+        """Waits for all enqueued work, and frees the queues and the pool."""
+        for queue in self._queues:
+            await asyncio.to_thread(queue.close)
+        self._pool.trim(0)
+
+    def _pin(self, memory: Array) -> Pinned:
+        return Pinned(self._context, memory)
+
+    async def _transfer(self, buffer: Buffer, array: Array, *, upload: bool) -> None:
+        queue, host = self._queues[0 if upload else 2], array.reshape(-1).view(np.uint8).data
+        for start in range(0, len(host), CHUNK_BYTES):
+            while not queue.slots:
+                await queue.wait(())
+            slot, piece = queue.slots.pop(), host[start : start + CHUNK_BYTES]
+            try:
+                if upload:
+                    slot[: len(piece)] = piece
+                    await queue.wait([queue.write(buffer, start, slot[: len(piece)])])
+                else:
+                    await queue.wait([queue.read(buffer, start, slot[: len(piece)])])
+                    piece[:] = slot[: len(piece)]
+            finally:
+                queue.slots.append(slot)
+
+
+def _build(context: cl.Context, family: Family) -> Program:
+    (device,) = context.devices
+    group = 1 if family == "cpu" else min(_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
+    program = Program(context, Target(family, group, device.local_mem_size))
+    while program.largest_group < program.target.group_size:  # known only once the kernels are compiled
+        program = Program(context, program.target._replace(group_size=program.largest_group))
+    return program

@@ -1,0 +1,78 @@
+"""Finding the devices to serve on."""
+
+import asyncio
+import logging
+import shutil
+
+import pyopencl as cl
+
+from clsched.device import selftest
+from clsched.device.device import Device, Family, kind_of
+from clsched.errors import Error, Unavailable, brief
+
+log = logging.getLogger(__name__)
+
+_ADVICE = (
+    "Install your GPU's OpenCL driver (NVIDIA needs /etc/OpenCL/vendors/nvidia.icd too), "
+    "or PoCL for the CPU (Debian: apt install pocl-opencl-icd)."
+)
+
+
+async def open_devices(selector: str | None = None, *, memory: int | None = None, kernels: Family | None = None) -> list[Device]:
+    """Opens the devices that match and pass a self-test. Raises Unavailable if there is none.
+
+    `selector` is "gpu", "cpu" or part of a device's name. By default it is all GPUs and accelerators, or with none of
+    those the CPU devices of one platform. `memory` bounds each device's pool, in bytes. `kernels` picks a family of
+    kernels other than the device's own.
+    """
+    faults, devices = [], []
+    for candidate in await asyncio.to_thread(_select, selector):
+        try:
+            devices.append(await asyncio.to_thread(_open, candidate, memory, kernels))
+        except (cl.Error, Error, OSError) as error:
+            faults.append(f"{candidate.name.strip()}: {str(error).strip().splitlines()[0]}")
+            log.warning("device failed its self-test", extra={"device": candidate.name, "cause": str(error)})
+    if not devices:
+        raise Unavailable(f"no OpenCL device passed its self-test ({'; '.join(faults)})", "NO_DEVICE")
+    return devices
+
+
+def _open(candidate: cl.Device, memory: int | None, kernels: Family | None) -> Device:
+    # PoCL links kernels with the system's linker, and aborts the process if there is none.
+    if "PoCL 3" in candidate.platform.version and not shutil.which("ld"):
+        raise Unavailable("PoCL needs a linker; install binutils")
+    device = Device(candidate, memory, kernels)
+    selftest.run(device)
+    return device
+
+
+def _select(selector: str | None) -> list[cl.Device]:
+    found = _listed()
+    if selector is None:
+        chosen = [d for d in found if kind_of(d) != "cpu"] or found
+    else:
+        words = [word.strip().lower() for word in selector.split(",")]
+        chosen = [d for d in found if any(w == kind_of(d) or (w not in ("gpu", "cpu") and w in d.name.lower()) for w in words)]
+    if not chosen:
+        seen = f"found only {', '.join(f'{d.name.strip()} ({kind_of(d)})' for d in found)}" if found else "found none"
+        wanted = "an OpenCL device" if selector is None else f"an OpenCL device that matches {brief(selector)}"
+        raise Unavailable(f"looked for {wanted}, and {seen}. {_ADVICE}", "NO_DEVICE")
+    # Every CPU platform offers the same cores.
+    cpu_platform = next((d.platform for d in chosen if kind_of(d) == "cpu"), None)
+    return [d for d in chosen if kind_of(d) != "cpu" or d.platform == cpu_platform]
+
+
+def _listed() -> list[cl.Device]:
+    """Every device once, although a driver that is registered in two ways lists its devices twice."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    devices: dict[tuple[str, str, int], cl.Device] = {}
+    for platform in platforms:
+        try:
+            for number, device in enumerate(platform.get_devices()):
+                devices.setdefault((platform.name, platform.version, number), device)
+        except cl.Error:
+            continue
+    return list(devices.values())

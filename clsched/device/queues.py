@@ -1,0 +1,148 @@
+"""In-order command queues, and the bridge from their events to asyncio."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+import pyopencl as cl
+from pyopencl import _cl
+
+from clsched.device.memory import Buffer, Pinned
+from clsched.errors import Error, Internal, ResourceExhausted
+from clsched.limits import CHUNK_BYTES
+
+Event = cl.Event
+DriverError = cl.Error
+Completion = Callable[[Error | None], None]
+
+STAGING_SLOTS = 16
+
+# A small job is done within this time, and waking a thread and being woken by it would take longer.
+_POLL_SECONDS = 100e-6
+
+_START, _END = cl.profiling_info.START, cl.profiling_info.END
+
+
+class CommandQueue:
+    """Commands run in the order in which they were enqueued. No method blocks. Owned by the event loop's thread.
+
+    Completion is polled for a moment, and then awaited by one thread for each queue. The driver's own callbacks cost
+    a thread each, and PoCL never fires them for a failed command.
+    """
+
+    def __init__(self, context: cl.Context, name: str) -> None:
+        self.name = name
+        self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self._staging = Pinned(context, STAGING_SLOTS * CHUNK_BYTES)
+        whole = memoryview(self._staging.bytes)
+        self.slots = [whole[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n in range(STAGING_SLOTS)]
+        """Free pinned staging slots. Pop one for a transfer, and append it again when that has completed."""
+        # Dropping a transfer's event waits for it while holding the GIL, so events are kept here until they complete.
+        self._pending: deque[tuple[Sequence[Event], Completion]] = deque()
+        self._polling = self._waiting = False
+        self._awaited: SimpleQueue[tuple[Event, asyncio.AbstractEventLoop] | None] = SimpleQueue()
+        self._waiter = threading.Thread(target=self._wait, name=f"clsched-{name}", daemon=True)
+        self._waiter.start()
+
+    def write(self, buffer: Buffer, offset: int, host: Any, after: list[Event] | None = None) -> Event:
+        return _cl._enqueue_write_buffer(self._queue, buffer._block, host, offset, after, False)  # type: ignore[arg-type]
+
+    def read(self, buffer: Buffer, offset: int, host: Any, after: list[Event] | None = None) -> Event:
+        return _cl._enqueue_read_buffer(self._queue, buffer._block, host, offset, after, False)  # type: ignore[arg-type]
+
+    def flush(self) -> None:
+        """Needed before another queue may wait for one of this queue's events."""
+        self._queue.flush()
+
+    def watch(self, events: Sequence[Event], completion: Completion) -> None:
+        """Calls `completion` on the loop once the events, the latest on this queue, have ended. Never calls it at once."""
+        self._pending.append((events, completion))
+        if not self._polling:
+            self._polling = True
+            asyncio.get_running_loop().call_soon(self._poll, None)
+
+    async def wait(self, events: Sequence[Event]) -> None:
+        """Awaits the events. Commands cannot be stopped, so a cancellation takes effect only when they have ended."""
+        ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+        self.watch(events, ended.set_result)
+        try:
+            error = await asyncio.shield(ended)
+        finally:
+            while not ended.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.shield(ended)
+        if error:
+            raise error
+
+    def close(self) -> None:
+        """Blocks until the queue is empty."""
+        self._awaited.put(None)
+        self._waiter.join()
+        with contextlib.suppress(cl.Error):  # a lost device fails these too
+            self._queue.finish()
+            self._staging.close()
+
+    def _poll(self, until: float | None) -> None:
+        loop, pending = asyncio.get_running_loop(), self._pending
+        if until is None:
+            until = time.perf_counter() + _POLL_SECONDS
+            with contextlib.suppress(cl.Error):  # the events will report it
+                self._queue.flush()
+        self._polling = False  # a completion that enqueues more work starts a new poll, with its flush
+        self._reap()
+        if not pending or self._polling:
+            return
+        if time.perf_counter() < until:
+            loop.call_soon(self._poll, until)
+        elif not self._waiting:
+            self._waiting = True
+            self._awaited.put((pending[0][0][-1], loop))
+
+    def _reap(self) -> None:
+        while self._pending:
+            events, completion = self._pending[0]
+            if events and _status(events[-1]) > 0:
+                return
+            self._pending.popleft()
+            worst = min(map(_status, events), default=0)
+            completion(failure(worst, f"a command on the {self.name} queue") if worst < 0 else None)
+
+    def _woken(self) -> None:
+        self._waiting = False
+        if not self._polling:
+            self._poll(0.0)
+
+    def _wait(self) -> None:
+        while awaited := self._awaited.get():
+            event, loop = awaited
+            with contextlib.suppress(cl.Error):  # the cause is read from the event's status
+                cl.wait_for_events([event])
+            del awaited, event
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._woken)
+
+
+def _status(event: Event) -> int:
+    """Positive while the command has not ended, 0 for success, and negative for failure."""
+    try:
+        return event.command_execution_status
+    except cl.Error as error:
+        return int(error.code)
+
+
+def span_ns(events: Sequence[Event]) -> tuple[int, int]:
+    """When some completed commands started and ended, on the device's clock."""
+    return events[0].get_profiling_info(_START), events[-1].get_profiling_info(_END)
+
+
+def failure(code: int, what: str) -> Error:
+    """The error for an OpenCL status code."""
+    name = cl.status_code.to_string(code, "status %d")
+    if code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY):
+        return ResourceExhausted(f"{what} found no memory ({name}); another process may be using the device", "OUT_OF_MEMORY")
+    return Internal(f"{what} failed with {name}", "DEVICE_COMMAND_FAILED")

@@ -1,0 +1,28 @@
+// Element by element, in the destination's order: neighbouring work-items write neighbouring elements and read from
+// wherever those are. Each has four loads in flight.
+//
+// With 16-byte elements this is the vector copy, for aligned rows. With narrower ones it serves copies too small or
+// too scattered to gain from a tile.
+
+#if SIZE == 1
+typedef struct { Grid grid; long count; } Elements;
+#endif
+
+kernel void SIZED(elements)(ARGUMENTS) {
+    global const Elements *restrict copy = TABLE(Elements, tables, tables_start);
+    const uint start = (first + get_group_id(0)) * (4 * GROUP) + get_local_id(0), count = copy->count;
+    ELEMENT values[4];
+    long targets[4];
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+        if (start + k * GROUP < count) {
+            const Place place = locate(&copy->grid, start + k * GROUP, src_start, dst_start);
+            values[k] = *(global const ELEMENT *)(src + place.src);
+            targets[k] = place.dst;
+        }
+    }
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+        if (start + k * GROUP < count) *(global ELEMENT *)(dst + targets[k]) = values[k];
+    }
+}

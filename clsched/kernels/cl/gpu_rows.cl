@@ -1,0 +1,72 @@
+// Long rows that are contiguous on both sides, but start at any byte. A work-item owns aligned 16-byte words of the
+// destination. It loads the two aligned source words that each one straddles, and shifts them together. Only a row's
+// first and last word are stored in parts.
+
+typedef struct {
+    Grid grid;      // over the rows
+    Divisor words;  // that a row can touch
+    long row_bytes, count;
+} Rows;
+
+// Bytes [shift, shift + 16) of the 32 bytes low, high.
+inline uint4 funnel(uint4 low, uint4 high, uint shift) {
+    if (shift & 8) {
+        low = (uint4)(low.zw, high.xy);
+        high.xy = high.zw;
+    }
+    if (shift & 4) {
+        low = (uint4)(low.yzw, high.x);
+        high.x = high.y;
+    }
+    return convert_uint4(upsample((uint4)(low.yzw, high.x), low) >> (ulong4)(shift % 4 * 8));
+}
+
+inline void store_part(global uchar *to, uint part, int at, int begin, int end) {
+    if (at >= begin && at + 4 <= end) {
+        *(global uint *)(to + at) = part;
+    } else if (at + 4 > begin && at < end) {
+#pragma unroll
+        for (int b = 0; b < 4; b++) {
+            if (at + b >= begin && at + b < end) to[at + b] = part >> 8 * b;
+        }
+    }
+}
+
+kernel void rows(ARGUMENTS) {
+    global const Rows *restrict copy = TABLE(Rows, tables, tables_start);
+    const uint start = (first + get_group_id(0)) * (2 * GROUP) + get_local_id(0), count = copy->count;
+    const Divisor words = copy->words;
+    uint4 low[2], high[2];
+    long targets[2];
+    int shifts[2], begins[2], ends[2];  // bytes [begin, end) of the word are inside the row
+#pragma unroll
+    for (int k = 0; k < 2; k++) {
+        begins[k] = ends[k] = 0;
+        if (start + k * GROUP >= count) continue;
+        const uint row = quotient(start + k * GROUP, words), word = start + k * GROUP - row * (uint)words.value;
+        const Place place = locate(&copy->grid, row, src_start, dst_start);
+        const long along = 16L * word - (place.dst & 15), from = place.src + along;
+        targets[k] = place.dst + along;
+        shifts[k] = from & 15;
+        begins[k] = max(-along, 0L);
+        ends[k] = clamp(copy->row_bytes - along, 0L, 16L);
+        // A source word that holds none of those bytes may lie outside the buffer.
+        global const uint4 *source = (global const uint4 *)(src + (from & ~15L));
+        low[k] = ends[k] && shifts[k] + begins[k] < 16 ? source[0] : 0;
+        high[k] = shifts[k] + ends[k] > 16 ? source[1] : 0;
+    }
+#pragma unroll
+    for (int k = 0; k < 2; k++) {
+        if (!ends[k]) continue;
+        const uint4 word = funnel(low[k], high[k], shifts[k]);
+        global uchar *to = dst + targets[k];
+        if (ends[k] - begins[k] == 16) {
+            *(global uint4 *)to = word;
+        } else {
+            store_part(to, word.x, 0, begins[k], ends[k]);
+            store_part(to, word.y, 4, begins[k], ends[k]);
+            store_part(to, word.z, 8, begins[k], ends[k]);
+            store_part(to, word.w, 12, begins[k], ends[k]);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+"""The CPU family: which kernel takes a copy, and the tables of each."""
+
+import math
+
+import numpy as np
+
+from clsched.kernels.box import Box, cover, destination_run, grow, tile_grid
+from clsched.kernels.layout import WIDEST, Launch, Layout, Target, offsets, pack, round_up
+from clsched.tensor import Array
+
+_LINE_BYTES = 64
+_TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache
+_GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
+_STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next
+
+
+def choose(layout: Layout, target: Target) -> Launch:
+    if layout.row_bytes >= 2 * WIDEST:
+        return rows(layout)
+    return blocks(layout, target) or gather(layout)
+
+
+def rows(layout: Layout) -> Launch:
+    box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, _LINE_BYTES)
+    table = _row_table(layout, box, 1)
+    fields = table, len(table), box[0] * layout.itemsize, int(layout.nbytes >= _STREAMING_BYTES)
+    tables, count = pack(tile_grid(layout, box, 0), layout.origins, *fields)
+    return Launch("rows", tables, count, layout.src_start, layout.dst_start, cost=layout.nbytes)
+
+
+def blocks(layout: Layout, target: Target) -> Launch | None:
+    """The register transpose, if each side has a contiguous run of 16 bytes or more on axes of its own."""
+    size, axes = layout.itemsize, layout.axes
+    if size == WIDEST:
+        return None
+    src_chain = _contiguous([(a, axes[a].size, abs(axes[a].src)) for a in layout.source_order()], size)
+    dst_chain = _contiguous([(a, axis.size, axis.dst) for a, axis in enumerate(axes)], size)
+    # The side with the shorter run so far takes its next axis, unless the other side has it.
+    along_src: list[int] = []
+    along_dst: list[int] = []
+    while src_chain or dst_chain:
+        src_run, dst_run = (math.prod(axes[a].size for a in taken) for taken in (along_src, along_dst))
+        chain, taken = (dst_chain, along_dst) if dst_chain and (dst_run <= src_run or not src_chain) else (src_chain, along_src)
+        if chain[0] in along_src + along_dst:
+            chain.clear()
+        else:
+            taken.append(chain.pop(0))
+
+    elements = min(_TILE_BYTES, target.local_bytes // 4) // size
+    box = [1] * len(axes)
+    cover(box, layout, along_dst, size << (elements.bit_length() - 1) // 2, _LINE_BYTES)
+    cover(box, layout, along_src, size * (elements // math.prod(box)), _LINE_BYTES)
+    src_count, dst_count = (math.prod(box[a] for a in side) for side in (along_dst, along_src))
+    pitch = round_up(src_count * size, _LINE_BYTES) | _LINE_BYTES  # an odd number of lines spreads rows over the cache
+    if min(src_count, dst_count) * size < WIDEST or pitch * dst_count > target.local_bytes:
+        return None
+
+    # Source rows are read upwards, so a reversed axis of theirs is walked from its far end.
+    backwards = [a for a in along_src if axes[a].src < 0]
+    src_rows = offsets((box[a], axes[a].src) for a in along_dst) + sum((box[a] - 1) * axes[a].src for a in backwards)
+    dst_rows = offsets((box[a], -axes[a].dst if a in backwards else axes[a].dst) for a in along_src)
+    dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
+    first = next((a for a in along_src if box[a] < axes[a].size), 0)
+    fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
+    tables, count = pack(tile_grid(layout, box, first), layout.origins, *fields)
+    return Launch(f"blocks_{size}", tables, count, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
+
+
+def gather(layout: Layout) -> Launch:
+    box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _GATHER_BYTES, _LINE_BYTES)
+    run = destination_run(layout, box)
+    columns = offsets((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))
+    table = _row_table(layout, box, run)
+    fields = table, len(table), columns, len(columns), layout.axes[0].dst
+    tables, count = pack(tile_grid(layout, box, run - 1), layout.origins, *fields)
+    cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
+    return Launch(f"gather_{layout.itemsize}", tables, count, layout.src_start, layout.dst_start, cost=cost)
+
+
+def _row_table(layout: Layout, box: Box, skip: int) -> Array:
+    """The (src, dst) offsets of the box's rows, each of which spans the first `skip` axes."""
+    outer = list(zip(box, layout.axes, strict=True))[skip:]
+    return np.stack([offsets((n, axis.src) for n, axis in outer), offsets((n, axis.dst) for n, axis in outer)], axis=1)
+
+
+def _contiguous(axes: list[tuple[int, int, int]], run_bytes: int) -> list[int]:
+    """The leading (number, size, stride) axes that lie one after another without a gap."""
+    chain = []
+    for number, size, stride in axes:
+        if stride != run_bytes:
+            break
+        chain.append(number)
+        run_bytes *= size
+    return chain

@@ -1,0 +1,165 @@
+"""A copy as the kernels see it: axes with strides in bytes, and the tables that describe a launch (see grid.cl)."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from clsched.tensor import Array
+from clsched.view import Copy, View, coalesce
+
+WIDEST = 16
+"""The bytes of the widest element. Buffers are a multiple of this long, so aligned loads may pass a tensor's end."""
+
+_MAX_ELEMENTS = 1 << 30  # in one launch; leaves 31-bit indices room for the overlap of tiles
+
+
+class Target(NamedTuple):
+    """What the choice of a kernel needs to know of a device."""
+
+    family: Literal["gpu", "cpu"]
+    group_size: int
+    local_bytes: int
+
+
+class Launch(NamedTuple):
+    kernel: str
+    tables: bytes
+    units: int
+    """Work-groups on a GPU, tiles on a CPU. A window is a range of them."""
+    src_start: int
+    dst_start: int
+    local_bytes: int = WIDEST
+    cost: int = 0
+    """The bytes that a plain copy would write in about the same time."""
+
+
+class Axis(NamedTuple):
+    size: int
+    src: int
+    dst: int
+
+
+class Layout(NamedTuple):
+    """Axes go from the destination's innermost to its outermost, and there is at least one."""
+
+    axes: tuple[Axis, ...]
+    itemsize: int
+    src_start: int
+    dst_start: int
+    origins: Array | None
+
+    @staticmethod
+    def of(copy: Copy) -> "Layout":
+        """Merges axes, and widens the element as far as alignment allows."""
+        order = sorted(range(len(copy.dst.shape)), key=lambda a: -copy.dst.strides[a])
+        src, dst = coalesce(copy.src.permute(order), copy.dst.permute(order))
+        size = copy.itemsize
+        axes = [Axis(n, s * size, d * size) for n, s, d in zip(src.shape, src.strides, dst.strides, strict=True)][::-1]
+        origins = None if copy.origins is None else copy.origins * size
+        layout = Layout(tuple(axes) or (Axis(1, size, size),), size, src.offset * size, dst.offset * size, origins)
+        if not layout.row_bytes:
+            return layout
+        wide = math.gcd(layout.row_bytes, layout.alignment("src", 1), layout.alignment("dst", 1))
+        row = Axis(layout.row_bytes // wide, wide, wide)
+        return layout._replace(axes=(row, *axes[1:]) if row.size > 1 or len(axes) < 2 else tuple(axes[1:]), itemsize=wide)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(axis.size for axis in self.axes) * (1 if self.origins is None else len(self.origins))
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        """The length of the innermost axis if it is contiguous on both sides, or else 0."""
+        inner = self.axes[0]
+        return inner.size * self.itemsize if inner.src == inner.dst == self.itemsize else 0
+
+    def alignment(self, side: Literal["src", "dst"], skip: int, starts: Iterable[int] = ()) -> int:
+        """The power of two, up to 16, that divides a side's start, origins, and strides after the first `skip`."""
+        strides = (getattr(axis, side) for axis in self.axes[skip:])
+        origins = 0 if self.origins is None else int(np.bitwise_or.reduce(self.origins[:, int(side == "dst")]))
+        return math.gcd(WIDEST, getattr(self, f"{side}_start"), origins, *strides, *starts)
+
+    def source_order(self) -> list[int]:
+        """The axes' numbers, from the source's innermost to its outermost."""
+        return sorted(range(len(self.axes)), key=lambda a: abs(self.axes[a].src))
+
+
+def indexable(copy: Copy) -> Iterator[Copy]:
+    """Halves a copy along its longest axis until 32-bit indices can count each part."""
+    if copy.nbytes // copy.itemsize <= _MAX_ELEMENTS:
+        yield copy
+        return
+    size = max(copy.src.shape, default=1)
+    if copy.origins is not None and len(copy.origins) > 1:
+        halves = [copy._replace(origins=half) for half in np.array_split(copy.origins, 2)]
+    else:
+        axis, cut = copy.src.shape.index(size), 1 << (size - 1).bit_length() - 1
+        views: list[list[View]] = [[v.narrow(axis, *span) for v in copy[:2]] for span in ((0, cut), (cut, size - cut))]
+        halves = [copy._replace(src=src, dst=dst) for src, dst in views]
+    for half in halves:
+        yield from indexable(half)
+
+
+class Stride(NamedTuple):
+    """One axis of a grid: boxes of `extent` positions, `step` apart."""
+
+    axis: Axis
+    extent: int = 1
+    step: int = 1
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.axis.size - self.extent, self.step) + 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def divisor(value: int) -> tuple[int, int]:
+    return value, (1 << 63) // value + 1
+
+
+def offsets(axes: Iterable[tuple[int, int]]) -> Array:
+    """The offset of every position of some (extent, stride) axes, the first of them fastest."""
+    table = np.zeros(1, np.int64)
+    for extent, stride in axes:
+        if extent > 1:
+            table = (np.arange(extent)[:, None] * stride + table).ravel()
+    return table
+
+
+def pack(grid: Sequence[Stride], origins: Array | None, *fields: int | Array, listed_at: int | None = None) -> tuple[bytes, int]:
+    """A launch's tables, and how many places its grid has.
+
+    The block starts with the Grid and one 64-bit word for each field; an array is appended, and its field is its offset.
+    The origins are the grid's slowest axis, or number `listed_at`.
+    """
+    body = bytearray()
+    header_bytes = round_up(8 * (2 + len(fields)), WIDEST)
+
+    def append(data: bytes) -> int:
+        at = header_bytes + len(body)
+        body.extend(data + bytes(-len(data) % WIDEST))
+        return at
+
+    def words(values: Iterable[int]) -> bytes:
+        unsigned = [value & (1 << 64) - 1 for value in values]
+        return struct.pack(f"={len(unsigned)}Q", *unsigned)
+
+    axes = [(*divisor(s.steps), s.axis.src, s.axis.dst, s.step, s.axis.size - s.extent) for s in grid]
+    if origins is not None:
+        axes.insert(len(axes) if listed_at is None else listed_at, (*divisor(len(origins)), 0, 0, 0, append(origins.tobytes())))
+    header = [len(axes), append(words(sum(axes, ()))), *(f if isinstance(f, int) else append(f.tobytes()) for f in fields)]
+    return words(header).ljust(header_bytes, b"\0") + body, math.prod(axis[0] for axis in axes)
