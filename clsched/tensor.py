@@ -37,7 +37,9 @@ def native_dtype(dtype: DTypeLike) -> DType:
     try:
         return DTYPES[np.dtype(dtype).name]
     except (KeyError, TypeError, ValueError):
-        raise InvalidArgument(f"unsupported dtype {brief(dtype)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE") from None
+        raise InvalidArgument(
+            f"unsupported dtype {brief(dtype)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE"
+        ) from None
 
 
 def integers(what: str, values: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
@@ -93,7 +95,9 @@ class Quantization:
                 raise InvalidArgument("quantization: give one scale and one zero point, or an axis")
             vars(self).update(scale=float(scales.item()), zero_point=zeros.item(), axis=None)
         elif scales.ndim != 1 or zeros.shape not in ((), (1,), scales.shape):
-            raise InvalidArgument(f"quantization: along an axis, give a list of scales and one or {scales.size} zero points")
+            raise InvalidArgument(
+                f"quantization: along an axis, give a list of scales and one or {scales.size} zero points"
+            )
         else:
             vars(self).update(
                 scale=tuple(scales.astype(float).tolist()),

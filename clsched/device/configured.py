@@ -10,7 +10,7 @@ from clsched.device.queues import CommandQueue, Event, failure
 from clsched.errors import Internal, InvalidArgument
 from clsched.graph.graph import Graph
 from clsched.graph.plan import Plan, Role, Slot
-from clsched.kernels import Launch, launches
+from clsched.kernels import Launch, Tables, launches
 from clsched.kernels.layout import ceil_div
 from clsched.ops import TensorPack
 from clsched.view import Copy
@@ -28,7 +28,6 @@ class Dispatch(NamedTuple):
     units: range
     source: Slot
     target: Slot
-    tables_start: int
 
 
 class Window(NamedTuple):
@@ -41,20 +40,26 @@ class Window(NamedTuple):
 class ConfiguredOperator:
     """Made by `Device.configure`."""
 
-    def __init__(self, graph: Graph, plan: Plan, program: Program, pool: Pool, context: cl.Context, window_cost: int) -> None:
+    def __init__(
+        self, graph: Graph, plan: Plan, program: Program, pool: Pool, context: cl.Context, window_cost: int
+    ) -> None:
         self.sources, self.results = graph.inputs, graph.results
         self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
-        sizes = ([i.nbytes for i in self.sources], [i.nbytes for i in self.results], [plan.workspace_bytes], [len(plan.constants)])
-        tables = bytearray(plan.constants)
+        sizes = (
+            [i.nbytes for i in self.sources],
+            [i.nbytes for i in self.results],
+            [plan.workspace_bytes],
+            [len(plan.constants)],
+        )
+        tables = Tables(plan.constants)
         self._windows: list[Window] = []
         for source, target, copy in plan.moves:
             _check_bounds(copy, sizes[source.role][source.number], sizes[target.role][target.number])
-            for launch in launches(copy, program.target):
-                self._add(Dispatch(launch._replace(tables=b""), range(launch.units), source, target, len(tables)), window_cost)
-                tables += launch.tables
+            for launch in launches(copy, program.target, tables):
+                self._add(Dispatch(launch, range(launch.units), source, target), window_cost)
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        self._tables = cl.Buffer(context, flags, hostbuf=tables) if tables else None
-        self._weight = len(tables) + 512 * sum(len(window.dispatches) for window in self._windows)
+        self._tables = cl.Buffer(context, flags, hostbuf=tables.data) if tables.data else None
+        self._weight = len(tables.data) + 1024 * sum(len(window.dispatches) for window in self._windows)
         self._cost = sum(window.cost for window in self._windows)
 
     def workspace(self) -> int:
@@ -92,10 +97,10 @@ class ConfiguredOperator:
     ) -> None:
         """Appends each launch's event as it is made, so that the caller has them even if a later launch fails."""
         buffers = (pack.src, pack.dst, (pack.workspace,))
-        for launch, units, source, target, tables_start in window.dispatches:
+        for launch, units, source, target in window.dispatches:
             src = self._tables if source.role is Role.CONSTANTS else buffers[source.role][source.number]._block  # type: ignore[union-attr]
             dst = buffers[target.role][target.number]._block  # type: ignore[union-attr]
-            events.append(self._program.enqueue(queue, launch, units, src, source_shift, dst, self._tables, tables_start, after))
+            events.append(self._program.enqueue(queue, launch, units, src, source_shift, dst, self._tables, after))
             after = None
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
@@ -118,12 +123,18 @@ class ConfiguredOperator:
             ("workspace", workspace, [self._workspace_bytes] * len(workspace)),
         ):
             if len(buffers) != len(sizes):
-                raise InvalidArgument(f"the pack has {len(buffers)} buffers in {slot}, and the operator needs {len(sizes)}")
+                raise InvalidArgument(
+                    f"the pack has {len(buffers)} buffers in {slot}, and the operator needs {len(sizes)}"
+                )
             for buffer, nbytes in zip(buffers, sizes, strict=True):
                 if not isinstance(buffer, Buffer) or buffer._pool is not self._pool:
-                    raise InvalidArgument(f"the pack's {slot} is not a buffer of the device that the operator is configured for")
+                    raise InvalidArgument(
+                        f"the pack's {slot} is not a buffer of the device that the operator is configured for"
+                    )
                 if buffer.nbytes < nbytes:
-                    raise InvalidArgument(f"the pack's {slot} holds {buffer.nbytes} bytes, and the operator needs {nbytes}")
+                    raise InvalidArgument(
+                        f"the pack's {slot} holds {buffer.nbytes} bytes, and the operator needs {nbytes}"
+                    )
         written = [*pack.dst, *workspace]
         if len(set(written)) < len(written) or not set(written).isdisjoint(pack.src):
             raise InvalidArgument("a buffer that the operator writes may stand in the pack only once")

@@ -18,7 +18,9 @@ _ADVICE = (
 )
 
 
-async def open_devices(selector: str | None = None, *, memory: int | None = None, kernels: Family | None = None) -> list[Device]:
+async def open_devices(
+    selector: str | None = None, *, memory: int | None = None, kernels: Family | None = None
+) -> list[Device]:
     """Opens the devices that match and pass a self-test. Raises Unavailable if there is none.
 
     `selector` is "gpu", "cpu" or part of a device's name. By default it is all GPUs and accelerators, or with none of
@@ -52,7 +54,9 @@ def _select(selector: str | None) -> list[cl.Device]:
         chosen = [d for d in found if kind_of(d) != "cpu"] or found
     else:
         words = [word.strip().lower() for word in selector.split(",")]
-        chosen = [d for d in found if any(w == kind_of(d) or (w not in ("gpu", "cpu") and w in d.name.lower()) for w in words)]
+        chosen = [
+            d for d in found if any(w == kind_of(d) or (w not in ("gpu", "cpu") and w in d.name.lower()) for w in words)
+        ]
     if not chosen:
         seen = f"found only {', '.join(f'{d.name.strip()} ({kind_of(d)})' for d in found)}" if found else "found none"
         wanted = "an OpenCL device" if selector is None else f"an OpenCL device that matches {brief(selector)}"

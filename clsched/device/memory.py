@@ -61,7 +61,9 @@ class Pool:
             self.check(nbytes)
             if self.used + size > self.capacity:
                 free = format_size(self.capacity - self.used)
-                raise ResourceExhausted(f"{format_size(nbytes)} does not fit in the {free} that is free", "OUT_OF_MEMORY")
+                raise ResourceExhausted(
+                    f"{format_size(nbytes)} does not fit in the {free} that is free", "OUT_OF_MEMORY"
+                )
             self.trim(self.capacity - self.used - size)
             block = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
         self.used += size

@@ -8,7 +8,7 @@ import pyopencl as cl
 from clsched.device.queues import CommandQueue, Event
 from clsched.kernels import Launch, Target, program_source
 
-_ARGUMENT_TYPES = [None, np.int64, None, np.int64, None, np.uint32, np.uint32, np.uint32, None]
+_ARGUMENT_TYPES = [None, np.int64, None, np.int64, None, np.uint32, np.uint32, None, None, None]
 _CPU_GROUPS_PER_CORE = 8  # enough to even out the cores; each group walks its share of the tiles in order
 
 
@@ -42,13 +42,12 @@ class Program:
         src_shift: int,
         dst: cl.Buffer | None,
         tables: cl.Buffer | None,
-        tables_start: int,
         after: list[Event] | None,
     ) -> Event:
         kernel, group = self.kernels[launch.kernel], self.target.group_size
         kernel.set_args(
-            src, launch.src_start + src_shift, dst, launch.dst_start, tables, tables_start,
-            units.start, units.stop, cl.LocalMemory(launch.local_bytes),
+            src, launch.src_start + src_shift, dst, launch.dst_start, tables,
+            units.start, units.stop, cl.LocalMemory(launch.local_bytes), launch.grid, launch.fields,
         )  # fmt: skip
         self.launches += 1
         groups = min(len(units), self._max_groups)

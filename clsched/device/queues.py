@@ -144,5 +144,7 @@ def failure(code: int, what: str) -> Error:
     """The error for an OpenCL status code."""
     name = cl.status_code.to_string(code, "status %d")
     if code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY):
-        return ResourceExhausted(f"{what} found no memory ({name}); another process may be using the device", "OUT_OF_MEMORY")
+        return ResourceExhausted(
+            f"{what} found no memory ({name}); another process may be using the device", "OUT_OF_MEMORY"
+        )
     return Internal(f"{what} failed with {name}", "DEVICE_COMMAND_FAILED")

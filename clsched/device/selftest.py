@@ -5,27 +5,26 @@ import pyopencl as cl
 
 from clsched.device.device import Device
 from clsched.errors import Internal
-from clsched.kernels import launches
-from clsched.view import Copy, View
+from clsched.kernels import Tables, samples
 
 _FLAGS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 
 
 def run(device: Device) -> None:
-    """Launches every kernel, since PoCL generates a kernel's code at its first launch, and checks a transpose. Blocks."""
-    program, context, queue = device._program, device._context, device.compute
-    matrix = np.random.default_rng().integers(0, 1 << 16, (300, 260), np.uint16)
-    result = np.zeros_like(matrix.T, order="C")
-    transpose = Copy(View.contiguous(matrix.shape).permute((1, 0)), View.contiguous(result.shape), matrix.itemsize)
-    (launch,) = launches(transpose, program.target)
-    src, dst, tables, blank = (cl.Buffer(context, _FLAGS, hostbuf=data) for data in (matrix, result, launch.tables, bytes(256)))
-    for name in program.kernels:  # blank tables describe no work
-        program.enqueue(queue, launch._replace(kernel=name), range(1), src, 0, dst, blank, 0, None)
-    program.enqueue(queue, launch, range(launch.units), src, 0, dst, tables, 0, None)
-    cl.enqueue_copy(queue._queue, result, dst)
+    """Launches and checks every kernel, which also makes PoCL generate its code. Blocks."""
+    program, context, queue, tables = device._program, device._context, device.compute, Tables()
+    tests = list(samples(program.target, tables))
+    noise = np.random.default_rng().integers(0, 256, 1 << 15, np.uint8)
+    src, dst, table_buffer = (cl.Buffer(context, _FLAGS, hostbuf=data) for data in (noise, noise, tables.data))
+    for (view, _, size, _), launch in tests:
+        expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
+        result = np.empty(expected.nbytes, np.uint8)
+        cl.enqueue_fill_buffer(queue._queue, dst, np.uint8(0), 0, noise.nbytes)
+        program.enqueue(queue, launch, range(launch.units), src, 0, dst, table_buffer, None)
+        cl.enqueue_copy(queue._queue, result, dst)
+        if result.tobytes() != expected.tobytes():
+            raise Internal(f"the kernel {launch.kernel} gave a wrong result")
     program.launches = 0
-    if not np.array_equal(result, matrix.T):
-        raise Internal("a test transpose gave a wrong result")
 
 
 def responds(device: Device) -> bool:

@@ -14,7 +14,9 @@ from clsched.tensor import integer, integers, normal_axis
 def stack(operands: Sequence[Expression], axis: int, name: str = "") -> Expression:
     for number, operand in enumerate(operands):
         if operand.info.shape != operands[0].info.shape:
-            raise InvalidArgument(f"stack: tensor {number} has shape {operand.info.shape} but tensor 0 has {operands[0].info.shape}")
+            raise InvalidArgument(
+                f"stack: tensor {number} has shape {operand.info.shape} but tensor 0 has {operands[0].info.shape}"
+            )
     expand = ExpandDims((axis,))
     return apply(Concatenate(axis), [apply(expand, [operand]) for operand in operands], name)
 

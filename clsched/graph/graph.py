@@ -37,7 +37,10 @@ class Graph:
                 for operand in node.operands:
                     _check_reference(operand, total)
                     if operand >= len(values):
-                        raise InvalidArgument(f"uses value {operand}, which is not computed before it: a cycle, or nodes out of order", "CYCLE")
+                        raise InvalidArgument(
+                            f"uses value {operand}, which is not computed before it: a cycle, or nodes out of order",
+                            "CYCLE",
+                        )
                 values.append(node.op.validate([values[operand] for operand in node.operands]))
             except Error as error:
                 raise error.within(node_label(number, node.name)) from None

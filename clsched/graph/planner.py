@@ -128,7 +128,9 @@ def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
         if piece.table is None:
             groups[piece.buffer, src, dst].append([(piece.src.offset, piece.dst.offset)])
         else:
-            starts, targets, rows = (_positions(view.permute(looked_up)) for view in (piece.src, piece.dst, piece.lookup))
+            starts, targets, rows = (
+                _positions(view.permute(looked_up)) for view in (piece.src, piece.dst, piece.lookup)
+            )
             groups[piece.buffer, src, dst].append(np.stack([starts + piece.table[rows], targets], axis=1))
     for (buffer, src, dst), starts_of_pieces in groups.items():
         origins = np.concatenate(starts_of_pieces)

@@ -127,7 +127,9 @@ class _JoinLayer(Layer):
 
     def _operands(self, stream: Stream) -> list[Expression]:
         if not all(isinstance(branch, Stream) and branch._inputs is stream._inputs for branch in self._branches):
-            raise InvalidArgument("it can join only branches of the stream that it is appended to", "DANGLING_REFERENCE")
+            raise InvalidArgument(
+                "it can join only branches of the stream that it is appended to", "DANGLING_REFERENCE"
+            )
         return [branch._value() for branch in self._branches]
 
 

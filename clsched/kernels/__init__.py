@@ -1,6 +1,6 @@
 """From a copy to OpenCL source and launch geometry. Pure: nothing here touches a device."""
 
-from clsched.kernels.families import launches, program_source
-from clsched.kernels.layout import Launch, Target
+from clsched.kernels.families import launches, program_source, samples
+from clsched.kernels.layout import Launch, Tables, Target
 
-__all__ = ["Launch", "Target", "launches", "program_source"]
+__all__ = ["Launch", "Tables", "Target", "launches", "program_source", "samples"]

@@ -8,24 +8,32 @@ from clsched.kernels.layout import Layout, Stride, ceil_div, round_up
 Box = list[int]
 """An extent for each axis of a layout."""
 
+_TOP_UPS = ((0, 3), (1, 4), (1, 3)), ((1, 3), (0, 4), (0, 3))
+
 
 def grow(layout: Layout, fits: Callable[[Box], bool], line_bytes: int) -> Box:
     """Doubles the run in the destination and the run in the source by turns, for as long as the box fits."""
     orders = range(len(layout.axes)), layout.source_order()
 
-    def box_for(turn: int) -> Box:
+    def box_for(runs: Sequence[int]) -> Box:
         box = [1] * len(layout.axes)
-        for order, run_bytes in zip(orders, (1 << (turn + 1) // 2, 1 << turn // 2), strict=True):
+        for order, run_bytes in zip(orders, runs, strict=True):
             cover(box, layout, order, run_bytes, line_bytes)
         return box
 
     low, high, best = 0, 36, [1] * len(layout.axes)
     while high - low > 1:
         turn = (low + high) // 2
-        if fits(box := box_for(turn)):
+        if fits(box := box_for((1 << (turn + 1) // 2, 1 << turn // 2))):
             low, best = turn, box
         else:
             high = turn
+    # Axes that are taken whole make the box grow in jumps, so there may be room left for one side.
+    runs = [1 << (low + 1) // 2, 1 << low // 2]
+    for side, halves in _TOP_UPS[low % 2]:
+        longer = [run * halves // 2 if n == side else run for n, run in enumerate(runs)]
+        if fits(box := box_for(longer)):
+            runs, best = longer, box
     return best
 
 
@@ -54,14 +62,11 @@ def destination_run(layout: Layout, box: Box) -> int:
     return count
 
 
-def tile_grid(layout: Layout, box: Box, first: int, overlap: int = 0) -> list[Stride]:
-    """The tiles in the order in which to visit them: along axis `first`, then on along both sides by turns.
+def tile_grid(layout: Layout, box: Box, *, source_first: bool) -> list[Stride]:
+    """The tiles in the order in which to visit them: along the axes on which each side's rows go on, by turns.
 
     Tiles that share a cache line, or a page of memory, then run at nearly the same time.
     """
-    order = dict.fromkeys([first, *(a for pair in zip(layout.source_order(), range(len(box)), strict=True) for a in pair)])
-    return [
-        Stride(layout.axes[a], box[a], box[a] - overlap * (a == first))
-        for a in order
-        if a == first or box[a] < layout.axes[a].size
-    ]
+    sides = [[a for a in order if box[a] < layout.axes[a].size] for order in (range(len(box)), layout.source_order())]
+    order = dict.fromkeys(a for pair in zip(*sides[:: -1 if source_first else 1], strict=True) for a in pair)
+    return [Stride(layout.axes[a], box[a], box[a]) for a in order]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from clsched.kernels.box import Box, cover, destination_run, grow, tile_grid
-from clsched.kernels.layout import WIDEST, Launch, Layout, Target, offsets, pack, round_up
+from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, offsets, round_up
 from clsched.tensor import Array
 
 _LINE_BYTES = 64
@@ -14,21 +14,21 @@ _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so th
 _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next
 
 
-def choose(layout: Layout, target: Target) -> Launch:
+def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
     if layout.row_bytes >= 2 * WIDEST:
-        return rows(layout)
-    return blocks(layout, target) or gather(layout)
+        return rows(layout, target, tables)
+    return blocks(layout, target, tables) or gather(layout, target, tables)
 
 
-def rows(layout: Layout) -> Launch:
+def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, _LINE_BYTES)
     table = _row_table(layout, box, 1)
     fields = table, len(table), box[0] * layout.itemsize, int(layout.nbytes >= _STREAMING_BYTES)
-    tables, count = pack(tile_grid(layout, box, 0), layout.origins, *fields)
-    return Launch("rows", tables, count, layout.src_start, layout.dst_start, cost=layout.nbytes)
+    packed = tables.pack(tile_grid(layout, box, source_first=False), layout.origins, *fields)
+    return Launch("rows", *packed, layout.src_start, layout.dst_start, cost=layout.nbytes)
 
 
-def blocks(layout: Layout, target: Target) -> Launch | None:
+def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     """The register transpose, if each side has a contiguous run of 16 bytes or more on axes of its own."""
     size, axes = layout.itemsize, layout.axes
     if size == WIDEST:
@@ -40,7 +40,9 @@ def blocks(layout: Layout, target: Target) -> Launch | None:
     along_dst: list[int] = []
     while src_chain or dst_chain:
         src_run, dst_run = (math.prod(axes[a].size for a in taken) for taken in (along_src, along_dst))
-        chain, taken = (dst_chain, along_dst) if dst_chain and (dst_run <= src_run or not src_chain) else (src_chain, along_src)
+        chain, taken = (
+            (dst_chain, along_dst) if dst_chain and (dst_run <= src_run or not src_chain) else (src_chain, along_src)
+        )
         if chain[0] in along_src + along_dst:
             chain.clear()
         else:
@@ -60,21 +62,20 @@ def blocks(layout: Layout, target: Target) -> Launch | None:
     src_rows = offsets((box[a], axes[a].src) for a in along_dst) + sum((box[a] - 1) * axes[a].src for a in backwards)
     dst_rows = offsets((box[a], -axes[a].dst if a in backwards else axes[a].dst) for a in along_src)
     dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
-    first = next((a for a in along_src if box[a] < axes[a].size), 0)
     fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
-    tables, count = pack(tile_grid(layout, box, first), layout.origins, *fields)
-    return Launch(f"blocks_{size}", tables, count, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
+    packed = tables.pack(tile_grid(layout, box, source_first=True), layout.origins, *fields)
+    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
 
 
-def gather(layout: Layout) -> Launch:
+def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
     box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _GATHER_BYTES, _LINE_BYTES)
     run = destination_run(layout, box)
     columns = offsets((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))
     table = _row_table(layout, box, run)
-    fields = table, len(table), columns, len(columns), layout.axes[0].dst
-    tables, count = pack(tile_grid(layout, box, run - 1), layout.origins, *fields)
+    fields = table, len(table), columns, len(columns), *divmod(layout.axes[0].dst, 1 << 32)[::-1]
+    packed = tables.pack(tile_grid(layout, box, source_first=False), layout.origins, *fields)
     cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
-    return Launch(f"gather_{layout.itemsize}", tables, count, layout.src_start, layout.dst_start, cost=cost)
+    return Launch(f"gather_{layout.itemsize}", *packed, layout.src_start, layout.dst_start, cost=cost)
 
 
 def _row_table(layout: Layout, box: Box, skip: int) -> Array:

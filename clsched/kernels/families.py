@@ -1,24 +1,43 @@
 """The two families of kernels, and the way from a copy to its launches."""
 
+from collections.abc import Iterator
 from importlib.resources import files
 
 from clsched.kernels import cpu, gpu
-from clsched.kernels.layout import Launch, Layout, Target, indexable
-from clsched.view import Copy
+from clsched.kernels.gpu_tiles import tiles
+from clsched.kernels.layout import GRID_RANK, Launch, Layout, Tables, Target, indexable
+from clsched.view import Copy, View
 
 _ELEMENTS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 _SIZED_FILES = {"gpu": ("gpu_elements.cl", "gpu_tiles.cl"), "cpu": ("cpu_blocks.cl", "cpu_gather.cl")}
-_LOADS = 5
+_LOADS = 4
+_UNROLL = 1
 
 
-def launches(copy: Copy, target: Target) -> list[Launch]:
+def launches(copy: Copy, target: Target, tables: Tables) -> list[Launch]:
     choose = gpu.choose if target.family == "gpu" else cpu.choose
-    return [choose(Layout.of(part), target) for part in indexable(copy)]
+    return [choose(Layout.of(part), target, tables) for part in indexable(copy)]
+
+
+def samples(target: Target, tables: Tables) -> Iterator[tuple[Copy, Launch]]:
+    """A small copy for every kernel of the program."""
+    wide, tall = View.contiguous((40, 37)), View.contiguous((37, 40))
+    crop = Copy(wide.narrow(1, 2, 33), View.contiguous((40, 33)), 1)
+    yield crop, (gpu.rows if target.family == "gpu" else cpu.rows)(Layout.of(crop), target, tables)
+    for size in _ELEMENTS:
+        transpose = Copy(wide.permute((1, 0)), tall, size)
+        for kernel in (gpu.elements, tiles) if target.family == "gpu" else (cpu.blocks, cpu.gather):
+            if launch := kernel(Layout.of(transpose), target, tables):
+                yield transpose, launch
 
 
 def program_source(target: Target) -> str:
     """All the kernels that a device will ever need, as one OpenCL C 1.2 program."""
-    parts = [f"#define GROUP {target.group_size}\n#define LOADS {_LOADS}", _read("grid.cl"), _read(f"{target.family}_rows.cl")]
+    parts = [
+        f"#define GROUP {target.group_size}\n#define LOADS {_LOADS}\n#define UNROLL {_UNROLL}\n#define GRID_RANK {GRID_RANK}\n#define ASYNC_LOADS {target.async_loads:d}",
+        _read("grid.cl"),
+        _read(f"{target.family}_rows.cl"),
+    ]
     for size, element in _ELEMENTS.items():
         parts += [f"#define SIZE {size}\n#define ELEMENT {element}", *map(_read, _SIZED_FILES[target.family])]
         parts.append("#undef SIZE\n#undef ELEMENT")

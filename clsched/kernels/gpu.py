@@ -1,39 +1,41 @@
 """The GPU family: which kernel takes a copy, and the geometry of the two that need no tile."""
 
 from clsched.kernels.gpu_tiles import tiles
-from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Target, ceil_div, divisor, pack
+from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, ceil_div, divisor
 
 _SECTOR_BYTES = 32  # the least that the memory system moves
 _SMALL_BYTES = 128 << 10  # below this a launch takes longer than the copy, so the cheapest plan is the best
-_ALIGNED_ROW_BYTES = 256
-_UNALIGNED_ROW_BYTES = 512
+_ALIGNED_ROW_BYTES = 128
+_UNALIGNED_ROW_BYTES = 256
 
 
-def choose(layout: Layout, target: Target) -> Launch:
+def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
     if layout.itemsize == WIDEST and layout.row_bytes >= _ALIGNED_ROW_BYTES:
-        return elements(layout, target)
+        return elements(layout, target, tables)
     if layout.row_bytes >= _UNALIGNED_ROW_BYTES:
-        return rows(layout, target)
+        return rows(layout, target, tables)
     scattered = layout.axes[0].dst > layout.itemsize or min(abs(axis.src) for axis in layout.axes) >= _SECTOR_BYTES
     repeats = 1 if layout.origins is None else len(layout.origins)
     if scattered or layout.nbytes <= _SMALL_BYTES or layout.nbytes < 2048 * repeats:
-        return elements(layout, target)
-    return tiles(layout, target)
+        return elements(layout, target, tables)
+    return tiles(layout, target, tables)
 
 
-def elements(layout: Layout, target: Target) -> Launch:
+def elements(layout: Layout, target: Target, tables: Tables) -> Launch:
     listed_at = None
     if layout.origins is not None and len(layout.origins) > 1:  # keep to the destination's order
         listed_at = sum(axis.dst < abs(layout.origins[1, 1] - layout.origins[0, 1]) for axis in layout.axes)
-    tables, count = pack([Stride(axis) for axis in layout.axes], layout.origins, layout.count, listed_at=listed_at)
+    strides = [Stride(axis) for axis in layout.axes]
+    grid, fields, count = tables.pack(strides, layout.origins, layout.count, listed_at=listed_at)
     cost = count * min(_SECTOR_BYTES, max(layout.itemsize, abs(layout.axes[0].src), layout.axes[0].dst))
     groups = ceil_div(count, 4 * target.group_size)
-    return Launch(f"elements_{layout.itemsize}", tables, groups, layout.src_start, layout.dst_start, cost=cost)
+    return Launch(f"elements_{layout.itemsize}", grid, fields, groups, layout.src_start, layout.dst_start, cost=cost)
 
 
-def rows(layout: Layout, target: Target) -> Launch:
+def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     words = ceil_div(layout.row_bytes + WIDEST - layout.alignment("dst", 1), WIDEST)
     count = layout.nbytes // layout.row_bytes * words
-    tables, _ = pack([Stride(axis) for axis in layout.axes[1:]], layout.origins, *divisor(words), layout.row_bytes, count)
+    strides = [Stride(axis) for axis in layout.axes[1:]]
+    grid, fields, _ = tables.pack(strides, layout.origins, *divisor(words), *divmod(layout.row_bytes, WIDEST), count)
     groups = ceil_div(count, 2 * target.group_size)
-    return Launch("rows", tables, groups, layout.src_start, layout.dst_start, cost=layout.nbytes)
+    return Launch("rows", grid, fields, groups, layout.src_start, layout.dst_start, cost=layout.nbytes)

@@ -13,6 +13,8 @@ from clsched.view import Copy, View, coalesce
 WIDEST = 16
 """The bytes of the widest element. Buffers are a multiple of this long, so aligned loads may pass a tensor's end."""
 
+GRID_RANK = 8
+
 _MAX_ELEMENTS = 1 << 30  # in one launch; leaves 31-bit indices room for the overlap of tiles
 
 
@@ -22,11 +24,13 @@ class Target(NamedTuple):
     family: Literal["gpu", "cpu"]
     group_size: int
     local_bytes: int
+    async_loads: bool = False
 
 
 class Launch(NamedTuple):
     kernel: str
-    tables: bytes
+    grid: bytes
+    fields: bytes
     units: int
     """Work-groups on a GPU, tiles on a CPU. A window is a range of them."""
     src_start: int
@@ -64,7 +68,9 @@ class Layout(NamedTuple):
             return layout
         wide = math.gcd(layout.row_bytes, layout.alignment("src", 1), layout.alignment("dst", 1))
         row = Axis(layout.row_bytes // wide, wide, wide)
-        return layout._replace(axes=(row, *axes[1:]) if row.size > 1 or len(axes) < 2 else tuple(axes[1:]), itemsize=wide)
+        return layout._replace(
+            axes=(row, *axes[1:]) if row.size > 1 or len(axes) < 2 else tuple(axes[1:]), itemsize=wide
+        )
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -127,8 +133,9 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
-def divisor(value: int) -> tuple[int, int]:
-    return value, (1 << 63) // value + 1
+def divisor(value: int) -> tuple[int, int, int]:
+    shift = (value - 1).bit_length()
+    return value, ceil_div(1 << 31 + shift, value), shift
 
 
 def offsets(axes: Iterable[tuple[int, int]]) -> Array:
@@ -140,26 +147,50 @@ def offsets(axes: Iterable[tuple[int, int]]) -> Array:
     return table
 
 
-def pack(grid: Sequence[Stride], origins: Array | None, *fields: int | Array, listed_at: int | None = None) -> tuple[bytes, int]:
-    """A launch's tables, and how many places its grid has.
+class Tables:
+    """The buffer that all the launches of a plan keep their tables in."""
 
-    The block starts with the Grid and one 64-bit word for each field; an array is appended, and its field is its offset.
-    The origins are the grid's slowest axis, or number `listed_at`.
-    """
-    body = bytearray()
-    header_bytes = round_up(8 * (2 + len(fields)), WIDEST)
+    def __init__(self, constants: bytes = b"") -> None:
+        self.data = bytearray(constants)
 
-    def append(data: bytes) -> int:
-        at = header_bytes + len(body)
-        body.extend(data + bytes(-len(data) % WIDEST))
-        return at
+    def pack(
+        self, grid: Sequence[Stride], origins: Array | None, *fields: int | Array, listed_at: int | None = None
+    ) -> tuple[bytes, bytes, int]:
+        """A launch's Grid, its kernel's own struct, and how many places the grid has.
 
-    def words(values: Iterable[int]) -> bytes:
-        unsigned = [value & (1 << 64) - 1 for value in values]
-        return struct.pack(f"={len(unsigned)}Q", *unsigned)
+        An array among the fields becomes a table, and stands in the struct as its offset. The origins are the grid's
+        slowest axis, or number `listed_at`.
+        """
+        axes: list[Stride | Array] = [stride for stride in grid if stride.steps > 1]
+        if origins is not None:
+            axes.insert(len(axes) if listed_at is None else listed_at, origins)
+        if len(axes) > GRID_RANK:
+            axes[GRID_RANK - 1 :] = [_listed(axes[GRID_RANK - 1 :])]
+        rows = [
+            (a.axis.src, a.axis.dst, *divisor(a.steps), a.step, a.axis.size - a.extent)
+            if isinstance(a, Stride)
+            else (0, 0, *divisor(len(a)), 0, self._append(a))
+            for a in axes
+        ]
+        packed = b"".join(_AXIS.pack(*row) for row in rows).ljust(GRID_RANK * _AXIS.size, b"\0")
+        own = struct.pack(f"={len(fields)}I", *(f if isinstance(f, int) else self._append(f) for f in fields))
+        return packed + struct.pack("=I4x", len(rows)), own, math.prod(row[2] for row in rows)
 
-    axes = [(*divisor(s.steps), s.axis.src, s.axis.dst, s.step, s.axis.size - s.extent) for s in grid]
-    if origins is not None:
-        axes.insert(len(axes) if listed_at is None else listed_at, (*divisor(len(origins)), 0, 0, 0, append(origins.tobytes())))
-    header = [len(axes), append(words(sum(axes, ()))), *(f if isinstance(f, int) else append(f.tobytes()) for f in fields)]
-    return words(header).ljust(header_bytes, b"\0") + body, math.prod(axis[0] for axis in axes)
+    def _append(self, table: Array) -> int:
+        start = len(self.data)
+        self.data += table.tobytes() + bytes(-table.nbytes % WIDEST)
+        return start
+
+
+_AXIS = struct.Struct("=2q5I4x")
+
+
+def _listed(axes: list[Stride | Array]) -> Array:
+    """The (src, dst) places of several axes of a grid, as one."""
+    places = np.zeros((1, 2), np.int64)
+    for axis in axes:
+        if isinstance(axis, Stride):
+            positions = np.minimum(np.arange(axis.steps) * axis.step, axis.axis.size - axis.extent)
+            axis = np.outer(positions, axis.axis[1:])
+        places = (axis[:, None] + places).reshape(-1, 2)
+    return places

@@ -26,9 +26,13 @@ class Concatenate(Operator):
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for number, source in enumerate(sources):
             if source.dtype != first.dtype:
-                raise InvalidArgument(f"tensor {number} is {source.dtype} but tensor 0 is {first.dtype}; dtypes are not promoted")
+                raise InvalidArgument(
+                    f"tensor {number} is {source.dtype} but tensor 0 is {first.dtype}; dtypes are not promoted"
+                )
             if source.ndim != first.ndim or (source.shape[:axis], source.shape[axis + 1 :]) != (before, after):
-                raise InvalidArgument(f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}; they may differ only on axis {axis}")
+                raise InvalidArgument(
+                    f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}; they may differ only on axis {axis}"
+                )
         size = sum(source.shape[axis] for source in sources)
         return TensorInfo((*before, size, *after), first.dtype, _joined([s.quantization for s in sources], axis))
 
@@ -48,7 +52,9 @@ def _joined(quantizations: list[Quantization | None], axis: int) -> Quantization
         return Quantization(np.hstack([q.scale for q in along]), zero_points, axis)
     for number, quantization in enumerate(quantizations):
         if quantization != quantizations[0]:
-            raise InvalidArgument(f"tensor {number} has quantization {brief(quantization)} but tensor 0 has {brief(quantizations[0])}")
+            raise InvalidArgument(
+                f"tensor {number} has quantization {brief(quantization)} but tensor 0 has {brief(quantizations[0])}"
+            )
     return quantizations[0]
 
 
@@ -104,7 +110,9 @@ def _pairs(what: str, values: Any) -> tuple[tuple[Any, Any], ...]:
         table = np.array(values, dtype=object, ndmin=2)
         return tuple(map(tuple, np.broadcast_to(table, (len(table), 2)))) if table.size else ()
     except ValueError:
-        raise InvalidArgument(f"pad: {what} must be a number, a pair, or a pair per axis, not {brief(values)}") from None
+        raise InvalidArgument(
+            f"pad: {what} must be a number, a pair, or a pair per axis, not {brief(values)}"
+        ) from None
 
 
 def _bits(constant: Any, dtype: DType) -> bytes:

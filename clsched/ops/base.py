@@ -47,7 +47,9 @@ class Operator(ABC):
             result = self.infer(*sources)
             for aspect in ("shape", "dtype", "quantization") if dst is not None else ():
                 if (wanted := getattr(dst, aspect)) != (actual := getattr(result, aspect)):
-                    raise InvalidArgument(f"the destination's {aspect} is {brief(wanted)}, but the result's is {brief(actual)}")
+                    raise InvalidArgument(
+                        f"the destination's {aspect} is {brief(wanted)}, but the result's is {brief(actual)}"
+                    )
         except Error as error:
             raise error.within(self.name) from None
         return result

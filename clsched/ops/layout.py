@@ -118,7 +118,9 @@ class Rearrange(ViewOperator):
             raise
         except (EinopsError, ValueError, ZeroDivisionError) as error:
             cause = str(error).strip().splitlines()[-1].strip()
-            raise InvalidArgument(f"{brief(self.pattern)} does not apply to shape {whole.shape}: {brief(cause)}") from None
+            raise InvalidArgument(
+                f"{brief(self.pattern)} does not apply to shape {whole.shape}: {brief(cause)}"
+            ) from None
         return result.selection
 
 

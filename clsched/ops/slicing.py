@@ -30,7 +30,9 @@ class Index(ViewOperator):
         try:
             return Index(tuple(_parse_item(word.strip()) for word in words) if words != [""] else ())
         except (ValueError, TypeError):
-            raise BadIndex(f"index: cannot read {brief(text)}; write integers, slices, None and ..., as in '::2, 5, 1:-1'") from None
+            raise BadIndex(
+                f"index: cannot read {brief(text)}; write integers, slices, None and ..., as in '::2, 5, 1:-1'"
+            ) from None
 
     def select(self, whole: Selection) -> Selection:
         return whole.index(self.items)
@@ -55,7 +57,9 @@ def _index_item(item: Any) -> IndexItem:
             return operator.index(item)
     except TypeError:
         pass
-    raise BadIndex(f"index: {brief(item)} is not an integer, a slice of integers, None or ...; to gather by a list or an array, use take")
+    raise BadIndex(
+        f"index: {brief(item)} is not an integer, a slice of integers, None or ...; to gather by a list or an array, use take"
+    )
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,9 @@ class StridedSlice(ViewOperator):
             if stride <= 0:
                 raise InvalidArgument(f"the shrunk position {position} needs a positive stride, not {stride}")
             return start
-        return slice(None if self.begin_mask & bit else start, None if self.end_mask & bit else self.ends[position], stride)
+        return slice(
+            None if self.begin_mask & bit else start, None if self.end_mask & bit else self.ends[position], stride
+        )
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@
 
 #if SIZE == 1
 typedef struct {
-    Grid grid;                   // over the tiles
-    long src_rows, src_count;    // table of offsets; a source row has dst_count elements
-    long dst_rows, dst_count;    // and a destination row has src_count
-    long pitch, streaming;       // the bytes between the buffer's rows
+    uint src_rows, src_count;    // table of offsets; a source row has dst_count elements
+    uint dst_rows, dst_count;    // and a destination row has src_count
+    uint pitch, streaming;       // the bytes between the buffer's rows
 } Blocks;
 #endif
 
@@ -43,14 +42,13 @@ inline void SIZED(transpose)(uchar16 *rows) {
     }
 }
 
-kernel void SIZED(blocks)(ARGUMENTS) {
-    global const Blocks *tile = TABLE(Blocks, tables, tables_start);
-    global const long *src_rows = TABLE(long, tile, tile->src_rows), *dst_rows = TABLE(long, tile, tile->dst_rows);
-    const int src_count = tile->src_count, dst_count = tile->dst_count, pitch = tile->pitch;
+kernel void SIZED(blocks)(ARGUMENTS(Blocks tile)) {
+    global const long *src_rows = TABLE(long, tile.src_rows), *dst_rows = TABLE(long, tile.dst_rows);
+    const int src_count = tile.src_count, dst_count = tile.dst_count, pitch = tile.pitch;
     local uchar *buffer = (local uchar *)scratch;
     FOR_EACH_TILE(index) {
-        const Place place = locate(&tile->grid, index, src_start, dst_start);
-        const Place next = locate(&tile->grid, index + 1, src_start, dst_start);
+        const Place place = LOCATE(index);
+        const Place next = LOCATE(index + 1);
         for (int band = 0; band < src_count; band += SIDE) {
             const int r = min(band, src_count - SIDE), ahead = band + max(SIDE, 8);
             global const long *soon = src_rows + (ahead < src_count ? min(ahead, src_count - SIDE) : min(ahead - src_count, src_count - SIDE));
@@ -70,7 +68,7 @@ kernel void SIZED(blocks)(ARGUMENTS) {
             }
         }
         for (int c = 0; c < dst_count; c++) {
-            if (tile->streaming) copy_row_from_local(dst + place.dst + dst_rows[c], buffer + c * pitch, src_count * SIZE, true);
+            if (tile.streaming) copy_row_from_local(dst + place.dst + dst_rows[c], buffer + c * pitch, src_count * SIZE, true);
             else copy_row_from_local(dst + place.dst + dst_rows[c], buffer + c * pitch, src_count * SIZE, false);
         }
     }

@@ -3,22 +3,20 @@
 
 #if SIZE == 1
 typedef struct {
-    Grid grid;     // over the tiles
-    long rows;     // table of (src, dst) offsets
-    long row_count;
-    long columns;  // table of source offsets
-    long column_count;
-    long step;     // the bytes between a destination row's elements
+    uint rows;     // table of (src, dst) offsets
+    uint row_count;
+    uint columns;  // table of source offsets
+    uint column_count;
+    uint step_low, step_high;  // the bytes between a destination row's elements
 } Gather;
 #endif
 
-kernel void SIZED(gather)(ARGUMENTS) {
-    global const Gather *tile = TABLE(Gather, tables, tables_start);
-    global const long2 *rows = TABLE(long2, tile, tile->rows);
-    global const long *columns = TABLE(long, tile, tile->columns);
-    const long row_count = tile->row_count, count = tile->column_count, step = tile->step;
+kernel void SIZED(gather)(ARGUMENTS(Gather tile)) {
+    global const long2 *rows = TABLE(long2, tile.rows);
+    global const long *columns = TABLE(long, tile.columns);
+    const long row_count = tile.row_count, count = tile.column_count, step = upsample(tile.step_high, tile.step_low);
     FOR_EACH_TILE(index) {
-        const Place place = locate(&tile->grid, index, src_start, dst_start);
+        const Place place = LOCATE(index);
         for (long r = 0; r < row_count; r++) {
             global const uchar *from = src + place.src + rows[r].x;
             global uchar *to = dst + place.dst + rows[r].y;

@@ -54,21 +54,19 @@ DEFINE_COPY_ROW(global)
 DEFINE_COPY_ROW(local)
 
 typedef struct {
-    Grid grid;  // over the tiles
-    long rows;  // table of (src, dst) offsets
-    long row_count, row_bytes, streaming;
+    uint rows;  // table of (src, dst) offsets
+    uint row_count, row_bytes, streaming;
 } Rows;
 
-kernel void rows(ARGUMENTS) {
-    global const Rows *copy = TABLE(Rows, tables, tables_start);
-    global const long2 *rows = TABLE(long2, copy, copy->rows);
-    const int count = copy->row_count, bytes = copy->row_bytes, ahead = 1 + 1024 / bytes;
+kernel void rows(ARGUMENTS(Rows copy)) {
+    global const long2 *rows = TABLE(long2, copy.rows);
+    const int count = copy.row_count, bytes = copy.row_bytes, ahead = 1 + 1024 / bytes;
     FOR_EACH_TILE(index) {
-        const Place place = locate(&copy->grid, index, src_start, dst_start);
+        const Place place = LOCATE(index);
         for (int r = 0; r < count; r++) {
             global const uchar *soon = src + place.src + rows[min(r + ahead, count - 1)].x;
             for (int at = 0; at < min(bytes, 1024); at += 64) PREFETCH(soon + at);
-            if (copy->streaming) copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, true);
+            if (copy.streaming) copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, true);
             else copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, false);
         }
     }

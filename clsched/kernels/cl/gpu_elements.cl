@@ -4,19 +4,14 @@
 // With 16-byte elements this is the vector copy, for aligned rows. With narrower ones it serves copies too small or
 // too scattered to gain from a tile.
 
-#if SIZE == 1
-typedef struct { Grid grid; long count; } Elements;
-#endif
-
-kernel void SIZED(elements)(ARGUMENTS) {
-    global const Elements *restrict copy = TABLE(Elements, tables, tables_start);
-    const uint start = (first + get_group_id(0)) * (4 * GROUP) + get_local_id(0), count = copy->count;
+kernel void SIZED(elements)(ARGUMENTS(uint count)) {
+    const uint start = (first + get_group_id(0)) * (4 * GROUP) + get_local_id(0);
     ELEMENT values[4];
     long targets[4];
 #pragma unroll
     for (int k = 0; k < 4; k++) {
         if (start + k * GROUP < count) {
-            const Place place = locate(&copy->grid, start + k * GROUP, src_start, dst_start);
+            const Place place = LOCATE(start + k * GROUP);
             values[k] = *(global const ELEMENT *)(src + place.src);
             targets[k] = place.dst;
         }

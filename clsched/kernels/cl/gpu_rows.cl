@@ -2,10 +2,9 @@
 // destination. It loads the two aligned source words that each one straddles, and shifts them together. Only a row's
 // first and last word are stored in parts.
 
-typedef struct {
-    Grid grid;      // over the rows
+typedef struct {    // the grid is over the rows
     Divisor words;  // that a row can touch
-    long row_bytes, count;
+    uint row_words, last_bytes, count;
 } Rows;
 
 // Bytes [shift, shift + 16) of the 32 bytes low, high.
@@ -32,10 +31,9 @@ inline void store_part(global uchar *to, uint part, int at, int begin, int end) 
     }
 }
 
-kernel void rows(ARGUMENTS) {
-    global const Rows *restrict copy = TABLE(Rows, tables, tables_start);
-    const uint start = (first + get_group_id(0)) * (2 * GROUP) + get_local_id(0), count = copy->count;
-    const Divisor words = copy->words;
+kernel void rows(ARGUMENTS(Rows copy)) {
+    const uint start = (first + get_group_id(0)) * (2 * GROUP) + get_local_id(0), count = copy.count;
+    const Divisor words = copy.words;
     uint4 low[2], high[2];
     long targets[2];
     int shifts[2], begins[2], ends[2];  // bytes [begin, end) of the word are inside the row
@@ -43,13 +41,13 @@ kernel void rows(ARGUMENTS) {
     for (int k = 0; k < 2; k++) {
         begins[k] = ends[k] = 0;
         if (start + k * GROUP >= count) continue;
-        const uint row = quotient(start + k * GROUP, words), word = start + k * GROUP - row * (uint)words.value;
-        const Place place = locate(&copy->grid, row, src_start, dst_start);
+        const uint row = quotient(start + k * GROUP, words), word = start + k * GROUP - row * words.value;
+        const Place place = LOCATE(row);
         const long along = 16L * word - (place.dst & 15), from = place.src + along;
         targets[k] = place.dst + along;
         shifts[k] = from & 15;
         begins[k] = max(-along, 0L);
-        ends[k] = clamp(copy->row_bytes - along, 0L, 16L);
+        ends[k] = clamp(16L * copy.row_words + copy.last_bytes - along, 0L, 16L);
         // A source word that holds none of those bytes may lie outside the buffer.
         global const uint4 *source = (global const uint4 *)(src + (from & ~15L));
         low[k] = ends[k] && shifts[k] + begins[k] < 16 ? source[0] : 0;

@@ -10,50 +10,65 @@
 
 #if SIZE == 1
 typedef struct {
-    Grid grid;          // over the tiles; axis 0 is the one along which destination rows go on into the next tile
-    Divisor chunks;     // that a source row can touch
-    Divisor lanes;      // work-items along a destination row
-    long source_rows;   // table of global offset << 16 | local offset
-    long chunk_count, source_row_bytes;
-    long rows;          // table of the destination rows, likewise
-    long row_count, rows_per_pass;
-    long columns;       // table of local offsets, as shorts
-    long column_count;
-    long edges;         // 0: none, 1: at the ends of grid axis 0, 2: in every tile
+    uint chunks, chunk_count;    // table of global offset << 16 | local offset, of one byte in each source chunk
+    uint rows, row_count;        // table of the destination rows, likewise; one more pass of it can be read
+    uint columns, column_count;  // table of local offsets, as shorts: PER_WORD copies, each starting one column later
+    uint columns_pitch;
+    Divisor lanes;               // work-items along a destination row
+    uint rows_per_pass;
+    uint edges;                  // 0: none, 1: in the first and last tile along a row, 2: in every tile
+    Divisor faster, along;       // the tiles of the grid's axes before the one that rows go along, and of that one
 } Tiles;
 
-inline void load_tile(global const Tiles *restrict tile, global const uchar *restrict src, long start, local uchar *box) {
-    const Divisor chunks = tile->chunks;
-    const uint count = tile->chunk_count, row_bytes = tile->source_row_bytes;
-    global const long *restrict rows = TABLE(long, tile, tile->source_rows);
+// NVIDIA's copy to local memory, from Ampere on, holds no registers and leaves the tables in the first-level cache.
+#if ASYNC_LOADS
+#define START_LOAD(value, to, from) \
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint)(size_t)(to)), "l"(from))
+#define LAND_LOAD(value, to)
+#define AWAIT_LOADS() asm volatile("cp.async.wait_all;" ::: "memory")
+#else
+#define START_LOAD(value, to, from) value = *(global const uint4 *)(from)
+#define LAND_LOAD(value, to) *(local uint4 *)(to) = value
+#define AWAIT_LOADS()
+#endif
+
+inline void load_tile(global const long *restrict chunks, uint count, global const uchar *restrict src, long start,
+                      local uchar *box) {
     for (uint base = get_local_id(0); base < count; base += LOADS * GROUP) {
+        long entries[LOADS];
         uint4 values[LOADS];
-        int targets[LOADS];
-#pragma unroll
-        for (int k = 0; k < LOADS; k++) {
-            const uint index = base + k * GROUP;
-            targets[k] = -1;
-            if (index < count) {
-                const uint row = quotient(index, chunks), along = 16 * (index - row * (uint)chunks.value);
-                const long entry = rows[row];
-                const uint at = ((uint)start & 15) + (ushort)entry;
-                if (along < (at & 15) + row_bytes) {
-                    values[k] = *(global const uint4 *)(src + ((start + (entry >> 16)) & ~15L) + along);
-                    targets[k] = (at & ~15) + along;
-                }
-            }
-        }
-#pragma unroll
-        for (int k = 0; k < LOADS; k++) {
-            if (targets[k] >= 0) *(local uint4 *)(box + targets[k]) = values[k];
-        }
+#define EACH_LOAD _Pragma("unroll") for (int k = 0; k < LOADS; k++) if (base + k * GROUP < count)
+#define TARGET (box + ((((uint)start & 15) + (ushort)entries[k]) & ~15))
+        EACH_LOAD entries[k] = (chunks + base)[k * GROUP];
+        EACH_LOAD START_LOAD(values[k], TARGET, src + ((start + (entries[k] >> 16)) & ~15L));
+        EACH_LOAD LAND_LOAD(values[k], TARGET);
     }
 }
 #endif
 
 // A word is 16 bytes, or 8 for single bytes: sixteen reads for each work-item would conflict in local memory's banks.
-#define PER_WORD (SIZE == 1 ? 8 : 16 / SIZE)
+#if SIZE <= 2
+#define PER_WORD 8
+#elif SIZE == 4
+#define PER_WORD 4
+#elif SIZE == 8
+#define PER_WORD 2
+#else
+#define PER_WORD 1
+#endif
 #define AT(k) (*(local const ELEMENT *)(row + terms[k]))
+
+inline void SIZED(load_terms)(int *terms, global const short *restrict columns) {
+#if PER_WORD == 8
+    vstore8(convert_int8(*(global const short8 *)columns), 0, terms);
+#elif PER_WORD == 4
+    vstore4(convert_int4(*(global const short4 *)columns), 0, terms);
+#elif PER_WORD == 2
+    vstore2(convert_int2(*(global const short2 *)columns), 0, terms);
+#else
+    terms[0] = columns[0];
+#endif
+}
 
 inline void SIZED(store_word)(global uchar *to, local const uchar *row, const int *terms) {
 #if SIZE == 1
@@ -71,48 +86,49 @@ inline void SIZED(store_word)(global uchar *to, local const uchar *row, const in
 #endif
 }
 
-kernel void SIZED(tiles)(ARGUMENTS) {
-    global const Tiles *restrict tile = TABLE(Tiles, tables, tables_start);
+kernel void SIZED(tiles)(ARGUMENTS(Tiles tile)) {
     const uint index = first + get_group_id(0), item = get_local_id(0);
-    const Place place = locate(&tile->grid, index, src_start, dst_start);
-    load_tile(tile, src, place.src, (local uchar *)scratch);
+    const Place place = LOCATE(index);
+    load_tile(TABLE(long, tile.chunks), tile.chunk_count, src, place.src, (local uchar *)scratch);
 
     local const uchar *box = (local const uchar *)scratch + (place.src & 15);
-    global const long *restrict rows = TABLE(long, tile, tile->rows);
-    global const short *restrict columns = TABLE(short, tile, tile->columns);
-    const uint row_count = tile->row_count, column_count = tile->column_count, pass = tile->rows_per_pass;
-    const uint lanes = tile->lanes.value, first_row = quotient(item, tile->lanes);
+    global const long *restrict rows = TABLE(long, tile.rows);
+    global const short *restrict columns = TABLE(short, tile.columns);
+    const uint lanes = tile.lanes.value, first_row = quotient(item, tile.lanes), pass = tile.rows_per_pass;
+    const uint first_column = first_row < pass ? (item - first_row * lanes) * PER_WORD : tile.column_count;
+    const long first_entry = rows[min(first_row, pass)];
+    AWAIT_LOADS();
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    const uint first_column = first_row < pass ? (item - first_row * lanes) * PER_WORD : column_count;
-    for (uint column = first_column; column + PER_WORD <= column_count; column += lanes * PER_WORD) {
+    for (uint column = first_column; column + PER_WORD <= tile.column_count; column += lanes * PER_WORD) {
         int terms[PER_WORD];
         uint terms_head = PER_WORD;
-        for (uint r = first_row; r < row_count; r += pass) {
-            const long entry = rows[r], start = place.dst + (entry >> 16);
+        long next = first_entry;
+#pragma unroll UNROLL
+        for (uint r = first_row; r < tile.row_count; r += pass) {
+            const long entry = next, start = place.dst + (entry >> 16);
+            next = rows[r + pass];
             const uint head = -(uint)start / SIZE % PER_WORD;  // elements before the row's first whole word
-            if (head + column + PER_WORD > column_count) continue;
-            if (head != terms_head) {
-                terms_head = head;
-#pragma unroll
-                for (int k = 0; k < PER_WORD; k++) terms[k] = (columns + head + column)[k];
-            }
+            if (head + column + PER_WORD > tile.column_count) continue;
+            if (head != terms_head) SIZED(load_terms)(terms, columns + (head * tile.columns_pitch + column));
+            terms_head = head;
             SIZED(store_word)(dst + start + (head + column) * SIZE, box + (ushort)entry, terms);
         }
     }
 
-    if (PER_WORD == 1 || !tile->edges) return;
-    const Divisor along = TABLE(Axis, tile, tile->grid.axes)->steps;
-    const uint step = index - quotient(index, along) * (uint)along.value;
-    const bool heads = tile->edges == 2 || step == 0, tails = tile->edges == 2 || step + 1 == along.value;
-    for (uint slot = item; (heads || tails) && slot < row_count * PER_WORD; slot += GROUP) {
+    if (PER_WORD == 1 || !tile.edges) return;
+    const uint slower = quotient(index, tile.faster), step = slower - quotient(slower, tile.along) * tile.along.value;
+    const bool heads = tile.edges == 2 || step == 0, tails = tile.edges == 2 || step + 1 == tile.along.value;
+    if (!heads && !tails) return;
+#pragma unroll 1
+    for (uint slot = item; slot < tile.row_count * PER_WORD; slot += GROUP) {
         const long entry = rows[slot / PER_WORD], start = place.dst + (entry >> 16);
-        const uint head = min(-(uint)start / SIZE % PER_WORD, column_count), k = slot % PER_WORD;
-        const uint tail = column_count - (column_count - head) % PER_WORD + k;
+        const uint head = min(-(uint)start / SIZE % PER_WORD, tile.column_count), k = slot % PER_WORD;
+        const uint tail = tile.column_count - (tile.column_count - head) % PER_WORD + k;
         global ELEMENT *to = (global ELEMENT *)(dst + start);
         local const uchar *row = box + (ushort)entry;
         if (heads && k < head) to[k] = *(local const ELEMENT *)(row + columns[k]);
-        if (tails && tail < column_count) to[tail] = *(local const ELEMENT *)(row + columns[tail]);
+        if (tails && tail < tile.column_count) to[tail] = *(local const ELEMENT *)(row + columns[tail]);
     }
 }
 

@@ -1,0 +1,1 @@
+"""The kernels against a plain device copy, and against whichever peers are installed."""
