@@ -6,12 +6,13 @@ Run as a module, it checks one family on the first device: that is how the Oclgr
 import asyncio
 import sys
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pyopencl as cl
 
 from clsched.device import open_devices
-from clsched.kernels import Tables, launches
+from clsched.kernels import Tables, gpu, launches
 from clsched.view import Copy, View
 
 GUARD = 64
@@ -57,7 +58,8 @@ def check_copy(device, copy, rng):
         )
         dst[...] = src
 
-    planned = launches(copy, device._program.target, tables)
+    with mock.patch.object(gpu, "_SMALL_BYTES", 1024):  # or only copies of megabytes would reach the tiles
+        planned = launches(copy, device._program.target, tables)
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     src, dst, table_buffer = (cl.Buffer(device._context, flags, hostbuf=data) for data in (source, result, tables.data))
     for launch in planned:

@@ -23,7 +23,6 @@ from clsched.tensor import Array, TensorInfo
 Family = Literal["gpu", "cpu"]
 
 _GROUP_SIZE = 256
-_ASYNC = False
 
 
 def kind_of(device: cl.Device) -> str:
@@ -121,8 +120,8 @@ class Device:
 def _build(context: cl.Context, family: Family) -> Program:
     (device,) = context.devices
     group = 1 if family == "cpu" else min(_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
-    ampere = "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 8 and _ASYNC
-    program = Program(context, Target(family, group, device.local_mem_size, async_loads=ampere))
+    ampere = "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 8
+    program = Program(context, Target(family, group, device.local_mem_size, prefetch_hint=ampere))
     while program.largest_group < program.target.group_size:  # known only once the kernels are compiled
         program = Program(context, program.target._replace(group_size=program.largest_group))
     return program

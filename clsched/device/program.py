@@ -8,7 +8,18 @@ import pyopencl as cl
 from clsched.device.queues import CommandQueue, Event
 from clsched.kernels import Launch, Target, program_source
 
-_ARGUMENT_TYPES = [None, np.int64, None, np.int64, None, np.uint32, np.uint32, None, None, None]
+_ARGUMENT_TYPES = [
+    None,
+    np.int64,
+    None,
+    np.int64,
+    None,
+    np.uint32,
+    np.uint32,
+    None,
+    np.void,
+    np.void,
+]  # typed ones are set fastest
 _CPU_GROUPS_PER_CORE = 8  # enough to even out the cores; each group walks its share of the tiles in order
 
 
@@ -46,7 +57,7 @@ class Program:
     ) -> Event:
         kernel, group = self.kernels[launch.kernel], self.target.group_size
         kernel.set_args(
-            src, launch.src_start + src_shift, dst, launch.dst_start, tables,
+            src, launch.src_start + src_shift, dst, launch.dst_start, tables or src,
             units.start, units.stop, cl.LocalMemory(launch.local_bytes), launch.grid, launch.fields,
         )  # fmt: skip
         self.launches += 1

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-from clsched.kernels.layout import Layout, Stride, ceil_div, round_up
+from clsched.kernels.layout import Layout, ceil_div, round_up
 
 Box = list[int]
 """An extent for each axis of a layout."""
-
-_TOP_UPS = ((0, 3), (1, 4), (1, 3)), ((1, 3), (0, 4), (0, 3))
 
 
 def grow(layout: Layout, fits: Callable[[Box], bool], line_bytes: int) -> Box:
@@ -28,12 +26,6 @@ def grow(layout: Layout, fits: Callable[[Box], bool], line_bytes: int) -> Box:
             low, best = turn, box
         else:
             high = turn
-    # Axes that are taken whole make the box grow in jumps, so there may be room left for one side.
-    runs = [1 << (low + 1) // 2, 1 << low // 2]
-    for side, halves in _TOP_UPS[low % 2]:
-        longer = [run * halves // 2 if n == side else run for n, run in enumerate(runs)]
-        if fits(box := box_for(longer)):
-            runs, best = longer, box
     return best
 
 
@@ -62,11 +54,10 @@ def destination_run(layout: Layout, box: Box) -> int:
     return count
 
 
-def tile_grid(layout: Layout, box: Box, *, source_first: bool) -> list[Stride]:
-    """The tiles in the order in which to visit them: along the axes on which each side's rows go on, by turns.
+def tile_axes(layout: Layout, box: Box, *, source_first: bool) -> list[int]:
+    """The order in which to step from tile to tile: along the axes on which each side's rows go on, by turns.
 
     Tiles that share a cache line, or a page of memory, then run at nearly the same time.
     """
     sides = [[a for a in order if box[a] < layout.axes[a].size] for order in (range(len(box)), layout.source_order())]
-    order = dict.fromkeys(a for pair in zip(*sides[:: -1 if source_first else 1], strict=True) for a in pair)
-    return [Stride(layout.axes[a], box[a], box[a]) for a in order]
+    return list(dict.fromkeys(a for pair in zip(*sides[:: -1 if source_first else 1], strict=True) for a in pair))

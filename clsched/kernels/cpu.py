@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from clsched.kernels.box import Box, cover, destination_run, grow, tile_grid
-from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, offsets, round_up
+from clsched.kernels.box import Box, cover, destination_run, grow, tile_axes
+from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, offsets, round_up
 from clsched.tensor import Array
 
 _LINE_BYTES = 64
@@ -24,7 +24,7 @@ def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, _LINE_BYTES)
     table = _row_table(layout, box, 1)
     fields = table, len(table), box[0] * layout.itemsize, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(tile_grid(layout, box, source_first=False), layout.origins, *fields)
+    packed = tables.pack(_grid(layout, box, source_first=False), layout.origins, *fields)
     return Launch("rows", *packed, layout.src_start, layout.dst_start, cost=layout.nbytes)
 
 
@@ -63,7 +63,7 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     dst_rows = offsets((box[a], -axes[a].dst if a in backwards else axes[a].dst) for a in along_src)
     dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
     fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(tile_grid(layout, box, source_first=True), layout.origins, *fields)
+    packed = tables.pack(_grid(layout, box, source_first=True), layout.origins, *fields)
     return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
 
 
@@ -73,9 +73,13 @@ def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
     columns = offsets((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))
     table = _row_table(layout, box, run)
     fields = table, len(table), columns, len(columns), *divmod(layout.axes[0].dst, 1 << 32)[::-1]
-    packed = tables.pack(tile_grid(layout, box, source_first=False), layout.origins, *fields)
+    packed = tables.pack(_grid(layout, box, source_first=False), layout.origins, *fields)
     cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
     return Launch(f"gather_{layout.itemsize}", *packed, layout.src_start, layout.dst_start, cost=cost)
+
+
+def _grid(layout: Layout, box: Box, *, source_first: bool) -> list[Stride]:
+    return [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
 
 
 def _row_table(layout: Layout, box: Box, skip: int) -> Array:

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from importlib.resources import files
 
 from clsched.kernels import cpu, gpu
-from clsched.kernels.gpu_tiles import tiles
+from clsched.kernels.gpu_tiles import LOADS, tiles
 from clsched.kernels.layout import GRID_RANK, Launch, Layout, Tables, Target, indexable
 from clsched.view import Copy, View
 
 _ELEMENTS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 _SIZED_FILES = {"gpu": ("gpu_elements.cl", "gpu_tiles.cl"), "cpu": ("cpu_blocks.cl", "cpu_gather.cl")}
-_LOADS = 4
-_UNROLL = 1
 
 
 def launches(copy: Copy, target: Target, tables: Tables) -> list[Launch]:
@@ -33,11 +31,14 @@ def samples(target: Target, tables: Tables) -> Iterator[tuple[Copy, Launch]]:
 
 def program_source(target: Target) -> str:
     """All the kernels that a device will ever need, as one OpenCL C 1.2 program."""
-    parts = [
-        f"#define GROUP {target.group_size}\n#define LOADS {_LOADS}\n#define UNROLL {_UNROLL}\n#define GRID_RANK {GRID_RANK}\n#define ASYNC_LOADS {target.async_loads:d}",
-        _read("grid.cl"),
-        _read(f"{target.family}_rows.cl"),
-    ]
+    settings = {
+        "GROUP": target.group_size,
+        "LOADS": LOADS,
+        "GRID_RANK": GRID_RANK,
+        "PREFETCH_HINT": target.prefetch_hint,
+    }
+    parts = [f"#define {name} {value:d}" for name, value in settings.items()]
+    parts += [_read("grid.cl"), _read(f"{target.family}_rows.cl")]
     for size, element in _ELEMENTS.items():
         parts += [f"#define SIZE {size}\n#define ELEMENT {element}", *map(_read, _SIZED_FILES[target.family])]
         parts.append("#undef SIZE\n#undef ELEMENT")

@@ -1,12 +1,12 @@
 """The GPU family: which kernel takes a copy, and the geometry of the two that need no tile."""
 
+from clsched.kernels.gpu_shapes import SECTOR_BYTES
 from clsched.kernels.gpu_tiles import tiles
 from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, ceil_div, divisor
 
-_SECTOR_BYTES = 32  # the least that the memory system moves
-_SMALL_BYTES = 128 << 10  # below this a launch takes longer than the copy, so the cheapest plan is the best
-_ALIGNED_ROW_BYTES = 128
-_UNALIGNED_ROW_BYTES = 256
+_SMALL_BYTES = 2 << 20  # such a copy takes microseconds with any kernel, so the one that is quickest to plan wins
+_ALIGNED_ROW_BYTES = 256
+_UNALIGNED_ROW_BYTES = 384
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -14,7 +14,9 @@ def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
         return elements(layout, target, tables)
     if layout.row_bytes >= _UNALIGNED_ROW_BYTES:
         return rows(layout, target, tables)
-    scattered = layout.axes[0].dst > layout.itemsize or min(abs(axis.src) for axis in layout.axes) >= _SECTOR_BYTES
+    scattered = (
+        _destination_run_bytes(layout) < SECTOR_BYTES or min(abs(axis.src) for axis in layout.axes) >= SECTOR_BYTES
+    )
     repeats = 1 if layout.origins is None else len(layout.origins)
     if scattered or layout.nbytes <= _SMALL_BYTES or layout.nbytes < 2048 * repeats:
         return elements(layout, target, tables)
@@ -27,7 +29,7 @@ def elements(layout: Layout, target: Target, tables: Tables) -> Launch:
         listed_at = sum(axis.dst < abs(layout.origins[1, 1] - layout.origins[0, 1]) for axis in layout.axes)
     strides = [Stride(axis) for axis in layout.axes]
     grid, fields, count = tables.pack(strides, layout.origins, layout.count, listed_at=listed_at)
-    cost = count * min(_SECTOR_BYTES, max(layout.itemsize, abs(layout.axes[0].src), layout.axes[0].dst))
+    cost = count * min(SECTOR_BYTES, max(layout.itemsize, abs(layout.axes[0].src), layout.axes[0].dst))
     groups = ceil_div(count, 4 * target.group_size)
     return Launch(f"elements_{layout.itemsize}", grid, fields, groups, layout.src_start, layout.dst_start, cost=cost)
 
@@ -39,3 +41,12 @@ def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     grid, fields, _ = tables.pack(strides, layout.origins, *divisor(words), *divmod(layout.row_bytes, WIDEST), count)
     groups = ceil_div(count, 2 * target.group_size)
     return Launch("rows", grid, fields, groups, layout.src_start, layout.dst_start, cost=layout.nbytes)
+
+
+def _destination_run_bytes(layout: Layout) -> int:
+    run = layout.itemsize
+    for axis in layout.axes:
+        if axis.dst != run:
+            break
+        run *= axis.size
+    return run

@@ -5,70 +5,28 @@ from itertools import takewhile
 
 import numpy as np
 
-from clsched.kernels.box import Box, destination_run, grow, tile_grid
-from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, ceil_div, divisor, offsets, round_up
+from clsched.kernels.box import Box, tile_axes
+from clsched.kernels.gpu_shapes import SECTOR_BYTES, cheapest, per_word
+from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, ceil_div, divisor, offsets, round_up
 from clsched.tensor import Array
 
-_TILE_BYTES = {1: 20 << 10, 2: 20 << 10, 4: 20 << 10, 8: 20 << 10, 16: 20 << 10}
-_LINE_BYTES = 32
+LOADS = 5
+"""The chunks that a work-item has in flight. A tile takes one round of them."""
+
 _LANES = 16
-_NEAR_TILES = 256
-_ROW_BYTES = 256
-_HALO_SHARE = 8
+_NEAR_TILES = 256  # tiles further apart than this no longer find each other's lines in the cache
 _MAX_LOCAL_BYTES = (32 << 10) - 64  # the columns' terms are shorts
 
 
 def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
-    size, axes = layout.itemsize, layout.axes
-    per_word = 8 if size == 1 else WIDEST // size
+    size, axes, word = layout.itemsize, layout.axes, per_word(layout.itemsize)
     room = min(target.local_bytes, _MAX_LOCAL_BYTES)
-
-    def fits(box: Box) -> bool:
-        span, spanned = _source_row(layout, box)
-        row_count = math.prod(extent for a, extent in enumerate(box) if a not in spanned)
-        # A quarter of the room is kept for what is added below: the overlap, and the skew.
-        return (
-            max(row_count * span, math.prod(box) * size) <= _TILE_BYTES[size]
-            and row_count * (span + 40) <= room * 3 // 4
-        )
-
-    box = grow(layout, fits, _LINE_BYTES)
-    _, spanned = _source_row(layout, box)
-
-    # A destination row ends on the axis `cut`. A very long one is cut into several, which share the columns' table.
-    cut = destination_run(layout, box) - 1
-    length = box[cut]
-    for a in range(cut + 1):
-        wanted = 1 << (ceil_div(_ROW_BYTES, axes[a].dst) - 1).bit_length()
-        if a in spanned and box[a] >= 2 * wanted:
-            cut, length = a, wanted
-            break
-    aligned = (
-        layout.alignment("dst", cut + 1, (n * axes[cut].dst for n in (length, box[cut], axes[cut].size)))
-        >= per_word * size
-    )
-    overlap = 0 if aligned else ceil_div(per_word - 1, axes[cut].dst // size)
-    if overlap * _HALO_SHARE > length or length + overlap > axes[cut].size:
-        overlap = 0
-    grid = tile_grid(layout, box, source_first=False)
-    if len(grid) > 1 and grid[0].steps > max(_NEAR_TILES, grid[1].steps):
-        grid = tile_grid(layout, box, source_first=True)
-    box[cut] = min(box[cut] + overlap, axes[cut].size)
-    along = Stride(axes[cut], box[cut], box[cut] - overlap)
-    grid = [along if stride.axis == along.axis else stride for stride in grid]
-    faster = math.prod(stride.steps for stride in takewhile(along.__ne__, grid))
-    starts = np.minimum(np.arange(0, box[cut] - overlap, length), box[cut] - length - overlap)
-
-    span, spanned = _source_row(layout, box)
-    lowest = sum(min(0, (box[a] - 1) * axes[a].src) for a in spanned)
+    shape = cheapest(layout, LOADS * target.group_size, room)
+    box, cut, length, overlap, aligned, spanned, span, slack, _ = shape
+    lowest = shape.lowest(layout)
     stacked = [a for a in range(len(box)) if a not in spanned and box[a] > 1]
-    row_starts = (
-        lowest,
-        *(axes[a].src for a in stacked),
-        *(n * s.axis.src for s in grid for n in (s.step, s.axis.size - s.extent) if s.steps > 1),
-    )
-    slack = WIDEST - layout.alignment("src", len(axes), row_starts)
-    pitches, skew, local_bytes = _stack_rows(layout, box, span + slack, stacked, cut, per_word)
+    pitches, skew, local_bytes = _stack_rows(layout, box, span + slack, stacked, cut, word)
+    assert local_bytes <= room
 
     def local(numbers: list[int]) -> Array:
         """The local offsets of the box's positions along some axes."""
@@ -81,28 +39,37 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
 
     source_rows = (offsets((box[a], axes[a].src) for a in stacked) << 16) + local(stacked)
     chunks = (source_rows[:, None] + np.minimum(np.arange(0, span + slack, WIDEST), span - 1) * 0x10001).ravel()
-    columns = local(list(range(cut + 1)))[: (length + overlap) * axes[cut].dst // size]
-    # Neighbouring rows are neighbours in the source, so the rows of one warp fall in different banks.
-    across = [a for a in layout.source_order() if a >= cut]
-    row_local, row_global = np.array([-lowest]), np.array([0])
-    for a in across:
-        positions = starts if a == cut else np.arange(box[a])
-        row_local = (positions[:, None] * pitches[a] + row_local).ravel()
-        row_global = (positions[:, None] * axes[a].dst + row_global).ravel()
 
-    words = max(1, len(columns) // per_word)
-    lanes = min(ceil_div(words, ceil_div(words, max(_LANES, target.group_size // len(row_local)))), target.group_size)
+    per_step = axes[cut].dst // size
+    columns = local(list(range(cut + 1)))[: (length + overlap) * per_step]
+    pitch = round_up(len(columns), word)
+    shifted = columns.take(np.arange(1 if aligned else word)[:, None] + np.arange(pitch), mode="clip")
+
+    # Neighbouring rows are neighbours in the source, so the rows of one warp fall in different banks.
+    starts = np.minimum(np.arange(0, box[cut] - overlap, length), box[cut] - length - overlap)
+    rows = np.array([-lowest])
+    for a in layout.source_order():
+        if a >= cut:
+            rows = (
+                (starts if a == cut else np.arange(box[a]))[:, None] * ((axes[a].dst << 16) + pitches[a]) + rows
+            ).ravel()
+    words = max(1, (round_up(length * per_step, SECTOR_BYTES // size) if overlap else len(columns)) // word)
+    lanes = _lanes(words, len(rows), target.group_size)
     per_pass = target.group_size // lanes
-    if not aligned and per_pass > per_word:
-        per_pass -= per_pass % per_word  # rows this far apart are aligned alike
-    rows = np.concatenate([row_global << 16 | row_local, np.zeros(per_pass + 1, np.int64)])
-    pitch = round_up(len(columns), per_word)
-    shifted = columns.take(np.arange(1 if aligned else per_word)[:, None] + np.arange(pitch), mode="clip")
+    if not aligned:  # a work-item's rows are to be aligned alike
+        passes = rows[: len(rows) // per_pass * per_pass].reshape(-1, per_pass)
+        passes[:] = passes[np.argsort((passes[:, 0] >> 16) % SECTOR_BYTES, kind="stable")]
+
+    grid = [shape.stride(layout, a) for a in tile_axes(layout, box, source_first=False)]
+    if len(grid) > 1 and grid[0].steps > max(_NEAR_TILES, grid[1].steps):
+        grid = [shape.stride(layout, a) for a in tile_axes(layout, box, source_first=True)]
+    along = shape.stride(layout, cut)
+    faster = math.prod(stride.steps for stride in takewhile(along.__ne__, grid))
     *structs, count = tables.pack(
         grid, layout.origins,
         chunks, len(chunks),
-        rows, len(row_local),
-        shifted.astype(np.int16), len(columns), pitch,
+        np.pad(rows, (0, per_pass + 1)), len(rows),
+        shifted.astype(np.int16), len(columns), pitch, length * per_step,
         *divisor(lanes), per_pass,
         0 if aligned else 1 if overlap else 2, *divisor(faster), *divisor(along.steps),
     )  # fmt: skip
@@ -110,16 +77,13 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
     return Launch(f"tiles_{size}", *structs, count, layout.src_start + lowest, layout.dst_start, local_bytes, cost)
 
 
-def _source_row(layout: Layout, box: Box) -> tuple[int, list[int]]:
-    """The bytes that one source row of the box spans, and its axes. A row may have small gaps, which are loaded too."""
-    span, spanned = layout.itemsize, []
-    for a in layout.source_order():
-        stride = abs(layout.axes[a].src)
-        if box[a] > 1 and stride > span + max(WIDEST, span // 8):
-            break
-        span += (box[a] - 1) * stride
-        spanned.append(a)
-    return span, spanned
+def _lanes(words: int, rows: int, group_size: int) -> int:
+    """The work-items along a destination row with which the group stores the tile in the fewest rounds."""
+    options = {min(ceil_div(words, parts), group_size) for parts in (1, 2, 3, 4, 6, 8, 16)} | {
+        min(words, _LANES, group_size)
+    }
+    wide = [lanes for lanes in options if lanes >= min(words, _LANES, group_size)]
+    return min(wide, key=lambda lanes: (ceil_div(words, lanes) * ceil_div(rows, group_size // lanes), -lanes))
 
 
 def _stack_rows(

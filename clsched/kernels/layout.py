@@ -24,7 +24,7 @@ class Target(NamedTuple):
     family: Literal["gpu", "cpu"]
     group_size: int
     local_bytes: int
-    async_loads: bool = False
+    prefetch_hint: bool = False
 
 
 class Launch(NamedTuple):
@@ -86,11 +86,12 @@ class Layout(NamedTuple):
         inner = self.axes[0]
         return inner.size * self.itemsize if inner.src == inner.dst == self.itemsize else 0
 
-    def alignment(self, side: Literal["src", "dst"], skip: int, starts: Iterable[int] = ()) -> int:
-        """The power of two, up to 16, that divides a side's start, origins, and strides after the first `skip`."""
-        strides = (getattr(axis, side) for axis in self.axes[skip:])
-        origins = 0 if self.origins is None else int(np.bitwise_or.reduce(self.origins[:, int(side == "dst")]))
-        return math.gcd(WIDEST, getattr(self, f"{side}_start"), origins, *strides, *starts)
+    def alignment(self, side: Literal["src", "dst"], skip: int, more: Iterable[int] = (), most: int = WIDEST) -> int:
+        """The power of two, up to `most`, that divides a side's start, origins, and strides after the first `skip`."""
+        column = 1 + (side == "dst")
+        origins = 0 if self.origins is None else int(np.bitwise_or.reduce(self.origins[:, column - 1]))
+        start = self.dst_start if side == "dst" else self.src_start
+        return math.gcd(most, start, origins, *[axis[column] for axis in self.axes[skip:]], *more)
 
     def source_order(self) -> list[int]:
         """The axes' numbers, from the source's innermost to its outermost."""

@@ -14,7 +14,7 @@ typedef struct {
 #define SIDE (16 / SIZE)
 
 // Interleaves the elements of a and b: the first half of the result goes to *low, the second to *high.
-inline void SIZED(zip)(uchar16 a, uchar16 b, uchar16 *low, uchar16 *high) {
+static inline void SIZED(zip)(uchar16 a, uchar16 b, uchar16 *low, uchar16 *high) {
 #if SIZE == 1
     *low = (uchar16)(a.lo, b.lo).s08192a3b4c5d6e7f;
     *high = (uchar16)(a.hi, b.hi).s08192a3b4c5d6e7f;
@@ -31,7 +31,7 @@ inline void SIZED(zip)(uchar16 a, uchar16 b, uchar16 *low, uchar16 *high) {
 }
 
 // log2(SIDE) perfect shuffles of the rows transpose a square.
-inline void SIZED(transpose)(uchar16 *rows) {
+static inline void SIZED(transpose)(uchar16 *rows) {
 #pragma unroll
     for (int round = 1; round < SIDE; round *= 2) {
         uchar16 zipped[SIDE];

@@ -34,13 +34,13 @@ typedef uchar16 __attribute__((aligned(1))) LooseWord;
 
 // Copies a row of 16 bytes or more. OpenCL C 1.2 has no generic address space, so there is one function for each.
 #define DEFINE_COPY_ROW(space)                                                                                \
-    inline void copy_words_from_##space(global uchar *to, space const uchar *from, int begin, int end) {      \
+    static inline void copy_words_from_##space(global uchar *to, space const uchar *from, int begin, int end) {      \
         for (int at = begin; at < end; at += 16) {                                                            \
             const int word = max(min(at, end - 16), 0);                                                       \
             MOVE_WORD(space, to + word, from + word);                                                         \
         }                                                                                                     \
     }                                                                                                         \
-    inline void copy_row_from_##space(global uchar *to, space const uchar *from, int bytes, bool streaming) { \
+    static inline void copy_row_from_##space(global uchar *to, space const uchar *from, int bytes, bool streaming) { \
         int at = min((int)(-(size_t)to & 63), bytes);                                                         \
         copy_words_from_##space(to, from, 0, at);                                                             \
         for (; at + 64 <= bytes; at += 64) {                                                                  \

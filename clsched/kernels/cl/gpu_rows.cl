@@ -8,7 +8,7 @@ typedef struct {    // the grid is over the rows
 } Rows;
 
 // Bytes [shift, shift + 16) of the 32 bytes low, high.
-inline uint4 funnel(uint4 low, uint4 high, uint shift) {
+static inline uint4 funnel(uint4 low, uint4 high, uint shift) {
     if (shift & 8) {
         low = (uint4)(low.zw, high.xy);
         high.xy = high.zw;
@@ -20,7 +20,7 @@ inline uint4 funnel(uint4 low, uint4 high, uint shift) {
     return convert_uint4(upsample((uint4)(low.yzw, high.x), low) >> (ulong4)(shift % 4 * 8));
 }
 
-inline void store_part(global uchar *to, uint part, int at, int begin, int end) {
+static inline void store_part(global uchar *to, uint part, int at, int begin, int end) {
     if (at >= begin && at + 4 <= end) {
         *(global uint *)(to + at) = part;
     } else if (at + 4 > begin && at < end) {

@@ -5,43 +5,43 @@
 // at addresses congruent to their global ones, modulo 16, so an element's local address is a sum of one term per axis.
 // Store: a work-item builds aligned words of a destination row, finding each element at rows[row] + columns[column].
 // It keeps to one column, whose terms stay in registers for as long as the rows' alignment stays the same.
-// Edges: elements before a row's first whole word and after its last are stored one by one. Tiles usually overlap by
-// almost a word, so that only the outermost have edges to store.
+// Edges: memory is written in sectors of 32 bytes, and one that two tiles share costs several whole ones. So where rows
+// are unaligned, a tile loads a little of the next one along them, and writes from one sector's start to another's.
+// Only the outermost tiles then have elements outside whole words, which they store one by one.
 
 #if SIZE == 1
 typedef struct {
     uint chunks, chunk_count;    // table of global offset << 16 | local offset, of one byte in each source chunk
     uint rows, row_count;        // table of the destination rows, likewise; one more pass of it can be read
     uint columns, column_count;  // table of local offsets, as shorts: PER_WORD copies, each starting one column later
-    uint columns_pitch;
+    uint columns_pitch, own_columns;  // own: those before the next tile's first
     Divisor lanes;               // work-items along a destination row
     uint rows_per_pass;
     uint edges;                  // 0: none, 1: in the first and last tile along a row, 2: in every tile
     Divisor faster, along;       // the tiles of the grid's axes before the one that rows go along, and of that one
 } Tiles;
 
-// NVIDIA's copy to local memory, from Ampere on, holds no registers and leaves the tables in the first-level cache.
-#if ASYNC_LOADS
-#define START_LOAD(value, to, from) \
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint)(size_t)(to)), "l"(from))
-#define LAND_LOAD(value, to)
-#define AWAIT_LOADS() asm volatile("cp.async.wait_all;" ::: "memory")
+// Loads an aligned word. NVIDIA's cards from Ampere on are asked to bring its neighbours into the cache too: another
+// work-group will want them shortly, and memory serves 256 bytes at once much faster than in pieces.
+static inline uint4 load_ahead(global const uchar *from) {
+#if PREFETCH_HINT
+    uint x, y, z, w;
+    asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
+    return (uint4)(x, y, z, w);
 #else
-#define START_LOAD(value, to, from) value = *(global const uint4 *)(from)
-#define LAND_LOAD(value, to) *(local uint4 *)(to) = value
-#define AWAIT_LOADS()
+    return *(global const uint4 *)from;
 #endif
+}
 
-inline void load_tile(global const long *restrict chunks, uint count, global const uchar *restrict src, long start,
-                      local uchar *box) {
+static inline void load_tile(global const long *restrict chunks, uint count, global const uchar *restrict src, long start,
+                      local uint4 *box) {
     for (uint base = get_local_id(0); base < count; base += LOADS * GROUP) {
         long entries[LOADS];
         uint4 values[LOADS];
 #define EACH_LOAD _Pragma("unroll") for (int k = 0; k < LOADS; k++) if (base + k * GROUP < count)
-#define TARGET (box + ((((uint)start & 15) + (ushort)entries[k]) & ~15))
         EACH_LOAD entries[k] = (chunks + base)[k * GROUP];
-        EACH_LOAD START_LOAD(values[k], TARGET, src + ((start + (entries[k] >> 16)) & ~15L));
-        EACH_LOAD LAND_LOAD(values[k], TARGET);
+        EACH_LOAD values[k] = load_ahead(src + ((start + (entries[k] >> 16)) & ~15L));
+        EACH_LOAD box[(((uint)start & 15) + (ushort)entries[k]) / 16] = values[k];
     }
 }
 #endif
@@ -56,9 +56,10 @@ inline void load_tile(global const long *restrict chunks, uint count, global con
 #else
 #define PER_WORD 1
 #endif
+#define PER_SECTOR (32 / SIZE)
 #define AT(k) (*(local const ELEMENT *)(row + terms[k]))
 
-inline void SIZED(load_terms)(int *terms, global const short *restrict columns) {
+static inline void SIZED(load_terms)(int *terms, global const short *restrict columns) {
 #if PER_WORD == 8
     vstore8(convert_int8(*(global const short8 *)columns), 0, terms);
 #elif PER_WORD == 4
@@ -70,7 +71,7 @@ inline void SIZED(load_terms)(int *terms, global const short *restrict columns) 
 #endif
 }
 
-inline void SIZED(store_word)(global uchar *to, local const uchar *row, const int *terms) {
+static inline void SIZED(store_word)(global uchar *to, local const uchar *row, const int *terms) {
 #if SIZE == 1
     *(global uint2 *)to = (uint2)(AT(0) | AT(1) << 8 | AT(2) << 16 | (uint)AT(3) << 24,
                                   AT(4) | AT(5) << 8 | AT(6) << 16 | (uint)AT(7) << 24);
@@ -89,37 +90,43 @@ inline void SIZED(store_word)(global uchar *to, local const uchar *row, const in
 kernel void SIZED(tiles)(ARGUMENTS(Tiles tile)) {
     const uint index = first + get_group_id(0), item = get_local_id(0);
     const Place place = LOCATE(index);
-    load_tile(TABLE(long, tile.chunks), tile.chunk_count, src, place.src, (local uchar *)scratch);
+    load_tile(TABLE(long, tile.chunks), tile.chunk_count, src, place.src, scratch);
 
     local const uchar *box = (local const uchar *)scratch + (place.src & 15);
     global const long *restrict rows = TABLE(long, tile.rows);
     global const short *restrict columns = TABLE(short, tile.columns);
     const uint lanes = tile.lanes.value, first_row = quotient(item, tile.lanes), pass = tile.rows_per_pass;
-    const uint first_column = first_row < pass ? (item - first_row * lanes) * PER_WORD : tile.column_count;
+    const uint first_column = first_row < pass ? (item - first_row * lanes) * PER_WORD : INT_MAX;
     const long first_entry = rows[min(first_row, pass)];
-    AWAIT_LOADS();
+    const uint slower = quotient(index, tile.faster), step = slower - quotient(slower, tile.along) * tile.along.value;
+    const bool heads = tile.edges == 2 || (tile.edges && step == 0);
+    const bool tails = tile.edges == 2 || (tile.edges && step + 1 == tile.along.value);
+    const uint head_mask = heads || !tile.edges ? PER_WORD - 1 : PER_SECTOR - 1;
+    const uint span = heads || tails ? tile.column_count : (tile.own_columns + head_mask) & ~head_mask;
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    for (uint column = first_column; column + PER_WORD <= tile.column_count; column += lanes * PER_WORD) {
+    for (uint column = first_column; column + PER_WORD <= span; column += lanes * PER_WORD) {
         int terms[PER_WORD];
-        uint terms_head = PER_WORD;
+        uint terms_head = PER_SECTOR;
         long next = first_entry;
-#pragma unroll UNROLL
+#pragma unroll 1
         for (uint r = first_row; r < tile.row_count; r += pass) {
             const long entry = next, start = place.dst + (entry >> 16);
             next = rows[r + pass];
-            const uint head = -(uint)start / SIZE % PER_WORD;  // elements before the row's first whole word
-            if (head + column + PER_WORD > tile.column_count) continue;
-            if (head != terms_head) SIZED(load_terms)(terms, columns + (head * tile.columns_pitch + column));
-            terms_head = head;
+            // The elements from the row's start to the next word or sector, and to the end of what this tile writes.
+            const uint ahead = -(uint)start / SIZE, head = ahead & head_mask;
+            const uint end = tails || !tile.edges ? tile.column_count
+                                                  : tile.own_columns + (ahead - tile.own_columns) % PER_SECTOR;
+            if (head + column + PER_WORD > end) continue;
+            if (head != terms_head) {
+                SIZED(load_terms)(terms, columns + (head % PER_WORD * tile.columns_pitch + (head & -PER_WORD) + column));
+                terms_head = head;
+            }
             SIZED(store_word)(dst + start + (head + column) * SIZE, box + (ushort)entry, terms);
         }
     }
 
-    if (PER_WORD == 1 || !tile.edges) return;
-    const uint slower = quotient(index, tile.faster), step = slower - quotient(slower, tile.along) * tile.along.value;
-    const bool heads = tile.edges == 2 || step == 0, tails = tile.edges == 2 || step + 1 == tile.along.value;
-    if (!heads && !tails) return;
+    if (PER_WORD == 1 || !(heads || tails)) return;
 #pragma unroll 1
     for (uint slot = item; slot < tile.row_count * PER_WORD; slot += GROUP) {
         const long entry = rows[slot / PER_WORD], start = place.dst + (entry >> 16);
@@ -133,4 +140,5 @@ kernel void SIZED(tiles)(ARGUMENTS(Tiles tile)) {
 }
 
 #undef PER_WORD
+#undef PER_SECTOR
 #undef AT

@@ -19,7 +19,7 @@
 // Divides any index below 2^31 exactly, with one multiplication.
 typedef struct { uint value, reciprocal, shift; } Divisor;
 
-inline uint quotient(uint index, Divisor by) { return mul_hi(index << 1, by.reciprocal) >> by.shift; }
+static inline uint quotient(uint index, Divisor by) { return mul_hi(index << 1, by.reciprocal) >> by.shift; }
 
 // Step i along an axis is at position min(i * step, limit). The last tile is moved back to end with the axis, and
 // rewrites a few bytes with the values that they have, so that all tiles are whole and none checks its bounds.
@@ -37,7 +37,7 @@ typedef struct {
 
 typedef struct { long src, dst; } Place;
 
-inline Place locate(const Grid *grid, global const uchar *restrict tables, uint index, long src_start, long dst_start) {
+static inline Place locate(const Grid *grid, global const uchar *restrict tables, uint index, long src_start, long dst_start) {
     Place place = {src_start, dst_start};
 #pragma unroll
     for (int a = 0; a < GRID_RANK; a++) {

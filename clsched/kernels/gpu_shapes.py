@@ -1,0 +1,137 @@
+"""The shape of a GPU tile: what a box comes to in source chunks and destination rows, and which box is cheapest."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from clsched.kernels.box import Box, cover, destination_run
+from clsched.kernels.layout import WIDEST, Layout, Stride, ceil_div
+
+SECTOR_BYTES = 32
+"""The least that a GPU's memory system moves."""
+
+_ROW_BYTES = 256  # a very long destination row is cut into rows of this length, which share the columns' table
+_HALO_SHARE = 3  # a tile loads at most this fraction of the next one
+_SOURCE_RUNS = (1, *range(16, 128, 16), *(base << power for power in range(5, 12) for base in (4, 5, 6, 7)), 16384)
+_DESTINATION_RUNS = (1, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384)
+
+
+def per_word(itemsize: int) -> int:
+    """The elements that a work-item stores at once."""
+    return min(8, WIDEST // itemsize)
+
+
+class TileShape(NamedTuple):
+    box: Box
+    """With the overlap."""
+    cut: int
+    """The axis on which a destination row ends."""
+    length: int
+    """The positions along `cut` in one destination row, without the overlap."""
+    overlap: int
+    """The positions along `cut` that are loaded for the sake of whole sectors."""
+    aligned: bool
+    """Whether all destination rows are whole words."""
+    spanned: list[int]
+    """The axes of a source row."""
+    span: int
+    """The bytes of a source row, which may have small gaps that are loaded too."""
+    slack: int
+    """How far a source row may start from the start of its first chunk."""
+    source_rows: int
+
+    @staticmethod
+    def of(layout: Layout, box: Box) -> "TileShape":
+        axes, size = layout.axes, layout.itemsize
+        cut = destination_run(layout, box) - 1
+        length, (_, spanned) = box[cut], _source_row(layout, box)
+        for a in range(cut + 1):
+            wanted = 1 << (ceil_div(_ROW_BYTES, axes[a].dst) - 1).bit_length()
+            if a in spanned and box[a] >= 2 * wanted:
+                cut, length = a, wanted
+                break
+        starts = [n * axes[cut].dst for n in (length, box[cut], axes[cut].size)]
+        alignment = layout.alignment("dst", cut + 1, starts, SECTOR_BYTES)
+        overlap = ceil_div(SECTOR_BYTES - size, axes[cut].dst) if alignment < SECTOR_BYTES else 0
+        if overlap * _HALO_SHARE > length or length + overlap > axes[cut].size:
+            overlap = 0
+        box = [min(extent + overlap * (a == cut), axes[a].size) for a, extent in enumerate(box)]
+
+        span, spanned = _source_row(layout, box)
+        moves = [axis.src for a, axis in enumerate(axes) if a not in spanned]
+        for a in spanned:
+            if box[a] < axes[a].size:
+                moves += [n * axes[a].src for n in (box[a] - overlap * (a == cut), axes[a].size - box[a])]
+        first_row = layout._replace(src_start=layout.src_start + _lowest(layout, box, spanned))
+        slack = WIDEST - first_row.alignment("src", len(axes), moves)
+        source_rows = math.prod(extent for a, extent in enumerate(box) if a not in spanned)
+        aligned = alignment >= per_word(size) * size and not overlap
+        return TileShape(box, cut, length, overlap, aligned, spanned, span, slack, source_rows)
+
+    @property
+    def chunks(self) -> int:
+        return self.source_rows * ceil_div(self.span + self.slack, WIDEST)
+
+    @property
+    def local_bound(self) -> int:
+        """At least the local memory that it takes: a row may need a chunk more to stay congruent, and one of skew."""
+        return WIDEST * (self.chunks + self.source_rows * (1 + (self.slack > 0)) + 4)
+
+    def cost(self, layout: Layout) -> float:
+        """The time of the whole copy, in loads of a chunk. The weights are a fit to random layouts on an H100."""
+        strides = [self.stride(layout, a) for a in range(len(self.box))]
+        elements = math.prod(stride.step for stride in strides)
+        rows = elements * layout.itemsize / (self.length * layout.axes[self.cut].dst)
+        shared_sectors = rows / strides[self.cut].steps if self.overlap else 0 if self.aligned else rows
+        per_tile = 400 + self.chunks + 1.5 * self.source_rows + 0.1 * elements + 0.5 * rows + 20 * shared_sectors
+        return per_tile * math.prod(stride.steps for stride in strides)
+
+    def lowest(self, layout: Layout) -> int:
+        return _lowest(layout, self.box, self.spanned)
+
+    def stride(self, layout: Layout, a: int) -> Stride:
+        return Stride(layout.axes[a], self.box[a], self.box[a] - self.overlap * (a == self.cut))
+
+
+def cheapest(layout: Layout, max_chunks: int, max_local: int) -> TileShape:
+    return min(_candidates(layout, max_chunks, max_local), key=lambda shape: shape.cost(layout))
+
+
+def _candidates(layout: Layout, max_chunks: int, max_local: int) -> Iterator[TileShape]:
+    """For each length of destination run, the longest source run that fits."""
+    seen = []
+    for run in _DESTINATION_RUNS:
+        base = [1] * len(layout.axes)
+        cover(base, layout, range(len(base)), run, SECTOR_BYTES)
+        if base in seen:
+            continue
+        seen.append(base)
+        low, high, best = 0, len(_SOURCE_RUNS) + 1, None
+        while high - low > 1:
+            middle, box = (low + high) // 2, base.copy()
+            cover(box, layout, layout.source_order(), _SOURCE_RUNS[middle - 1], WIDEST)
+            shape = TileShape.of(layout, box)
+            if shape.chunks <= max_chunks and shape.local_bound <= max_local:
+                low, best = middle, shape
+            else:
+                high = middle
+        if best:
+            yield best
+
+
+def _lowest(layout: Layout, box: Box, spanned: list[int]) -> int:
+    """Where a source row starts, counted from the box's first element."""
+    return sum(min(0, (box[a] - 1) * layout.axes[a].src) for a in spanned)
+
+
+def _source_row(layout: Layout, box: Box) -> tuple[int, list[int]]:
+    span, spanned = layout.itemsize, []
+    for a in layout.source_order():
+        stride = abs(layout.axes[a].src)
+        if box[a] > 1 and stride > span + max(WIDEST, span // 8):
+            break
+        if a == 0 and stride >= WIDEST and stride * per_word(layout.itemsize) % (64 if stride < 64 else 32) == 0:
+            break  # the work-items along a destination row would share banks; separate rows can be skewed
+        span += (box[a] - 1) * stride
+        spanned.append(a)
+    return span, spanned
