@@ -47,6 +47,8 @@ from clsched.ops import (
 )
 from clsched.tensor import Quantization, TensorInfo
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Broadcast",
     "ChannelShuffle",

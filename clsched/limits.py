@@ -23,7 +23,7 @@ class Limits:
     rank: int = MAX_RANK
     graph_nodes: int = 4096
     name_length: int = 256
-    request_bytes: int = 16 * MIB
+    request_bytes: int = 4 * MIB
     inline_result_bytes: int = 3 * MIB
     tensor_bytes: int = MAX_BYTES
     client_jobs: int = 1024

@@ -64,7 +64,7 @@ def check_copy(device, copy, rng):
     src, dst, table_buffer = (cl.Buffer(device._context, flags, hostbuf=data) for data in (source, result, tables.data))
     for launch in planned:
         for units in filter(None, (range(launch.units // 3), range(launch.units // 3, launch.units))):
-            device._program.enqueue(device.compute, launch, units, src, 0, dst, table_buffer, None)
+            device._program.enqueue(device.compute, launch, units, src, 0, dst, table_buffer)
     cl.enqueue_copy(device.compute._queue, result, dst)
     assert np.array_equal(result, expected), (planned[0].kernel, copy)
     return [launch.kernel for launch in planned]

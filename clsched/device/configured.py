@@ -92,7 +92,6 @@ class ConfiguredOperator:
         pack: TensorPack[Buffer],
         queue: CommandQueue,
         events: list[Event],
-        after: list[Event] | None = None,
         source_shift: int = 0,
     ) -> None:
         """Appends each launch's event as it is made, so that the caller has them even if a later launch fails."""
@@ -100,8 +99,7 @@ class ConfiguredOperator:
         for launch, units, source, target in window.dispatches:
             src = self._tables if source.role is Role.CONSTANTS else buffers[source.role][source.number]._block  # type: ignore[union-attr]
             dst = buffers[target.role][target.number]._block  # type: ignore[union-attr]
-            events.append(self._program.enqueue(queue, launch, units, src, source_shift, dst, self._tables, after))
-            after = None
+            events.append(self._program.enqueue(queue, launch, units, src, source_shift, dst, self._tables))
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from clsched.device.configured import ConfiguredOperator
 from clsched.device.memory import Buffer, Pinned, Pool
 from clsched.device.program import Program
-from clsched.device.queues import CommandQueue
+from clsched.device.queues import STAGING_SLOTS, CommandQueue
 from clsched.errors import InvalidArgument
 from clsched.graph.graph import Graph
 from clsched.graph.planner import plan
@@ -55,6 +55,8 @@ class Device:
         self._window_cost = device.max_compute_units * (16 if on_host else 4) * MIB
         self._queues = [CommandQueue(self._context, name) for name in ("upload", "compute", "download", "urgent")]
         self.compute = self._queues[1]
+        self._slot_permits = asyncio.Semaphore(STAGING_SLOTS)
+        self._units = device.max_compute_units
 
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
         """Plans an operator for sources like `src`, or a whole graph. Compiles nothing, and may run on any thread."""
@@ -102,17 +104,17 @@ class Device:
 
     async def _transfer(self, buffer: Buffer, array: Array, *, upload: bool) -> None:
         queue, host = self._queues[0 if upload else 2], array.reshape(-1).view(np.uint8).data
-        for start in range(0, len(host), CHUNK_BYTES):
-            while not queue.slots:
-                await queue.wait(())
-            slot, piece = queue.slots.pop(), host[start : start + CHUNK_BYTES]
+        async with self._slot_permits:
+            slot = queue.slots.pop()
             try:
-                if upload:
-                    slot[: len(piece)] = piece
-                    await queue.wait([queue.write(buffer, start, slot[: len(piece)])])
-                else:
-                    await queue.wait([queue.read(buffer, start, slot[: len(piece)])])
-                    piece[:] = slot[: len(piece)]
+                for start in range(0, len(host), CHUNK_BYTES):
+                    piece = host[start : start + CHUNK_BYTES]
+                    if upload:
+                        slot[: len(piece)] = piece
+                        await queue.wait([queue.write(buffer, start, slot[: len(piece)])])
+                    else:
+                        await queue.wait([queue.read(buffer, start, slot[: len(piece)])])
+                        piece[:] = slot[: len(piece)]
             finally:
                 queue.slots.append(slot)
 

@@ -48,7 +48,8 @@ class Pool:
     def check(self, nbytes: int) -> None:
         if footprint(nbytes) > self.largest:
             raise ResourceExhausted(
-                f"a tensor of {format_size(nbytes)} is over the device's largest allocation, {format_size(self.largest)}",
+                f"a tensor of {format_size(nbytes)} is over the limit of {format_size(self.largest)}, the device's "
+                + ("memory" if self.largest == self.capacity else "largest allocation"),
                 "TENSOR_TOO_LARGE",
             )
 

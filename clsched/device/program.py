@@ -53,7 +53,6 @@ class Program:
         src_shift: int,
         dst: cl.Buffer | None,
         tables: cl.Buffer | None,
-        after: list[Event] | None,
     ) -> Event:
         kernel, group = self.kernels[launch.kernel], self.target.group_size
         kernel.set_args(
@@ -62,4 +61,4 @@ class Program:
         )  # fmt: skip
         self.launches += 1
         groups = min(len(units), self._max_groups)
-        return cl.enqueue_nd_range_kernel(queue._queue, kernel, (groups * group,), (group,), None, after)
+        return cl.enqueue_nd_range_kernel(queue._queue, kernel, (groups * group,), (group,))

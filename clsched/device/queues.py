@@ -15,6 +15,7 @@ from pyopencl import _cl
 from clsched.device.memory import Buffer, Pinned
 from clsched.errors import Error, Internal, ResourceExhausted
 from clsched.limits import CHUNK_BYTES
+from clsched.tasks import wait_out
 
 Event = cl.Event
 DriverError = cl.Error
@@ -49,15 +50,11 @@ class CommandQueue:
         self._waiter = threading.Thread(target=self._wait, name=f"clsched-{name}", daemon=True)
         self._waiter.start()
 
-    def write(self, buffer: Buffer, offset: int, host: Any, after: list[Event] | None = None) -> Event:
-        return _cl._enqueue_write_buffer(self._queue, buffer._block, host, offset, after, False)  # type: ignore[arg-type]
+    def write(self, buffer: Buffer, offset: int, host: Any) -> Event:
+        return _cl._enqueue_write_buffer(self._queue, buffer._block, host, offset, None, False)  # type: ignore[arg-type]
 
-    def read(self, buffer: Buffer, offset: int, host: Any, after: list[Event] | None = None) -> Event:
-        return _cl._enqueue_read_buffer(self._queue, buffer._block, host, offset, after, False)  # type: ignore[arg-type]
-
-    def flush(self) -> None:
-        """Needed before another queue may wait for one of this queue's events."""
-        self._queue.flush()
+    def read(self, buffer: Buffer, offset: int, host: Any) -> Event:
+        return _cl._enqueue_read_buffer(self._queue, buffer._block, host, offset, None, False)  # type: ignore[arg-type]
 
     def watch(self, events: Sequence[Event], completion: Completion) -> None:
         """Calls `completion` on the loop once the events, the latest on this queue, have ended. Never calls it at once."""
@@ -73,9 +70,7 @@ class CommandQueue:
         try:
             error = await asyncio.shield(ended)
         finally:
-            while not ended.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.shield(ended)
+            await wait_out(ended)
         if error:
             raise error
 

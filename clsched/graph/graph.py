@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from clsched.errors import Error, InvalidArgument, brief
+from clsched.errors import Error, InvalidArgument, ResourceExhausted, brief
 from clsched.ops import Operator
 from clsched.tensor import TensorInfo
+
+_MAX_SCALES = 1 << 23
 
 
 class Node(NamedTuple):
@@ -32,6 +34,7 @@ class Graph:
     def __post_init__(self) -> None:
         values = list(self.inputs)
         total = len(values) + len(self.nodes)
+        scales = 0
         for number, node in enumerate(self.nodes):
             try:
                 for operand in node.operands:
@@ -41,12 +44,16 @@ class Graph:
                             f"uses value {operand}, which is not computed before it: a cycle, or nodes out of order",
                             "CYCLE",
                         )
-                values.append(node.op.validate([values[operand] for operand in node.operands]))
+                sources = [values[operand] for operand in node.operands]
+                scales = _count_scales(scales, sources)
+                values.append(node.op.validate(sources))
+                scales = _count_scales(scales, values[-1:])
             except Error as error:
                 raise error.within(node_label(number, node.name)) from None
         for output in self.outputs:
             _check_reference(output, total)
         vars(self)["values"] = tuple(values)
+        _count_scales(scales, self.results)
 
     @staticmethod
     def of(op: Operator, sources: Sequence[TensorInfo]) -> "Graph":
@@ -75,6 +82,14 @@ class Graph:
 
 def node_label(number: int, name: str) -> str:
     return f"node {brief(name) if name else number}"
+
+
+def _count_scales(count: int, infos: Sequence[TensorInfo]) -> int:
+    """Per-axis values are copied from node to node, which a small request could use to fill a server's memory."""
+    count += sum(info.shape[q.axis] for info in infos if (q := info.quantization) and q.axis is not None)
+    if count > _MAX_SCALES:
+        raise ResourceExhausted(f"the graph handles more than {_MAX_SCALES} per-axis scales, which is the limit")
+    return count
 
 
 def _check_reference(value: int, total: int) -> None:

@@ -1,9 +1,11 @@
 """Turns a graph into a plan, in time that grows linearly with the graph."""
 
+import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -101,7 +103,14 @@ class _Planner:
 
 def _through(part: Part, pieces: list[Piece], size: int) -> list[Piece] | None:
     read = pick(pieces, part.src.shape, *part.picks) if part.picks else pull(pieces, size, part.src)
+    if read is not None and not part.picks and any(map(_outgrows_table, read)):
+        return None
     return read if read is None or part.dst is None else place(read, part.dst)
+
+
+def _outgrows_table(piece: Piece) -> bool:
+    """Whether overlapping views of a gather would need more origins than the request had indices."""
+    return piece.table is not None and math.prod(compress(piece.lookup.shape, piece.lookup.strides)) > len(piece.table)
 
 
 def _live_and_shared(graph: Graph) -> tuple[dict[int, Node], list[int]]:

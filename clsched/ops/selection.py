@@ -16,7 +16,7 @@ from clsched.view import View, coalesce
 
 IndexItem = int | slice | EllipsisType | None
 
-MAX_QUANTIZED_POSITIONS = 1 << 22
+MAX_QUANTIZED_POSITIONS = 1 << 20
 """Bounds the per-axis values that a few bytes of request (a broadcast, a tile) can make a server spell out."""
 
 

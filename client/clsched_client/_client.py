@@ -1,0 +1,64 @@
+"""The asynchronous face of the client."""
+
+from collections.abc import Generator
+from typing import Any, NoReturn, Self, Unpack
+
+from clsched.errors import InvalidArgument
+from clsched.tensor import Array
+from clsched_client._connection import TLS
+from clsched_client._lazy import Lazy
+from clsched_client._session import Address, Session
+from clsched_client._values import KeepOptions, RunOptions
+
+
+class Tensor(Lazy):
+    """A resident tensor, a borrowed array, or an expression over those. Made by a Client."""
+
+    __slots__ = ()
+
+    async def read(self, *, out: Any = None, **options: Unpack[RunOptions]) -> Array:
+        """Runs the expression and fetches the result, into `out` if given. Cancelling the task cancels the job."""
+        return (await self._attached.read([self], out=[out], **options))[0]  # type: ignore[no-any-return]
+
+    async def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
+        """Runs the expression and leaves the result resident. Cancelling the task cancels the job."""
+        return (await self._attached.keep([self], [name], **options))[0]  # type: ignore[no-any-return]
+
+    async def delete(self) -> None:
+        """Frees a resident tensor, once the jobs that were started on it are done."""
+        await self._attached._delete(self)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise InvalidArgument("an asynchronous tensor is not an array; use `await tensor.read()`")
+
+
+class Client(Session[Tensor]):
+    """Made by `connect`. Use it from the event loop that connected it."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class _Connecting:
+    def __init__(self, address: Address, token: str | None, tls: bool | TLS) -> None:
+        self._client, self._arguments = Client(Tensor), (address, token, tls)
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Client:
+        return await self._client._open(*self._arguments)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._client.close()
+
+
+def connect(address: Address = ..., *, token: str | None = None, tls: bool | TLS = False) -> _Connecting:
+    """Gives a Client, by `async with`, or by `await` and later `close()`.
+
+    `address` is `host:port`, `unix:path`, or a list of servers. With it left out, a server runs inside this process.
+    """
+    return _Connecting(address, token, tls)

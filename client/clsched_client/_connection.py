@@ -1,0 +1,159 @@
+"""One server, as one client sees it: its channels, its lease and its unary calls."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
+from clsched.limits import MIB, Limits
+from clsched.wire import CLIENT_HEADER, KEEPALIVE_MS, SERVICE
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.status import from_status
+from clsched_client._lease import Lease
+
+Pem = bytes | str | os.PathLike[str]
+
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),  # http_proxy would divert loopback too
+    ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one TCP connection
+    ("grpc.max_receive_message_length", 64 * MIB),
+    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, the time that one attempt to connect may take
+]
+_GREETING_SECONDS, _FAREWELL_SECONDS = 10, 2
+
+
+@dataclass(frozen=True)
+class TLS:
+    """How to check the server, and the certificate to show it. Each is PEM as bytes, or the path of a file."""
+
+    ca: Pem | None = None
+    """By default, gRPC's own roots."""
+    cert: Pem | None = None
+    key: Pem | None = field(default=None, repr=False)
+    server_name: str | None = None
+    """The name in the server's certificate, if it is not the address's."""
+
+
+class Dialer:
+    """What is the same for all of a client's connections."""
+
+    def __init__(self, token: str | None, tls: bool | TLS) -> None:
+        if token is not None and not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
+            raise InvalidArgument("the token must be printable ASCII text")
+        self.metadata = (
+            (CLIENT_HEADER, os.urandom(12).hex()),
+            *([("authorization", f"Bearer {token.strip()}")] if token else []),
+        )
+        self._tls = TLS() if tls is True else tls or None
+        if self._tls:
+            if (self._tls.cert is None) != (self._tls.key is None):
+                raise InvalidArgument("a client certificate needs both cert and key")
+            self._credentials = grpc.ssl_channel_credentials(*map(_pem, (self._tls.ca, self._tls.key, self._tls.cert)))
+
+    def channel(self, api: Any, address: str, host: str | None) -> Any:
+        """`api` is grpc or grpc.aio. `host` is the DNS name that the address came from."""
+        if not self._tls:
+            return api.insecure_channel(address, _OPTIONS)
+        name = self._tls.server_name or host
+        return api.secure_channel(
+            address, self._credentials, _OPTIONS + [("grpc.ssl_target_name_override", name)] * bool(name)
+        )
+
+
+def _pem(source: Pem | None) -> bytes | None:
+    try:
+        return source if source is None or isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise InvalidArgument(f"cannot read a TLS file: {error.strerror}; give a path, or PEM as bytes") from None
+
+
+class Connection:
+    def __init__(self, dialer: Dialer, address: str, host: str | None = None) -> None:
+        self.address, self.metadata = address, dialer.metadata
+        self.run = ""
+        """Empty until the server has answered once."""
+        self.limits = Limits()
+        self.lease = Lease(dialer.channel(grpc, address, host), dialer.metadata)
+        self.closed = False
+        self._dialer, self._host = dialer, host
+        self._channels: dict[object, grpc.aio.Channel] = {}
+
+    def method(self, arity: str, name: str, line: object = None) -> Any:
+        """A method whose messages are bytes. Each `line` is a TCP connection of its own."""
+        if self.closed:
+            raise closed()
+        if line not in self._channels:
+            self._channels[line] = self._dialer.channel(grpc.aio, self.address, self._host)
+        return getattr(self._channels[line], arity)(f"/{SERVICE}/{name}")
+
+    async def call(self, name: str, request: Message | None = None, timeout: float | None = None) -> Any:
+        with self.typed_errors():
+            raw = request.SerializeToString() if request else b""
+            response = await self.method("unary_unary", name)(raw, metadata=self.metadata, timeout=timeout)
+        return getattr(pb, f"{name}Response").FromString(response)
+
+    async def greet(self) -> None:
+        try:
+            info = await self.call("GetServerInfo", timeout=_GREETING_SECONDS)
+        except TimeoutError:
+            raise Unavailable(f"the server at {self.address} does not answer", "UNREACHABLE") from None
+        self.run = info.server_run
+        self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
+        self.lease.update(reachable=True, seconds=info.lease_seconds)
+
+    async def free_dropped(self) -> None:
+        """Makes sure that the memory of dropped handles is free before what follows."""
+        while self.lease.dropped:
+            ids, request = self.lease.next_deletion()
+            await self.call("DeleteTensors", request)
+            self.lease.dropped.difference_update(ids)
+
+    @contextlib.contextmanager
+    def typed_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            raise self._typed(error) from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and not task.cancelling():  # gRPC's way to say that its channel closed
+                raise closed() from None
+            raise
+
+    async def close(self) -> None:
+        self.lease.stop()
+        with contextlib.suppress(Error):
+            if self.run and self.lease.reachable:
+                await self.call("EndLease", timeout=_FAREWELL_SECONDS)
+        self.closed = True
+        for channel in self._channels.values():
+            await channel.close()
+
+    def _typed(self, rpc_error: grpc.aio.AioRpcError) -> Error:
+        if self.closed:
+            return closed()
+        error = from_status(rpc_error.code(), rpc_error.details() or "", rpc_error.trailing_metadata() or ())
+        # A status from the server has trailers. These codes, without any, are gRPC's words for a broken connection.
+        if (
+            rpc_error.code().name in ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL")
+            and not rpc_error.trailing_metadata()
+        ):
+            self.lease.update(reachable=False)
+            return Unavailable(f"cannot reach a server at {self.address}: {error}", "UNREACHABLE")
+        return error
+
+
+def closed() -> Cancelled:
+    return Cancelled("the client is closed", "CLIENT_CLOSED")

@@ -1,0 +1,39 @@
+"""A server inside the client's process. It is the real one, on a private Unix socket."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from clsched.limits import Limits, parse_size
+
+_FOREVER = 10**9  # the server shares the client's loop, so a pause says nothing about whether the client lives
+
+
+@contextlib.asynccontextmanager
+async def embedded_server() -> AsyncIterator[str]:
+    """Gives its address. It heeds CLSCHED_DEVICE, CLSCHED_MEMORY and CLSCHED_DATA_ROOT."""
+    from clsched.service.server import serve
+    from clsched.service.settings import Settings
+
+    memory = os.environ.get("CLSCHED_MEMORY")
+    directory = Path(
+        tempfile.mkdtemp(prefix="clsched-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
+    )  # a socket's path is short
+    try:
+        settings = Settings(
+            listen=(f"unix:{directory}/socket",),
+            device=os.environ.get("CLSCHED_DEVICE") or None,
+            memory=parse_size(memory) if memory else None,
+            data_root=Path(os.environ.get("CLSCHED_DATA_ROOT", ".")).absolute(),
+            shared_memory=hasattr(os, "memfd_create"),
+            lease_seconds=_FOREVER,
+            grace_seconds=0,
+            limits=Limits(stall_seconds=_FOREVER),
+        )
+        async with serve(settings) as server:
+            yield server.addresses[0]
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)

@@ -1,0 +1,254 @@
+"""Lazy tensors: everything that the asynchronous and the synchronous ones have in common."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+from numpy.typing import ArrayLike
+
+from clsched import ops
+from clsched.errors import InvalidArgument, brief
+from clsched.graph import compound
+from clsched.graph.expression import Expression, apply, flatten
+from clsched.graph.planner import plan
+from clsched.tensor import DType, Quantization, Shape, integer, integers, normal_axis
+from clsched.wire import clsched_pb2 as pb
+from clsched_client._leaves import Handle
+
+Axes = int | Sequence[int]
+
+
+class Lazy:
+    """Operators check their arguments at once and run nothing. Their arguments are NumPy's unless they say otherwise."""
+
+    __slots__ = ("__weakref__", "_expression", "_session")
+    __array_ufunc__ = None  # or `array + tensor` would download it without a word
+
+    def __init__(self, session: Any, expression: Expression) -> None:
+        self._session, self._expression = session, expression
+
+    @property
+    def shape(self) -> Shape:
+        return self._expression.info.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._expression.info.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._expression.info.ndim
+
+    @property
+    def size(self) -> int:
+        return self._expression.info.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._expression.info.nbytes
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self._expression.info.quantization
+
+    @property
+    def name(self) -> str | None:
+        return (self._handle.ref.name or None) if self._handle else None
+
+    @property
+    def server(self) -> str | None:
+        """The address of the server that holds a resident tensor."""
+        return self._handle.address if self._handle else None
+
+    @property
+    def device(self) -> int | None:
+        """The number of the device that holds a resident tensor."""
+        return self._handle.device if self._handle else None
+
+    def __getitem__(self, index: Any) -> Self:
+        """NumPy's basic indexing."""
+        return self._apply(ops.Index(index))
+
+    def slice(self, starts: Sequence[int], ends: Sequence[int]) -> Self:
+        """Arm Compute Library's slice. Unlike in NumPy, a negative end is inclusive: -1 runs through the last element."""
+        return self._apply(ops.Slice(starts, ends))
+
+    def strided_slice(
+        self,
+        starts: Sequence[int],
+        ends: Sequence[int],
+        strides: Sequence[int],
+        begin_mask: int = 0,
+        end_mask: int = 0,
+        shrink_axis_mask: int = 0,
+        ellipsis_mask: int = 0,
+        new_axis_mask: int = 0,
+    ) -> Self:
+        """`tf.strided_slice`."""
+        masks = begin_mask, end_mask, shrink_axis_mask, ellipsis_mask, new_axis_mask
+        return self._apply(ops.StridedSlice(starts, ends, strides, *masks))
+
+    def permute(self, axes: Sequence[int]) -> Self:
+        return self._apply(ops.Permute(axes))
+
+    def transpose(self, *axes: Axes | None) -> Self:
+        given: Any = axes[0] if len(axes) == 1 else axes or None
+        return self.permute(range(self.ndim)[::-1] if given is None else given)
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def reshape(self, *shape: Axes, order: str | None = "C", copy: bool | None = None) -> Self:
+        sizes = integers("reshape: shape", shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
+        if order == "F":
+            return self.T.reshape(sizes[::-1]).T
+        if order not in ("C", "A", None):
+            raise InvalidArgument(f"reshape: the order must be 'C' or 'F', not {brief(order)}")
+        return self._apply(ops.Reshape(sizes))
+
+    def flip(self, axis: Axes | None = None) -> Self:
+        return self._apply(ops.Flip(range(self.ndim) if axis is None else axis))
+
+    def squeeze(self, axis: Axes | None = None) -> Self:
+        return self._apply(ops.Squeeze([a for a, size in enumerate(self.shape) if size == 1] if axis is None else axis))
+
+    def expand_dims(self, axis: Axes) -> Self:
+        return self._apply(ops.ExpandDims(axis))
+
+    def broadcast_to(self, shape: Axes) -> Self:
+        return self._apply(ops.Broadcast(shape))
+
+    def tile(self, reps: Axes) -> Self:
+        return self._apply(ops.Tile(reps))
+
+    def pad(self, widths: ArrayLike, constant_values: Any = 0) -> Self:
+        return self._apply(ops.Pad(widths, constant_values))
+
+    def take(self, indices: ArrayLike, axis: int | None = None, out: None = None, mode: str = "raise") -> Self:
+        """The indices are a host array. `out` is there for `np.take`, and must be None."""
+        source, axis = (self.reshape(-1), 0) if axis is None else (self, axis)
+        if out is not None or mode not in ("raise", "wrap", "clip"):
+            raise InvalidArgument("take: the mode must be 'raise', 'wrap' or 'clip', and out is an argument of read")
+        op = ops.Take(indices, axis)
+        if mode != "raise" and (size := source.shape[normal_axis(axis, source.ndim)]):
+            op = ops.Take(
+                (op.indices % size if mode == "wrap" else op.indices.clip(0, size - 1)).reshape(op.shape), axis
+            )
+        return source._apply(op)
+
+    def rearrange(self, pattern: str, **sizes: int) -> Self:
+        """einops' rearrange."""
+        if not isinstance(pattern, str):
+            raise InvalidArgument(f"rearrange: the pattern must be text, not {brief(pattern)}")
+        return self._apply(ops.Rearrange(pattern, tuple((k, integer(f"rearrange: {k}", n)) for k, n in sizes.items())))
+
+    def space_to_depth(self, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Self:
+        """ONNX's SpaceToDepth. Mode CRD is PyTorch's pixel_unshuffle."""
+        return self._apply(ops.SpaceToDepth(block_size, layout, mode))
+
+    def depth_to_space(self, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Self:
+        """ONNX's DepthToSpace. Mode CRD is PyTorch's pixel_shuffle."""
+        return self._apply(ops.DepthToSpace(block_size, layout, mode))
+
+    def channel_shuffle(self, groups: int, axis: int = 1) -> Self:
+        return self._apply(ops.ChannelShuffle(groups, axis))
+
+    def split(self, indices_or_sections: Axes, axis: int = 0) -> list[Self]:
+        return [self._with(part) for part in compound.split(self._expression, indices_or_sections, axis, even=True)]
+
+    def array_split(self, indices_or_sections: Axes, axis: int = 0) -> list[Self]:
+        return [self._with(part) for part in compound.split(self._expression, indices_or_sections, axis, even=False)]
+
+    def unstack(self, axis: int = 0) -> list[Self]:
+        return [self._with(part) for part in compound.unstack(self._expression, axis)]
+
+    def explain(self) -> str:
+        """Prints and gives the launches, the bytes moved and the workspace of the job that would compute this."""
+        outputs = [self._expression] if self._expression.op else []
+        print(text := str(plan(flatten([self._expression]).graph(outputs))))
+        return text
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a tensor of rank 0")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[position] for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        if handle := self._handle:
+            named = f"{brief(self.name)} " if self.name else ""
+            state = f"{named}on device {handle.device} of {handle.address}{'' if handle.server else ', not attached'}"
+        else:
+            state = "lazy" if self._expression.op else "borrowed"
+        return f"<Tensor {self._expression.info}{' quantized' * bool(self.quantization)} {state}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not (handle := self._handle) or not self.name:
+            raise InvalidArgument("only a named, resident tensor can be pickled; use keep(name) first")
+        return _detached, (
+            type(self),
+            self._expression.info,
+            handle.ref.SerializeToString(),
+            handle.device,
+            handle.address,
+        )
+
+    def __dask_tokenize__(self) -> object:
+        return self._handle.ref.id if self._handle else os.urandom(16)
+
+    @property
+    def _handle(self) -> Handle | None:
+        return source if isinstance(source := self._expression.source, Handle) else None
+
+    @property
+    def _attached(self) -> Any:
+        if self._session is None:
+            raise InvalidArgument("this tensor was unpickled; use the one that client.attach gives")
+        return self._session
+
+    def _apply(self, op: ops.Operator) -> Self:
+        return type(self)(self._session, apply(op, (self._expression,)))
+
+    def _with(self, expression: Expression) -> Self:
+        return type(self)(self._session, expression)
+
+
+L = TypeVar("L", bound=Lazy)
+
+
+def concatenate(tensors: Sequence[L], axis: int | None = 0) -> L:
+    """NumPy's concatenate, without dtype promotion."""
+    tensors = _joinable("concatenate", tensors)
+    operands = [(tensor.reshape(-1) if axis is None else tensor)._expression for tensor in tensors]
+    return tensors[0]._with(apply(ops.Concatenate(0 if axis is None else axis), operands))
+
+
+def stack(tensors: Sequence[L], axis: int = 0) -> L:
+    """NumPy's stack, without dtype promotion."""
+    tensors = _joinable("stack", tensors)
+    return tensors[0]._with(compound.stack([tensor._expression for tensor in tensors], axis))
+
+
+def _joinable(what: str, tensors: Sequence[L]) -> list[L]:
+    tensors = list(tensors)
+    if not tensors or not all(
+        isinstance(tensor, Lazy) and tensor._session is tensors[0]._session for tensor in tensors
+    ):
+        raise InvalidArgument(f"{what} takes one or more tensors of one client; wrap an array with client.tensor")
+    return tensors
+
+
+def _detached(kind: type[L], info: Any, ref: bytes, device: int, address: str) -> L:
+    return kind(None, Expression(info, source=Handle(None, pb.TensorRef.FromString(ref), device, address)))

@@ -1,0 +1,65 @@
+"""What the leaves of a client's expressions stand for."""
+
+import asyncio
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from clsched.graph.expression import Expression, apply
+from clsched.limits import CHUNK_BYTES
+from clsched.ops import Permute
+from clsched.tensor import Array, Quantization, TensorInfo
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.tensors import decode_info
+from clsched_client._servers import Server
+
+
+class Handle:
+    """One version of a resident tensor. There is one handle for each in a client, so it can tell when it is dropped."""
+
+    def __init__(self, server: Server | None, ref: pb.TensorRef, device: int, address: str) -> None:
+        """A handle that was unpickled has no server until it is attached."""
+        self.server, self.device, self.address = server, device, address
+        self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
+        self.jobs = 0
+        """This client's unfinished jobs that use it."""
+        self.unused: asyncio.Event | None = None
+        if server and not ref.name:
+            weakref.finalize(self, server.lease.drop, self.ref.id).atexit = False
+
+    def count(self, *, jobs: int) -> None:
+        self.jobs += jobs
+        if self.unused and not self.jobs:
+            self.unused.set()
+
+
+class Handles:
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[tuple[Server, str, str], Handle] = weakref.WeakValueDictionary()
+
+    def leaf(self, server: Server, tensor: pb.Tensor, info: TensorInfo | None = None) -> Expression:
+        key = server, tensor.ref.name, tensor.ref.id
+        if (handle := self._known.get(key)) is None:
+            handle = self._known[key] = Handle(server, tensor.ref, tensor.device, server.address)
+        return Expression(info or decode_info(tensor.info), source=handle)
+
+    def holds(self, server: Server, ref: pb.TensorRef) -> bool:
+        return (server, ref.name, ref.id) in self._known
+
+
+class File(NamedTuple):
+    path: str
+    key: str | None
+
+
+def borrowed(array: Array, quantization: Quantization | None = None) -> Expression:
+    """An array that travels with each job. If its axes are only permuted, it is sent as it lies and the device permutes it."""
+    info = TensorInfo(array.shape, array.dtype, quantization)
+    if not array.flags.c_contiguous and array.nbytes > CHUNK_BYTES:
+        order = np.argsort([-stride for stride in array.strides], kind="stable")
+        if (stored := array.transpose(order)).flags.c_contiguous:
+            if (quantization := info.quantization) and quantization.axis is not None:
+                quantization = quantization.moved(order.tolist().index(quantization.axis))
+            return apply(Permute(tuple(np.argsort(order))), [borrowed(stored, quantization)])
+    return Expression(info, source=array)

@@ -1,0 +1,92 @@
+"""A job's bulk data, spread over several connections: one HTTP/2 connection keeps only one core busy."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+
+import grpc
+
+from clsched.errors import NotFound
+from clsched.limits import CHUNK_BYTES
+from clsched.tasks import together
+from clsched.tensor import Array
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.chunks import decode_chunk, encode_chunk
+from clsched.wire.turnstile import Turnstile
+from clsched_client._arrays import raw_bytes, slabs, wire_bytes
+from clsched_client._connection import Connection
+
+_STRIPES = 4
+_CHUNKS_PER_STRIPE = 2  # fewer are not worth another call
+
+
+class Stripes:
+    def __init__(self, progress: Callable[[int, int], object] | None) -> None:
+        self.inputs: dict[int, Array] = {}
+        self.outputs: dict[int, Array] = {}
+        self.moved = 0
+        self._progress = progress
+
+    @property
+    def total(self) -> int:
+        return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
+
+    async def carry(self, connection: Connection, turnstile: Turnstile, job_id: int) -> None:
+        """Returns early if the job has ended, whose last update then tells why."""
+        self._connection, self._turnstile, self._job_id, self._total = connection, turnstile, job_id, self.total
+        chunks = self._chunks()
+        await together(self._guarded(self._upload(line, chunks)) for line in _lines(self.inputs, job_id))
+        targets = {number: raw_bytes(array) for number, array in self.outputs.items()}
+        await together(self._guarded(self._download(line, targets)) for line in _lines(self.outputs, job_id))
+
+    async def _guarded(self, stripe: Awaitable[None]) -> None:
+        with contextlib.suppress(NotFound), self._connection.typed_errors():
+            await stripe
+
+    def _chunks(self) -> Iterator[tuple[bytes, int]]:
+        for number, array in self.inputs.items():
+            offset = 0
+            for slab in slabs(array):
+                yield (
+                    encode_chunk(pb.UploadRequest(input=number, offset=offset, job_id=self._job_id), wire_bytes(slab)),
+                    slab.nbytes,
+                )
+                offset += slab.nbytes
+
+    async def _upload(self, line: int, chunks: Iterator[tuple[bytes, int]]) -> None:
+        call = self._connection.method("stream_unary", "Upload", line)(metadata=self._connection.metadata)
+        try:
+            with contextlib.suppress(
+                asyncio.InvalidStateError, grpc.aio.AioRpcError
+            ):  # the call's status tells the cause
+                await call.write(pb.UploadRequest(job_id=self._job_id).SerializeToString())
+                for chunk, size in chunks:
+                    await call.write(chunk)
+                    self._advance(size)
+                    await self._turnstile.turn()
+                await call.done_writing()
+            await call
+        finally:
+            call.cancel()
+
+    async def _download(self, line: int, targets: dict[int, memoryview]) -> None:
+        request = pb.DownloadRequest(job_id=self._job_id).SerializeToString()
+        call = self._connection.method("unary_stream", "Download", line)(request, metadata=self._connection.metadata)
+        try:
+            while isinstance(raw := await call.read(), bytes):
+                message, data = decode_chunk(pb.DownloadResponse, raw)
+                targets[message.output][message.offset : message.offset + len(data)] = data
+                self._advance(len(data))
+                await self._turnstile.turn()
+        finally:
+            call.cancel()
+
+    def _advance(self, size: int) -> None:
+        self.moved += size
+        if self._progress:
+            self._progress(self.moved, self._total)
+
+
+def _lines(arrays: dict[int, Array], first: int) -> list[int]:
+    chunks = sum(-(-array.nbytes // CHUNK_BYTES) for array in arrays.values())
+    return [(first + n) % _STRIPES for n in range(min(_STRIPES, -(-chunks // _CHUNKS_PER_STRIPE)))]

@@ -1,0 +1,96 @@
+"""The options that calls take, and the plain values that they give."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from clsched.errors import InvalidArgument, brief
+from clsched.wire import clsched_pb2 as pb
+
+Priority = Literal["high", "normal", "low"]
+
+PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_NORMAL, "low": pb.PRIORITY_LOW}
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobTimes:
+    """Seconds from a job's arrival to its first command, and that its commands took on the device."""
+
+    queued: float
+    upload: float
+    kernel: float
+    download: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceStatus:
+    name: str
+    kind: str
+    """"gpu", "cpu" or "accelerator"."""
+    memory_total: int
+    memory_used: int
+    """By tensors and jobs, not by the pool's idle blocks."""
+    queued: int
+    """Jobs that are waiting or running."""
+    launches: int
+    """Kernel launches since the server started. The next four are running counts too."""
+    jobs: int
+    bytes_uploaded: int
+    bytes_downloaded: int
+    kernel_seconds: float
+    lost: bool
+    server: str
+    number: int
+    """What `device=` takes to mean this device of its server."""
+
+
+class RunOptions(TypedDict, total=False):
+    priority: Priority
+    timeout: float | None
+    """Seconds."""
+    progress: Callable[[int, int], object] | None
+    """Called with the bytes streamed so far, and in all."""
+    on_times: Callable[[JobTimes], object] | None
+    """Called when the job has succeeded."""
+
+
+class KeepOptions(RunOptions, total=False):
+    replace: bool
+    ttl: float | None
+    device: int | str | None
+
+
+Names = str | Sequence[str | None] | None
+
+
+@dataclass(slots=True)
+class Options:
+    priority: Priority = "normal"
+    timeout: float | None = None
+    progress: Callable[[int, int], object] | None = None
+    on_times: Callable[[JobTimes], object] | None = None
+    replace: bool = False
+    ttl: float | None = None
+    device: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.priority, str) or self.priority not in PRIORITIES:
+            raise InvalidArgument(f"the priority must be 'high', 'normal' or 'low', not {brief(self.priority)}")
+        self.timeout, self.ttl = _seconds("timeout", self.timeout), _seconds("ttl", self.ttl)
+
+
+def _seconds(what: str, value: float | None) -> float | None:
+    try:
+        if value is None or not math.isnan(value):
+            return None if value is None else float(value)
+    except TypeError:
+        pass
+    raise InvalidArgument(f"the {what} must be a number of seconds, not {brief(value)}")
+
+
+def text(what: str, value: object) -> str:
+    """A name, a path or a key that protobuf can carry."""
+    if not isinstance(value, str) or not value or any("\ud800" <= character <= "\udfff" for character in value):
+        raise InvalidArgument(f"{what} must be a text of one character or more, not {brief(value)}")
+    return value

@@ -1,0 +1,133 @@
+"""The client without `await`. It is safe from several threads, and inside a running event loop such as Jupyter's."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, Self, Unpack
+
+from numpy.typing import DTypeLike
+
+from clsched.graph.graph import Graph
+from clsched.tensor import Array, Quantization, TensorInfo
+from clsched_client._arrays import as_array
+from clsched_client._background import Call, block_on
+from clsched_client._connection import TLS
+from clsched_client._lazy import Lazy
+from clsched_client._session import Address, Session
+from clsched_client._values import DeviceStatus, KeepOptions, Names, RunOptions
+
+__all__ = ["Client", "Tensor", "connect"]
+
+
+class Tensor(Lazy):
+    """As `clsched_client.Tensor`. `np.asarray(tensor)` reads it."""
+
+    __slots__ = ()
+
+    def read(self, *, out: Any = None, **options: Unpack[RunOptions]) -> Array:
+        return block_on(self._usable.read(self, out=out, **options))
+
+    def submit(self, *, out: Any = None, **options: Unpack[RunOptions]) -> Future[Array]:
+        """Starts a read. Cancelling the future cancels the job."""
+        return Call(self._usable.read(self, out=out, **options))
+
+    def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
+        return block_on(self._usable.keep([self], [name], **options))[0]
+
+    def delete(self) -> None:
+        block_on(self._usable._delete(self))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor on a server cannot become an array without a copy")
+        return self.read() if dtype is None else self.read().astype(dtype, copy=False)
+
+    @property
+    def _usable(self) -> "Session[Tensor]":
+        session: Session[Tensor] = self._attached
+        session._check_process()
+        return session
+
+
+class Client:
+    """Made by `connect`. Its calls are those of `clsched_client.Client`."""
+
+    def __init__(self, session: Session[Tensor]) -> None:
+        self._session = session
+
+    def tensor(self, array: Any, *, quantization: Quantization | None = None) -> Tensor:
+        return self._session.tensor(array, quantization=quantization)
+
+    def apply(self, graph: Graph, inputs: Any) -> list[Tensor]:
+        return self._session.apply(graph, inputs)
+
+    def run(self, graph: Graph, inputs: Any, **options: Unpack[RunOptions]) -> list[Array]:
+        return block_on(self._usable.run(graph, inputs, **options))
+
+    def read(self, tensors: Sequence[Tensor], *, out: Any = None, **options: Unpack[RunOptions]) -> list[Array]:
+        return block_on(self._usable.read(tensors, out=out, **options))
+
+    def keep(self, tensors: Sequence[Tensor], name: Names = None, **options: Unpack[KeepOptions]) -> list[Tensor]:
+        return block_on(self._usable.keep(tensors, name, **options))
+
+    def put(
+        self,
+        array: Any,
+        *,
+        quantization: Quantization | None = None,
+        name: str | None = None,
+        **options: Unpack[KeepOptions],
+    ) -> Tensor:
+        return block_on(self._usable.put(as_array(array), quantization=quantization, name=name, **options))
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        key: str | None = None,
+        name: str | None = None,
+        **options: Unpack[KeepOptions],
+    ) -> Tensor:
+        return block_on(self._usable.load(path, key=key, name=name, **options))
+
+    def inspect(self, path: str | os.PathLike[str]) -> dict[str, TensorInfo]:
+        return block_on(self._usable.inspect(path))
+
+    def get(self, name: str) -> Tensor:
+        return block_on(self._usable.get(name))
+
+    def attach(self, tensor: Lazy) -> Tensor:
+        return block_on(self._usable.attach(tensor))
+
+    def tensors(self) -> list[Tensor]:
+        return block_on(self._usable.tensors())
+
+    def devices(self) -> list[DeviceStatus]:
+        return block_on(self._usable.devices())
+
+    def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+        return block_on(self._usable.shared_array(shape, dtype))
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._session._pid == os.getpid():
+            block_on(self._session.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _usable(self) -> Session[Tensor]:
+        self._session._check_process()
+        return self._session
+
+
+def connect(address: Address = ..., *, token: str | None = None, tls: bool | TLS = False) -> Client:
+    """An open client, which is also a context manager. One that is left open is closed when the process exits."""
+    client = Client(block_on(Session(Tensor)._open(address, token, tls)))
+    atexit.register(client.close)
+    return client

@@ -1,0 +1,93 @@
+"""Which device runs which of a job's outputs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clsched.device.memory import footprint
+from clsched.errors import NotFound, Unavailable, brief
+from clsched.graph.graph import Graph
+from clsched.queue.worker import Worker
+
+_JOB_SECONDS = 50e-6
+_TRANSFER_BYTES_PER_SECOND = 10e9
+
+
+class Share(NamedTuple):
+    """The positions of the inputs that a device needs, and of the outputs that it gives."""
+
+    worker: Worker
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def expected_seconds(worker: Worker, transferred: int, computed: int) -> float:
+    return _JOB_SECONDS + transferred / _TRANSFER_BYTES_PER_SECOND + computed / worker.bytes_per_second
+
+
+def eligible(workers: Sequence[Worker], hint: str) -> list[Worker]:
+    """The working devices that a position, a kind or part of a name stands for."""
+    word = hint.lower()
+    if word.isdecimal():
+        workers = [worker for worker in workers if str(worker.number) == word]
+    elif word:
+        by_kind = word in ("gpu", "cpu", "accelerator")
+        workers = [w for w in workers if (word == w.device.kind if by_kind else word in w.device.name.lower())]
+    if not workers:
+        raise NotFound(f"no device of this server matches {brief(hint)}", "NO_SUCH_DEVICE")
+    if working := [worker for worker in workers if not worker.lost]:
+        return working
+    raise Unavailable(str(workers[0].loss()), "DEVICE_LOST")
+
+
+def place(graph: Graph, homes: Sequence[Worker | None], workers: Sequence[Worker], keeping: bool) -> list[Share]:
+    """Sends each connected part of the graph to the device that holds most of its resident inputs.
+
+    All parts with inputs from the host stay together, so that no upload waits for memory on two devices.
+    """
+    inputs, outputs = tuple(range(len(graph.inputs))), tuple(range(len(graph.outputs)))
+    if len(workers) == 1:
+        return [Share(workers[0], inputs, outputs)]
+    if (len(distinct := {home for home in homes if home}) < 2 and all(homes)) or not distinct:
+        return [Share(_best(graph, inputs, outputs, homes, workers, keeping), inputs, outputs)]
+
+    labels = graph.components()
+    from_host = {labels[n] for n in inputs if homes[n] is None}
+    parts: dict[int, tuple[list[int], list[int]]] = {}
+    for side, values in enumerate((inputs, graph.outputs)):
+        for position, value in enumerate(values):
+            parts.setdefault(-1 if labels[value] in from_host else labels[value], ([], []))[side].append(position)
+    shares: dict[Worker, tuple[list[int], list[int]]] = {}
+    for part in parts.values():
+        for gathered, positions in zip(
+            shares.setdefault(_best(graph, *part, homes, workers, keeping), ([], [])), part, strict=True
+        ):
+            gathered += positions
+    return [Share(worker, tuple(share[0]), tuple(share[1])) for worker, share in shares.items()]
+
+
+def _best(
+    graph: Graph,
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    homes: Sequence[Worker | None],
+    workers: Sequence[Worker],
+    keeping: bool,
+) -> Worker:
+    resident: Counter[Worker] = Counter()
+    for n in inputs:
+        if (home := homes[n]) and home in workers:
+            resident[home] += graph.inputs[n].nbytes
+    if resident:
+        return resident.most_common(1)[0][0]
+
+    sent = [graph.inputs[n].nbytes for n in inputs]
+    made = [graph.values[graph.outputs[n]].nbytes for n in outputs if graph.outputs[n] >= len(graph.inputs)]
+    need, largest = sum(map(footprint, sent + made)), max(sent + made, default=0)
+    roomy = [w for w in workers if need <= w.policy.memory.room and largest <= w.pool.largest]
+    if keeping or not roomy:  # later jobs follow a tensor, so it goes to the fastest kind of device, and spreads there
+        return max(
+            roomy or workers,
+            key=lambda w: (bool(roomy) and w.device.kind != "cpu", w.policy.memory.room, -w.backlog_seconds),
+        )
+    return min(roomy, key=lambda w: w.backlog_seconds + expected_seconds(w, sum(sent + made), sum(made)))

@@ -1,0 +1,1 @@
+"""The gRPC server: authentication, the calls, health and metrics."""

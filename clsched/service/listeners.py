@@ -1,0 +1,54 @@
+"""Binding a gRPC server to its addresses, with errors that say what to do."""
+
+import fcntl
+import socket
+import ssl
+from contextlib import ExitStack
+from pathlib import Path
+
+import grpc
+
+from clsched.errors import InvalidArgument, Unavailable
+from clsched.service.settings import Settings, host_and_port, unix_path
+
+
+def credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not settings.tls_cert or not settings.tls_key:
+        return None
+    pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+    authority = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
+    try:  # gRPC would report a bad certificate only as a failure to bind
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        if settings.tls_client_ca:
+            context.load_verify_locations(settings.tls_client_ca)
+    except ssl.SSLError as error:
+        raise InvalidArgument(
+            f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
+        ) from None
+    return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+
+
+def bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None, cleanup: ExitStack) -> str:
+    """Gives the address, with the port that was picked for port 0."""
+    try:
+        if path := unix_path(address):
+            # gRPC would silently replace another server's socket.
+            lock = cleanup.enter_context(Path(f"{path}.lock").open("w"))  # noqa: SIM115
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        else:  # and it reports why a port cannot be had only in its own log
+            host, port = host_and_port(address)
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except (OSError, RuntimeError) as error:
+        raise cannot_listen(address, error) from None
+    return address if path else f"{address.rpartition(':')[0]}:{port}"
+
+
+def cannot_listen(address: str, error: Exception) -> Unavailable:
+    cause = (
+        "another server is there" if isinstance(error, BlockingIOError) else getattr(error, "strerror", None) or error
+    )
+    return Unavailable(
+        f"cannot listen on {address}: {str(cause).partition(' (while')[0]}. Free it, or choose another address"
+    )

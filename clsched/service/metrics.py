@@ -1,0 +1,75 @@
+"""Prometheus metrics. No label holds text that a client chose."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from clsched.queue.worker import Worker
+from clsched.store.clients import Clients, Tenant
+
+_BUCKETS = [10**power * base for power in range(-4, 2) for base in (1, 2.5, 5)]
+
+_DEVICE_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
+    "up": ("1 while the device serves", lambda w: not w.lost),
+    "memory_total_bytes": ("The memory that the server may use", lambda w: w.pool.capacity),
+    "memory_used_bytes": ("The memory of tensors and jobs", lambda w: w.pool.used),
+    "memory_idle_bytes": ("The memory that the pool holds for reuse", lambda w: w.pool.idle),
+    "queued_jobs": ("Jobs that are waiting or running", lambda w: len(w.tenancies)),
+}
+_DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
+    "launches": ("Kernel launches", lambda w: w.device._program.launches),
+    "kernel_seconds": ("Time spent in kernels", lambda w: w.kernel_ns / 1e9),
+    "uploaded_bytes": ("Bytes from the host to the device", lambda w: w.bytes_uploaded),
+    "downloaded_bytes": ("Bytes from the device to the host", lambda w: w.bytes_downloaded),
+}
+
+
+class Metrics(Collector):
+    """Served from a thread, which reads the loop's counters but changes nothing."""
+
+    def __init__(
+        self, host: str, port: int, workers: Sequence[Worker], clients: Clients, tenants: Iterable[Tenant]
+    ) -> None:
+        self._workers, self._clients, self._tenants = workers, clients, list(tenants)
+        registry = CollectorRegistry()
+        self._jobs = Counter("clsched_jobs", "Jobs that have ended", ["priority", "code"], registry=registry)
+        self._seconds, self._queued = (
+            Histogram(f"clsched_{name}_seconds", text, ["priority"], buckets=_BUCKETS, registry=registry)
+            for name, text in (
+                ("job", "From a job's arrival to its end"),
+                ("job_queued", "From its arrival to its first command"),
+            )
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+        self._http, _ = start_http_server(port, host, registry)
+        self.port = self._http.server_port
+
+    def job_ended(self, priority: str, code: str, seconds: float, queued_seconds: float) -> None:
+        self._jobs.labels(priority, code).inc()
+        self._seconds.labels(priority).observe(seconds)
+        self._queued.labels(priority).observe(queued_seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, table in ((GaugeMetricFamily, _DEVICE_GAUGES), (CounterMetricFamily, _DEVICE_COUNTERS)):
+            for name, (text, read) in table.items():
+                family = kind(f"clsched_device_{name}", text, labels=["device", "name"])
+                for worker in self._workers:
+                    family.add_metric([str(worker.number), worker.device.name], read(worker))
+                yield family
+        for name, field in (("tensors", "tensors"), ("memory_bytes", "memory"), ("shared_bytes", "shared_bytes")):
+            family = GaugeMetricFamily(
+                f"clsched_tenant_{name}", f"What counts against tenant_{field}", labels=["tenant"]
+            )
+            for tenant in self._tenants:
+                family.add_metric([tenant.name], getattr(tenant, field))
+            yield family
+        yield GaugeMetricFamily("clsched_clients", "Clients with a lease or a call", len(self._clients))
+        yield GaugeMetricFamily("clsched_buffered_bytes", "Requests and replies in memory", self._clients.buffered)
+
+    def close(self) -> None:
+        """Blocks."""
+        self._http.shutdown()
+        self._http.server_close()

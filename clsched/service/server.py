@@ -1,0 +1,151 @@
+"""A server's life: opening devices, listening, draining and stopping."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from clsched.device import open_devices
+from clsched.errors import Unavailable
+from clsched.service import job_calls, listeners, state_calls
+from clsched.service.auth import Gate, Tokens
+from clsched.service.calls import Handler, service_handler
+from clsched.service.core import Core
+from clsched.service.metrics import Metrics
+from clsched.service.pipeline import Pipeline
+from clsched.service.settings import Settings, host_and_port, unix_path
+from clsched.store.shared import SharedMemory
+from clsched.wire import KEEPALIVE_MS, SERVICE
+
+log = logging.getLogger(__name__)
+
+_HANDLERS: dict[str, Handler] = {
+    "GetServerInfo": state_calls.get_server_info,
+    "ListDevices": state_calls.list_devices,
+    "Run": job_calls.run,
+    "Validate": job_calls.validate,
+    "Pipeline": lambda call: Pipeline(call).serve(),
+    "Upload": job_calls.upload,
+    "Download": job_calls.download,
+    "GetTensor": state_calls.get_tensor,
+    "ListTensors": state_calls.list_tensors,
+    "DeleteTensors": state_calls.delete_tensors,
+    "RenewLease": state_calls.renew_lease,
+    "EndLease": state_calls.end_lease,
+    "InspectFile": state_calls.inspect_file,
+    "ShareMemory": state_calls.share_memory,
+}
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+    ("grpc.keepalive_time_ms", 2 * KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", 4 * KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", 4 * KEEPALIVE_MS),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_LAST_WRITES_SECONDS = 2
+
+
+class Server:
+    """Made by `serve`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.addresses: list[str] = []
+        self.stopping = asyncio.Event()
+        """Set when no device is left. Whoever runs the server may set it too."""
+        self.core: Core
+        self._settings = settings
+        self._health = health.aio.HealthServicer()
+
+    @property
+    def failed(self) -> bool:
+        return all(worker.lost for worker in self.core.workers)
+
+    async def _start(self, cleanup: AsyncExitStack) -> None:
+        settings, limits = self._settings, self._settings.limits
+        tokens, tls = Tokens(settings.token_file, limits), listeners.credentials(settings)
+        files = cleanup.enter_context(ExitStack())
+        trace = files.enter_context(settings.trace.open("w")) if settings.trace else None
+        options = [*_OPTIONS, ("grpc.max_receive_message_length", limits.request_bytes)]
+        gates = [Gate(tokens)] if settings.token_file else []
+        servers = [
+            grpc.aio.server(
+                interceptors=gates, options=options, maximum_concurrent_rpcs=min(2 * limits.calls + 64, 1 << 30)
+            )
+        ]
+
+        devices = await open_devices(settings.device, memory=settings.memory)
+        for device in devices:
+            cleanup.push_async_callback(device.close)
+            log.info(
+                "device ready", extra={"device": device.name, "kind": device.kind, "memory": device._pool.capacity}
+            )
+        core = self.core = Core(settings, devices, self._device_lost)
+        if trace and core.trace:
+            cleanup.callback(core.trace.write, trace, [device.name for device in devices])
+
+        self.addresses = [listeners.bind(servers[0], address, tls, files) for address in settings.listen]
+        if settings.health:
+            servers.append(grpc.aio.server(options=_OPTIONS))
+            log.info("serving health", extra={"address": listeners.bind(servers[1], settings.health, None, files)})
+        if settings.metrics:
+            host, port = host_and_port(settings.metrics)
+            try:
+                core.metrics = Metrics(host, port, core.workers, core.clients, tokens.tenants.values())
+            except OSError as error:
+                raise listeners.cannot_listen(settings.metrics, error) from None
+            cleanup.push_async_callback(asyncio.to_thread, core.metrics.close)
+            log.info("serving metrics", extra={"address": f"{host}:{core.metrics.port}"})
+        if settings.shared_memory:
+            core.shared = SharedMemory(
+                core.workers, [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
+            )
+            cleanup.push_async_callback(core.shared.close)
+
+        servers[0].add_generic_rpc_handlers([service_handler(core, tokens, _HANDLERS)])
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], servers[0])
+        await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        for server in servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            await server.start()
+        cleanup.push_async_callback(self._stop, servers)
+
+    async def _stop(self, servers: list[grpc.aio.Server]) -> None:
+        """gRPC's own grace period cannot drain: an accepted job still needs new calls for its chunks."""
+        core = self.core
+        log.info("draining", extra={"jobs": core.clients.jobs})
+        await self._health.enter_graceful_shutdown()
+        core.draining = True
+        if core.clients.jobs or core.clients.buffered:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(core.quiet.wait(), self._settings.grace_seconds)
+        stopped = Unavailable("the server stopped before the job finished", "DRAINING")
+        core.clients.end_all(stopped)
+        core.stopped = True
+        await asyncio.gather(*(server.stop(_LAST_WRITES_SECONDS) for server in servers))
+        core.clients.end_all(stopped)
+        while core.clients.jobs:  # their last commands are still on a device
+            core.quiet.clear()
+            await core.quiet.wait()
+        core.store.clear()
+        for planner in core.planners:
+            await asyncio.to_thread(planner.shutdown, cancel_futures=True)
+
+    def _device_lost(self) -> None:
+        if self.failed:
+            self.stopping.set()
+
+
+@contextlib.asynccontextmanager
+async def serve(settings: Settings) -> AsyncIterator[Server]:
+    """A running server. Leaving the block drains it."""
+    server = Server(settings)
+    async with AsyncExitStack() as cleanup:
+        await server._start(cleanup)
+        yield server

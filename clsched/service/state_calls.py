@@ -1,0 +1,108 @@
+"""The calls that look at or change what a server holds, without running a job."""
+
+import asyncio
+import heapq
+from dataclasses import asdict
+
+from clsched import __version__
+from clsched.errors import Cancelled, NotFound, Unavailable
+from clsched.limits import CHUNK_BYTES
+from clsched.service.bindings import no_shared_memory
+from clsched.service.calls import Call
+from clsched.service.submission import describe
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.tensors import encode_info
+
+_PAGE_TENSORS = 1000
+
+
+async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
+    return pb.GetServerInfoResponse(
+        version=__version__,
+        server_run=call.core.store.run,
+        limits=asdict(call.client.tenant.limits),
+        lease_seconds=call.core.clients.lease_seconds,
+        shared_memory=call.core.shared is not None,
+    )
+
+
+async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDevicesResponse:
+    return pb.ListDevicesResponse(
+        devices=[
+            pb.Device(
+                name=worker.device.name,
+                kind=worker.device.kind,
+                memory_total=worker.pool.capacity,
+                memory_used=worker.pool.used,
+                queued=len(worker.tenancies),
+                launches=worker.device._program.launches,
+                jobs=worker.jobs,
+                bytes_uploaded=worker.bytes_uploaded,
+                bytes_downloaded=worker.bytes_downloaded,
+                kernel_seconds=worker.kernel_ns / 1e9,
+                lost=worker.lost,
+            )
+            for worker in call.core.workers
+        ]
+    )
+
+
+async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorResponse:
+    response, ref = pb.GetTensorResponse(), request.ref
+    describe(call.core.store.readable(call.client, ref.id, ref.name, ref.server_run), response.tensor)
+    return response
+
+
+async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTensorsResponse:
+    keyed = {f"{tensor.name}\0{tensor.id}": tensor for tensor in call.core.store.visible(call.client)}
+    token, response, size = request.page_token, pb.ListTensorsResponse(), 0
+    for key in heapq.nsmallest(_PAGE_TENSORS + 1, (key for key in keyed if key > token)):
+        if len(response.tensors) == _PAGE_TENSORS or size > CHUNK_BYTES:
+            response.next_page_token = token
+            break
+        describe(keyed[key], response.tensors.add())
+        token, size = key, size + response.tensors[-1].ByteSize()
+    return response
+
+
+async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.DeleteTensorsResponse:
+    store = call.core.store
+    call.core.limits.check("graph_nodes", len(request.refs), "the tensors to delete in one call")
+    tensors = []
+    for ref in request.refs:
+        try:
+            tensors.append(store.find(call.client, ref.id, ref.name, ref.server_run))
+        except NotFound:
+            if not ref.id:
+                raise
+    store.delete(call.client, tensors)
+    return pb.DeleteTensorsResponse()
+
+
+async def renew_lease(call: Call, request: pb.RenewLeaseRequest) -> pb.RenewLeaseResponse:
+    return pb.RenewLeaseResponse(lease_seconds=call.core.clients.lease_seconds)
+
+
+async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseResponse:
+    if call.client.leased:
+        call.core.clients.end(call.client, Cancelled("the client closed"))
+    return pb.EndLeaseResponse()
+
+
+async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.InspectFileResponse:
+    def inspect() -> pb.InspectFileResponse:
+        response = pb.InspectFileResponse()
+        for key, entry in call.core.files.inspect(call.client.tenant, request.path).items():
+            encode_info(entry.info, response.tensors.add(key=key.encode(errors="replace").decode()).info)
+        return response
+
+    return await asyncio.to_thread(inspect)
+
+
+async def share_memory(call: Call, request: pb.ShareMemoryRequest) -> pb.ShareMemoryResponse:
+    if call.core.shared is None:
+        raise no_shared_memory()
+    if call.core.draining:
+        raise Unavailable("the server is shutting down", "DRAINING")
+    region, ticket = call.core.shared.offer(call.client, request.size)
+    return pb.ShareMemoryResponse(region=region.id, ticket=ticket, sockets=call.core.shared.sockets)

@@ -1,0 +1,1 @@
+"""What a server holds for its callers: resident tensors, leases, files and shared memory."""

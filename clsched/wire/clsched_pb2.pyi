@@ -1,0 +1,662 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Priority(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PRIORITY_UNSPECIFIED: _ClassVar[Priority]
+    PRIORITY_LOW: _ClassVar[Priority]
+    PRIORITY_NORMAL: _ClassVar[Priority]
+    PRIORITY_HIGH: _ClassVar[Priority]
+PRIORITY_UNSPECIFIED: Priority
+PRIORITY_LOW: Priority
+PRIORITY_NORMAL: Priority
+PRIORITY_HIGH: Priority
+
+class TensorInfo(_message.Message):
+    __slots__ = ("shape", "dtype", "quantization")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    quantization: Quantization
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., quantization: _Optional[_Union[Quantization, _Mapping]] = ...) -> None: ...
+
+class Quantization(_message.Message):
+    __slots__ = ("scales", "zero_points", "axis")
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    ZERO_POINTS_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    scales: _containers.RepeatedScalarFieldContainer[float]
+    zero_points: _containers.RepeatedScalarFieldContainer[int]
+    axis: int
+    def __init__(self, scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ...) -> None: ...
+
+class TensorRef(_message.Message):
+    __slots__ = ("id", "name", "server_run")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SERVER_RUN_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    server_run: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., server_run: _Optional[str] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("ref", "info", "device", "ttl_seconds")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ref: TensorRef
+    info: TensorInfo
+    device: int
+    ttl_seconds: float
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    inputs: _containers.RepeatedCompositeFieldContainer[Input]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    priority: Priority
+    timeout_seconds: float
+    device: str
+    def __init__(self, id: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., priority: _Optional[_Union[Priority, str]] = ..., timeout_seconds: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
+
+class Input(_message.Message):
+    __slots__ = ("resident", "inline", "streamed", "file", "shared")
+    RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    INLINE_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    resident: TensorRef
+    inline: InlineTensor
+    streamed: TensorInfo
+    file: FileRef
+    shared: SharedTensor
+    def __init__(self, resident: _Optional[_Union[TensorRef, _Mapping]] = ..., inline: _Optional[_Union[InlineTensor, _Mapping]] = ..., streamed: _Optional[_Union[TensorInfo, _Mapping]] = ..., file: _Optional[_Union[FileRef, _Mapping]] = ..., shared: _Optional[_Union[SharedTensor, _Mapping]] = ...) -> None: ...
+
+class InlineTensor(_message.Message):
+    __slots__ = ("info", "data")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    info: TensorInfo
+    data: bytes
+    def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class FileRef(_message.Message):
+    __slots__ = ("path", "key")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    key: str
+    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class SharedTensor(_message.Message):
+    __slots__ = ("info", "place")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    info: TensorInfo
+    place: SharedPlace
+    def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., place: _Optional[_Union[SharedPlace, _Mapping]] = ...) -> None: ...
+
+class SharedPlace(_message.Message):
+    __slots__ = ("region", "offset")
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    region: str
+    offset: int
+    def __init__(self, region: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("value", "keep", "streamed", "shared")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    value: int
+    keep: Keep
+    streamed: Streamed
+    shared: SharedPlace
+    def __init__(self, value: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., streamed: _Optional[_Union[Streamed, _Mapping]] = ..., shared: _Optional[_Union[SharedPlace, _Mapping]] = ...) -> None: ...
+
+class Streamed(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Keep(_message.Message):
+    __slots__ = ("id", "name", "replace", "ttl_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    replace: bool
+    ttl_seconds: float
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., replace: bool = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class JobResult(_message.Message):
+    __slots__ = ("outputs", "times")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[OutputResult]
+    times: JobTimes
+    def __init__(self, outputs: _Optional[_Iterable[_Union[OutputResult, _Mapping]]] = ..., times: _Optional[_Union[JobTimes, _Mapping]] = ...) -> None: ...
+
+class OutputResult(_message.Message):
+    __slots__ = ("info", "data", "kept")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    info: TensorInfo
+    data: bytes
+    kept: Tensor
+    def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., data: _Optional[bytes] = ..., kept: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class JobTimes(_message.Message):
+    __slots__ = ("queued_seconds", "upload_seconds", "kernel_seconds", "download_seconds")
+    QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    queued_seconds: float
+    upload_seconds: float
+    kernel_seconds: float
+    download_seconds: float
+    def __init__(self, queued_seconds: _Optional[float] = ..., upload_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take")
+    OPERANDS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RESTRIDE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    STRIDED_SLICE_FIELD_NUMBER: _ClassVar[int]
+    PERMUTE_FIELD_NUMBER: _ClassVar[int]
+    RESHAPE_FIELD_NUMBER: _ClassVar[int]
+    FLIP_FIELD_NUMBER: _ClassVar[int]
+    SQUEEZE_FIELD_NUMBER: _ClassVar[int]
+    EXPAND_DIMS_FIELD_NUMBER: _ClassVar[int]
+    BROADCAST_FIELD_NUMBER: _ClassVar[int]
+    TILE_FIELD_NUMBER: _ClassVar[int]
+    REARRANGE_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    SPACE_TO_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_TO_SPACE_FIELD_NUMBER: _ClassVar[int]
+    CONCATENATE_FIELD_NUMBER: _ClassVar[int]
+    PAD_FIELD_NUMBER: _ClassVar[int]
+    TAKE_FIELD_NUMBER: _ClassVar[int]
+    operands: _containers.RepeatedScalarFieldContainer[int]
+    name: str
+    restride: Restride
+    index: Index
+    slice: Slice
+    strided_slice: StridedSlice
+    permute: Permute
+    reshape: Reshape
+    flip: Flip
+    squeeze: Squeeze
+    expand_dims: ExpandDims
+    broadcast: Broadcast
+    tile: Tile
+    rearrange: Rearrange
+    channel_shuffle: ChannelShuffle
+    space_to_depth: BlockMove
+    depth_to_space: BlockMove
+    concatenate: Concatenate
+    pad: Pad
+    take: Take
+    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ...) -> None: ...
+
+class Restride(_message.Message):
+    __slots__ = ("sizes", "strides", "offset", "shape", "quantization")
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    offset: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    quantization: Quantization
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., quantization: _Optional[_Union[Quantization, _Mapping]] = ...) -> None: ...
+
+class Index(_message.Message):
+    __slots__ = ("text", "items")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    items: _containers.RepeatedCompositeFieldContainer[IndexItem]
+    def __init__(self, text: _Optional[str] = ..., items: _Optional[_Iterable[_Union[IndexItem, _Mapping]]] = ...) -> None: ...
+
+class IndexItem(_message.Message):
+    __slots__ = ("position", "range", "new_axis", "ellipsis")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    RANGE_FIELD_NUMBER: _ClassVar[int]
+    NEW_AXIS_FIELD_NUMBER: _ClassVar[int]
+    ELLIPSIS_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    range: Range
+    new_axis: bool
+    ellipsis: bool
+    def __init__(self, position: _Optional[int] = ..., range: _Optional[_Union[Range, _Mapping]] = ..., new_axis: bool = ..., ellipsis: bool = ...) -> None: ...
+
+class Range(_message.Message):
+    __slots__ = ("start", "stop", "step")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    step: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Slice(_message.Message):
+    __slots__ = ("starts", "ends")
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    ends: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, starts: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StridedSlice(_message.Message):
+    __slots__ = ("starts", "ends", "strides", "begin_mask", "end_mask", "shrink_axis_mask", "ellipsis_mask", "new_axis_mask")
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_MASK_FIELD_NUMBER: _ClassVar[int]
+    END_MASK_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_AXIS_MASK_FIELD_NUMBER: _ClassVar[int]
+    ELLIPSIS_MASK_FIELD_NUMBER: _ClassVar[int]
+    NEW_AXIS_MASK_FIELD_NUMBER: _ClassVar[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    ends: _containers.RepeatedScalarFieldContainer[int]
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    begin_mask: int
+    end_mask: int
+    shrink_axis_mask: int
+    ellipsis_mask: int
+    new_axis_mask: int
+    def __init__(self, starts: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., begin_mask: _Optional[int] = ..., end_mask: _Optional[int] = ..., shrink_axis_mask: _Optional[int] = ..., ellipsis_mask: _Optional[int] = ..., new_axis_mask: _Optional[int] = ...) -> None: ...
+
+class Permute(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Reshape(_message.Message):
+    __slots__ = ("shape",)
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Flip(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Squeeze(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ExpandDims(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Broadcast(_message.Message):
+    __slots__ = ("shape",)
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Tile(_message.Message):
+    __slots__ = ("reps",)
+    REPS_FIELD_NUMBER: _ClassVar[int]
+    reps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, reps: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Rearrange(_message.Message):
+    __slots__ = ("pattern", "sizes")
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    PATTERN_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    pattern: str
+    sizes: _containers.ScalarMap[str, int]
+    def __init__(self, pattern: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ChannelShuffle(_message.Message):
+    __slots__ = ("groups", "axis")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    groups: int
+    axis: int
+    def __init__(self, groups: _Optional[int] = ..., axis: _Optional[int] = ...) -> None: ...
+
+class BlockMove(_message.Message):
+    __slots__ = ("block_size", "layout", "mode")
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    block_size: int
+    layout: str
+    mode: str
+    def __init__(self, block_size: _Optional[int] = ..., layout: _Optional[str] = ..., mode: _Optional[str] = ...) -> None: ...
+
+class Concatenate(_message.Message):
+    __slots__ = ("axis",)
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    axis: int
+    def __init__(self, axis: _Optional[int] = ...) -> None: ...
+
+class Pad(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedCompositeFieldContainer[PadAxis]
+    def __init__(self, axes: _Optional[_Iterable[_Union[PadAxis, _Mapping]]] = ...) -> None: ...
+
+class PadAxis(_message.Message):
+    __slots__ = ("before", "after", "before_value", "after_value")
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_VALUE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_VALUE_FIELD_NUMBER: _ClassVar[int]
+    before: int
+    after: int
+    before_value: bytes
+    after_value: bytes
+    def __init__(self, before: _Optional[int] = ..., after: _Optional[int] = ..., before_value: _Optional[bytes] = ..., after_value: _Optional[bytes] = ...) -> None: ...
+
+class Take(_message.Message):
+    __slots__ = ("indices", "axis", "indices_shape")
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    INDICES_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    axis: int
+    indices_shape: Reshape
+    def __init__(self, indices: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ..., indices_shape: _Optional[_Union[Reshape, _Mapping]] = ...) -> None: ...
+
+class GetServerInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetServerInfoResponse(_message.Message):
+    __slots__ = ("version", "server_run", "limits", "lease_seconds", "shared_memory")
+    class LimitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SERVER_RUN_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    server_run: str
+    limits: _containers.ScalarMap[str, int]
+    lease_seconds: float
+    shared_memory: bool
+    def __init__(self, version: _Optional[str] = ..., server_run: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., lease_seconds: _Optional[float] = ..., shared_memory: bool = ...) -> None: ...
+
+class ListDevicesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListDevicesResponse(_message.Message):
+    __slots__ = ("devices",)
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    devices: _containers.RepeatedCompositeFieldContainer[Device]
+    def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ...) -> None: ...
+
+class Device(_message.Message):
+    __slots__ = ("name", "kind", "memory_total", "memory_used", "queued", "launches", "jobs", "bytes_uploaded", "bytes_downloaded", "kernel_seconds", "lost")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHES_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_UPLOADED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_DOWNLOADED_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    kind: str
+    memory_total: int
+    memory_used: int
+    queued: int
+    launches: int
+    jobs: int
+    bytes_uploaded: int
+    bytes_downloaded: int
+    kernel_seconds: float
+    lost: bool
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., memory_total: _Optional[int] = ..., memory_used: _Optional[int] = ..., queued: _Optional[int] = ..., launches: _Optional[int] = ..., jobs: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., kernel_seconds: _Optional[float] = ..., lost: bool = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: JobResult
+    def __init__(self, result: _Optional[_Union[JobResult, _Mapping]] = ...) -> None: ...
+
+class ValidateRequest(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+
+class ValidateResponse(_message.Message):
+    __slots__ = ("outputs", "memory_bytes")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    memory_bytes: int
+    def __init__(self, outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+
+class PipelineRequest(_message.Message):
+    __slots__ = ("jobs", "cancel")
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[Job]
+    cancel: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PipelineResponse(_message.Message):
+    __slots__ = ("updates",)
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    updates: _containers.RepeatedCompositeFieldContainer[JobUpdate]
+    def __init__(self, updates: _Optional[_Iterable[_Union[JobUpdate, _Mapping]]] = ...) -> None: ...
+
+class JobUpdate(_message.Message):
+    __slots__ = ("job_id", "result", "failure", "started")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    job_id: int
+    result: JobResult
+    failure: Failure
+    started: Streamed
+    def __init__(self, job_id: _Optional[int] = ..., result: _Optional[_Union[JobResult, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Streamed, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "reason", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    reason: str
+    message: str
+    def __init__(self, code: _Optional[str] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("data", "input", "offset", "job", "job_id")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    input: int
+    offset: int
+    job: Job
+    job_id: int
+    def __init__(self, data: _Optional[bytes] = ..., input: _Optional[int] = ..., offset: _Optional[int] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., job_id: _Optional[int] = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: JobResult
+    def __init__(self, result: _Optional[_Union[JobResult, _Mapping]] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("job", "job_id")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    job_id: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., job_id: _Optional[int] = ...) -> None: ...
+
+class DownloadResponse(_message.Message):
+    __slots__ = ("data", "output", "offset", "outputs", "result")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    output: int
+    offset: int
+    outputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    result: JobResult
+    def __init__(self, data: _Optional[bytes] = ..., output: _Optional[int] = ..., offset: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., result: _Optional[_Union[JobResult, _Mapping]] = ...) -> None: ...
+
+class GetTensorRequest(_message.Message):
+    __slots__ = ("ref",)
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ref: TensorRef
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ...) -> None: ...
+
+class GetTensorResponse(_message.Message):
+    __slots__ = ("tensor",)
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    tensor: Tensor
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class ListTensorsRequest(_message.Message):
+    __slots__ = ("page_token",)
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    page_token: str
+    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+
+class ListTensorsResponse(_message.Message):
+    __slots__ = ("tensors", "next_page_token")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    next_page_token: str
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class DeleteTensorsRequest(_message.Message):
+    __slots__ = ("refs",)
+    REFS_FIELD_NUMBER: _ClassVar[int]
+    refs: _containers.RepeatedCompositeFieldContainer[TensorRef]
+    def __init__(self, refs: _Optional[_Iterable[_Union[TensorRef, _Mapping]]] = ...) -> None: ...
+
+class DeleteTensorsResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RenewLeaseRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RenewLeaseResponse(_message.Message):
+    __slots__ = ("lease_seconds",)
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    lease_seconds: float
+    def __init__(self, lease_seconds: _Optional[float] = ...) -> None: ...
+
+class EndLeaseRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class EndLeaseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InspectFileRequest(_message.Message):
+    __slots__ = ("path",)
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    def __init__(self, path: _Optional[str] = ...) -> None: ...
+
+class InspectFileResponse(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[FileTensor]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[FileTensor, _Mapping]]] = ...) -> None: ...
+
+class FileTensor(_message.Message):
+    __slots__ = ("key", "info")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    info: TensorInfo
+    def __init__(self, key: _Optional[str] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
+
+class ShareMemoryRequest(_message.Message):
+    __slots__ = ("size",)
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    def __init__(self, size: _Optional[int] = ...) -> None: ...
+
+class ShareMemoryResponse(_message.Message):
+    __slots__ = ("region", "ticket", "sockets")
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SOCKETS_FIELD_NUMBER: _ClassVar[int]
+    region: str
+    ticket: bytes
+    sockets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, region: _Optional[str] = ..., ticket: _Optional[bytes] = ..., sockets: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -1,0 +1,49 @@
+"""Tensor metadata to and from messages."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from clsched.errors import InvalidArgument, brief
+from clsched.tensor import DTYPE_NAMES, DTYPES, MAX_RANK, Quantization, TensorInfo
+from clsched.wire import clsched_pb2 as pb
+
+T = TypeVar("T")
+
+_MAX_LIST = 4 * MAX_RANK  # a folded view may have more axes than its result
+
+
+def short(what: str, values: Sequence[T]) -> tuple[T, ...]:
+    """A list with an entry for each axis. A far longer one is refused before any arithmetic is done on it."""
+    if len(values) > _MAX_LIST:
+        raise InvalidArgument(f"{what} has {len(values)} entries, and the limit is rank={MAX_RANK}", "LIMIT_RANK")
+    return tuple(values)
+
+
+def encode_info(info: TensorInfo, message: pb.TensorInfo) -> None:
+    message.shape.extend(info.shape)
+    message.dtype = DTYPE_NAMES[info.dtype]
+    if info.quantization:
+        encode_quantization(info.quantization, message.quantization)
+
+
+def decode_info(message: pb.TensorInfo) -> TensorInfo:
+    if (dtype := DTYPES.get(message.dtype)) is None:
+        raise InvalidArgument(f"unknown dtype {brief(message.dtype)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE")
+    return TensorInfo(short("a shape", message.shape), dtype, decode_quantization(message))
+
+
+def encode_quantization(quantization: Quantization, message: pb.Quantization) -> None:
+    message.scales.extend(np.ravel(quantization.scale).tolist())
+    message.zero_points.extend(np.ravel(quantization.zero_point).tolist())
+    if quantization.axis is not None:
+        message.axis = quantization.axis
+
+
+def decode_quantization(holder: pb.TensorInfo | pb.Restride) -> Quantization | None:
+    if not holder.HasField("quantization"):
+        return None
+    message = holder.quantization
+    axis = message.axis if message.HasField("axis") else None
+    return Quantization(list(message.scales), list(message.zero_points) or 0, axis)
