@@ -6,8 +6,8 @@ async with connect("127.0.0.1:50051") as client:
     image = await volume[:, 120, ::-1].T.read(priority="high")
 ```
 
-`clsched_client.sync` has the same calls without `await`, `clsched_client.acl` takes Arm Compute Library's axis order, and
-`clsched_client.dask` works on Dask arrays. Modules whose names start with an underscore are private.
+`clsched_client.sync` has the same calls without `await`, `clsched_client.acl` takes Arm Compute Library's axis order,
+and `clsched_client.dask` works on Dask arrays. Modules whose names start with an underscore are private.
 """
 
 from clsched.errors import (

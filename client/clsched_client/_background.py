@@ -63,7 +63,7 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    # grpc.aio wakes every loop in the process through one socket. Those that lose the race to read it log this, harmlessly.
+    # grpc.aio wakes all loops through one socket. Those that lose the race to read it log this, harmlessly.
     logging.getLogger("asyncio").addFilter(
         lambda record: (
             not (

@@ -19,7 +19,7 @@ Axes = int | Sequence[int]
 
 
 class Lazy:
-    """Operators check their arguments at once and run nothing. Their arguments are NumPy's unless they say otherwise."""
+    """Operators check their arguments at once and run nothing. The arguments are NumPy's unless stated."""
 
     __slots__ = ("__weakref__", "_expression", "_session")
     __array_ufunc__ = None  # or `array + tensor` would download it without a word
@@ -70,7 +70,7 @@ class Lazy:
         return self._apply(ops.Index(index))
 
     def slice(self, starts: Sequence[int], ends: Sequence[int]) -> Self:
-        """Arm Compute Library's slice. Unlike in NumPy, a negative end is inclusive: -1 runs through the last element."""
+        """Arm Compute Library's. Unlike in NumPy, a negative end is inclusive: -1 runs through the last element."""
         return self._apply(ops.Slice(starts, ends))
 
     def strided_slice(
@@ -108,19 +108,20 @@ class Lazy:
         return self._apply(ops.Reshape(sizes))
 
     def flip(self, axis: Axes | None = None) -> Self:
-        return self._apply(ops.Flip(range(self.ndim) if axis is None else axis))
+        return self._apply(ops.Flip(range(self.ndim) if axis is None else integers("flip: axis", axis)))
 
     def squeeze(self, axis: Axes | None = None) -> Self:
-        return self._apply(ops.Squeeze([a for a, size in enumerate(self.shape) if size == 1] if axis is None else axis))
+        ones = [a for a, size in enumerate(self.shape) if size == 1]
+        return self._apply(ops.Squeeze(ones if axis is None else integers("squeeze: axis", axis)))
 
     def expand_dims(self, axis: Axes) -> Self:
-        return self._apply(ops.ExpandDims(axis))
+        return self._apply(ops.ExpandDims(integers("expand_dims: axis", axis)))
 
     def broadcast_to(self, shape: Axes) -> Self:
-        return self._apply(ops.Broadcast(shape))
+        return self._apply(ops.Broadcast(integers("broadcast_to: shape", shape)))
 
     def tile(self, reps: Axes) -> Self:
-        return self._apply(ops.Tile(reps))
+        return self._apply(ops.Tile(integers("tile: reps", reps)))
 
     def pad(self, widths: ArrayLike, constant_values: Any = 0) -> Self:
         return self._apply(ops.Pad(widths, constant_values))

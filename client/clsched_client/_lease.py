@@ -1,4 +1,4 @@
-"""Renewing a client's lease and freeing its dropped tensors, from a thread, so that a blocked event loop loses nothing."""
+"""Renewing a lease and freeing dropped tensors, from a thread, so that a blocked event loop loses nothing."""
 
 import threading
 from collections.abc import Sequence

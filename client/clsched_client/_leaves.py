@@ -54,7 +54,7 @@ class File(NamedTuple):
 
 
 def borrowed(array: Array, quantization: Quantization | None = None) -> Expression:
-    """An array that travels with each job. If its axes are only permuted, it is sent as it lies and the device permutes it."""
+    """An array that travels with each job. A large permuted one is sent as it lies, for the device to permute."""
     info = TensorInfo(array.shape, array.dtype, quantization)
     if not array.flags.c_contiguous and array.nbytes > CHUNK_BYTES:
         order = np.argsort([-stride for stride in array.strides], kind="stable")

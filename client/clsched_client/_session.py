@@ -101,7 +101,7 @@ class Session(Generic[L]):
         return [mine if isinstance(mine, np.ndarray) else array for mine, array in zip(given, arrays, strict=True)]
 
     async def keep(self, tensors: Sequence[Lazy], name: Names = None, **options: Unpack[KeepOptions]) -> list[L]:
-        """Computes several tensors in one job, and leaves them resident. `name` is a list with one, or None, for each."""
+        """Computes several tensors in one job, and leaves them resident. `name` has a name, or None, for each."""
         outputs = [self._own(tensor) for tensor in ([tensors] if isinstance(tensors, Lazy) else tensors)]
         names = [None] * len(outputs) if name is None else list(name) if isinstance(name, list | tuple) else [name]
         if len(names) != len(outputs):

@@ -1,4 +1,4 @@
-"""Arm Compute Library's slice, strided slice, permute and reshape, with dimension 0 the innermost in every list and mask.
+"""Arm Compute Library's operators, with dimension 0 the innermost in every list and mask.
 
 A list may be shorter than the rank. Only `perm` may be longer.
 """
@@ -43,7 +43,7 @@ def strided_slice(
 
 
 def permute(t: L, perm: Sequence[int]) -> L:
-    """Dimension i of the result is dimension `perm[i]` of the source. A longer `perm` adds outer dimensions of size 1."""
+    """Dimension i of the result is dimension `perm[i]` of the source. A longer `perm` adds outer sizes of 1."""
     perm = integers("permute: perm", perm)
     rank = max(t.ndim, len(perm))
     if sorted(full := [*perm, *range(len(perm), rank)]) != list(range(rank)):

@@ -32,7 +32,7 @@ _connecting = threading.Lock()
 def relayout(array: Any, index: Any = (), axes: Sequence[int] | None = None) -> Any:
     """`array[index].transpose(axes)`, with each block sliced and permuted on a device by the worker that holds it.
 
-    With `axes` left out, the order stays. Blocks keep their bounds: follow with `rechunk` to exchange them between nodes.
+    With `axes` left out, the order stays. Blocks keep their bounds: `rechunk` exchanges them between nodes.
     """
     if any(math.isnan(size) for size in array.shape):
         raise InvalidArgument("relayout: the array's chunk sizes are unknown; call compute_chunk_sizes first")
@@ -51,7 +51,7 @@ def relayout(array: Any, index: Any = (), axes: Sequence[int] | None = None) -> 
         cuts.append([(None, None, 1)] if item is None else _cut(item, next(blocks)))
     kept = [number for number, item in enumerate(items) if not isinstance(item, int)]
     name = f"relayout-{dask.base.tokenize(array, items, order)}"
-    tasks = {}
+    tasks: dict[Any, Any] = {}
     for position in np.ndindex(*map(len, cuts)):
         chosen = [cut[n] for cut, n in zip(cuts, position, strict=True)]
         source = (array.name, *(block for block, _, _ in chosen if block is not None))

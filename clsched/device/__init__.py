@@ -10,6 +10,7 @@ result = await device.download(dst, configured.results[0])
 ```
 """
 
+from clsched.device import caches  # noqa: F401
 from clsched.device.configured import ConfiguredOperator
 from clsched.device.device import Device
 from clsched.device.discovery import open_devices

@@ -104,8 +104,10 @@ class Pinned:
         else:
             self._block = cl.Buffer(context, flags.READ_WRITE | flags.USE_HOST_PTR, hostbuf=memory)
         self._queue = cl.CommandQueue(context)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        self.bytes: Any = cl.enqueue_map_buffer(self._queue, self._block, access, 0, (self._block.size,), np.uint8)[0]
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        self.bytes: Any = cl.enqueue_map_buffer(
+            self._queue, self._block, access, 0, (self._block.size,), np.dtype(np.uint8)
+        )[0]
 
     def close(self) -> None:
         self.bytes.base.release(self._queue).wait()

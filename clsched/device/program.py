@@ -42,7 +42,7 @@ class Program:
     def largest_group(self) -> int:
         """The work-group size that every kernel, as compiled, can run with."""
         query = cl.kernel_work_group_info.WORK_GROUP_SIZE
-        return min(kernel.get_work_group_info(query, self._device) for kernel in self.kernels.values())
+        return min(int(kernel.get_work_group_info(query, self._device)) for kernel in self.kernels.values())
 
     def enqueue(
         self,

@@ -57,7 +57,7 @@ class CommandQueue:
         return _cl._enqueue_read_buffer(self._queue, buffer._block, host, offset, None, False)  # type: ignore[arg-type]
 
     def watch(self, events: Sequence[Event], completion: Completion) -> None:
-        """Calls `completion` on the loop once the events, the latest on this queue, have ended. Never calls it at once."""
+        """Calls `completion` in a later turn of the loop, once the events, the latest on this queue, have ended."""
         self._pending.append((events, completion))
         if not self._polling:
             self._polling = True
@@ -130,14 +130,14 @@ def _status(event: Event) -> int:
         return int(error.code)
 
 
-def span_ns(events: Sequence[Event]) -> tuple[int, int]:
+def span_ns(events: Sequence[Event]) -> tuple[Any, Any]:
     """When some completed commands started and ended, on the device's clock."""
     return events[0].get_profiling_info(_START), events[-1].get_profiling_info(_END)
 
 
 def failure(code: int, what: str) -> Error:
     """The error for an OpenCL status code."""
-    name = cl.status_code.to_string(code, "status %d")
+    name = cl.status_code.to_string(code, "status %d")  # type: ignore[operator]
     if code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY):
         return ResourceExhausted(
             f"{what} found no memory ({name}); another process may be using the device", "OUT_OF_MEMORY"

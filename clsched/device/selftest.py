@@ -19,7 +19,7 @@ def run(device: Device) -> None:
     for (view, _, size, _), launch in tests:
         expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
         result = np.empty(expected.nbytes, np.uint8)
-        cl.enqueue_fill_buffer(queue._queue, dst, np.uint8(0), 0, noise.nbytes)
+        cl.enqueue_fill_buffer(queue._queue, dst, bytes(1), 0, noise.nbytes)
         program.enqueue(queue, launch, range(launch.units), src, 0, dst, table_buffer)
         cl.enqueue_copy(queue._queue, result, dst)
         if result.tobytes() != expected.tobytes():

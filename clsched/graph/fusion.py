@@ -90,7 +90,7 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
     for axis, (first, extent) in enumerate(zip(corner, extents, strict=True)):
         numbers = [n for n, leg in enumerate(walk.legs) if leg.axis == axis]
         numbers.sort(key=lambda n: -abs(walk.legs[n].step))
-        boxes = []
+        boxes: list[tuple[_Span, ...]] = []
         for box in _inside([walk.legs[n] for n in numbers], walk.start[axis] - first, extent):
             if box is None or len(boxes) == _MAX_FRAGMENTS:
                 return None

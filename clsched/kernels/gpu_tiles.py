@@ -1,4 +1,4 @@
-"""The tables of gpu_tiles.cl: the box, where its source rows go in local memory, and how its destination rows are cut."""
+"""The tables of gpu_tiles.cl: where a tile's source rows go in local memory, and its destination rows."""
 
 import math
 from itertools import takewhile
@@ -65,7 +65,7 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
         grid = [shape.stride(layout, a) for a in tile_axes(layout, box, source_first=True)]
     along = shape.stride(layout, cut)
     faster = math.prod(stride.steps for stride in takewhile(along.__ne__, grid))
-    *structs, count = tables.pack(
+    packed_grid, fields, count = tables.pack(
         grid, layout.origins,
         chunks, len(chunks),
         np.pad(rows, (0, per_pass + 1)), len(rows),
@@ -74,7 +74,9 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
         0 if aligned else 1 if overlap else 2, *divisor(faster), *divisor(along.steps),
     )  # fmt: skip
     cost = max(layout.nbytes, count * span * len(source_rows))
-    return Launch(f"tiles_{size}", *structs, count, layout.src_start + lowest, layout.dst_start, local_bytes, cost)
+    return Launch(
+        f"tiles_{size}", packed_grid, fields, count, layout.src_start + lowest, layout.dst_start, local_bytes, cost
+    )
 
 
 def _lanes(words: int, rows: int, group_size: int) -> int:

@@ -31,7 +31,8 @@ class Concatenate(Operator):
                 )
             if source.ndim != first.ndim or (source.shape[:axis], source.shape[axis + 1 :]) != (before, after):
                 raise InvalidArgument(
-                    f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}; they may differ only on axis {axis}"
+                    f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}; "
+                    f"they may differ only on axis {axis}"
                 )
         size = sum(source.shape[axis] for source in sources)
         return TensorInfo((*before, size, *after), first.dtype, _joined([s.quantization for s in sources], axis))

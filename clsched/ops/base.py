@@ -24,9 +24,9 @@ class Part(NamedTuple):
 
 
 class Operator(ABC):
-    """Subclasses are frozen dataclasses. Fields that hold integers accept any sequence or NumPy integer."""
+    """Subclasses are frozen dataclasses. Fields that hold integers take any sequence, and become tuples."""
 
-    _CONVERSIONS: ClassVar[dict[object, Callable[[str, Any], object]]] = {int: integer, tuple[int, ...]: integers}
+    _CONVERSIONS: ClassVar[dict[object, Callable[[str, Any], object]]] = {int: integer, Sequence[int]: integers}
     variadic: ClassVar[bool] = False
     name: ClassVar[str]
 
@@ -39,7 +39,7 @@ class Operator(ABC):
                 vars(self)[field.name] = convert(f"{self.name}: {field.name}", vars(self)[field.name])
 
     def validate(self, src: TensorInfo | Sequence[TensorInfo], dst: TensorInfo | None = None) -> TensorInfo:
-        """The result's metadata. Raises InvalidArgument if the operator does not apply to `src`, or cannot give `dst`."""
+        """The result's metadata. Raises InvalidArgument if it does not apply to `src`, or cannot give `dst`."""
         sources = (src,) if isinstance(src, TensorInfo) else src
         try:
             if not sources or (len(sources) > 1 and not self.variadic):

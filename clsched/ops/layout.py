@@ -1,6 +1,7 @@
 """Operators that reorder, regroup or repeat all of a tensor's elements."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from clsched.tensor import Shape, normal_axes, normal_axis
 class Permute(ViewOperator):
     """NumPy's transpose: axis i of the result is axis `axes[i]` of the source."""
 
-    axes: tuple[int, ...]
+    axes: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
         return whole.permute(self.axes)
@@ -26,17 +27,17 @@ class Permute(ViewOperator):
 class Reshape(ViewOperator):
     """NumPy's reshape. One size may be -1."""
 
-    shape: tuple[int, ...]
+    shape: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
-        return whole.reshape(self.shape)
+        return whole.reshape(tuple(self.shape))
 
 
 @dataclass(frozen=True)
 class Squeeze(ViewOperator):
     """Removes the given size-1 axes."""
 
-    axes: tuple[int, ...]
+    axes: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
         axes = normal_axes(self.axes, len(whole.shape))
@@ -49,7 +50,7 @@ class Squeeze(ViewOperator):
 class ExpandDims(ViewOperator):
     """Inserts size-1 axes at the given positions of the result."""
 
-    axes: tuple[int, ...]
+    axes: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
         rank = len(whole.shape) + len(self.axes)
@@ -61,23 +62,23 @@ class ExpandDims(ViewOperator):
 class Broadcast(ViewOperator):
     """NumPy's broadcast_to."""
 
-    shape: tuple[int, ...]
+    shape: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
-        return whole.broadcast(self.shape)
+        return whole.broadcast(tuple(self.shape))
 
 
 @dataclass(frozen=True)
 class Tile(ViewOperator):
     """NumPy's tile."""
 
-    reps: tuple[int, ...]
+    reps: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
         if min(self.reps, default=0) < 0:
             raise InvalidArgument(f"repetitions {brief(self.reps)} must be 0 or more")
         whole = whole.index([None] * (len(self.reps) - len(whole.shape)))
-        pairs = list(zip((1,) * (len(whole.shape) - len(self.reps)) + self.reps, whole.shape, strict=True))
+        pairs = list(zip((1,) * (len(whole.shape) - len(self.reps)) + tuple(self.reps), whole.shape, strict=True))
         shape, quantization = tuple(map(math.prod, pairs)), whole.quantization
         if quantization and quantization.axis is not None:
             quantization = repeated(quantization, quantization.axis, shape[quantization.axis])
@@ -113,7 +114,7 @@ class Rearrange(ViewOperator):
 
     def select(self, whole: Selection) -> Selection:
         try:
-            result: _EinopsArray = array_api.rearrange(_EinopsArray(whole), self.pattern, **dict(self.sizes))  # type: ignore[type-var]
+            result: _EinopsArray = array_api.rearrange(_EinopsArray(whole), self.pattern, **dict(self.sizes))
         except InvalidArgument:
             raise
         except (EinopsError, ValueError, ZeroDivisionError) as error:

@@ -12,6 +12,6 @@ class TensorPack(Generic[B]):
     __slots__ = ("dst", "src", "workspace")
 
     def __init__(self, src: B | Sequence[B], dst: B | Sequence[B], workspace: B | None = None) -> None:
-        self.src: Sequence[B] = src if isinstance(src, list | tuple) else (src,)  # type: ignore[assignment]
-        self.dst: Sequence[B] = dst if isinstance(dst, list | tuple) else (dst,)  # type: ignore[assignment]
+        self.src: Sequence[B] = src if isinstance(src, list | tuple) else (src,)
+        self.dst: Sequence[B] = dst if isinstance(dst, list | tuple) else (dst,)
         self.workspace = workspace

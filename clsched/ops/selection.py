@@ -162,7 +162,7 @@ class Restride(ViewOperator):
         view, shape, _ = self.selection
         if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0 or view.size != math.prod(shape):
             raise InvalidArgument(
-                f"a view of shape {brief(view.shape)} and strides {brief(view.strides)} cannot give shape {brief(shape)}"
+                f"sizes {brief(view.shape)} and strides {brief(view.strides)} cannot give shape {brief(shape)}"
             )
         if not view.fits(whole.view.size):
             raise InvalidArgument(

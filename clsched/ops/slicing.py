@@ -1,6 +1,7 @@
 """Operators that pick ranges: NumPy's indexing, Arm Compute Library's slice and TensorFlow's strided slice."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -52,13 +53,14 @@ def _index_item(item: Any) -> IndexItem:
                     operator.index(bound)
             return item
         if item is None or item is ...:
-            return item  # type: ignore[no-any-return]
+            return item
         if not isinstance(item, bool):
             return operator.index(item)
     except TypeError:
         pass
     raise BadIndex(
-        f"index: {brief(item)} is not an integer, a slice of integers, None or ...; to gather by a list or an array, use take"
+        f"index: {brief(item)} is not an integer, a slice of integers, None or ...; "
+        "to gather by a list or an array, use take"
     )
 
 
@@ -70,8 +72,8 @@ class Slice(ViewOperator):
     through the last element, -2 through the one before it. Bounds clamp, and axes left out are whole.
     """
 
-    starts: tuple[int, ...]
-    ends: tuple[int, ...]
+    starts: Sequence[int]
+    ends: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
         if min(self.starts, default=0) < 0:
@@ -84,9 +86,9 @@ class Slice(ViewOperator):
 class StridedSlice(ViewOperator):
     """`tf.strided_slice`. Bit i of a mask belongs to position i of the lists."""
 
-    starts: tuple[int, ...]
-    ends: tuple[int, ...]
-    strides: tuple[int, ...]
+    starts: Sequence[int]
+    ends: Sequence[int]
+    strides: Sequence[int]
     begin_mask: int = 0
     end_mask: int = 0
     shrink_axis_mask: int = 0
@@ -120,7 +122,7 @@ class StridedSlice(ViewOperator):
 class Flip(ViewOperator):
     """Reverses the given axes."""
 
-    axes: tuple[int, ...]
+    axes: Sequence[int]
 
     def select(self, whole: Selection) -> Selection:
         axes = normal_axes(self.axes, len(whole.shape))

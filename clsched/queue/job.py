@@ -119,8 +119,8 @@ class Run(Port):
             and len(up) + len(down) <= _QUICK_TRANSFERS
             and len(route.configured._windows) <= 1
             and cost <= _URGENT_BYTES
-            and all([isinstance(job.sources[n], bytes) for n in self._brought])
-            and all([job.sinks[n] is Fate.RETURN for n in self._sent])
+            and all(isinstance(job.sources[n], bytes) for n in self._brought)
+            and all(job.sinks[n] is Fate.RETURN for n in self._sent)
         )
         urgent = job.flow.priority == "high" and transferred + cost <= _URGENT_BYTES
         super().__init__(
@@ -139,7 +139,7 @@ class Run(Port):
             sources[n] = self._allocate(graph.inputs[n].nbytes)
         results = [self._allocate(nbytes) for nbytes in route.made]
         workspace = route.configured.workspace()
-        self._pack = TensorPack(sources, results, self._allocate(workspace) if workspace else None)
+        self._pack: TensorPack[Buffer] = TensorPack(sources, results, self._allocate(workspace) if workspace else None)
         self._buffers = dict(zip(route.computed, results, strict=True))
         if len(results) < len(route.outputs):
             self._buffers |= {n: sources[graph.outputs[n]] for n in route.outputs if n not in self._buffers}
@@ -189,9 +189,9 @@ class Run(Port):
         """The outputs reuse the inputs' part of the slot, which is safe in an in-order queue."""
         end = 0
         for n in self._brought:
-            if data := self.job.sources[n]:
-                start, end = end, end + len(data)  # type: ignore[arg-type]
-                slot[start:end] = data  # type: ignore[call-overload]
+            if isinstance(data := self.job.sources[n], bytes) and data:
+                start, end = end, end + len(data)
+                slot[start:end] = data
                 stages[0].append(queue.write(self._pack.src[n], 0, slot[start:end]))
         self.worker.bytes_uploaded += end
         for window in self.route.configured._windows:

@@ -1,8 +1,8 @@
 """The decisions for one device, as a state machine with no clock, thread or driver: facts go in, orders come out.
 
 A ticket is submitted, and admitted or refused. While it runs, it offers steps, which start when their lane has room.
-Its end, for whatever cause (success, failure, cancellation, a deadline, a lost device), is one fact: `end`. Every ticket
-gets exactly one last order, REFUSE or RETIRE, and never while one of its steps is in flight.
+Its end, for whatever cause (success, failure, cancellation, a deadline, a lost device), is one fact: `end`. Every
+ticket gets exactly one last order, REFUSE or RETIRE, and never while one of its steps is in flight.
 """
 
 from collections import deque

@@ -89,6 +89,9 @@ class Plans:
         except KeyError:
             return None
 
+    def find_or_make(self, query: Query) -> Planned:
+        return self.cached(query) or self.make(query)
+
     def make(self, query: Query) -> Planned:
         old = self._entry(query)
         entry = _Entry(query, old.graph if old else self._decode(query))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack
 
 import grpc
@@ -55,12 +55,10 @@ _LAST_WRITES_SECONDS = 2
 class Server:
     """Made by `serve`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_failure: Callable[[], None]) -> None:
         self.addresses: list[str] = []
-        self.stopping = asyncio.Event()
-        """Set when no device is left. Whoever runs the server may set it too."""
         self.core: Core
-        self._settings = settings
+        self._settings, self._on_failure = settings, on_failure
         self._health = health.aio.HealthServicer()
 
     @property
@@ -139,13 +137,13 @@ class Server:
 
     def _device_lost(self) -> None:
         if self.failed:
-            self.stopping.set()
+            self._on_failure()
 
 
 @contextlib.asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Server]:
-    """A running server. Leaving the block drains it."""
-    server = Server(settings)
+async def serve(settings: Settings, on_failure: Callable[[], None] = lambda: None) -> AsyncIterator[Server]:
+    """A running server. Leaving the block drains it. `on_failure` is called when no device is left."""
+    server = Server(settings, on_failure)
     async with AsyncExitStack() as cleanup:
         await server._start(cleanup)
         yield server

@@ -178,9 +178,7 @@ class Submission:
                 query = self._query()
             large = query.effort >= _SMALL_EFFORT
             async with self._client.planning[large]:  # so clients take turns at a planner
-                planned = core.plans.cached(query) or await asyncio.wrap_future(
-                    core.planners[large].submit(core.plans.make, query)
-                )
+                planned = await asyncio.wrap_future(core.planners[large].submit(core.plans.find_or_make, query))
             self._planner = None
             self._run(planned)
         except Exception as error:

@@ -13,7 +13,7 @@ from clsched.errors import InvalidArgument, NotFound, PermissionDenied, brief
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.transfers import Port
 from clsched.store.clients import SHARED_PREFIX, Tenant
-from clsched.store.formats import Entry, choose_entry, read_entries
+from clsched.store.formats import Entry, choose, read_entries
 from clsched.tasks import together
 from clsched.tensor import TensorInfo
 
@@ -32,7 +32,7 @@ class DataRoot:
 
     def source(self, tenant: Tenant, path: str, key: str | None) -> "FileSource":
         with self.open(tenant, path) as file:
-            return FileSource(self, tenant, path, choose_entry(read_entries(file, path), key, path), _version(file))
+            return FileSource(self, tenant, path, choose(read_entries(file, path), key, path), _version(file))
 
     def open(self, tenant: Tenant, path: str) -> BinaryIO:
         if self._directory is None:

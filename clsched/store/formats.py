@@ -4,7 +4,7 @@ import json
 import os
 import tokenize
 from collections.abc import Mapping
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,17 @@ from clsched.errors import Error, InvalidArgument, NotFound, brief
 from clsched.limits import MIB
 from clsched.tensor import DTYPES, DType, TensorInfo
 
+T = TypeVar("T")
+
 _MAX_HEADER_BYTES = 16 * MIB
 
 _SAFETENSORS_DTYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
-    **{"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
 }
 
 
@@ -44,7 +50,7 @@ def read_entries(file: BinaryIO, name: str) -> dict[str, Entry]:
     return entries
 
 
-def choose_entry(entries: Mapping[str, Entry], key: str | None, name: str) -> Entry:
+def choose(entries: Mapping[str, T], key: str | None, name: str) -> T:
     if key is None and len(entries) != 1:
         raise InvalidArgument(
             f"{brief(name)} holds {len(entries)} tensors; give one of the keys {brief(list(entries))}"

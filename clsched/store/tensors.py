@@ -124,7 +124,9 @@ class Store:
         """Makes all of the tensors, or none."""
         self.check(client, claims)
         repeated = [self._by_id[client.tenant].get(claim.id) for claim in claims]
-        return [old or self._add(client, *new) for old, *new in zip(repeated, claims, blocks, strict=True)]
+        return [
+            old or self._add(client, claim, block) for old, claim, block in zip(repeated, claims, blocks, strict=True)
+        ]
 
     def delete(self, client: Client, tensors: Sequence[Resident]) -> None:
         for tensor in tensors:

@@ -1,0 +1,3 @@
+from clsched.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""The `clsched` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what errors say; it is read at import
+    import typer
+
+    from clsched.cli import bench, demo, serve, status, tensors
+    from clsched.cli.terminal import printable
+    from clsched.errors import Error
+
+    app = typer.Typer(
+        help="Slices, permutes and reshapes tensors on OpenCL devices, and serves them over gRPC.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    commands = serve.serve, demo.demo, tensors.run, tensors.put, tensors.get, tensors.ls, tensors.rm
+    for command in (*commands, status.devices, status.top, bench.bench):
+        app.command()(command)
+    try:
+        app(arguments, prog_name="clsched")
+    except Error as error:
+        sys.exit(f"clsched: {printable(str(error))}")
+    except OSError as error:
+        sys.exit(f"clsched: {printable(f'{error.filename}: {error.strerror}' if error.filename else str(error))}")

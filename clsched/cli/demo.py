@@ -1,0 +1,72 @@
+"""`clsched demo`: the main job, from start to end."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from clsched.cli.readers import read_one
+from clsched.cli.remote import Remote, with_remote
+from clsched.cli.terminal import printable
+from clsched.cli.writers import check_writable, to_bytes, write
+from clsched.errors import Internal, InvalidArgument
+from clsched.limits import format_size
+from clsched.tensor import Array
+
+# A head of nested ellipsoids: each is its centre, its radii and its brightness.
+_PHANTOM = (
+    ((0, 0, 0), (0.72, 0.92, 0.82), 900),
+    ((0, 0, 0), (0.67, 0.87, 0.77), 150),
+    ((0, 0, 0.04), (0.63, 0.82, 0.69), 450),
+    ((0, -0.04, 0.08), (0.48, 0.64, 0.5), 620),
+    ((-0.13, 0, 0.05), (0.09, 0.34, 0.15), 80),
+    ((0.13, 0, 0.05), (0.09, 0.3, 0.13), 80),
+    ((0, 0.5, 0.05), (0.1, 0.1, 0.12), 1000),
+    ((0, -0.1, -0.5), (0.12, 0.16, 0.36), 700),
+)
+
+
+@with_remote(embedded=True)
+def demo(
+    remote: Remote,
+    file: Annotated[Path | None, Argument(help="A volume. By default, a synthetic head.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="The picture.")] = Path("clsched-demo.png"),
+    key: Annotated[str | None, Option(help="Which of the file's tensors.")] = None,
+) -> None:
+    """Upload a volume, read three orthogonal planes, check them against NumPy, and draw them."""
+    array = _phantom() if file is None else read_one(file, key)
+    if array.ndim < 3 or not array.size:
+        raise InvalidArgument(f"the demo needs a volume with three axes or more, and this has shape {array.shape}")
+    array = array[(..., *[0] * (array.ndim - 3))]  # type: ignore[arg-type]
+    check_writable(output, (1, 1), np.dtype(np.uint8))
+    planes = []
+    with remote.connect() as client:
+        start = time.perf_counter()
+        volume = client.put(array)
+        milliseconds, device = 1000 * (time.perf_counter() - start), client.devices()[volume.device or 0]
+        print(f"uploaded {volume.dtype}{list(volume.shape)}, {format_size(volume.nbytes)}, in {milliseconds:.1f} ms")
+        print(f"device: {printable(device.name)} ({device.kind})")
+        for axis in range(3):
+            index = tuple(size // 2 if a == axis else slice(None) for a, size in enumerate(array.shape))
+            start = time.perf_counter()
+            planes.append(volume[index].T[::-1].read(priority="high"))
+            milliseconds = 1000 * (time.perf_counter() - start)
+            if planes[-1].tobytes() != array[index].T[::-1].astype(volume.dtype).tobytes():
+                raise Internal(f"the plane across axis {axis} differs from NumPy's")
+            text = ", ".join(":" if isinstance(item, slice) else str(item) for item in index)
+            print(f"volume[{text}].T[::-1]: {list(planes[-1].shape)} in {milliseconds:.2f} ms, equal to NumPy's")
+    height = max(map(len, planes))
+    margins = [(((height - len(p)) // 2, (height - len(p) + 1) // 2), (2, 2)) for p in planes]
+    write(output, np.hstack([np.pad(to_bytes(plane), margin) for plane, margin in zip(planes, margins, strict=True)]))
+    print(f"wrote {printable(str(output))}")
+
+
+def _phantom() -> Array:
+    axes = np.ogrid[-1:1:224j, -1:1:256j, -1:1:240j]
+    volume = np.zeros([axis.size for axis in axes], np.uint16)
+    for centre, radii, brightness in _PHANTOM:
+        x, y, z = (np.square((axis - c) / r, dtype=np.float32) for axis, c, r in zip(axes, centre, radii, strict=True))
+        volume[x + y < 1 - z] = brightness
+    return volume

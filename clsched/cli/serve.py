@@ -1,0 +1,117 @@
+"""`clsched serve`."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+import signal
+import sys
+from functools import reduce
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from clsched.errors import Unavailable
+from clsched.limits import MIB, Limits, parse_size
+from clsched.service import logs
+from clsched.service.settings import Settings
+
+_DEFAULTS = Settings()
+
+
+def _option(name: str, text: str, metavar: str | None = None) -> Any:
+    return Option(f"--{name}", envvar=f"CLSCHED_{name.upper().replace('-', '_')}", help=text, metavar=metavar)
+
+
+def serve(
+    listen: Annotated[
+        list[str] | None,
+        _option(
+            "listen", f"HOST:PORT or unix:PATH, by default {_DEFAULTS.listen[0]}. May repeat. Port 0 picks one.", "ADDR"
+        ),
+    ] = None,
+    device: Annotated[
+        str | None, _option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")
+    ] = None,
+    memory: Annotated[str | None, _option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
+    lease: Annotated[
+        float, _option("lease", "How long a silent client keeps its jobs and unnamed tensors.", "SECONDS")
+    ] = _DEFAULTS.lease_seconds,
+    grace: Annotated[
+        float, _option("grace", "How long accepted jobs get after SIGTERM.", "SECONDS")
+    ] = _DEFAULTS.grace_seconds,
+    limit: Annotated[
+        list[str] | None, _option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
+    ] = None,
+    data_root: Annotated[Path | None, _option("data-root", "Lets clients load files from here.", "DIR")] = None,
+    shared_memory: Annotated[bool, _option("shared-memory", "Lets clients on this host share memory.")] = False,
+    token_file: Annotated[
+        Path | None, _option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")
+    ] = None,
+    tls_cert: Annotated[Path | None, _option("tls-cert", "The server's certificate chain, as PEM.", "FILE")] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "Its private key.", "FILE")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("tls-client-ca", "Admits only certificates from this authority.", "FILE")
+    ] = None,
+    insecure: Annotated[
+        bool, _option("insecure", "Allows listening beyond loopback without TLS and credentials.")
+    ] = False,
+    health: Annotated[str | None, _option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
+    metrics: Annotated[str | None, _option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
+    trace: Annotated[Path | None, _option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], _option("log-level", "debug logs every job.")
+    ] = "info",
+) -> None:
+    """Serve the devices over gRPC, until SIGTERM or Ctrl-C."""
+    settings = Settings(
+        listen=tuple(_items(listen or [])) or _DEFAULTS.listen,
+        device=device,
+        memory=None if memory is None else parse_size(memory),
+        lease_seconds=lease,
+        grace_seconds=grace,
+        limits=reduce(Limits.with_setting, _items(limit or []), Limits()),
+        data_root=data_root,
+        shared_memory=shared_memory,
+        token_file=token_file,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+        insecure=insecure,
+        health=health,
+        metrics=metrics,
+        trace=trace,
+    )
+    logs.configure(log_level)
+    asyncio.run(_serve(settings))
+
+
+def _items(values: list[str]) -> list[str]:
+    return [item for value in values for item in value.split(",") if item]
+
+
+async def _serve(settings: Settings) -> None:
+    from clsched.service.server import serve  # loads the driver, which the other commands may not need
+
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serve(settings, on_failure=stop.set) as server:
+        tune_process()
+        for address in server.addresses:
+            print(f"listening on {address}", flush=True)
+        await stop.wait()
+    if server.failed:
+        raise Unavailable("every device is lost; restart the server")
+
+
+def tune_process() -> None:
+    """Settings that a library may not make for its host, so the embedded server goes without them."""
+    sys.setswitchinterval(0.0002)  # how long a planning thread may keep the event loop waiting, each time
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    if platform.libc_ver()[0] == "glibc":  # or each chunk's memory would be mapped, faulted in and unmapped again
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(mmap_threshold, 4 * MIB)
+        libc.mallopt(trim_threshold, 32 * MIB)
