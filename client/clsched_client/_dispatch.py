@@ -11,6 +11,7 @@ from clsched.graph.expression import Expression, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.turnstile import Turnstile
+from clsched_client._gather import Gatherer
 from clsched_client._jobs import Job, Keep, Sink
 from clsched_client._leaves import Handle, Handles
 from clsched_client._servers import Server, Servers
@@ -20,6 +21,7 @@ from clsched_client._values import Options
 class Dispatcher:
     def __init__(self, servers: Servers) -> None:
         self.servers, self.handles = servers, Handles()
+        self.gatherer = Gatherer(self.run)
         self._turnstile = Turnstile()
 
     async def run(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:

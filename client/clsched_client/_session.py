@@ -91,7 +91,7 @@ class Session(Generic[L]):
     async def read(self, tensors: Lazy | Sequence[Lazy], *, out: Any = None, **options: Unpack[RunOptions]) -> Any:
         """Computes several tensors in one job, and fetches them. `out` is a list with an array, or None, for each."""
         if isinstance(tensors, Lazy):
-            return (await self.read([tensors], out=[out], **options))[0]
+            return await self._read_one(tensors, out, Options(**options))
         outputs = [self._own(tensor) for tensor in tensors]
         if len(given := [None] * len(outputs) if out is None else list(out)) != len(outputs):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
@@ -201,6 +201,15 @@ class Session(Generic[L]):
             return await servers.all[-1].regions.allocate(info)
 
         return await persistently(allocate)
+
+    async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Array:
+        output, dispatcher, priority = self._own(tensor), self._ready(), options.priority
+        array = destination(out, output.info)
+        plain = options.timeout is options.on_times is options.device is None
+        key = plain and dispatcher.gatherer.takes(output, priority)
+        if not key or not await dispatcher.gatherer.read(key, output, array, priority):
+            await dispatcher.run([output], [array], options)
+        return out if isinstance(out, np.ndarray) else array
 
     async def _delete(self, tensor: Lazy) -> None:
         self._ready()

@@ -1,6 +1,7 @@
 """Device memory in a bounded pool, and host memory that a device can reach at full speed."""
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from clsched.tensor import Array
 _MAX_IDLE_BLOCKS = 1024
 
 
+@lru_cache(1024)
 def footprint(nbytes: int) -> int:
     """The memory that a buffer takes. Sizes are rounded up by at most a sixteenth, so that blocks get reused."""
     return round_up(nbytes, min(max(1 << nbytes.bit_length() >> 5, 256), 2 * MIB))

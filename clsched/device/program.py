@@ -8,18 +8,8 @@ import pyopencl as cl
 from clsched.device.queues import CommandQueue, Event
 from clsched.kernels import Launch, Target, program_source
 
-_ARGUMENT_TYPES = [
-    None,
-    np.int64,
-    None,
-    np.int64,
-    None,
-    np.uint32,
-    np.uint32,
-    None,
-    np.void,
-    np.void,
-]  # typed ones are set fastest
+# pyopencl sets typed arguments many times faster. The last is local memory, which only some kernels take.
+_ARGUMENT_TYPES = [None, np.int64, None, np.int64, None, np.uint32, np.uint32, np.void, np.void, None]
 _CPU_GROUPS_PER_CORE = 8  # enough to even out the cores; each group walks its share of the tiles in order
 
 
@@ -34,7 +24,7 @@ class Program:
             program = cl.Program(context, program_source(target)).build(["-cl-std=CL1.2"])
         self.kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
         for kernel in self.kernels.values():
-            kernel.set_scalar_arg_dtypes(_ARGUMENT_TYPES)
+            kernel.set_scalar_arg_dtypes(_ARGUMENT_TYPES[: kernel.num_args])
         (self._device,) = context.devices
         self._max_groups = _CPU_GROUPS_PER_CORE * self._device.max_compute_units if target.family == "cpu" else 1 << 31
 
@@ -55,9 +45,10 @@ class Program:
         tables: cl.Buffer | None,
     ) -> Event:
         kernel, group = self.kernels[launch.kernel], self.target.group_size
+        scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
         kernel.set_args(
             src, launch.src_start + src_shift, dst, launch.dst_start, tables or src,
-            units.start, units.stop, cl.LocalMemory(launch.local_bytes), launch.grid, launch.fields,
+            units.start, units.stop, launch.grid, launch.fields, *scratch,
         )  # fmt: skip
         self.launches += 1
         groups = min(len(units), self._max_groups)

@@ -24,7 +24,8 @@ Completion = Callable[[Error | None], None]
 STAGING_SLOTS = 16
 
 # A small job is done within this time, and waking a thread and being woken by it would take longer.
-_POLL_SECONDS = 100e-6
+# On a CPU, polling takes a core from the kernels.
+_POLL_SECONDS, _CPU_POLL_SECONDS = 500e-6, 150e-6
 
 _START, _END = cl.profiling_info.START, cl.profiling_info.END
 
@@ -38,6 +39,7 @@ class CommandQueue:
 
     def __init__(self, context: cl.Context, name: str) -> None:
         self.name = name
+        self._poll_seconds = _CPU_POLL_SECONDS if context.devices[0].type & cl.device_type.CPU else _POLL_SECONDS
         self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._staging = Pinned(context, STAGING_SLOTS * CHUNK_BYTES)
         whole = memoryview(self._staging.bytes)
@@ -85,7 +87,7 @@ class CommandQueue:
     def _poll(self, until: float | None) -> None:
         loop, pending = asyncio.get_running_loop(), self._pending
         if until is None:
-            until = time.perf_counter() + _POLL_SECONDS
+            until = time.perf_counter() + self._poll_seconds
             with contextlib.suppress(cl.Error):  # the events will report it
                 self._queue.flush()
         self._polling = False  # a completion that enqueues more work starts a new poll, with its flush

@@ -35,7 +35,7 @@ class Launch(NamedTuple):
     """Work-groups on a GPU, tiles on a CPU. A window is a range of them."""
     src_start: int
     dst_start: int
-    local_bytes: int = WIDEST
+    local_bytes: int = 0
     cost: int = 0
     """The bytes that a plain copy would write in about the same time."""
 

@@ -136,6 +136,13 @@ async def _receive(call: Call, streams: Streams, message: pb.UploadRequest, data
 
 
 async def _send(call: Call, streams: Streams) -> None:
-    while (chunk := await streams.pull()) is not None:
-        await call.core.turnstile.turn()
-        await call.write(chunk)
+    """Fetches each chunk from the device while the one before it is being written."""
+    following = asyncio.create_task(streams.pull())
+    try:
+        while (chunk := await following) is not None:
+            following = asyncio.create_task(streams.pull())
+            await call.core.turnstile.turn()
+            await call.write(chunk)
+    finally:
+        if not following.cancel() and not following.cancelled():
+            following.exception()  # the job reports it

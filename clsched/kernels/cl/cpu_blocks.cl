@@ -42,7 +42,7 @@ static inline void SIZED(transpose)(uchar16 *rows) {
     }
 }
 
-kernel void SIZED(blocks)(ARGUMENTS(Blocks tile)) {
+kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
     global const long *src_rows = TABLE(long, tile.src_rows), *dst_rows = TABLE(long, tile.dst_rows);
     const int src_count = tile.src_count, dst_count = tile.dst_count, pitch = tile.pitch;
     local uchar *buffer = (local uchar *)scratch;

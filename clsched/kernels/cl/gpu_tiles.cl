@@ -87,7 +87,7 @@ static inline void SIZED(store_word)(global uchar *to, local const uchar *row, c
 #endif
 }
 
-kernel void SIZED(tiles)(ARGUMENTS(Tiles tile)) {
+kernel void SIZED(tiles)(ARGUMENTS(Tiles tile), local uint4 *scratch) {
     const uint index = first + get_group_id(0), item = get_local_id(0);
     const Place place = LOCATE(index);
     load_tile(TABLE(long, tile.chunks), tile.chunk_count, src, place.src, scratch);

@@ -11,7 +11,7 @@
 // A launch does the units of work from `first` up to `last`, so a window of a copy is the same launch over fewer.
 #define ARGUMENTS(own)                                                                            \
     global const uchar *restrict src, long src_start, global uchar *restrict dst, long dst_start, \
-    global const uchar *restrict tables, uint first, uint last, local uint4 *scratch, const Grid grid, const own
+    global const uchar *restrict tables, uint first, uint last, const Grid grid, const own
 
 #define TABLE(type, offset) ((global const type *)(tables + (offset)))
 #define LOCATE(index) locate(&grid, tables, index, src_start, dst_start)

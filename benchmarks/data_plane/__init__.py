@@ -1,0 +1,1 @@
+"""The wire and shared memory, each beside its baseline."""

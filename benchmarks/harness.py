@@ -1,0 +1,73 @@
+"""What the service's benchmarks share: servers and clients in their own processes, and their report."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+class Served(NamedTuple):
+    address: str
+    process: psutil.Process
+
+
+@contextlib.contextmanager
+def listening(*command: str, cores: Sequence[int] | None = None) -> Iterator[Served]:
+    """Runs a Python module that prints `listening on ADDR`."""
+    pin = None if cores is None else lambda: os.sched_setaffinity(0, cores)
+    with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, preexec_fn=pin) as process:
+        try:
+            yield Served(process.stdout.readline().split()[-1], psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+def server(*flags: str, cores: Sequence[int] | None = None) -> contextlib.AbstractContextManager[Served]:
+    return listening("clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, cores=cores)
+
+
+class Clients(ProcessPoolExecutor):
+    """Processes that each run one coroutine at a time."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count, SPAWN)
+        self.manager = SPAWN.Manager()
+
+    def start(self, function: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> Future[Any]:
+        return self.submit(_run, function, arguments)
+
+
+def _run(function: Callable[..., Coroutine[Any, Any, Any]], arguments: tuple[Any, ...]) -> Any:
+    return asyncio.run(function(*arguments))
+
+
+def noise(shape: tuple[int, ...], dtype: Any = np.uint8, seed: int | None = None) -> np.ndarray:
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    words = np.random.default_rng(seed).bit_generator.random_raw(-(-nbytes // 8))
+    return words.view(np.uint8)[:nbytes].view(dtype).reshape(shape)
+
+
+def check(result: np.ndarray, expected: np.ndarray) -> None:
+    if not np.array_equal(result, expected):
+        raise SystemExit("a result was wrong")
+
+
+async def timed(awaitable: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = await awaitable
+    return time.perf_counter() - start, result
+
+
+def report(measure: str, figure: str, baseline: str = "", ratio: float | None = None) -> None:
+    print(f"{measure:58} {figure:>14}   {baseline}{'' if ratio is None else f'   ratio {ratio:.2f}'}", flush=True)

@@ -1,0 +1,194 @@
+"""python -m benchmarks.scheduler [--timeline PICTURE]
+
+On a GPU: urgent reads beside bulk work, bulk throughput, and fairness. On a CPU: overtaking and cancelling a backlog.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Clients, check, noise, report, server, timed
+from clsched import Permute, TensorInfo, TensorPack, Tile
+from clsched.device import open_devices
+from clsched.limits import GIB, MIB
+from clsched_client import Client, connect
+
+SECONDS = 5
+CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and tiled to 8 GiB
+
+
+async def permutes(address: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
+    """Keeps and deletes permutes of the large tensor. Gives when each ended, and its bytes."""
+    ends = []
+    async with connect(address) as client:
+        large = await client.get("large")
+
+        async def repeat() -> None:
+            while not stopped.done():
+                result = await large.T.keep()
+                ends.append((time.monotonic(), large.nbytes))
+                await result.delete()
+
+        check(*await client.read([(await large.T.keep())[:, 5, :], large[:, 5, :].T]))
+        await client.devices()
+        stopped = await begin(ready, stop)
+        await asyncio.gather(*(repeat() for _ in range(depth)))
+    return ends
+
+
+async def transfers(address: str, nbytes: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
+    """Uploads and downloads a tensor over and over. Gives when each chunk passed, and its bytes."""
+    array, ends = noise((nbytes,)), []
+    out = np.ones_like(array)
+
+    def progress(done: int, total: int) -> None:
+        ends.append((time.monotonic(), MIB))
+
+    async with connect(address) as client:
+        stopped = await begin(ready, stop)
+        while not stopped.done():
+            await (await client.put(array, progress=progress)).read(out=out, progress=progress)
+    check(out, array)
+    return ends
+
+
+async def begin(ready: Any, stop: Any) -> asyncio.Future[Any]:
+    await asyncio.to_thread(ready.wait)
+    return asyncio.ensure_future(asyncio.to_thread(stop.wait))
+
+
+class Bench:
+    def __init__(self, address: str, client: Client, cube: np.ndarray, pool: Clients) -> None:
+        self.address, self.client, self.cube, self.pool = address, client, cube, pool
+
+    async def urgent_reads(self, seconds: float) -> np.ndarray:
+        """About 150 a second, as from a few viewers. Gives their milliseconds."""
+        volume, latencies, until = await self.client.get("cube"), [], time.monotonic() + seconds
+        while time.monotonic() < until:
+            y = random.randrange(CUBE[1])
+            latency, plane = await timed(volume[:, y, :].read(priority="high"))
+            latencies.append(latency * 1e3)
+            check(plane, self.cube[:, y, :])
+            await asyncio.sleep(0.005)
+        return np.array(latencies)
+
+    async def under(self, loads: list[tuple[Any, int]], seconds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each load's bytes a second, first alone and then beside urgent reads; and those reads' latencies.
+
+        The two conditions alternate, so that a load's slow swings fall on both.
+        """
+        ready, stop = self.pool.manager.Barrier(len(loads) + 1), self.pool.manager.Event()
+        futures = [self.pool.start(function, self.address, size, ready, stop) for function, size in loads]
+        await asyncio.to_thread(ready.wait, 120)
+        await asyncio.sleep(1)
+        marks, latencies = [time.monotonic()], []
+        for _ in range(10):
+            await asyncio.sleep(seconds / 10)
+            marks.append(time.monotonic())
+            latencies.append(await self.urgent_reads(seconds / 10))
+            marks.append(time.monotonic())
+        stop.set()
+        ends = [np.array(await asyncio.wrap_future(future)).T for future in futures]
+        moved = np.array([np.histogram(times, marks, weights=sizes)[0] for times, sizes in ends])
+        alone, beside = (moved[:, n::2].sum(axis=1) / np.diff(marks)[n::2].sum() for n in (0, 1))
+        return alone, beside, np.concatenate(latencies)
+
+
+async def back_to_back(shape: tuple[int, ...]) -> float:
+    """The bytes a second of the same permute, enqueued with no scheduler."""
+    (device, *_), info = await open_devices(), TensorInfo(shape, np.uint16)
+    pack = TensorPack(device.allocate(info.nbytes), device.allocate(info.nbytes))
+    cube = TensorInfo(CUBE, np.uint16)
+    await device.configure(Tile(REPEATS), cube).run(TensorPack(await device.upload(noise(CUBE, np.uint16)), pack.src), device.compute)
+    configured = device.configure(Permute((2, 1, 0)), info)
+    await configured.run(pack, device.compute)
+    seconds, _ = await timed(asyncio.gather(*(configured.run(pack, device.compute) for _ in range(40))))
+    return 40 * info.nbytes / seconds
+
+
+async def on_gpu(address: str, client: Client) -> None:
+    cube = noise(CUBE, np.uint16)
+    large = await (await client.put(cube, name="cube")).tile(REPEATS).keep("large")
+    with Clients(4) as pool:
+        bench = Bench(address, client, cube, pool)
+        idle = np.median(await bench.urgent_reads(2))
+        for name, load in (("8 GiB permutes", (permutes, 1)), ("1 GiB transfers", (transfers, GIB))):
+            alone, beside, latencies = await bench.under([load] * 4, SECONDS)
+            p50, p99 = np.percentile(latencies, (50, 99))
+            report(f"urgent 512 KiB read beside {name}, p99", f"{p99:.2f} ms", f"idle p50 {idle:.2f} ms (p50 {p50:.2f})", p99 / idle)
+            report(f"{name} beside urgent reads", f"{beside.sum() / 1e9:.2f} GB/s", f"alone {alone.sum() / 1e9:.2f} GB/s", beside.sum() / alone.sum())
+            if load[0] is permutes:
+                raw = await back_to_back(large.shape)
+                report(f"{name} alone", f"{alone.sum() / 1e9:.0f} GB/s", f"back to back {raw / 1e9:.0f} GB/s", alone.sum() / raw)
+        rates, _, _ = await bench.under([(permutes, 1), (permutes, 50)], SECONDS / 3)
+        report("share of a client with 1 job queued, beside one with 50", f"{rates[0] / rates.sum():.1%}")
+        await bench.under([(permutes, 1), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
+
+
+async def on_cpu(client: Client) -> None:
+    cube = noise((256, 512, 512), np.uint16)
+    volume = await client.put(cube)
+
+    async def permute() -> None:
+        await (await volume.T.keep()).delete()
+
+    def backlog() -> asyncio.Future[Any]:
+        return asyncio.gather(*(permute() for _ in range(150)))
+
+    whole, _ = await timed(backlog())
+    jobs, latencies = backlog(), []
+    for y in range(20):
+        await asyncio.sleep(whole / 100)
+        latency, plane = await timed(volume[0, y].read(priority="high"))
+        latencies.append(latency)
+        check(plane, cube[0, y])
+    report("urgent read behind a backlog, worst of 20", f"{max(latencies) * 1e3:.1f} ms", f"backlog {whole:.2f} s", max(latencies) / whole)
+    start = time.perf_counter()
+    jobs.cancel()
+    while (await client.devices())[0].queued:
+        pass
+    freed = time.perf_counter() - start
+    report("cancelling the backlog, until the device is idle", f"{freed * 1e3:.1f} ms", f"backlog {whole:.2f} s", freed / whole)
+    await asyncio.gather(jobs, return_exceptions=True)
+
+
+def draw(trace: Path, picture: Path) -> None:
+    from matplotlib.figure import Figure
+
+    spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    start = [span["ts"] for span in spans if span["args"]["priority"] == "high"][-8] - 1000
+    spans = [span for span in spans if start < span["ts"] < start + 25_000]
+    clients = list(dict.fromkeys(span["args"]["client"] for span in spans))
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for span in spans:
+        colour = f"C{clients.index(span['args']['client'])}"
+        axes.barh(span["tid"], max(span["dur"], 30) / 1e3, 0.7, (span["ts"] - start) / 1e3, color=colour, ec="white", lw=0.3)
+    axes.set_yticks(range(1, 5), ("upload", "compute", "download", "urgent"))
+    axes.set(xlim=(0, 25), ylim=(4.6, 0.4), xlabel="milliseconds; each colour is a client")
+    figure.savefig(picture, dpi=90)
+
+
+async def main(timeline: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        trace = Path(directory, "trace.json")
+        with server(*(["--trace", str(trace)] if timeline else [])) as served:
+            async with connect(served.address) as client:
+                (device, *_) = await client.devices()
+                print(device.name)
+                await (on_cpu(client) if device.kind == "cpu" else on_gpu(served.address, client))
+        if timeline:
+            draw(trace, timeline)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--timeline", type=Path)
+    asyncio.run(main(parser.parse_args().timeline))
