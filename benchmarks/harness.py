@@ -26,7 +26,9 @@ class Served(NamedTuple):
 def listening(*command: str, cores: Sequence[int] | None = None) -> Iterator[Served]:
     """Runs a Python module that prints `listening on ADDR`."""
     pin = None if cores is None else lambda: os.sched_setaffinity(0, cores)
-    with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, preexec_fn=pin) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, preexec_fn=pin
+    ) as process:
         try:
             yield Served(process.stdout.readline().split()[-1], psutil.Process(process.pid))
         finally:
@@ -34,7 +36,9 @@ def listening(*command: str, cores: Sequence[int] | None = None) -> Iterator[Ser
 
 
 def server(*flags: str, cores: Sequence[int] | None = None) -> contextlib.AbstractContextManager[Served]:
-    return listening("clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, cores=cores)
+    return listening(
+        "clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, cores=cores
+    )
 
 
 class Clients(ProcessPoolExecutor):

@@ -60,7 +60,12 @@ async def new_shapes(address: str, process: psutil.Process) -> None:
 def main() -> None:
     for shape in (chain, diamonds):
         few, many = (min(planning_seconds(shape(nodes)) for _ in range(3)) for nodes in (400, 4000))
-        report(f"validating and planning 4,000 nodes: {shape.__name__}", f"{many * 1e3:.0f} ms", f"400 nodes {few * 1e3:.1f} ms", many / few)
+        report(
+            f"validating and planning 4,000 nodes: {shape.__name__}",
+            f"{many * 1e3:.0f} ms",
+            f"400 nodes {few * 1e3:.1f} ms",
+            many / few,
+        )
     with server():
         pass
     start = time.perf_counter()

@@ -48,12 +48,19 @@ def main(device: str) -> None:
         servers = [stack.enter_context(server("--device", device, cores=share)) for share in shares]
         for count in (1, 2, 4):
             ready = pool.manager.Barrier(len(client_cores) + 1)
-            futures = [pool.start(load, [s.address for s in servers[:count]], client_cores, ready) for _ in client_cores]
+            futures = [
+                pool.start(load, [s.address for s in servers[:count]], client_cores, ready) for _ in client_cores
+            ]
             ready.wait(60)
             start, busy = time.monotonic(), servers[0].process.cpu_percent(SECONDS - 0.2)
             rate = sum(future.result() for future in futures) / max(SECONDS, time.monotonic() - start)
             first = first or rate
-            report(f"1 KiB one-shot jobs, {count} servers on {device}", f"{rate:.0f} /s", f"a server's CPU {busy:.0f}%", rate / first)
+            report(
+                f"1 KiB one-shot jobs, {count} servers on {device}",
+                f"{rate:.0f} /s",
+                f"a server's CPU {busy:.0f}%",
+                rate / first,
+            )
 
 
 if __name__ == "__main__":

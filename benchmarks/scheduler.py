@@ -86,7 +86,9 @@ class Bench:
         """
         ready, stop = self.pool.manager.Barrier(len(loads) + 1), self.pool.manager.Event()
         futures = [self.pool.start(function, self.address, size, ready, stop) for function, size in loads]
-        await asyncio.to_thread(ready.wait, 120)
+        for future in futures:
+            future.add_done_callback(lambda done: done.exception() and (print(repr(done.exception())), ready.abort()))
+        await asyncio.to_thread(ready.wait)
         await asyncio.sleep(1)
         marks, latencies = [time.monotonic()], []
         for _ in range(10):
@@ -106,7 +108,9 @@ async def back_to_back(shape: tuple[int, ...]) -> float:
     (device, *_), info = await open_devices(), TensorInfo(shape, np.uint16)
     pack = TensorPack(device.allocate(info.nbytes), device.allocate(info.nbytes))
     cube = TensorInfo(CUBE, np.uint16)
-    await device.configure(Tile(REPEATS), cube).run(TensorPack(await device.upload(noise(CUBE, np.uint16)), pack.src), device.compute)
+    await device.configure(Tile(REPEATS), cube).run(
+        TensorPack(await device.upload(noise(CUBE, np.uint16)), pack.src), device.compute
+    )
     configured = device.configure(Permute((2, 1, 0)), info)
     await configured.run(pack, device.compute)
     seconds, _ = await timed(asyncio.gather(*(configured.run(pack, device.compute) for _ in range(40))))
@@ -122,11 +126,26 @@ async def on_gpu(address: str, client: Client) -> None:
         for name, load in (("8 GiB permutes", (permutes, 1)), ("1 GiB transfers", (transfers, GIB))):
             alone, beside, latencies = await bench.under([load] * 4, SECONDS)
             p50, p99 = np.percentile(latencies, (50, 99))
-            report(f"urgent 512 KiB read beside {name}, p99", f"{p99:.2f} ms", f"idle p50 {idle:.2f} ms (p50 {p50:.2f})", p99 / idle)
-            report(f"{name} beside urgent reads", f"{beside.sum() / 1e9:.2f} GB/s", f"alone {alone.sum() / 1e9:.2f} GB/s", beside.sum() / alone.sum())
+            report(
+                f"urgent 512 KiB read beside {name}, p99",
+                f"{p99:.2f} ms",
+                f"idle p50 {idle:.2f} ms (p50 {p50:.2f})",
+                p99 / idle,
+            )
+            report(
+                f"{name} beside urgent reads",
+                f"{beside.sum() / 1e9:.2f} GB/s",
+                f"alone {alone.sum() / 1e9:.2f} GB/s",
+                beside.sum() / alone.sum(),
+            )
             if load[0] is permutes:
                 raw = await back_to_back(large.shape)
-                report(f"{name} alone", f"{alone.sum() / 1e9:.0f} GB/s", f"back to back {raw / 1e9:.0f} GB/s", alone.sum() / raw)
+                report(
+                    f"{name} alone",
+                    f"{alone.sum() / 1e9:.0f} GB/s",
+                    f"back to back {raw / 1e9:.0f} GB/s",
+                    alone.sum() / raw,
+                )
         rates, _, _ = await bench.under([(permutes, 1), (permutes, 50)], SECONDS / 3)
         report("share of a client with 1 job queued, beside one with 50", f"{rates[0] / rates.sum():.1%}")
         await bench.under([(permutes, 1), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
@@ -149,13 +168,23 @@ async def on_cpu(client: Client) -> None:
         latency, plane = await timed(volume[0, y].read(priority="high"))
         latencies.append(latency)
         check(plane, cube[0, y])
-    report("urgent read behind a backlog, worst of 20", f"{max(latencies) * 1e3:.1f} ms", f"backlog {whole:.2f} s", max(latencies) / whole)
+    report(
+        "urgent read behind a backlog, worst of 20",
+        f"{max(latencies) * 1e3:.1f} ms",
+        f"backlog {whole:.2f} s",
+        max(latencies) / whole,
+    )
     start = time.perf_counter()
     jobs.cancel()
     while (await client.devices())[0].queued:
         pass
     freed = time.perf_counter() - start
-    report("cancelling the backlog, until the device is idle", f"{freed * 1e3:.1f} ms", f"backlog {whole:.2f} s", freed / whole)
+    report(
+        "cancelling the backlog, until the device is idle",
+        f"{freed * 1e3:.1f} ms",
+        f"backlog {whole:.2f} s",
+        freed / whole,
+    )
     await asyncio.gather(jobs, return_exceptions=True)
 
 
@@ -170,7 +199,9 @@ def draw(trace: Path, picture: Path) -> None:
     axes = figure.subplots()
     for span in spans:
         colour = f"C{clients.index(span['args']['client'])}"
-        axes.barh(span["tid"], max(span["dur"], 30) / 1e3, 0.7, (span["ts"] - start) / 1e3, color=colour, ec="white", lw=0.3)
+        axes.barh(
+            span["tid"], max(span["dur"], 30) / 1e3, 0.7, (span["ts"] - start) / 1e3, color=colour, ec="white", lw=0.3
+        )
     axes.set_yticks(range(1, 5), ("upload", "compute", "download", "urgent"))
     axes.set(xlim=(0, 25), ylim=(4.6, 0.4), xlabel="milliseconds; each colour is a client")
     figure.savefig(picture, dpi=90)

@@ -79,9 +79,16 @@ async def bulk(client: Client, served: Served, scale: int) -> None:
                 ("upload", lambda peer=peer: peer.upload(array), lambda: client.put(array)),
                 ("download", lambda peer=peer: peer.download(out), lambda: tensor.read(out=out)),
             ):
-                rates = {k: array.nbytes / s / 1e9 for k, s in (await medians({"peer": theirs, "ours": ours}, 3)).items()}
+                rates = {
+                    k: array.nbytes / s / 1e9 for k, s in (await medians({"peer": theirs, "ours": ours}, 3)).items()
+                }
                 baseline = f"{name} {rates['peer']:.2f} GB/s"
-                report(f"{format_size(array.nbytes)} {direction}", f"{rates['ours']:.2f} GB/s", baseline, rates["ours"] / rates["peer"])
+                report(
+                    f"{format_size(array.nbytes)} {direction}",
+                    f"{rates['ours']:.2f} GB/s",
+                    baseline,
+                    rates["ours"] / rates["peer"],
+                )
         check(out, array)
 
 
@@ -89,7 +96,11 @@ async def shared(client: Client, served: Served, scale: int) -> None:
     source, out = [await client.shared_array(GIB // scale, np.uint8) for _ in range(2)]
     source[:] = noise(source.shape)
     tensor, (device, *_) = await client.put(source), await open_devices()
-    pinned, buffer, queue = Pinned(device._context, source.nbytes), device.allocate(source.nbytes), device.compute._queue
+    pinned, buffer, queue = (
+        Pinned(device._context, source.nbytes),
+        device.allocate(source.nbytes),
+        device.compute._queue,
+    )
     pinned.bytes[:] = source
     for direction, ours, ends in (
         ("put", lambda: client.put(source), (buffer._block, pinned.bytes)),
@@ -98,7 +109,9 @@ async def shared(client: Client, served: Served, scale: int) -> None:
         runs = {"ours": ours, "bus": lambda ends=ends: asyncio.to_thread(cl.enqueue_copy, queue, *ends)}
         rates = {name: source.nbytes / seconds / 1e9 for name, seconds in (await medians(runs, 7)).items()}
         measure = f"{format_size(source.nbytes)} {direction} through shared memory"
-        report(measure, f"{rates['ours']:.1f} GB/s", f"pinned PCIe {rates['bus']:.1f} GB/s", rates["ours"] / rates["bus"])
+        report(
+            measure, f"{rates['ours']:.1f} GB/s", f"pinned PCIe {rates['bus']:.1f} GB/s", rates["ours"] / rates["bus"]
+        )
     check(out, source)
 
     shape = (512 // scale, 512, 512)

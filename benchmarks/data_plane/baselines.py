@@ -105,7 +105,9 @@ class Flight:
         from pyarrow import flight
 
         def send(client: Any, part: np.ndarray) -> None:
-            with client.do_put(flight.FlightDescriptor.for_path("data"), pa.schema([("data", pa.uint8())]))[0] as writer:
+            with client.do_put(flight.FlightDescriptor.for_path("data"), pa.schema([("data", pa.uint8())]))[
+                0
+            ] as writer:
                 for row in part.reshape(-1, MIB):
                     writer.write_batch(pa.record_batch([row], ["data"]))
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from clsched.errors import InvalidArgument, brief
-from clsched.limits import CHUNK_BYTES
+from clsched.errors import InvalidArgument, ResourceExhausted, brief
+from clsched.limits import CHUNK_BYTES, format_size
 from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, native_dtype
 
 
@@ -42,7 +42,12 @@ def to_torch(array: Array) -> Any:
 
 def destination(out: Any, info: TensorInfo) -> Array:
     if out is None:
-        return np.empty(info.shape, info.dtype)
+        try:
+            return np.empty(info.shape, info.dtype)
+        except MemoryError:
+            raise ResourceExhausted(
+                f"a result of {format_size(info.nbytes)} does not fit in this host's memory"
+            ) from None
     if not hasattr(out, "shape"):
         raise InvalidArgument(f"out must be an array, not {brief(out)}")
     array = as_array(out)

@@ -4,13 +4,12 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from clsched.errors import DeadlineExceeded, NotFound
 from clsched.graph.expression import Expression, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.turnstile import Turnstile
+from clsched_client._arrays import destination
 from clsched_client._gather import Gatherer
 from clsched_client._jobs import Job, Keep, Sink
 from clsched_client._leaves import Handle, Handles
@@ -107,7 +106,7 @@ class Dispatcher:
         if not foreign:
             return outputs
         wanted = [*outputs, *(operand for step in flat.steps if step not in foreign for operand in step.operands)]
-        fetched = {value: np.empty(value.info.shape, value.info.dtype) for value in wanted if value in foreign}
+        fetched = {value: destination(None, value.info) for value in wanted if value in foreign}
         await self._route(list(fetched), list(fetched.values()), Options(priority=options.priority))
         local = {value: Expression(value.info, source=array) for value, array in fetched.items()}
         for step in flat.steps:

@@ -87,7 +87,9 @@ class Gatherer:
         """The view at every possible offset is itself a view, from which `take` picks the wanted ones."""
         (view,), dtype, first = coalesce(group.view), group.source.info.dtype, min(group.offsets)
         sliding = View((max(group.offsets) - first + 1, *view.shape), (1, *view.strides), first)
-        windows = Expression(TensorInfo(sliding.shape, dtype), Restride(Selection(sliding, sliding.shape, None)), (group.source,))
+        windows = Expression(
+            TensorInfo(sliding.shape, dtype), Restride(Selection(sliding, sliding.shape, None)), (group.source,)
+        )
         rows = np.empty((len(group.offsets), *view.shape), dtype)
         picked = Expression(TensorInfo(rows.shape, dtype), Take(np.subtract(group.offsets, first)), (windows,))
         try:

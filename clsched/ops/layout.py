@@ -9,6 +9,7 @@ import numpy as np
 from einops import EinopsError, array_api
 
 from clsched.errors import InvalidArgument, brief
+from clsched.ops.base import mixed_axis
 from clsched.ops.selection import Selection, ViewOperator, repeated
 from clsched.tensor import Shape, normal_axes, normal_axis
 
@@ -115,7 +116,9 @@ class Rearrange(ViewOperator):
     def select(self, whole: Selection) -> Selection:
         try:
             result: _EinopsArray = array_api.rearrange(_EinopsArray(whole), self.pattern, **dict(self.sizes))
-        except InvalidArgument:
+        except InvalidArgument as error:
+            if error.reason == "QUANTIZED_AXIS" and whole.quantized_axis is not None:  # by its number in the source
+                raise mixed_axis(whole.quantized_axis, f"split or merged by {brief(self.pattern)}") from None
             raise
         except (EinopsError, ValueError, ZeroDivisionError) as error:
             cause = str(error).strip().splitlines()[-1].strip()

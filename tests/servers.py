@@ -1,0 +1,121 @@
+"""Real servers for tests, in this process or their own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+
+import grpc
+import pyopencl as cl
+
+from clsched.limits import Limits
+from clsched.queue.policy import Lane
+from clsched.service.server import serve
+from clsched.service.settings import Settings
+from clsched.wire import CLIENT_HEADER
+from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
+from clsched_client import connect
+
+TWO_DEVICES = {"POCL_DEVICES": "pthread pthread", "CLSCHED_DEVICE": "cpu"}
+
+
+class ServerProcess:
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        command = [sys.executable, "-m", "clsched", "serve", "--listen", listen, *map(str, flags)]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=os.environ | (env or {})
+        )
+        line = self.process.stdout.readline()
+        assert line.startswith("listening on "), self.log_text()
+        self.address = line.split()[-1]
+
+    def log_text(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def log(self):
+        return [json.loads(line) for line in self.log_text().splitlines()]
+
+    async def logged(self, message):
+        return await eventually(lambda: next((entry for entry in self.log() if entry["message"] == message), None))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with self.process, self._log:
+            self.process.kill()
+
+
+class Running:
+    """A server on this loop."""
+
+    def __init__(self, server, stack):
+        self.server, self.core, self.address, self._stack = server, server.core, server.addresses[0], stack
+        self.worker = self.core.workers[0]
+        self._channel = None
+
+    async def client(self, **options):
+        return await self._stack.enter_async_context(connect(self.address, **options))
+
+    @property
+    def stub(self):
+        if self._channel is None:
+            self._channel = grpc.aio.insecure_channel(self.address)
+            self._stack.push_async_callback(self._channel.close)
+        return SchedulerServiceStub(self._channel)
+
+    @contextlib.contextmanager
+    def held(self, lane=Lane.COMPUTE):
+        """Keeps whatever is enqueued on a real command queue from starting."""
+        event = cl.UserEvent(self.worker.device._context)
+        cl.enqueue_barrier(self.worker.device._queues[lane]._queue, wait_for=[event])
+        try:
+            yield
+        finally:
+            event.set_status(cl.command_execution_status.COMPLETE)
+
+    async def queued(self, count):
+        await eventually(lambda: len(self.worker.tenancies) == count)
+
+    async def empty(self):
+        """Waits until the server holds nothing at all."""
+        core, memory = self.core, self.worker.policy.memory
+        await eventually(lambda: not (self.worker.pool.used or core.clients.jobs or core.clients.buffered))
+        assert (memory.resident, memory.reserved, memory.doomed, len(core.store)) == (0, 0, 0, 0)
+        assert all(len(queue.slots) == 16 for queue in self.worker.device._queues)
+
+
+@contextlib.asynccontextmanager
+async def running(**settings):
+    limits = Limits(**{name: settings.pop(name) for name in vars(Limits()) if name in settings})
+    defaults = {"listen": ("127.0.0.1:0",), "grace_seconds": 0, "limits": limits}
+    async with serve(Settings(**defaults | settings)) as server, contextlib.AsyncExitStack() as stack:
+        yield Running(server, stack)
+
+
+async def eventually(condition):
+    """Polls a state, plain or awaited, until it is true."""
+    async with asyncio.timeout(60):
+        while not (value := await result if asyncio.iscoroutine(result := condition()) else result):
+            await asyncio.sleep(0.002)
+    return value
+
+
+def closed_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def as_client(name):
+    return [(CLIENT_HEADER, name)]
+
+
+def command(*arguments, env=None, cwd=None):
+    arguments = [sys.executable, "-m", "clsched", *map(str, arguments)]
+    return subprocess.run(arguments, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=120)

@@ -1,0 +1,80 @@
+import socket
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from clsched.cli import main
+from tests.arrays import assert_same, noise
+from tests.servers import closed_port, command
+
+
+@pytest.fixture
+def clsched(address, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([*map(str, arguments), "--server", address])
+        return stopped.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_the_demo_runs_with_no_usable_cache_directory(tmp_path):
+    run = command("demo", cwd=tmp_path, env={"XDG_CACHE_HOME": "/dev/null/cache", "POCL_CACHE_DIR": "/dev/null/pocl"})
+    assert (run.returncode, run.stdout.count("equal to NumPy's"), run.stderr) == (0, 3, "")
+    assert np.ptp(Image.open(tmp_path / "clsched-demo.png")) == 255
+
+
+def test_put_ls_get_and_rm(clsched, tmp_path):
+    array, name = noise((5, 6, 7)), "[red]a\x1b[2J"
+    np.save(tmp_path / "scan.npy", array)
+    assert clsched("put", tmp_path / "scan.npy").startswith("scan: uint16[5, 6, 7]")
+    assert "already named 'scan'" in clsched("put", tmp_path / "scan.npy")
+    shown = clsched("put", tmp_path / "scan.npy", "--name", name) + clsched("ls")
+    assert shown.count(r"[red]a\x1b[2J") == 2
+    assert "\x1b" not in shown
+    clsched("get", "scan", "-o", tmp_path / "plane.npy", "--index", ":, 2")
+    assert_same(np.load(tmp_path / "plane.npy"), array[:, 2])
+    assert "no tensor is named 'typo'" in clsched("rm", "scan", "typo")
+    clsched("rm", "scan", name)
+    assert len(clsched("ls").splitlines()) == 1
+    assert "absent.npy: No such file" in clsched("put", tmp_path / "absent.npy")
+
+
+def test_devices_top_and_bench(clsched, blocking):
+    name = blocking.devices()[0].name
+    assert name in clsched("devices")
+    assert name in clsched("top", "--interval", "0.05")
+    _, *rows = clsched("bench", "--seconds", "0.05", "--concurrency", "1,8").splitlines()
+    assert [(row.split()[0], float(row.split()[1]) > 0) for row in rows] == [("1", True), ("8", True)]
+
+
+def assert_refused(run, cause):
+    assert (run.returncode, len(run.stderr.splitlines()) <= 2, cause in run.stderr) == (1, True, True), run.stderr
+
+
+def test_what_keeps_a_command_from_starting_is_said_in_a_line(spawn, tmp_path):
+    assert_refused(command("serve", "--device", "no such card"), "Install your GPU's OpenCL driver")
+    assert_refused(command("demo", env={"POCL_DEVICES": "none", "CLSCHED_DEVICE": "cpu"}), "OpenCL device")
+    assert_refused(command("ls", "--server", (address := closed_port())), address)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_refused(command("serve", "--listen", f"127.0.0.1:{taken.getsockname()[1]}"), "Address already in use")
+    first = spawn(listen=f"unix:{tmp_path}/s")
+    assert_refused(command("serve", env={"CLSCHED_LISTEN": first.address}), "another server is there")
+    assert command("devices", "--server", first.address).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--memory", "lots"], "not a size"),
+        (["--limit", "speed=9"], "no limit 'speed'"),
+        (["--listen", "50051"], "HOST:PORT"),
+        (["--listen", "0.0.0.0:0"], "--insecure"),
+        (["--tls-cert", "cert.pem"], "both"),
+        (["--data-root", "/dev/null"], "not a directory"),
+    ],
+)
+def test_bad_flags(flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(["serve", *flags])

@@ -1,0 +1,140 @@
+"""Servers that stop, die, freeze, and are abused."""
+
+import asyncio
+import signal
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from benchmarks import overload, soak
+from benchmarks.fuzz import __main__ as fuzz
+from benchmarks.harness import Served
+from clsched.limits import MIB
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
+from clsched_client import NotFound, Unavailable, connect
+from tests.arrays import assert_same, noise
+from tests.servers import eventually
+from tests.test_wire import LARGE, chunks, inline, refusal, upload_job
+
+ARRAY = noise((20, 30))
+
+
+async def queued(client):
+    return (await client.devices())[0].queued
+
+
+async def test_sigterm_loses_no_accepted_job(spawn):
+    server, array = spawn("--health", "127.0.0.1:0", "--grace", "60"), noise((2048, 4096))
+    health_address = (await server.logged("serving health"))["address"]
+    async with (
+        connect(server.address) as client,
+        grpc.aio.insecure_channel(server.address) as channel,
+        grpc.aio.insecure_channel(health_address) as health_channel,
+    ):
+        stub, health = SchedulerServiceStub(channel), health_pb2_grpc.HealthStub(health_channel)
+        assert (
+            await refusal(SchedulerServiceStub(health_channel).ListDevices(pb.ListDevicesRequest()))
+        ).reason == "UNIMPLEMENTED"
+        upload = stub.Upload()  # it holds the drain open until the end of the test
+        await upload.write(upload_job(LARGE, "late"))
+        jobs = asyncio.gather(*(client.tensor(array).T.read() for _ in range(24)))
+        while await queued(client) < 2:
+            pass
+        server.process.send_signal(signal.SIGTERM)
+        assert (await server.logged("draining"))["jobs"] > 1
+        assert (await refusal(stub.Run(pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)]))))).reason == "DRAINING"
+        assert (
+            await health.Check(health_pb2.HealthCheckRequest())
+        ).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        for result in await jobs:
+            assert_same(result, array.T)
+        for chunk in chunks(LARGE):
+            await upload.write(chunk)
+        await upload.done_writing()
+        assert (await upload).result.outputs[0].kept.ref.name == "late"
+        await eventually(lambda: server.process.poll() is not None)
+    assert server.process.returncode == 0
+    assert {entry["level"] for entry in server.log()} == {"info"}
+
+
+async def test_the_grace_period_bounds_the_drain(spawn):
+    server = spawn("--grace", "0.1")
+    async with connect(server.address) as client, grpc.aio.insecure_channel(server.address) as channel:
+        upload = SchedulerServiceStub(channel).Upload()
+        await upload.write(upload_job(LARGE, "never"))
+        await eventually(lambda: queued(client))
+        server.process.send_signal(signal.SIGTERM)
+        assert await upload.code() == grpc.StatusCode.UNAVAILABLE
+    assert await asyncio.to_thread(server.process.wait) == 0
+
+
+async def test_the_same_client_works_after_a_restart_and_its_handles_say_so(spawn):
+    server = spawn("--shared-memory")
+    async with connect(server.address) as client:
+        handles = await client.put(ARRAY), await client.put(LARGE, name="scan")
+        server.process.kill()
+        with pytest.raises(Unavailable, match=server.address):
+            await handles[0].read()
+        await asyncio.to_thread(spawn, listen=server.address)
+        assert_same(await (await client.put(LARGE, name="scan")).read(), LARGE)
+        for handle in handles:
+            with pytest.raises(NotFound, match="the server restarted") as raised:
+                await handle.read()
+            assert raised.value.reason == "SERVER_RESTARTED"
+
+
+async def test_a_shared_array_still_works_after_a_restart(spawn):
+    server = spawn("--shared-memory")
+    async with connect(server.address) as client:
+        shared = await client.shared_array(ARRAY.shape, ARRAY.dtype)
+        server.process.kill()
+        await asyncio.to_thread(spawn, "--shared-memory", listen=server.address)
+        assert_same(await client.tensor(ARRAY).read(out=shared), ARRAY)
+
+
+async def test_a_frozen_server_does_not_hang_the_client(spawn):
+    server = spawn()
+    async with connect(server.address) as client:
+        tensor = await client.put(ARRAY)
+        server.process.send_signal(signal.SIGSTOP)
+        for error in await asyncio.gather(tensor.read(), client.put(LARGE), client.devices(), return_exceptions=True):
+            assert isinstance(error, Unavailable)
+        server.process.send_signal(signal.SIGCONT)
+        assert_same(await tensor.read(), ARRAY)
+
+
+def served(server):
+    return Served(server.address, psutil.Process(server.process.pid))
+
+
+def errors(server):
+    return [entry for entry in server.log() if entry["level"] not in ("info", "debug")]
+
+
+async def test_a_short_soak(spawn):
+    server = spawn(*soak.FLAGS)
+    outcomes = await soak.soak(served(server), 1500, seed=1)
+    assert all(
+        outcomes[kind] for kind in ("read", "graph", "shared", "CancelledError", "DeadlineExceeded", "killed clients")
+    )
+    assert not errors(server)
+
+
+async def test_a_short_fuzz(spawn, tmp_path):
+    server = spawn(*fuzz.FLAGS, "--data-root", tmp_path)
+    outcomes = await fuzz.fuzz(served(server), 3000, seed=1)
+    assert min(outcomes["equal to NumPy"], outcomes["INVALID_ARGUMENT"]) > 300
+    assert not errors(server)
+
+
+async def test_a_normal_client_is_served_beside_200_bad_ones(spawn):
+    server = spawn(*overload.FLAGS, "--limit", "stall_seconds=1", "--limit", "server_buffer_bytes=256MiB")
+    outcome = await overload.overload(served(server))
+    assert outcome.read_seconds
+    assert outcome.calls["stalled uploads ended with DEADLINE_EXCEEDED"] == 60
+    assert outcome.calls["largest graphs run"] >= 20
+    assert outcome.extra_bytes < (256 + 256 + 128 + 120 * 4) * MIB  # by the bound in docs/limits.md
+    assert not errors(server)

@@ -1,0 +1,214 @@
+"""The scheduler's decisions, with no device and no clock."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from clsched.queue.admission import State, Ticket
+from clsched.queue.fairness import FairQueue, Flow
+from clsched.queue.policy import Lane, Order, Policy, Step
+
+CAPACITY, BUDGET, MAX_STEPS = 160, 10, 3
+
+
+def policy():
+    return Policy(CAPACITY, dict.fromkeys(Lane, BUDGET), MAX_STEPS)
+
+
+def ticket(need=0, client="a", keeps=0, quick=False):
+    return Ticket(Flow("normal", "", client), need, keeps, quick)
+
+
+def orders(policy):
+    return [policy.orders.popleft() for _ in range(len(policy.orders))]
+
+
+def finish(policy, ticket):
+    policy.end(ticket)
+    assert orders(policy) == [(Order.RETIRE, ticket)]
+    policy.release(ticket, ticket.keeps)
+
+
+class Machine(RuleBasedStateMachine):
+    """Plays the worker, and keeps its own account of the memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.policy = policy()
+        self.tickets, self.endings, self.succeeded = [], Counter(), set()
+        self.holding, self.in_flight, self.residents, self.doomed = [], [], [], []
+
+    def obey(self):
+        while self.policy.orders:
+            order, subject = self.policy.orders.popleft()
+            if order is Order.ADMIT:
+                self.holding.append(subject)
+            elif order is Order.START:
+                assert subject.ticket in self.holding
+                self.in_flight.append(subject)
+            else:
+                assert all(step.ticket is not subject for step in self.in_flight)
+                assert order is Order.RETIRE or subject not in self.holding
+                self.endings[subject] += 1
+                kept = subject.keeps * (subject in self.succeeded)
+                self.holding = [other for other in self.holding if other is not subject]
+                self.residents += [kept] * bool(kept)
+                self.policy.release(subject, kept)
+
+    @rule(
+        flow=st.builds(Flow, st.sampled_from(["high", "normal", "low"]), st.sampled_from("tu"), st.sampled_from("ab")),
+        need=st.integers(0, 170),
+        keeps=st.booleans(),
+        quick=st.booleans(),
+    )
+    def submit(self, flow, need, keeps, quick):
+        self.tickets.append(Ticket(flow, need, need // 2 * keeps, quick))
+        self.policy.submit(self.tickets[-1])
+        self.obey()
+
+    @precondition(lambda self: self.holding)
+    @rule(data=st.data(), lane=st.sampled_from(Lane), cost=st.integers(1, 12), count=st.integers(1, 5))
+    def offer(self, data, lane, cost, count):
+        owner = data.draw(st.sampled_from(self.holding))
+        for _ in range(count):
+            self.policy.offer(Step(owner, lane, cost))
+        self.obey()
+
+    @precondition(lambda self: self.in_flight)
+    @rule(data=st.data(), fails=st.booleans())
+    def complete(self, data, fails):
+        step = data.draw(st.sampled_from(self.in_flight))
+        if fails:
+            self.policy.end(step.ticket)
+        self.in_flight.remove(step)
+        self.policy.step_ended(step)
+        self.obey()
+
+    @precondition(lambda self: self.tickets)
+    @rule(data=st.data(), succeeds=st.booleans())
+    def end(self, data, succeeds):
+        chosen = data.draw(st.sampled_from(self.tickets))
+        if succeeds and chosen.state is State.RUNNING:
+            self.succeeded.add(chosen)
+        self.policy.end(chosen)
+        self.obey()
+
+    @precondition(lambda self: self.residents)
+    @rule()
+    def delete(self):
+        self.doomed.append(self.residents.pop())
+        self.policy.doomed(self.doomed[-1])
+
+    @precondition(lambda self: self.doomed)
+    @rule()
+    def free(self):
+        self.policy.freed(self.doomed.pop())
+        self.obey()
+
+    @invariant()
+    def memory_is_conserved(self):
+        memory = self.policy.memory
+        assert memory.reserved == sum(holder.need for holder in self.holding)
+        assert (memory.resident, memory.doomed) == (sum(self.residents + self.doomed), sum(self.doomed))
+        assert memory.reserved + memory.resident <= CAPACITY
+
+    @invariant()
+    def work_in_flight_is_bounded(self):
+        for lane in Lane:
+            costs = [step.cost for step in self.in_flight if step.lane is lane]
+            assert len(costs) <= MAX_STEPS
+            assert sum(costs[:-1]) < BUDGET
+
+    @invariant()
+    def a_job_waits_only_while_another_runs(self):
+        assert self.holding or all(other.state is State.ENDED for other in self.tickets)
+
+    def teardown(self):
+        while self.in_flight or self.holding:
+            if self.in_flight:
+                self.policy.step_ended(self.in_flight.pop())
+            else:
+                self.policy.end(self.holding[0])
+            self.obey()
+        assert [self.endings[other] for other in self.tickets] == [1] * len(self.tickets)
+        assert self.policy.memory.reserved == 0
+
+
+TestRandomFacts = Machine.TestCase
+TestRandomFacts.settings = settings(max_examples=150, stateful_step_count=60)
+
+
+def test_a_job_waits_for_running_jobs_but_not_for_resident_tensors():
+    p, keeper, waiter, hopeless = policy(), ticket(120, keeps=60), ticket(90), ticket(101)
+    for each in (keeper, waiter, hopeless):
+        p.submit(each)
+    assert orders(p) == [(Order.ADMIT, keeper), (Order.REFUSE, hopeless)]
+    finish(p, keeper)
+    assert orders(p) == [(Order.ADMIT, waiter)]
+
+
+def test_smaller_jobs_never_starve_the_oldest_waiter():
+    p, first, large, small, quick = policy(), ticket(60), ticket(140, "b"), ticket(30, "c"), ticket(5, "d", quick=True)
+    for each in (first, large, small, quick):
+        p.submit(each)
+    assert orders(p) == [(Order.ADMIT, first), (Order.ADMIT, quick)]
+    finish(p, first)
+    assert orders(p) == [(Order.ADMIT, large)]
+
+
+def test_slow_jobs_leave_room_for_quick_ones():
+    p, slow, quick = policy(), [ticket(40, client) for client in "abcd"], ticket(10, "e", quick=True)
+    for each in (*slow, quick):
+        p.submit(each)
+    assert [subject for _, subject in orders(p)] == [*slow[:3], quick]
+
+
+def test_a_cancelled_job_is_waited_out_and_starts_nothing_more():
+    p, job = policy(), ticket(10)
+    p.submit(job)
+    steps = [Step(job, Lane.COMPUTE, BUDGET) for _ in range(3)]
+    for step in steps:
+        p.offer(step)
+    p.end(job)
+    assert orders(p) == [(Order.ADMIT, job), (Order.START, steps[0])]
+    p.step_ended(steps[0])
+    assert orders(p) == [(Order.RETIRE, job)]
+
+
+def shares(backlogs, pops):
+    queue, served = FairQueue(credit=0), Counter()
+    for flow, (count, cost) in backlogs.items():
+        for _ in range(count):
+            queue.push(Flow(*flow), flow, cost)
+    for _ in range(pops):
+        flow, cost = queue.pop(lambda item: True)
+        served[flow] += cost
+    return [served[flow] for flow in backlogs]
+
+
+def test_priorities_share_by_weight_and_low_is_not_starved():
+    assert shares({(priority, "", "a"): (2000, 1) for priority in ("high", "normal", "low")}, 2 * 273) == [512, 32, 2]
+
+
+def test_clients_share_by_cost_however_much_they_queue():
+    assert shares({("normal", "", "a"): (5000, 1), ("normal", "", "b"): (100, 10)}, 550) == [500, 500]
+
+
+def test_tenants_share_before_their_clients_do():
+    assert shares({("normal", *names): (100, 1) for names in ("ta", "ua", "ub", "uc")}, 60) == [30, 10, 10, 10]
+
+
+def test_a_client_that_waits_for_each_answer_catches_up():
+    queue, served, away = FairQueue(credit=20), Counter(), 0
+    for _ in range(1000):
+        queue.push(Flow("normal", "", "deep"), "deep", 1)
+    for _ in range(600):
+        if away == 0:
+            for last in (False,) * 9 + (True,):
+                queue.push(Flow("normal", "", "shallow"), "last" if last else "shallow", 1)
+        item, _ = queue.pop(lambda item: True)
+        served[item == "deep"] += 1
+        away = 6 if item == "last" else away - 1
+    assert abs(served[True] - served[False]) < 30

@@ -1,0 +1,94 @@
+import asyncio
+import json
+import socket
+
+import grpc
+import numpy as np
+import pytest
+
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
+from clsched_client import AlreadyExists, Unavailable, concatenate, connect
+from tests.arrays import assert_same, noise
+from tests.servers import closed_port
+from tests.test_wire import inline
+
+ARRAY = noise((20, 30))
+
+
+async def jobs(client):
+    return np.array([device.jobs for device in await client.devices()])
+
+
+async def test_one_shot_jobs_spread_evenly_and_outlive_a_killed_server(spawn):
+    servers, large = [spawn() for _ in range(3)], noise((1200, 1000))
+    async with connect([server.address for server in servers]) as client:
+        await asyncio.gather(*(client.tensor(ARRAY).T.read() for _ in range(90)))
+        assert (await jobs(client)).tolist() == [30, 30, 30]
+        tensors = {tensor.server: tensor for tensor in [await client.put(ARRAY) for _ in range(3)]}
+        done = 0
+
+        async def work(array):
+            nonlocal done
+            while done < 300:
+                assert_same(await client.tensor(array).T.read(), array.T)
+                if (done := done + 1) == 100:
+                    servers[1].process.kill()
+
+        await asyncio.gather(*map(work, [ARRAY, large] * 6))
+        with pytest.raises(Unavailable, match=servers[1].address):
+            await tensors.pop(servers[1].address).read()
+        for result in await client.read(list(tensors.values())):
+            assert_same(result, ARRAY)
+        assert len(await client.tensors()) == len(await client.devices()) == 2
+
+
+async def test_a_name_always_goes_to_the_same_server(start):
+    addresses = [(await start()).address for _ in range(3)]
+    async with connect(addresses) as one, connect(addresses[::-1]) as other:
+        homes = {name: (await one.put(ARRAY, name=name)).server for name in map(str, range(24))}
+        assert len(set(homes.values())) > 1
+        assert {tensor.name: tensor.server for tensor in await other.tensors()} == homes
+        for name, home in homes.items():
+            with pytest.raises(AlreadyExists):
+                await other.put(ARRAY, name=name)
+            await (await other.get(name)).delete()
+            assert (await other.put(ARRAY, name=name)).server == home
+
+
+async def test_inputs_on_different_servers_are_brought_together(start):
+    addresses = [(await start()).address for _ in range(2)]
+    async with connect([*addresses, closed_port()]) as client:
+        a, b = await client.put(ARRAY), await client.put(ARRAY[::-1])
+        assert {a.server, b.server} == set(addresses)
+        assert_same(
+            await concatenate([a, b[:2], client.tensor(ARRAY[:1])]).T.read(),
+            np.concatenate([ARRAY, ARRAY[:-3:-1], ARRAY[:1]]).T,
+        )
+        assert sum(device.bytes_downloaded for device in await client.devices()) == (2 + 23) * ARRAY[0].nbytes
+    async with connect(addresses) as client:
+        source = await client.put(ARRAY)
+        for row, kept in enumerate(await client.keep(source.unstack(), [f"row {n}" for n in range(20)])):
+            assert_same(await (await client.get(kept.name)).read(), ARRAY[row])
+
+
+async def test_a_dns_name_with_several_addresses(start, monkeypatch):
+    port = closed_port().rpartition(":")[2]
+    hosts = ["127.0.0.1", "127.0.0.2"]
+    for host in hosts:
+        await start(listen=(f"{host}:{port}",))
+    records = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, int(port))) for host in hosts]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments: records)
+    async with connect(f"nodes.test:{port}") as client:
+        for _ in range(10):
+            await client.tensor(ARRAY).read()
+        assert (await jobs(client)).tolist() == [5, 5]
+
+
+async def test_a_stock_client_spreads_calls_with_round_robin(start):
+    servers = [await start() for _ in range(3)]
+    options = [("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]}))]
+    async with grpc.aio.insecure_channel("ipv4:" + ",".join(server.address for server in servers), options) as channel:
+        for _ in range(60):
+            await SchedulerServiceStub(channel).Run(pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)])))
+    assert min(server.worker.jobs for server in servers) > 10

@@ -1,0 +1,125 @@
+import asyncio
+import fcntl
+import os
+import socket
+
+import numpy as np
+import pytest
+
+from clsched.queue.policy import Lane
+from clsched.wire import clsched_pb2 as pb
+from clsched_client import PermissionDenied
+from tests.arrays import assert_same, noise
+from tests.servers import as_client, eventually
+from tests.test_wire import info, refusal
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared memory needs Linux")
+
+ARRAY = noise((3000, 2000))
+
+
+@pytest.fixture
+async def server(start):
+    return await start(shared_memory=True)
+
+
+def shared_bytes(server):
+    return next(iter(server.core.clients._known.values())).tenant.shared_bytes
+
+
+async def test_shared_arrays_and_their_views_never_touch_the_wire(client):
+    source, out, streamed = (
+        await client.shared_array(ARRAY.shape, ARRAY.dtype),
+        await client.shared_array((2, 2000, 3000), "u2"),
+        [],
+    )
+    options = {"progress": lambda *report: streamed.append(report)}
+    source[:] = ARRAY
+    await client.tensor(source).T.read(out=out[1], **options)
+    assert_same(out[1], ARRAY.T)
+    assert not out[0].any()
+    assert_same(await (await client.put(source[100:].T, **options))[5].read(), ARRAY[100:, 5])
+    assert not streamed
+    assert_same(await client.tensor(source[:, ::2]).read(), ARRAY[:, ::2])
+    assert (await client.shared_array((0, 3), "f4")).shape == (0, 3)
+
+
+async def test_it_is_off_by_default(start):
+    with pytest.raises(PermissionDenied, match="--shared-memory"):
+        await (await (await start()).client()).shared_array(4, "u1")
+
+
+async def test_a_region_is_freed_with_its_last_view(server):
+    client = await server.client()
+    view = (await client.shared_array(1000, "u1"))[10:]
+    await client.tensor(view).read()
+    assert shared_bytes(server) == 1000
+    del view
+    await eventually(lambda: not shared_bytes(server))
+
+
+async def test_cancelling_returns_only_when_the_device_no_longer_writes(server):
+    client = await server.client()
+    tensor, out = await client.put(ARRAY), await client.shared_array(ARRAY.shape, ARRAY.dtype)
+    with server.held(Lane.DOWNLOAD):
+        job = asyncio.ensure_future(tensor.read(out=out))
+        await eventually(lambda: server.worker.policy._queues[Lane.DOWNLOAD].steps)
+        job.cancel()
+        await eventually(lambda: next(iter(server.worker.tenancies)).error)
+        await client.devices()
+        assert not job.done()
+    await asyncio.wait([job])
+    assert job.cancelled()
+    assert not server.worker.tenancies
+
+
+async def register(server, size=4096, seals=fcntl.F_SEAL_SHRINK, ticket=None):
+    offer = await server.stub.ShareMemory(pb.ShareMemoryRequest(size=4096), metadata=as_client("raw"))
+    descriptor, side = (
+        os.memfd_create("test", os.MFD_ALLOW_SEALING),
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET),
+    )
+    os.pwrite(descriptor, bytes(range(256)) * (size // 256), 0)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    side.connect("\0" + offer.sockets[0][1:])
+    socket.send_fds(side, [ticket or offer.ticket], [descriptor])
+    os.close(descriptor)
+    return offer, side, pb.Failure.FromString(await asyncio.to_thread(side.recv, 4096)).code
+
+
+def reading(region, offset=0):
+    source = {"shared": {"info": info(np.zeros(4096, "u1")), "place": {"region": region, "offset": offset}}}
+    return pb.RunRequest(job=pb.Job(inputs=[source]))
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"seals": 0}, "INVALID_ARGUMENT"),
+        ({"size": 256}, "INVALID_ARGUMENT"),
+        ({"ticket": b"guess"}, "UNAUTHENTICATED"),
+    ],
+)
+async def test_the_side_socket_refuses_what_could_hurt_the_server(server, options, code):
+    offer, side, answer = await register(server, **options)
+    side.close()
+    assert answer == code
+    assert (await refusal(server.stub.Run(reading(offer.region), metadata=as_client("raw")))).reason == "NO_SUCH_REGION"
+
+
+async def test_a_region_is_its_clients_alone_and_outlives_it_until_its_jobs_end(server):
+    offer, side, answer = await register(server)
+    assert answer == "OK"
+    assert (
+        await refusal(server.stub.Run(reading(offer.region), metadata=as_client("other")))
+    ).reason == "NO_SUCH_REGION"
+    assert (
+        await refusal(server.stub.Run(reading(offer.region, 1), metadata=as_client("raw")))
+    ).reason == "OUT_OF_BOUNDS"
+    with server.held(Lane.UPLOAD):
+        call = server.stub.Run(reading(offer.region), metadata=as_client("raw"))
+        await server.queued(1)
+        side.close()
+        await eventually(lambda: not server.core.shared._regions[offer.region].open)
+    assert (await call).result.outputs[0].data == bytes(range(256)) * 16
+    await eventually(lambda: not shared_bytes(server))

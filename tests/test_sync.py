@@ -1,0 +1,104 @@
+"""The synchronous client, and the array libraries that take its tensors."""
+
+import asyncio
+import inspect
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import clsched_client
+from clsched_client import InvalidArgument, sync, to_torch
+from tests.arrays import assert_same, noise
+
+ARRAY = noise((12, 10, 8), "int16")
+
+
+@pytest.mark.parametrize("name", ["Client", "Tensor"])
+def test_it_has_the_same_calls(name):
+    def calls(kind):
+        members = inspect.getmembers(kind, inspect.isfunction)
+        return {name: list(inspect.signature(member).parameters) for name, member in members if name[0] != "_"}
+
+    blocking = calls(getattr(sync, name))
+    blocking.pop("submit", None)
+    assert blocking == calls(getattr(clsched_client, name))
+
+
+def test_from_several_threads(blocking):
+    def work(seed):
+        array = noise((600, 1000 if seed % 4 == 0 else 10), seed=seed)
+        assert_same(blocking.put(array).T.keep().read(), array.T)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(pool.map(work, range(40)))) == 40
+
+
+async def test_inside_a_running_loop_beside_the_asynchronous_client(client, caplog):
+    with sync.connect() as embedded:
+        for _ in range(20):
+            assert_same(np.asarray(embedded.tensor(ARRAY)[3]), await client.tensor(ARRAY)[3].read())
+    with pytest.raises(InvalidArgument, match="await"):
+        np.asarray(client.tensor(ARRAY))
+    assert not caplog.records
+
+
+async def test_a_submitted_read_can_be_cancelled(start):
+    server = await start()
+    blocking = await asyncio.to_thread(sync.connect, server.address)
+    with server.held():
+        wanted, unwanted = (blocking.tensor(ARRAY).T.submit() for _ in range(2))
+        await server.queued(2)
+        assert unwanted.cancel()
+    assert_same(await asyncio.wrap_future(wanted), ARRAY.T)
+    with pytest.raises(CancelledError):
+        unwanted.result()
+    await asyncio.to_thread(blocking.close)
+    await server.empty()
+
+
+def test_numpy_functions_stay_lazy(blocking):
+    tensor = blocking.put(ARRAY)
+    before = blocking.devices()[0].bytes_downloaded
+    calls = [
+        lambda x: np.take(x, [3, -1], axis=1),
+        lambda x: np.take(x, 7),
+        lambda x: np.reshape(x, (-1, 8)),
+        np.transpose,
+        lambda x: np.transpose(x, (1, 0, 2)),
+        lambda x: np.moveaxis(x, 0, -1),
+        lambda x: np.squeeze(x[:1]),
+    ]
+    lazy = [call(tensor) for call in calls]
+    assert (np.size(tensor), np.size(tensor, 1), np.shape(tensor), len(tensor)) == (960, 10, ARRAY.shape, 12)
+    assert blocking.devices()[0].bytes_downloaded == before
+    for call, result in zip(calls, lazy, strict=True):
+        assert_same(result.read(), call(ARRAY))
+    assert_same(np.asarray(tensor[0], np.float32), ARRAY[0].astype(np.float32))
+
+
+def test_dask_from_array(blocking):
+    array = da.from_array(blocking.put(ARRAY), chunks=5)
+    assert (array[2:, 3].sum(axis=0).compute() == ARRAY[2:, 3].sum(axis=0)).all()
+    np.testing.assert_array_equal(array.compute(), ARRAY)
+
+
+def test_handles_describe_themselves(blocking, address):
+    tensor = blocking.put(ARRAY, name="scan")
+    assert repr(tensor) == f"<Tensor int16[12, 10, 8] 'scan' on device 0 of {address}>"
+    assert repr(tensor[0]) == "<Tensor int16[10, 8] lazy>"
+    tensor.delete()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "bool"])
+def test_pytorch_in_and_out_without_a_copy(blocking, dtype):
+    torch = pytest.importorskip("torch")
+    source = torch.randn(6, 5, requires_grad=True).to(getattr(torch, dtype)).T
+    result = blocking.put(source)[1:].read()
+    assert to_torch(result).data_ptr() == result.ctypes.data
+    assert to_torch(result).dtype == source.dtype
+    assert torch.equal(to_torch(result).float(), source[1:].float())
+    out = torch.zeros(5, 6, dtype=source.dtype)
+    blocking.tensor(source).read(out=out)
+    assert torch.equal(out.float(), source.float())
