@@ -42,7 +42,7 @@ def large_graph(nodes: int) -> pb.Job:
     )
 
 
-async def crowd(address: str, stop: Any) -> Counter:
+async def crowd(address: str, dropped: Any, stop: Any) -> Counter:
     """Gives how the calls ended. Those that stall or never read hold on until `stop`."""
     outcomes, stopped = Counter(), asyncio.ensure_future(asyncio.to_thread(stop.wait))
     graphs = [pb.RunRequest(job=large_graph(4096)) for _ in range(_GRAPHS)]
@@ -71,6 +71,8 @@ async def crowd(address: str, stop: Any) -> Counter:
         job = pb.Job(inputs=[source], nodes=[{"index": {"text": ":1"}}])
         await call.write(pb.UploadRequest(job=job, data=bytes(MIB)))
         outcomes[f"stalled uploads ended with {(await call.code()).name}"] += 1
+        if sum(count for outcome, count in outcomes.items() if "stalled" in outcome) == _STALLED:
+            await asyncio.to_thread(dropped.set)
 
     async def idler(stub: Any, metadata: Any, number: int) -> None:
         call = stub.Pipeline(metadata=metadata)
@@ -102,18 +104,18 @@ async def overload(served: Served) -> Outcome:
         async with connect(served.address) as client, grpc.aio.insecure_channel(served.address) as channel:
             tensor, health = await client.put(array, name="overload", replace=True), health_pb2_grpc.HealthStub(channel)
             before = peak = served.process.memory_info().rss
-            stop, began = pool.manager.Event(), False
-            future = pool.start(crowd, served.address, stop)
+            dropped, stop = pool.manager.Event(), pool.manager.Event()
+            future = pool.start(crowd, served.address, dropped, stop)
             try:
+                while not (future.done() or (await client.devices())[0].queued):
+                    await asyncio.sleep(0.02)
                 while not future.done():
                     seconds, row = await timed(tensor[:, (column := random.randrange(1024))].read())
                     check(row, array[:, column])
                     reads.append(seconds)
                     checks.append((await timed(health.Check(health_pb2.HealthCheckRequest())))[0])
                     peak, (device, *_) = max(peak, served.process.memory_info().rss), await client.devices()
-                    if not (began := began or device.queued > _STALLED):
-                        reads, checks = [], []
-                    elif device.memory_used < 2 * MIB and device.queued <= _GRAPHS:
+                    if device.memory_used < 2 * MIB and dropped.is_set():
                         break
                     await asyncio.sleep(0.02)
             finally:

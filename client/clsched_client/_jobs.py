@@ -48,6 +48,7 @@ class Job:
     ) -> None:
         self._outputs, self._sinks, self._options, self._turnstile = outputs, sinks, options, turnstile
         self._flat = flatten(outputs)
+        self._weight = 0
         self.handles: list[Handle] = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, Handle)]
 
     async def run(self, servers: Servers, server: Server | None) -> tuple[Server, pb.JobResult]:

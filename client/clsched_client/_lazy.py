@@ -22,7 +22,6 @@ class Lazy:
     """Operators check their arguments at once and run nothing. The arguments are NumPy's unless stated."""
 
     __slots__ = ("__weakref__", "_expression", "_session")
-    __array_ufunc__ = None  # or `array + tensor` would download it without a word
 
     def __init__(self, session: Any, expression: Expression) -> None:
         self._session, self._expression = session, expression

@@ -1,6 +1,7 @@
 """The client without `await`. It is safe from several threads, and inside a running event loop such as Jupyter's."""
 
 import atexit
+import contextlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -110,9 +111,13 @@ class Client:
         return block_on(self._usable.shared_array(shape, dtype))
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         if self._session._pid == os.getpid():
             block_on(self._session.close())
+
+    def _close_at_exit(self) -> None:
+        with contextlib.suppress(RuntimeError):  # by now an embedded server gets no threads to free its devices on
+            self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,5 +134,5 @@ class Client:
 def connect(address: Address = ..., *, token: str | None = None, tls: bool | TLS = False) -> Client:
     """An open client, which is also a context manager. One that is left open is closed when the process exits."""
     client = Client(block_on(Session(Tensor)._open(address, token, tls)))
-    atexit.register(client.close)
+    atexit.register(client._close_at_exit)
     return client

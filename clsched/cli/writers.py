@@ -54,7 +54,8 @@ def to_bytes(image: Array) -> Array:
     """Bytes stay as they are. Anything else is scaled from its least finite value to its greatest."""
     if image.dtype == np.uint8:
         return image
-    values = (np.abs(image) if image.dtype.kind == "c" else image).astype(np.float64) / 2
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        values = (np.abs(image) if image.dtype.kind == "c" else image).astype(np.float64) / 2
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
     scaled = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) / (high - low or 1)

@@ -43,8 +43,9 @@ async def upload(call: Call) -> pb.UploadResponse:
 
         async def receive() -> None:
             if streams := job.submission.streams:
+                streams.awaits_end = True
                 await _receive(call, streams, first, data)
-                streams.check_uploaded()
+                streams.end_upload()
             elif data:
                 raise InvalidArgument("the call has a chunk, but its job streams no input")
 

@@ -67,6 +67,8 @@ class Streams:
         self.inputs: dict[int, Stream] = {}
         self.outputs: dict[int, Stream] = {}
         self._ready: deque[Stream] = deque()  # outputs that have chunks left to claim
+        self.awaits_end = False
+        """Whether the inputs count as complete only at `end_upload`, so that a surplus chunk can still fail the job."""
         self._drained = 0
         self._changed = asyncio.Event()
         self._started = self._closed = False
@@ -90,13 +92,14 @@ class Streams:
         assert stream.port
         await self._move(stream, len(data), stream.port.upload(stream.buffer, offset, data))
 
-    def check_uploaded(self) -> None:
+    def end_upload(self) -> None:
         for stream in self.inputs.values():
             if stream.claimed < stream.nbytes:
                 message = (
                     f"the upload of input {stream.number} ended after {stream.claimed} of its {stream.nbytes} bytes"
                 )
                 raise InvalidArgument(message, "BAD_LENGTH")
+            stream.complete.set()
 
     async def pull(self) -> bytes | None:
         """The next chunk that no call has claimed, as a serialized DownloadResponse, or None if there is none."""
@@ -149,7 +152,7 @@ class Streams:
             self._moving -= 1
         stream.moved += size
         self._recent_bytes += size
-        if stream.moved == stream.nbytes:
+        if stream.moved == stream.nbytes and not self.awaits_end:
             stream.complete.set()
         if self._recent_bytes >= _PROGRESS_BYTES:
             self._recent_bytes, self._progressed = 0, time.monotonic()

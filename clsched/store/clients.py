@@ -88,9 +88,9 @@ class Clients:
             limits = self._limits
             if jobs:
                 limits.check("client_jobs", len(client.jobs) + jobs, "this client's unfinished jobs")
-                self._check_share("server_jobs", self.jobs + jobs, len(client.jobs), "unfinished jobs")
+                self._check_share("server_jobs", self.jobs, jobs, len(client.jobs), "unfinished jobs")
             limits.check("client_buffer_bytes", client.buffered + nbytes, "this client's buffered bytes")
-            self._check_share("server_buffer_bytes", self.buffered + nbytes, client.buffered, "buffered bytes")
+            self._check_share("server_buffer_bytes", self.buffered, nbytes, client.buffered, "buffered bytes")
         client.buffered += nbytes
         self.buffered += nbytes
         self.jobs += jobs
@@ -109,11 +109,11 @@ class Clients:
         for client in list(self._known.values()):
             self.end(client, error)
 
-    def _check_share(self, name: str, total: int, held: int, what: str) -> None:
+    def _check_share(self, name: str, total: int, more: int, held: int, what: str) -> None:
         """The second half of a server-wide limit is kept for clients that hold little, so none is locked out."""
         limit = getattr(self._limits, name)
-        if 2 * total > limit:
-            self._limits.check(name, total, f"the server's {what}")
+        if 2 * (total + more) > limit:
+            self._limits.check(name, total + more, f"the server's {what}")
             if 2 * held * self._limits.clients > limit and total - held > limit // 4:
                 raise ResourceExhausted(
                     f"the server's {what} are near the limit {name}={limit}", f"LIMIT_{name.upper()}"
