@@ -48,6 +48,12 @@ class Clients(ProcessPoolExecutor):
         super().__init__(count, SPAWN)
         self.manager = SPAWN.Manager()
 
+    def __exit__(self, kind: Any, *rest: Any) -> None:
+        if kind:  # the clients may be waiting for a signal that will never come
+            for child in multiprocessing.active_children():
+                child.kill()
+        super().__exit__(kind, *rest)
+
     def start(self, function: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> Future[Any]:
         return self.submit(_run, function, arguments)
 

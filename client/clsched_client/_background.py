@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -23,7 +22,7 @@ class Call(Future[T]):
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
         super().__init__()
         with _starting:
-            self._loop = _loop(os.getpid())
+            self._loop = _loop()
         self._stopped = threading.Event()
         self._loop.call_soon_threadsafe(self._start, coroutine)
 
@@ -62,7 +61,7 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 @cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
+def _loop() -> asyncio.AbstractEventLoop:
     # grpc.aio wakes all loops through one socket. Those that lose the race to read it log this, harmlessly.
     logging.getLogger("asyncio").addFilter(
         lambda record: (

@@ -20,6 +20,9 @@ from clsched_client._lease import Lease
 
 Pem = bytes | str | os.PathLike[str]
 
+# gRPC's attempt to restart itself in a forked child aborts that child at times, even one that never uses it.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # http_proxy would divert loopback too
     ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one TCP connection

@@ -35,11 +35,15 @@ _UNKNOWN = TensorInfo((), np.uint8)  # of a file, until the server has read it
 class Session(Generic[L]):
     """Cancelling the task that awaits a call cancels its job."""
 
+    _first_pid = 0
+
     def __init__(self, tensor_type: type[L]) -> None:
         self._tensor_type = tensor_type
         self._cleanup = AsyncExitStack()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._pid = os.getpid()
+        # gRPC's threads do not survive a fork, so a child cannot make a new client either.
+        self._pid = Session._first_pid = Session._first_pid or os.getpid()
+        self._check_process()
 
     async def _open(self, address: Address, token: str | None, tls: bool | TLS) -> Self:
         if address is None:

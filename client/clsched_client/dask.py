@@ -117,11 +117,11 @@ def _relayout_block(block: Array, index: tuple[Any, ...], axes: tuple[int, ...])
 
 def _client(address: str | None) -> sync.Client:
     with _connecting:
-        return _connected(address, os.getpid())
+        return _connected(address)
 
 
 @cache
-def _connected(address: str | None, pid: int) -> sync.Client:
+def _connected(address: str | None) -> sync.Client:
     authority = os.environ.get("CLSCHED_TLS_CA")
     tls = authority and TLS(
         authority, *map(os.environ.get, ("CLSCHED_CLIENT_CERT", "CLSCHED_CLIENT_KEY", "CLSCHED_SERVER_NAME"))

@@ -48,7 +48,7 @@ class CommandQueue:
         # Dropping a transfer's event waits for it while holding the GIL, so events are kept here until they complete.
         self._pending: deque[tuple[Sequence[Event], Completion]] = deque()
         self._polling = self._waiting = False
-        self._awaited: SimpleQueue[tuple[Event, asyncio.AbstractEventLoop] | None] = SimpleQueue()
+        self._awaited: SimpleQueue[tuple[Sequence[Event], asyncio.AbstractEventLoop] | None] = SimpleQueue()
         self._waiter = threading.Thread(target=self._wait, name=f"clsched-{name}", daemon=True)
         self._waiter.start()
 
@@ -98,15 +98,17 @@ class CommandQueue:
             loop.call_soon(self._poll, until)
         elif not self._waiting:
             self._waiting = True
-            self._awaited.put((pending[0][0][-1], loop))
+            self._awaited.put((pending[0][0], loop))
 
     def _reap(self) -> None:
         while self._pending:
             events, completion = self._pending[0]
-            if events and _status(events[-1]) > 0:
-                return
+            worst = 0
+            for event in reversed(events):  # NVIDIA may report a queue's later command as complete before an earlier one
+                if (status := _status(event)) > 0:
+                    return
+                worst = min(worst, status)
             self._pending.popleft()
-            worst = min(map(_status, events), default=0)
             completion(failure(worst, f"a command on the {self.name} queue") if worst < 0 else None)
 
     def _woken(self) -> None:
@@ -116,10 +118,10 @@ class CommandQueue:
 
     def _wait(self) -> None:
         while awaited := self._awaited.get():
-            event, loop = awaited
+            events, loop = awaited
             with contextlib.suppress(cl.Error):  # the cause is read from the event's status
-                cl.wait_for_events([event])
-            del awaited, event
+                cl.wait_for_events(events)
+            del awaited, events
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._woken)
 
@@ -132,9 +134,12 @@ def _status(event: Event) -> int:
         return int(error.code)
 
 
-def span_ns(events: Sequence[Event]) -> tuple[Any, Any]:
-    """When some completed commands started and ended, on the device's clock."""
-    return events[0].get_profiling_info(_START), events[-1].get_profiling_info(_END)
+def span_ns(events: Sequence[Event]) -> tuple[Any, Any] | None:
+    """When some completed commands started and ended, on the device's clock, if the driver can tell."""
+    try:
+        return events[0].get_profiling_info(_START), events[-1].get_profiling_info(_END)
+    except cl.Error:
+        return None
 
 
 def failure(code: int, what: str) -> Error:

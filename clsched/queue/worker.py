@@ -164,8 +164,8 @@ class Worker:
 
     def _finish(self, command: Command) -> None:
         for stage, events in enumerate(command.stages):
-            if events:
-                start, end = span_ns(events)
+            if events and (span := span_ns(events)):
+                start, end = span
                 command.ticket.nanoseconds[stage] += end - start
                 if stage == Lane.COMPUTE:
                     self.kernel_ns += end - start

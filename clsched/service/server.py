@@ -42,6 +42,7 @@ _HANDLERS: dict[str, Handler] = {
 }
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+    ("grpc.http.tarpit", 0),  # or refusing a message that is too long would be put off by up to a second
     ("grpc.keepalive_time_ms", 2 * KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", 4 * KEEPALIVE_MS),
     ("grpc.http2.ping_timeout_ms", 4 * KEEPALIVE_MS),
