@@ -4,14 +4,15 @@ import os
 import sys
 from collections.abc import Sequence
 
+import typer
 
-def main(arguments: Sequence[str] | None = None) -> None:
+from clsched.cli.terminal import printable
+from clsched.errors import Error
+
+
+def application() -> typer.Typer:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what errors say; it is read at import
-    import typer
-
     from clsched.cli import bench, demo, serve, status, tensors
-    from clsched.cli.terminal import printable
-    from clsched.errors import Error
 
     app = typer.Typer(
         help="Slices, permutes and reshapes tensors on OpenCL devices, and serves them over gRPC.",
@@ -23,8 +24,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = serve.serve, demo.demo, tensors.run, tensors.put, tensors.get, tensors.ls, tensors.rm
     for command in (*commands, status.devices, status.top, bench.bench):
         app.command()(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="clsched")
+        application()(arguments, prog_name="clsched")
     except Error as error:
         sys.exit(f"clsched: {printable(str(error))}")
     except OSError as error:

@@ -104,7 +104,9 @@ class CommandQueue:
         while self._pending:
             events, completion = self._pending[0]
             worst = 0
-            for event in reversed(events):  # NVIDIA may report a queue's later command as complete before an earlier one
+            for event in reversed(
+                events
+            ):  # NVIDIA may report a queue's later command as complete before an earlier one
                 if (status := _status(event)) > 0:
                     return
                 worst = min(worst, status)

@@ -1,0 +1,77 @@
+"""The programs under examples/, at small sizes, and every Python block of the manual."""
+
+import ast
+import asyncio
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import zarr
+
+from tests.arrays import assert_same, noise
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def example(name, *arguments):
+    run = subprocess.run(
+        [sys.executable, ROOT / "examples" / name, *map(str, arguments)], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_orthogonal_views(tmp_path, address):
+    np.save(tmp_path / "volume.npy", noise((20, 30, 40)))
+    assert "axial: (30, 20)" in example("orthogonal_views.py", tmp_path / "volume.npy", address)
+
+
+def test_reshard_checkpoint(tmp_path, address):
+    shapes = {
+        "h.0.attn.c_attn.weight": (8, 24),
+        "h.0.attn.c_attn.bias": (24,),
+        "h.0.mlp.c_proj.weight": (32, 8),
+        "wte": (5, 8),
+    }
+    weights = {key: noise(shape, "bfloat16") for key, shape in shapes.items()}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    assert "bit for bit" in example("reshard_checkpoint.py", tmp_path / "model.safetensors", 4, tmp_path, address)
+    second = safetensors.numpy.load_file(tmp_path / "rank1.safetensors")["h.0.attn.c_attn.weight"]
+    assert_same(second, weights["h.0.attn.c_attn.weight"][:, [2, 3, 10, 11, 18, 19]])
+
+
+def test_shuffled_batches(address):
+    assert example("shuffled_batches.py", 2048, 16, address).count("batch (1024, 3, 14, 14)") == 2
+
+
+def test_zarr_sinograms(tmp_path):
+    projections = noise((30, 40, 24))
+    zarr.create_array(tmp_path / "in.zarr", data=projections, chunks=(7, 40, 24))
+    example("zarr_sinograms.py", tmp_path / "in.zarr", tmp_path / "out.zarr")
+    np.testing.assert_array_equal(zarr.open(tmp_path / "out.zarr")[:], projections[:, 4:-4, 4:-4].transpose(1, 0, 2))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+async def test_the_manuals_python(page, start, tmp_path, monkeypatch):
+    """A page's blocks run in order, as in `python -m asyncio`, against a server that stands in for the default one."""
+    monkeypatch.chdir(tmp_path)
+    server, scope = await start(shared_memory=True, data_root=tmp_path), {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        code = compile(
+            block.replace("127.0.0.1:50051", server.address), page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        )
+        await (eval(code, scope) if code.co_flags & inspect.CO_COROUTINE else asyncio.to_thread(exec, code, scope))
+
+
+def test_the_manuals_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
