@@ -20,7 +20,7 @@ from clsched.device import open_devices
 from clsched.limits import GIB, MIB
 from clsched_client import Client, connect
 
-SECONDS = 5
+SECONDS = 4
 CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and tiled to 8 GiB
 
 

@@ -141,12 +141,12 @@ TestRandomFacts.settings = settings(max_examples=150, stateful_step_count=60)
 
 
 def test_a_job_waits_for_running_jobs_but_not_for_resident_tensors():
-    p, keeper, waiter, hopeless = policy(), ticket(120, keeps=60), ticket(90), ticket(101)
-    for each in (keeper, waiter, hopeless):
+    p, keeper, waiter, late, hopeless = policy(), ticket(120, keeps=60), ticket(90), ticket(101), ticket(161)
+    for each in (keeper, waiter, late, hopeless):
         p.submit(each)
     assert orders(p) == [(Order.ADMIT, keeper), (Order.REFUSE, hopeless)]
     finish(p, keeper)
-    assert orders(p) == [(Order.ADMIT, waiter)]
+    assert orders(p) == [(Order.ADMIT, waiter), (Order.REFUSE, late)]
 
 
 def test_smaller_jobs_never_starve_the_oldest_waiter():

@@ -62,8 +62,13 @@ class Admission:
 
     @property
     def room(self) -> int:
-        """The memory that will be free when the running jobs have succeeded."""
-        return self.capacity - self.resident + self.doomed - self._to_keep
+        """The memory that resident tensors leave. A job that needs more is refused."""
+        return self.capacity - self.resident + self.doomed
+
+    @property
+    def outlook(self) -> int:
+        """The room that will be left if the running jobs succeed, and nothing is deleted meanwhile."""
+        return self.room - self._to_keep
 
     def add(self, ticket: Ticket) -> None:
         line = self._lines[ticket.flow, ticket.quick]
