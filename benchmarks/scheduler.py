@@ -146,8 +146,8 @@ async def on_gpu(address: str, client: Client) -> None:
                     f"back to back {raw / 1e9:.0f} GB/s",
                     alone.sum() / raw,
                 )
-        rates, _, _ = await bench.under([(permutes, 1), (permutes, 50)], SECONDS / 3)
-        report("share of a client with 1 job queued, beside one with 50", f"{rates[0] / rates.sum():.1%}")
+        rates, _, _ = await bench.under([(permutes, 2), (permutes, 100)], SECONDS / 3)
+        report("share of a client with 2 jobs queued, beside one with 100", f"{rates[0] / rates.sum():.1%}")
         await bench.under([(permutes, 1), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
 
 

@@ -83,10 +83,8 @@ class Job:
 
     async def _try(self, server: Server) -> pb.JobResult:
         pipeline, pending = server.pipeline(self._options.priority), self._encode(server)
-        stripes, urgent = self._stripes, self._options.priority == "high" and not self._stripes
+        stripes = self._stripes
         pipeline.submit(pending)
-        if urgent:
-            self._turnstile.count(urgent=1)
         try:
             if stripes:
                 pending.started = asyncio.Event()
@@ -112,9 +110,6 @@ class Job:
                         f"{error}; the tensor may or may not have been replaced", "OUTCOME_UNKNOWN"
                     ) from None
             raise
-        finally:
-            if urgent:
-                self._turnstile.count(urgent=-1)
         for number, array in self._inline:
             raw_bytes(array)[:] = result.outputs[number].data
         if on_times := self._options.on_times:

@@ -22,7 +22,7 @@ __all__ = ["Client", "Tensor", "connect"]
 
 
 class Tensor(Lazy):
-    """As `clsched_client.Tensor`. `np.asarray(tensor)` reads it."""
+    """Made by a Client, and like `clsched_client.Tensor`. `np.asarray(tensor)` reads it."""
 
     __slots__ = ()
 

@@ -114,4 +114,4 @@ def tune_process() -> None:
     if platform.libc_ver()[0] == "glibc":  # or each chunk's memory would be mapped, faulted in and unmapped again
         libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
         libc.mallopt(mmap_threshold, 4 * MIB)
-        libc.mallopt(trim_threshold, 32 * MIB)
+        libc.mallopt(trim_threshold, 128 * MIB)

@@ -22,7 +22,7 @@ def footprint(nbytes: int) -> int:
 
 
 class Buffer:
-    """Device memory for `nbytes`. Its contents start out undefined."""
+    """Device memory for `nbytes`. Made by `Device.allocate`, with undefined contents."""
 
     __slots__ = ("_block", "_pool", "nbytes")
 

@@ -31,7 +31,7 @@ _START, _END = cl.profiling_info.START, cl.profiling_info.END
 
 
 class CommandQueue:
-    """Commands run in the order in which they were enqueued. No method blocks. Owned by the event loop's thread.
+    """Commands run in the order in which they were enqueued. No method blocks. Made by a Device.
 
     Completion is polled for a moment, and then awaited by one thread for each queue. The driver's own callbacks cost
     a thread each, and PoCL never fires them for a failed command.

@@ -19,7 +19,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """A validated graph of operators.
+    """A validated graph of operators. Made by `Stream.finalize`.
 
     Values are numbered: first the inputs, then one for each node. A node uses only values that come before its own.
     """

@@ -78,7 +78,7 @@ class Submission:
         self._deadline: asyncio.TimerHandle | None = None
         self._arrived = time.monotonic()
         self._request_bytes = 0
-        self._accepted = self._urgent = False
+        self._accepted = False
 
     def start(self) -> None:
         try:
@@ -120,9 +120,6 @@ class Submission:
     def settle(self) -> None:
         self._core.discharge(self._client, 0, self.reply_bytes)
         self.reply_bytes, self._results = 0, []
-        if self._urgent:
-            self._urgent = False
-            self._core.turnstile.count(urgent=-1)
 
     def _accept(self) -> None:
         core, client, message = self._core, self._client, self._message
@@ -210,9 +207,6 @@ class Submission:
             )
         core.clients.charge(client, 0, bindings.inline_bytes)
         self.reply_bytes = bindings.inline_bytes
-        if self._priority == "high" and job.runs[0].quick:
-            self._urgent = True
-            core.turnstile.count(urgent=1)
         self._job = job
         job.start()
 
