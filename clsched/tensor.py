@@ -88,7 +88,7 @@ class Quantization:
         scales, zeros = np.asarray(scale), np.asarray(zero_point)
         if scales.dtype.kind not in "fiu" or not np.all(np.isfinite(scales) & (scales > 0)):
             raise InvalidArgument(f"quantization: scales must be positive and finite, not {brief(scale)}")
-        if zeros.size and zeros.dtype.kind not in "iu":
+        if zeros.size and (zeros.dtype.kind not in "iu" or zeros.max() >= 1 << 63):
             raise InvalidArgument(f"quantization: zero points must be integers, not {brief(zero_point)}")
         if axis is None:
             if scales.size != 1 or zeros.size != 1:

@@ -32,9 +32,9 @@ ENTRYPOINT ["clsched"]
 CMD ["serve"]
 
 FROM runtime AS cpu
-# The PoCL wheel is for x86-64 only, and links its kernels with the system's linker.
+# The PoCL wheel is for x86-64 only, and links its kernels with the system's linker and C runtime.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends binutils $([ "$(uname -m)" = x86_64 ] || echo pocl-opencl-icd) \
+    && apt-get install -y --no-install-recommends gcc libc6-dev $([ "$(uname -m)" = x86_64 ] || echo pocl-opencl-icd) \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/clsched /opt/clsched
 ENV CLSCHED_DEVICE=cpu

@@ -12,7 +12,7 @@ ALL_DTYPES = list(DTYPES)
 def noise(shape, dtype="uint16", seed=0):
     dtype = np.dtype(DTYPES.get(dtype, dtype))
     data = np.random.default_rng(seed).integers(
-        0, 2 if dtype == bool else 256, math.prod(shape) * dtype.itemsize, np.uint8
+        0, 2 if dtype.kind == "b" else 256, math.prod(shape) * dtype.itemsize, np.uint8
     )
     return data.view(dtype).reshape(shape)
 

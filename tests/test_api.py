@@ -41,6 +41,8 @@ def python_lines():
     manual = Path("docs/api.md").read_text()
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
+            if not callable(getattr(module, name)):
+                continue
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             made_by_users = inspect.isfunction(value) or not (
                 issubclass(value, Exception) or "Made by" in (value.__doc__ or "")
@@ -60,7 +62,8 @@ def command_lines():
 def proto_lines():
     for name, message in pb.DESCRIPTOR.message_types_by_name.items():
         for field in message.fields:
-            yield f"{name}.{field.name} = {field.number}: {field.message_type.name if field.message_type else field.type}"
+            kind = field.message_type.name if field.message_type else field.type
+            yield f"{name}.{field.name} = {field.number}: {kind}"
     yield from (f"{name} = {number}" for name, number in pb.Priority.items())
     for method in pb.DESCRIPTOR.services_by_name["SchedulerService"].methods:
         yield f"rpc {method.name}({'stream' * method.client_streaming}) ({'stream' * method.server_streaming})"

@@ -202,3 +202,14 @@ def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch):
         write(path, np.zeros(2, ml_dtypes.bfloat16))
     assert list(tmp_path.iterdir()) == [path]
     assert_same(np.load(path), VOLUME)
+
+
+def test_tiff_pages_are_never_dropped(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "batches.tif") as writer:
+        for batch in (VOLUME[:6], VOLUME[6:]):
+            writer.write(batch, photometric="minisblack")
+        writer.write(VOLUME[0, :2], subfiletype=1)
+    np.testing.assert_array_equal(read_one(tmp_path / "batches.tif", None), VOLUME)
+    save_pages(tmp_path / "mixed.tif", [VOLUME[0], VOLUME[0, :2]])
+    with pytest.raises(InvalidArgument, match="all of one kind"):
+        read_one(tmp_path / "mixed.tif", None)

@@ -20,6 +20,7 @@ from clsched import (
     StridedSlice,
     TensorInfo,
     TensorPack,
+    Unavailable,
 )
 from clsched.device import open_devices
 from clsched.device.memory import footprint
@@ -111,3 +112,12 @@ async def test_idle_blocks_count_against_the_memory_and_make_way(device):
         device.allocate(3 << 20)
     held.release()
     assert device._pool.used == 0
+
+
+async def test_a_closed_device_says_so():
+    (device, *_) = await open_devices()
+    configured, pack = device.configure(Reshape((-1,)), INFO), TensorPack(*map(device.allocate, np.array([240, 240])))
+    await device.close()
+    for call in (device.upload(noise((4,))), device.download(pack.src[0], INFO), configured.run(pack, device.compute)):
+        with pytest.raises(Unavailable, match="closed"):
+            await call

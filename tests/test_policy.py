@@ -212,3 +212,10 @@ def test_a_client_that_waits_for_each_answer_catches_up():
         served[item == "deep"] += 1
         away = 6 if item == "last" else away - 1
     assert abs(served[True] - served[False]) < 30
+
+
+def test_a_ticket_that_needs_no_memory_passes_its_flows_waiters():
+    p, hog, waiter, relay = policy(), ticket(150), ticket(20, quick=True), ticket(0, quick=True)
+    for each in (hog, waiter, relay):
+        p.submit(each)
+    assert orders(p) == [(Order.ADMIT, hog), (Order.ADMIT, relay)]

@@ -35,6 +35,7 @@ def real(array, quantization):
         lambda t: concatenate([t[:, 1:], t], 1),
         lambda t: concatenate([t, t], 2),
         lambda t: stack([t, t]),
+        lambda t: stack(t.unstack(1), -1),
     ],
 )
 async def test_real_values_move_as_if_they_were_floats(client, quantization, operation):

@@ -34,7 +34,8 @@ PATHS = [f"/{SERVICE}/{method.name}" for method in METHODS] + [
 
 @pytest.fixture
 def tokens(tmp_path):
-    text = "\ufeff# tenant token\r\nann ann-secret publish=true\r\n\r\nann  ann-reader\r\nbob\tbob-secret memory=4KiB tensors=2  # a note\r\n"
+    text = "\ufeff# tenant token\r\nann ann-secret publish=true\r\n\r\nann  ann-reader\r\n"
+    text += "bob\tbob-secret memory=4KiB tensors=2  # a note\r\n"
     (tmp_path / "tokens").write_bytes(text.encode())
     return tmp_path / "tokens"
 

@@ -8,7 +8,7 @@ import pytest
 
 from clsched.queue.policy import Lane
 from clsched.wire import clsched_pb2 as pb
-from clsched_client import PermissionDenied
+from clsched_client import Cancelled, PermissionDenied
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually
 from tests.test_wire import info, refusal
@@ -58,18 +58,19 @@ async def test_a_region_is_freed_with_its_last_view(server):
     await eventually(lambda: not shared_bytes(server))
 
 
-async def test_cancelling_returns_only_when_the_device_no_longer_writes(server):
+@pytest.mark.parametrize("closing", [False, True])
+async def test_a_call_ends_only_when_the_device_no_longer_writes(server, closing):
     client = await server.client()
     tensor, out = await client.put(ARRAY), await client.shared_array(ARRAY.shape, ARRAY.dtype)
     with server.held(Lane.DOWNLOAD):
         job = asyncio.ensure_future(tensor.read(out=out))
         await eventually(lambda: server.worker.policy._queues[Lane.DOWNLOAD].steps)
-        job.cancel()
+        closed = asyncio.ensure_future(client.close() if closing else asyncio.sleep(0, job.cancel()))
         await eventually(lambda: next(iter(server.worker.tenancies)).error)
-        await client.devices()
+        await (await server.client()).devices()
         assert not job.done()
-    await asyncio.wait([job])
-    assert job.cancelled()
+    await asyncio.wait([job, closed])
+    assert job.cancelled() or isinstance(job.exception(), Cancelled)
     assert not server.worker.tenancies
 
 

@@ -1,4 +1,4 @@
-"""Servers that do nothing but carry bytes: `python -m benchmarks.data_plane.baselines grpc|flight`, and their clients."""
+"""Servers that only carry bytes: `python -m benchmarks.data_plane.baselines grpc|flight`, and their clients."""
 
 import asyncio
 import sys

@@ -1,7 +1,7 @@
 """Lazy tensors: everything that the asynchronous and the synchronous ones have in common."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
@@ -137,7 +137,7 @@ class Lazy:
             )
         return source._apply(op)
 
-    def rearrange(self, pattern: str, **sizes: int) -> Self:
+    def rearrange(self, pattern: str, /, **sizes: int) -> Self:
         """einops' rearrange."""
         if not isinstance(pattern, str):
             raise InvalidArgument(f"rearrange: the pattern must be text, not {brief(pattern)}")
@@ -242,7 +242,7 @@ def stack(tensors: Sequence[L], axis: int = 0) -> L:
 
 
 def _joinable(what: str, tensors: Sequence[L]) -> list[L]:
-    tensors = list(tensors)
+    tensors = list(tensors) if isinstance(tensors, Iterable) else []
     if not tensors or not all(
         isinstance(tensor, Lazy) and tensor._session is tensors[0]._session for tensor in tensors
     ):

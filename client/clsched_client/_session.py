@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import AsyncExitStack
 from types import EllipsisType
 from typing import Any, Generic, Self, Unpack, overload
@@ -72,6 +72,8 @@ class Session(Generic[L]):
 
     def apply(self, graph: Graph, inputs: Any) -> list[L]:
         """A graph's outputs as lazy tensors. The inputs are a list of tensors or arrays, or a single one."""
+        if not isinstance(graph, Graph):
+            raise InvalidArgument(f"a graph is what Stream.finalize() gives, not {brief(graph)}")
         inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
         if len(inputs) != len(graph.inputs):
             raise InvalidArgument(f"the graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
@@ -97,7 +99,9 @@ class Session(Generic[L]):
         if isinstance(tensors, Lazy):
             return await self._read_one(tensors, out, Options(**options))
         outputs = [self._own(tensor) for tensor in tensors]
-        if len(given := [None] * len(outputs) if out is None else list(out)) != len(outputs):
+        if len(given := [None] * len(outputs) if out is None else out if isinstance(out, Sized) else [out]) != len(
+            outputs
+        ):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:

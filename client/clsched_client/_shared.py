@@ -1,11 +1,13 @@
 """Arrays in memory that is shared with a server on this host."""
 
 import asyncio
+import contextlib
 import fcntl
 import mmap
 import os
 import socket
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +29,7 @@ class Regions:
         if not hasattr(os, "memfd_create"):
             raise PermissionDenied("shared arrays need Linux", "NO_SHARED_MEMORY")
         size = max(info.nbytes, 1)
-        offer = await self._connection.call("ShareMemory", pb.ShareMemoryRequest(size=size))
+        offer = await self._ask(pb.ShareMemoryRequest(size=size))
         descriptor = os.memfd_create("clsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
@@ -55,6 +57,16 @@ class Regions:
         """The server no longer has these, so their arrays travel over the wire like any other."""
         for region in regions:
             self._spans.pop(region, None)
+
+    async def _ask(self, request: pb.ShareMemoryRequest) -> Any:
+        for pause in (
+            0.01,
+            0.1,
+        ):  # an array that was just dropped leaves the quota when the server sees its socket close
+            with contextlib.suppress(ResourceExhausted):
+                return await self._connection.call("ShareMemory", request)
+            await asyncio.sleep(pause)
+        return await self._connection.call("ShareMemory", request)
 
     def _release(self, region: str, side: socket.socket) -> None:
         self.forget([region])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 
 import grpc
 
@@ -34,14 +35,19 @@ class Stripes:
     async def carry(self, connection: Connection, turnstile: Turnstile, job_id: int) -> None:
         """Returns early if the job has ended, whose last update then tells why."""
         self._connection, self._turnstile, self._job_id, self._total = connection, turnstile, job_id, self.total
-        chunks = self._chunks()
-        await together(self._guarded(self._upload(line, chunks)) for line in _lines(self.inputs, job_id))
-        targets = {number: raw_bytes(array) for number, array in self.outputs.items()}
-        await together(self._guarded(self._download(line, targets)) for line in _lines(self.outputs, job_id))
+        chunks, targets = self._chunks(), {number: raw_bytes(array) for number, array in self.outputs.items()}
+        # At once, since one device's outputs may be ready while another's inputs wait for memory.
+        uploads = [partial(self._upload, line, chunks) for line in _lines(self.inputs, job_id)]
+        downloads = [partial(self._download, line, targets) for line in _lines(self.outputs, job_id)]
+        await together(map(self._guarded, uploads + downloads))
 
-    async def _guarded(self, stripe: Awaitable[None]) -> None:
-        with contextlib.suppress(NotFound), self._connection.typed_errors():
-            await stripe
+    async def _guarded(self, stripe: Callable[[], Awaitable[None]]) -> None:
+        try:
+            with self._connection.typed_errors():
+                await stripe()
+        except NotFound as error:
+            if error.reason != "NO_SUCH_JOB":
+                raise
 
     def _chunks(self) -> Iterator[tuple[bytes, int]]:
         for number, array in self.inputs.items():

@@ -77,6 +77,9 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.priority, str) or self.priority not in PRIORITIES:
             raise InvalidArgument(f"the priority must be 'high', 'normal' or 'low', not {brief(self.priority)}")
+        for callback in (self.progress, self.on_times):
+            if callback is not None and not callable(callback):
+                raise InvalidArgument(f"progress and on_times must be functions, not {brief(callback)}")
         self.timeout, self.ttl = _seconds("timeout", self.timeout), _seconds("ttl", self.ttl)
 
 

@@ -82,9 +82,12 @@ def _tiff_stack(tifffile: Any, path: Path) -> Any:
     tifffile.logger().addHandler(damage)
     try:
         with tifffile.TiffFile(path) as file:
-            series = [one.asarray() for one in file.series]  # pages that were written one by one are a series each
+            # Pages that were written in several goes are several series. A thumbnail is marked as reduced.
+            series = [(one.asarray(), one.keyframe.shape) for one in file.series if not one.keyframe.is_reduced]
     finally:
         tifffile.logger().removeHandler(damage)
     if damage.buffer:
         raise ValueError(f"it is truncated or damaged: {damage.buffer[0].getMessage()}")
-    return np.stack(series) if len(series) > 1 and len({one.shape for one in series}) == 1 else series[0]
+    if len(pages := {f"{array.dtype}{list(page)}" for array, page in series}) != 1:
+        raise ValueError(f"its pages must be all of one kind, and they are {sorted(pages)}")
+    return series[0][0] if len(series) == 1 else np.concatenate([array.reshape(-1, *page) for array, page in series])

@@ -1,5 +1,6 @@
 """The commands that move tensors between files and a server."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -113,8 +114,10 @@ def _transformed(
         tensor = tensor.reshape(_integers("--reshape", reshape))
     if rearrange is not None:
         pattern, *settings = rearrange.split(",")
-        pairs = (setting.partition("=") for setting in settings)
-        tensor = tensor.rearrange(pattern, **{axis.strip(): sum(_integers("--rearrange", n)) for axis, _, n in pairs})
+        sizes = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", setting) for setting in settings]
+        if not all(sizes):
+            raise InvalidArgument(f"--rearrange: write each size after the pattern as name=2, not {brief(settings)}")
+        tensor = tensor.rearrange(pattern, **{size[1]: int(size[2]) for size in sizes if size})
     return tensor
 
 

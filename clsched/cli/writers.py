@@ -40,7 +40,7 @@ def write(path: Path, array: Array, key: str = "tensor") -> None:
                 case ".png":
                     Image.fromarray(to_bytes(array.reshape(_picture_shape(array.shape)))).save(file, "PNG")
                 case _:
-                    file.write(safetensors.numpy.save({key: array}))
+                    file.write(safetensors.numpy.save({"tensor" if key == "__metadata__" else key: array}))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -71,6 +71,7 @@ class ConfiguredOperator:
 
         If cancelled, it still returns only when the device has finished with the pack's buffers.
         """
+        queue.check_open()
         self._check(pack)
         borrowed = self._pool.allocate(0 if pack.workspace else self._workspace_bytes)
         pack = TensorPack(pack.src, pack.dst, pack.workspace or borrowed)

@@ -18,7 +18,7 @@ from clsched.graph.planner import plan
 from clsched.kernels import Target
 from clsched.limits import CHUNK_BYTES, GIB, MIB
 from clsched.ops import Operator
-from clsched.tensor import Array, TensorInfo
+from clsched.tensor import Array, TensorInfo, integer
 
 Family = Literal["gpu", "cpu"]
 
@@ -61,15 +61,18 @@ class Device:
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
         """Plans an operator for sources like `src`, or a whole graph. Compiles nothing, and may run on any thread."""
         graph = op if isinstance(op, Graph) else Graph.of(op, [src] if isinstance(src, TensorInfo) else src)
-        for result in graph.results:
-            self._pool.check(result.nbytes)
+        if src and list(graph.inputs) != ([src] if isinstance(src, TensorInfo) else list(src)):
+            raise InvalidArgument("src differs from the graph's inputs; leave it out")
+        for value in graph.outputs:
+            self._pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
         planned = plan(graph)
-        self._pool.check(planned.workspace_bytes)
+        self._pool.check(planned.workspace_bytes, "the graph's workspace")
         return ConfiguredOperator(graph, planned, self._program, self._pool, self._context, self._window_cost)
 
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer from the pool. Release it when no command uses it any more."""
-        if nbytes < 0:
+        self.compute.check_open()
+        if (nbytes := integer("allocate: nbytes", nbytes)) < 0:
             raise InvalidArgument(f"cannot allocate {nbytes} bytes")
         return self._pool.allocate(nbytes)
 
@@ -108,6 +111,7 @@ class Device:
             slot = queue.slots.pop()
             try:
                 for start in range(0, len(host), CHUNK_BYTES):
+                    queue.check_open()
                     piece = host[start : start + CHUNK_BYTES]
                     if upload:
                         slot[: len(piece)] = piece

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import shutil
+import sys
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -32,20 +34,30 @@ async def open_devices(
         try:
             devices.append(await asyncio.to_thread(_open, candidate, memory, kernels))
         except (cl.Error, Error, OSError) as error:
-            faults.append(f"{candidate.name.strip()}: {str(error).strip().splitlines()[0]}")
+            faults.append(f"{candidate.name.strip()}: {_cause(error)}")
             log.warning("device failed its self-test", extra={"device": candidate.name, "cause": str(error)})
     if not devices:
         raise Unavailable(f"no OpenCL device passed its self-test ({'; '.join(faults)})", "NO_DEVICE")
     return devices
 
 
+def _cause(error: Exception) -> str:
+    lines = str(error).strip().splitlines()
+    return next((line for line in lines if "error:" in line), lines[0])  # of a build, the compiler's first
+
+
 def _open(candidate: cl.Device, memory: int | None, kernels: Family | None) -> Device:
-    # PoCL links kernels with the system's linker, and aborts the process if there is none.
-    if "PoCL 3" in candidate.platform.version and not shutil.which("ld"):
-        raise Unavailable("PoCL needs a linker; install binutils")
+    # PoCL links each kernel with the system's linker and C runtime, and aborts the process if they are missing.
+    if "PoCL 3" in candidate.platform.version and sys.platform == "linux" and not _can_link():
+        raise Unavailable("PoCL needs a linker and the C runtime (Debian: apt install gcc libc6-dev)")
     device = Device(candidate, memory, kernels)
     selftest.run(device)
     return device
+
+
+def _can_link() -> bool:
+    wanted = ("lib*/gcc/*/*/libgcc.a",), ("lib*/libc.so", "lib/*/libc.so")
+    return bool(shutil.which("ld")) and all(any(any(Path("/usr").glob(p)) for p in patterns) for patterns in wanted)
 
 
 def _select(selector: str | None) -> list[cl.Device]:

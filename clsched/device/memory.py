@@ -47,10 +47,10 @@ class Pool:
         self._by_size: dict[int, dict[int, cl.Buffer]] = defaultdict(dict)
         self._by_age: dict[int, int] = {}  # id of an idle block -> its size, oldest first
 
-    def check(self, nbytes: int) -> None:
+    def check(self, nbytes: int, what: str = "a tensor") -> None:
         if footprint(nbytes) > self.largest:
             raise ResourceExhausted(
-                f"a tensor of {format_size(nbytes)} is over the limit of {format_size(self.largest)}, the device's "
+                f"{what} of {format_size(nbytes)} is over the limit of {format_size(self.largest)}, the device's "
                 + ("memory" if self.largest == self.capacity else "largest allocation"),
                 "TENSOR_TOO_LARGE",
             )

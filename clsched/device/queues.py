@@ -13,7 +13,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from clsched.device.memory import Buffer, Pinned
-from clsched.errors import Error, Internal, ResourceExhausted
+from clsched.errors import Error, Internal, ResourceExhausted, Unavailable
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import wait_out
 
@@ -47,10 +47,14 @@ class CommandQueue:
         """Free pinned staging slots. Pop one for a transfer, and append it again when that has completed."""
         # Dropping a transfer's event waits for it while holding the GIL, so events are kept here until they complete.
         self._pending: deque[tuple[Sequence[Event], Completion]] = deque()
-        self._polling = self._waiting = False
+        self._polling = self._waiting = self._closed = False
         self._awaited: SimpleQueue[tuple[Sequence[Event], asyncio.AbstractEventLoop] | None] = SimpleQueue()
         self._waiter = threading.Thread(target=self._wait, name=f"clsched-{name}", daemon=True)
         self._waiter.start()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise Unavailable("the device is closed", "DEVICE_CLOSED")
 
     def write(self, buffer: Buffer, offset: int, host: Any) -> Event:
         return _cl._enqueue_write_buffer(self._queue, buffer._block, host, offset, None, False)  # type: ignore[arg-type]
@@ -78,6 +82,7 @@ class CommandQueue:
 
     def close(self) -> None:
         """Blocks until the queue is empty."""
+        self._closed = True
         self._awaited.put(None)
         self._waiter.join()
         with contextlib.suppress(cl.Error):  # a lost device fails these too

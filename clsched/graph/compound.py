@@ -1,14 +1,14 @@
 """Operations that stand for several nodes, shared by both front ends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, apply
-from clsched.ops import Concatenate, ExpandDims, Index
-from clsched.tensor import integer, integers, normal_axis
+from clsched.ops import Concatenate, ExpandDims, Index, Restride, Selection
+from clsched.tensor import Quantization, integer, integers, normal_axis
 
 
 def stack(operands: Sequence[Expression], axis: int, name: str = "") -> Expression:
@@ -17,15 +17,26 @@ def stack(operands: Sequence[Expression], axis: int, name: str = "") -> Expressi
             raise InvalidArgument(
                 f"stack: tensor {number} has shape {operand.info.shape} but tensor 0 has {operands[0].info.shape}"
             )
-    expand = ExpandDims((axis,))
-    return apply(Concatenate(axis), [apply(expand, [operand]) for operand in operands], name)
+    axis = normal_axis(axis, operands[0].info.ndim + 1) if operands else 0
+    expanded = [apply(ExpandDims((axis,)), [operand]) for operand in operands]
+    if len({operand.info.quantization for operand in operands}) > 1:
+        expanded = [_quantized_along(operand, axis) for operand in expanded]
+    return apply(Concatenate(axis), expanded, name)
+
+
+def _quantized_along(operand: Expression, axis: int) -> Expression:
+    """Per-tensor values restated for an axis of size 1, so that differing ones can be joined along it."""
+    if (old := operand.info.quantization) is None or old.axis is not None:
+        return operand
+    quantization = Quantization(np.ravel(old.scale), old.zero_point, axis)
+    return apply(Restride(Selection.whole(operand.info).quantized(quantization)), [operand])
 
 
 def split(operand: Expression, sections: int | Sequence[int], axis: int, *, even: bool) -> list[Expression]:
     """NumPy's split if `even`, and its array_split otherwise."""
     axis = normal_axis(axis, operand.info.ndim)
     size = operand.info.shape[axis]
-    if np.ndim(sections):
+    if isinstance(sections, Iterable) and getattr(sections, "ndim", None) != 0:
         cuts = [0, *integers("split: indices", sections), size]
     else:
         count = integer("split: sections", sections)  # type: ignore[arg-type]

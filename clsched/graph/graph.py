@@ -64,6 +64,10 @@ class Graph:
         """The outputs' metadata."""
         return tuple(self.values[output] for output in self.outputs)
 
+    def label(self, value: int) -> str:
+        number = value - len(self.inputs)
+        return f"input {value}" if number < 0 else node_label(number, self.nodes[number].name)
+
     def components(self) -> list[int]:
         """For each value, a label that it shares with exactly the values that it is connected to."""
         parents = list(range(len(self.values)))

@@ -17,7 +17,7 @@ class Layer:
     """A step that a stream can take."""
 
     def __init__(self, name: str | None) -> None:
-        self.name = name or ""
+        self.name = "" if name is None else str(name)
 
     def set_name(self, name: str) -> Self:
         """Names the layer, for errors and for `Stream.branch`."""

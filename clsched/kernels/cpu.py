@@ -11,13 +11,14 @@ from clsched.tensor import Array
 _LINE_BYTES = 64
 _TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache
 _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
+_SHUFFLE_BYTES, _MAX_WINDOWS = 4 << 10, 4  # so that the masks stay there too
 _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
     if layout.row_bytes >= 2 * WIDEST:
         return rows(layout, target, tables)
-    return blocks(layout, target, tables) or gather(layout, target, tables)
+    return blocks(layout, target, tables) or shuffles(layout, target, tables) or gather(layout, target, tables)
 
 
 def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -48,13 +49,13 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
         else:
             taken.append(chain.pop(0))
 
-    elements = min(_TILE_BYTES, target.local_bytes // 4) // size
+    elements = min(_TILE_BYTES, target.local_bytes // 6) // size
     box = [1] * len(axes)
     cover(box, layout, along_dst, size << (elements.bit_length() - 1) // 2, _LINE_BYTES)
     cover(box, layout, along_src, size * (elements // math.prod(box)), _LINE_BYTES)
     src_count, dst_count = (math.prod(box[a] for a in side) for side in (along_dst, along_src))
     pitch = round_up(src_count * size, _LINE_BYTES) | _LINE_BYTES  # an odd number of lines spreads rows over the cache
-    if min(src_count, dst_count) * size < WIDEST or pitch * dst_count > target.local_bytes:
+    if min(src_count, dst_count) * size < WIDEST or 2 * pitch * dst_count > target.local_bytes:
         return None
 
     # Source rows are read upwards, so a reversed axis of theirs is walked from its far end.
@@ -64,7 +65,34 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
     fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
     packed = tables.pack(_grid(layout, box, source_first=True), layout.origins, *fields)
-    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
+    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, 2 * pitch * dst_count, layout.nbytes)
+
+
+def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
+    """Byte shuffles, if the destination's rows are contiguous and each word of them has its bytes in a few places."""
+    size = layout.itemsize
+    if size > 4 or layout.axes[0].dst != size:
+        return None
+    box = grow(layout, lambda box: math.prod(box) * size <= _SHUFFLE_BYTES, _LINE_BYTES)
+    run = destination_run(layout, box)
+    sources = offsets([(size, 1), *((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))])
+    last_window = sources.max() + 1 - WIDEST  # none may reach past the bytes of the row
+    if len(sources) < WIDEST or last_window < sources.min():
+        return None
+    words = sources[np.minimum(np.arange(0, len(sources), WIDEST), len(sources) - WIDEST)[:, None] + np.arange(WIDEST)]
+    missing, starts, masks = np.ones(words.shape, bool), [], []
+    while missing.any():
+        if len(starts) == _MAX_WINDOWS:
+            return None
+        starts.append(words.min(axis=1, where=missing, initial=last_window))
+        places = words - starts[-1][:, None]
+        found = missing & (places < WIDEST)
+        masks.append(np.where(found, places, 128).astype(np.uint8))
+        missing &= ~found
+    table = _row_table(layout, box, run)
+    fields = table, len(table), len(sources), len(starts), np.stack(starts, axis=1), np.stack(masks, axis=1)
+    packed = tables.pack(_grid(layout, box, source_first=False), layout.origins, *fields)
+    return Launch("shuffles", *packed, layout.src_start, layout.dst_start, cost=2 * layout.nbytes)
 
 
 def gather(layout: Layout, target: Target, tables: Tables) -> Launch:

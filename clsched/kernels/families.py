@@ -9,6 +9,7 @@ from clsched.kernels.layout import GRID_RANK, Launch, Layout, Tables, Target, in
 from clsched.view import Copy, View
 
 _ELEMENTS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
+_FILES = {"gpu": ("gpu_rows.cl",), "cpu": ("cpu_rows.cl", "cpu_shuffles.cl")}
 _SIZED_FILES = {"gpu": ("gpu_elements.cl", "gpu_tiles.cl"), "cpu": ("cpu_blocks.cl", "cpu_gather.cl")}
 
 
@@ -22,6 +23,9 @@ def samples(target: Target, tables: Tables) -> Iterator[tuple[Copy, Launch]]:
     wide, tall = View.contiguous((40, 37)), View.contiguous((37, 40))
     crop = Copy(wide.narrow(1, 2, 33), View.contiguous((40, 33)), 1)
     yield crop, (gpu.rows if target.family == "gpu" else cpu.rows)(Layout.of(crop), target, tables)
+    flip = Copy(View((40, 37), (37, -1), 36), wide, 1)
+    if target.family == "cpu" and (launch := cpu.shuffles(Layout.of(flip), target, tables)):
+        yield flip, launch
     for size in _ELEMENTS:
         transpose = Copy(wide.permute((1, 0)), tall, size)
         for kernel in (gpu.elements, tiles) if target.family == "gpu" else (cpu.blocks, cpu.gather):
@@ -38,7 +42,7 @@ def program_source(target: Target) -> str:
         "PREFETCH_HINT": target.prefetch_hint,
     }
     parts = [f"#define {name} {value:d}" for name, value in settings.items()]
-    parts += [_read("grid.cl"), _read(f"{target.family}_rows.cl")]
+    parts += [_read("grid.cl"), *map(_read, _FILES[target.family])]
     for size, element in _ELEMENTS.items():
         parts += [f"#define SIZE {size}\n#define ELEMENT {element}", *map(_read, _SIZED_FILES[target.family])]
         parts.append("#undef SIZE\n#undef ELEMENT")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,10 @@ def _pairs(what: str, values: Any) -> tuple[tuple[Any, Any], ...]:
 
 def _bits(constant: Any, dtype: DType) -> bytes:
     try:
-        bits = constant if isinstance(constant, bytes) else np.array(constant, dtype).tobytes()
+        number = constant.item() if isinstance(constant, np.generic) and constant.dtype != dtype else constant
+        if not isinstance(number, bytes | Number | np.generic):
+            raise TypeError
+        bits = number if isinstance(number, bytes) else np.array(number, dtype).tobytes()
     except (ValueError, TypeError, OverflowError):
         bits = b""
     if len(bits) != dtype.itemsize:

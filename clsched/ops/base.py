@@ -40,10 +40,12 @@ class Operator(ABC):
 
     def validate(self, src: TensorInfo | Sequence[TensorInfo], dst: TensorInfo | None = None) -> TensorInfo:
         """The result's metadata. Raises InvalidArgument if it does not apply to `src`, or cannot give `dst`."""
-        sources = (src,) if isinstance(src, TensorInfo) else src
+        sources = src if isinstance(src, Sequence) else (src,)
         try:
             if not sources or (len(sources) > 1 and not self.variadic):
                 raise InvalidArgument(f"takes {'at least ' * self.variadic}one tensor, not {len(sources)}")
+            if not all(isinstance(source, TensorInfo) for source in sources):
+                raise InvalidArgument(f"takes a TensorInfo, not {brief(src)}")
             result = self.infer(*sources)
             for aspect in ("shape", "dtype", "quantization") if dst is not None else ():
                 if (wanted := getattr(dst, aspect)) != (actual := getattr(result, aspect)):

@@ -35,6 +35,11 @@ class Ticket:
     age: int = field(default=0, init=False)
     steps_in_flight: int = field(default=0, init=False)
 
+    @property
+    def line(self) -> tuple[Flow, bool, bool]:
+        """One that needs no memory never stands behind one that does: a running job on another device may await it."""
+        return self.flow, self.quick, self.need > 0
+
 
 @dataclass(slots=True)
 class _Line:
@@ -57,7 +62,7 @@ class Admission:
         self.reserved = 0
         self.running: set[Ticket] = set()
         self._to_keep = self._slow = self._clock = 0
-        self._lines: dict[tuple[Flow, bool], _Line] = defaultdict(_Line)
+        self._lines: dict[tuple[Flow, bool, bool], _Line] = defaultdict(_Line)
         self._competing: dict[Ticket, None] = {}  # oldest first
 
     @property
@@ -71,13 +76,13 @@ class Admission:
         return self.room - self._to_keep
 
     def add(self, ticket: Ticket) -> None:
-        line = self._lines[ticket.flow, ticket.quick]
+        line = self._lines[ticket.line]
         line.waiting[ticket] = None
         self._advance(ticket, line)
 
     def remove(self, ticket: Ticket) -> None:
         """Forgets a ticket, waiting or running."""
-        line = self._lines[ticket.flow, ticket.quick]
+        line = self._lines[ticket.line]
         if ticket in self.running:
             self.running.remove(ticket)
             self._count(ticket, line, -1)
@@ -91,7 +96,7 @@ class Admission:
         while self._competing and (decision := self._next()):
             ticket, admitted = decision
             if admitted:
-                line = self._lines[ticket.flow, ticket.quick]
+                line = self._lines[ticket.line]
                 del line.waiting[ticket], self._competing[ticket]
                 self.running.add(ticket)
                 self._count(ticket, line, 1)
@@ -130,7 +135,7 @@ class Admission:
     def _advance(self, member: Ticket, line: _Line) -> None:
         if not line.waiting:
             if not line.running:
-                del self._lines[member.flow, member.quick]
+                del self._lines[member.line]
         elif (
             line.running < _RUNNING_PER_FLOW[member.quick]
             and (first := next(iter(line.waiting))) not in self._competing

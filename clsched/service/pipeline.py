@@ -77,7 +77,7 @@ class Pipeline:
                 self._room.set()
                 while self._sending:
                     self._sending.pop().settle()
-            elif self._error:
+            elif self._error and not self._unfinished:
                 raise self._error
             else:
                 self._wake.clear()

@@ -86,6 +86,8 @@ async def renew_lease(call: Call, request: pb.RenewLeaseRequest) -> pb.RenewLeas
 async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseResponse:
     if call.client.leased:
         call.core.clients.end(call.client, Cancelled("the client closed"))
+        if call.client.jobs:  # so that no device writes to its shared memory afterwards
+            await call.client.jobs_ended.wait()
     return pb.EndLeaseResponse()
 
 

@@ -88,7 +88,11 @@ class Streams:
         if len(data) > CHUNK_BYTES:
             raise InvalidArgument(f"a chunk of {len(data)} bytes is over the limit of {CHUNK_BYTES}", "BAD_LENGTH")
         stream.cover(offset, offset + len(data))
-        await self._until(lambda: stream.port is not None)
+        self._moving += 1  # a wait for the job's memory is no stall of the client's
+        try:
+            await self._until(lambda: stream.port is not None)
+        finally:
+            self._moving -= 1
         assert stream.port
         await self._move(stream, len(data), stream.port.upload(stream.buffer, offset, data))
 

@@ -224,6 +224,8 @@ class Submission:
             self.streams.close(self.error)
         if self._accepted:
             del client.jobs[self.id]
+            if client.ended and not client.jobs:
+                client.jobs_ended.set()
             core.discharge(client, 1, self._request_bytes)
         self._report(job)
         del self._bindings, self._message  # they hold the request's memory, in a cycle

@@ -43,6 +43,8 @@ class Client:
     ended: bool = False
     jobs: dict[int, Any] = field(default_factory=dict)
     """By id. Jobs that came without one have negative numbers."""
+    jobs_ended: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when it has ended, and so has its last job."""
     buffered: int = 0
     """The bytes of its requests and replies in the server's memory."""
     belongings: set[Abortable] = field(default_factory=set)

@@ -1,6 +1,7 @@
 // A transpose in cache-sized tiles. A tile's source rows are read a few at a time, from start to end, while the next
 // few are prefetched. Square blocks of 16 bytes a side are transposed in registers, into a buffer that is in the
-// destination's order. The buffer's rows then go out as whole cache lines.
+// destination's order. Meanwhile the rows of the tile before go out of a second buffer, as whole cache lines, so
+// that reading and writing overlap.
 
 #if SIZE == 1
 typedef struct {
@@ -8,6 +9,14 @@ typedef struct {
     uint dst_rows, dst_count;    // and a destination row has src_count
     uint pitch, streaming;       // the bytes between the buffer's rows
 } Blocks;
+
+static inline void write_rows(global uchar *to, global const long *rows, local const uchar *buffer, int pitch, int bytes,
+                              int begin, int end, bool streaming) {
+    for (int c = begin; c < end; c++) {
+        if (streaming) copy_row_from_local(to + rows[c], buffer + c * pitch, bytes, true);
+        else copy_row_from_local(to + rows[c], buffer + c * pitch, bytes, false);
+    }
+}
 #endif
 
 #if SIZE < 16
@@ -45,7 +54,10 @@ static inline void SIZED(transpose)(uchar16 *rows) {
 kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
     global const long *src_rows = TABLE(long, tile.src_rows), *dst_rows = TABLE(long, tile.dst_rows);
     const int src_count = tile.src_count, dst_count = tile.dst_count, pitch = tile.pitch;
-    local uchar *buffer = (local uchar *)scratch;
+    const int rows_per_band = dst_count * SIDE / src_count + 1;
+    local uchar *buffer = (local uchar *)scratch, *full = buffer + pitch * dst_count;
+    global uchar *to = dst;
+    int written = dst_count;  // rows of the full buffer
     FOR_EACH_TILE(index) {
         const Place place = LOCATE(index);
         const Place next = LOCATE(index + 1);
@@ -66,12 +78,14 @@ kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
 #pragma unroll
                 for (int k = 0; k < SIDE; k++) STORE_WORD(local, buffer + (c + k) * pitch + r * SIZE, block[k]);
             }
+            const int upto = min(written + rows_per_band, dst_count);
+            write_rows(to, dst_rows, full, pitch, src_count * SIZE, written, upto, tile.streaming);
+            written = upto;
         }
-        for (int c = 0; c < dst_count; c++) {
-            if (tile.streaming) copy_row_from_local(dst + place.dst + dst_rows[c], buffer + c * pitch, src_count * SIZE, true);
-            else copy_row_from_local(dst + place.dst + dst_rows[c], buffer + c * pitch, src_count * SIZE, false);
-        }
+        local uchar *emptied = full;
+        full = buffer, buffer = emptied, to = dst + place.dst, written = 0;
     }
+    write_rows(to, dst_rows, full, pitch, src_count * SIZE, written, dst_count, tile.streaming);
     FINISH_STREAMING();
 }
 
