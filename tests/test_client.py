@@ -264,3 +264,14 @@ async def test_indexing_around_2_to_the_31(client, shape):
     array = noise(shape, "uint8")
     result = await client.tensor(array).T.read()
     assert all(np.array_equal(result[:, n], array[:, n].T) for n in range(shape[1]))
+
+
+async def test_closing_ends_every_transfer(address):
+    client, array = await connect(address), noise((2048, 2048))
+    reads = [asyncio.create_task(client.tensor(array).T.read()) for _ in range(20)]
+    await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+    await client.close()
+    assert {type(outcome) for outcome in await asyncio.gather(*reads, return_exceptions=True)} == {
+        np.ndarray,
+        Cancelled,
+    }

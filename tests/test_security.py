@@ -227,3 +227,17 @@ def test_listening_beyond_loopback_needs_tls_and_credentials():
                 Settings(listen=("127.0.0.1:1", address), **options)
         for options in (tls | tokens, tls | {"tls_client_ca": Path("a")}, {"insecure": True}):
             assert Settings(listen=(address,), **options).listen == (address,)
+
+
+@pytest.mark.parametrize("limit", ["calls", "clients"])
+async def test_one_tenant_cannot_lock_another_out(start, tokens, limit):
+    server = await start(token_file=tokens, **{limit: 16})
+    calls = [server.stub.Pipeline(metadata=[*bearer("ann-secret"), *as_client(f"c{n}")]) for n in range(16)]
+    await eventually(lambda: sum(call.done() for call in calls) == 4)
+    assert_same(await (await server.client(token="bob-secret")).tensor(ARRAY[0]).read(), ARRAY[0])
+
+
+async def test_health_watches_are_bounded(start, tokens):
+    async with grpc.aio.insecure_channel((await start(token_file=tokens)).address) as channel:
+        watches = [health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()) for _ in range(260)]
+        await eventually(lambda: sum(watch.done() for watch in watches) == 4)

@@ -92,3 +92,15 @@ async def test_a_stock_client_spreads_calls_with_round_robin(start):
         for _ in range(60):
             await SchedulerServiceStub(channel).Run(pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)])))
     assert min(server.worker.jobs for server in servers) > 10
+
+
+async def test_a_read_in_place_is_not_repeated_on_half_written_input(spawn):
+    server, array = spawn(), noise((8192, 4096))
+
+    def progress(done, total):
+        if 2 * done > total:
+            server.process.kill()
+
+    async with connect(server.address) as client:
+        with pytest.raises(Unavailable, match="half written"):
+            await client.tensor(array)[::-1].read(out=array, progress=progress)

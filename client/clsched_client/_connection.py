@@ -35,6 +35,9 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, the time that one attempt to connect may take
 ]
+WRITE_ERRORS = asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.InternalError
+"""What writing to a call that has ended raises. The call's status tells the cause."""
+
 _GREETING_SECONDS, _FAREWELL_SECONDS = 10, 2
 
 
@@ -130,6 +133,10 @@ class Connection:
             yield
         except grpc.aio.AioRpcError as error:
             raise self._typed(error) from None
+        except grpc.aio.InternalError:
+            raise (
+                closed() if self.closed else Unavailable(f"the call to {self.address} broke off", "UNREACHABLE")
+            ) from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and not task.cancelling():  # gRPC's way to say that its channel closed
                 raise closed() from None

@@ -13,7 +13,7 @@ from clsched_client._arrays import destination
 from clsched_client._gather import Gatherer
 from clsched_client._jobs import Job, Keep, Sink
 from clsched_client._leaves import Handle, Handles
-from clsched_client._servers import Server, Servers
+from clsched_client._servers import Server, Servers, persistently
 from clsched_client._values import Options
 
 
@@ -89,7 +89,7 @@ class Dispatcher:
     async def _server_for(self, name: str) -> Server:
         """A name stays where it is, even if the list of servers has changed since it was given."""
         try:
-            return (await self.locate(pb.TensorRef(name=name)))[0]
+            return (await persistently(lambda: self.locate(pb.TensorRef(name=name))))[0]
         except NotFound:
             return self.servers.home(name)
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from clsched.graph.expression import Expression, flatten
 from clsched.limits import CHUNK_BYTES
@@ -107,7 +109,11 @@ class Job:
                 server.avoid_until = asyncio.get_running_loop().time() + _AVOID_SECONDS
                 if self._options.replace and pending.sent and error.reason == "UNREACHABLE":
                     raise Unavailable(
-                        f"{error}; the tensor may or may not have been replaced", "OUTCOME_UNKNOWN"
+                        f"{error}; the name may or may not have been replaced", "OUTCOME_UNKNOWN"
+                    ) from None
+                if pending.sent and self._in_place():
+                    raise Unavailable(
+                        f"{error}; out is also an input, and may be half written", "OUTCOME_UNKNOWN"
                     ) from None
             raise
         for number, array in self._inline:
@@ -123,6 +129,10 @@ class Job:
                 )
             )
         return result
+
+    def _in_place(self) -> bool:
+        sources = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, np.ndarray)]
+        return any(np.may_share_memory(a, b) for a in sources for b in self._sinks if isinstance(b, np.ndarray))
 
     def _encode(self, server: Server) -> Pending:
         options, limits, (leaves, steps, numbers) = self._options, server.limits, self._flat

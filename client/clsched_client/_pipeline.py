@@ -12,7 +12,7 @@ from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import first_field_header
 from clsched.wire.status import from_failure
-from clsched_client._connection import Connection, closed
+from clsched_client._connection import WRITE_ERRORS, Connection, closed
 
 # Well under the server's limit, so that it works on one message while the client fills the next.
 _JOBS_PER_MESSAGE = 64
@@ -100,7 +100,7 @@ class Pipeline:
         raise Unavailable(f"the server at {self._connection.address} ended the call", "UNREACHABLE")
 
     async def _write(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
-        with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # the reader learns the cause
+        with contextlib.suppress(*WRITE_ERRORS):
             while True:
                 if request := self._next_request():
                     await call.write(request)

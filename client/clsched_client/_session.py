@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from types import EllipsisType
 from typing import Any, Generic, Self, Unpack, overload
@@ -99,9 +99,9 @@ class Session(Generic[L]):
         if isinstance(tensors, Lazy):
             return await self._read_one(tensors, out, Options(**options))
         outputs = [self._own(tensor) for tensor in tensors]
-        if len(given := [None] * len(outputs) if out is None else out if isinstance(out, Sized) else [out]) != len(
-            outputs
-        ):
+        if len(
+            given := [None] * len(outputs) if out is None else list(out) if isinstance(out, Iterable) else [out]
+        ) != len(outputs):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:
@@ -213,7 +213,7 @@ class Session(Generic[L]):
     async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Array:
         output, dispatcher, priority = self._own(tensor), self._ready(), options.priority
         array = destination(out, output.info)
-        plain = options.timeout is options.on_times is options.device is None
+        plain = (options.timeout, options.on_times, options.device) == (None, None, None)
         key = plain and dispatcher.gatherer.takes(output, priority)
         if not key or not await dispatcher.gatherer.read(key, output, array, priority):
             await dispatcher.run([output], [array], options)

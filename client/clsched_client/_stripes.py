@@ -1,11 +1,8 @@
 """A job's bulk data, spread over several connections: one HTTP/2 connection keeps only one core busy."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-
-import grpc
 
 from clsched.errors import NotFound
 from clsched.limits import CHUNK_BYTES
@@ -15,7 +12,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import decode_chunk, encode_chunk
 from clsched.wire.turnstile import Turnstile
 from clsched_client._arrays import raw_bytes, slabs, wire_bytes
-from clsched_client._connection import Connection
+from clsched_client._connection import WRITE_ERRORS, Connection
 
 _STRIPES = 4
 _CHUNKS_PER_STRIPE = 2  # fewer are not worth another call
@@ -61,17 +58,21 @@ class Stripes:
 
     async def _upload(self, line: int, chunks: Iterator[tuple[bytes, int]]) -> None:
         call = self._connection.method("stream_unary", "Upload", line)(metadata=self._connection.metadata)
-        try:
-            with contextlib.suppress(
-                asyncio.InvalidStateError, grpc.aio.AioRpcError
-            ):  # the call's status tells the cause
+
+        async def write() -> None:
+            with contextlib.suppress(*WRITE_ERRORS):
                 await call.write(pb.UploadRequest(job_id=self._job_id).SerializeToString())
                 for chunk, size in chunks:
                     await call.write(chunk)
                     self._advance(size)
                     await self._turnstile.turn()
                 await call.done_writing()
+
+        async def status() -> None:
             await call
+
+        try:
+            await together([status(), write()])  # a write would wait for ever on a call that ended before it began
         finally:
             call.cancel()
 

@@ -1,7 +1,7 @@
 """Dask arrays on the devices of a dask.distributed cluster. Needs the `dask` extra.
 
 A worker uses the server that Dask's configuration names under `clsched.server` (the variable DASK_CLSCHED__SERVER) or
-that CLSCHED_SERVER names, with CLSCHED_TOKEN and CLSCHED_TLS_CA if they are set. With none, it embeds one.
+that CLSCHED_SERVER names, with the commands' variables for the token and TLS. With none, it embeds one.
 """
 
 import math
@@ -32,8 +32,10 @@ _connecting = threading.Lock()
 def relayout(array: Any, index: Any = (), axes: Sequence[int] | None = None) -> Any:
     """`array[index].transpose(axes)`, with each block sliced and permuted on a device by the worker that holds it.
 
-    With `axes` left out, the order stays. Blocks keep their bounds: `rechunk` exchanges them between nodes.
+    None leaves either out. Blocks keep their bounds: `rechunk` exchanges them between nodes.
     """
+    if not isinstance(array, da.Array) or isinstance(array._meta, np.ma.MaskedArray):
+        raise InvalidArgument("relayout takes a Dask array with no mask")
     if any(math.isnan(size) for size in array.shape):
         raise InvalidArgument("relayout: the array's chunk sizes are unknown; call compute_chunk_sizes first")
     items = Index(() if index is None else index).items
@@ -58,7 +60,7 @@ def relayout(array: Any, index: Any = (), axes: Sequence[int] | None = None) -> 
         step = partial(_relayout_block, index=tuple(local for _, local, _ in chosen), axes=order)
         tasks[name, *(position[kept[axis]] for axis in order)] = (step, source)
     chunks = tuple(tuple(size for _, _, size in cuts[kept[axis]]) for axis in order)
-    graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=[array])
+    graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=[array])  # type: ignore[list-item]
     return da.Array(graph, name, chunks, meta=np.empty((0,) * info.ndim, info.dtype))
 
 
@@ -122,8 +124,9 @@ def _client(address: str | None) -> sync.Client:
 
 @cache
 def _connected(address: str | None) -> sync.Client:
-    authority = os.environ.get("CLSCHED_TLS_CA")
-    tls = authority and TLS(
-        authority, *map(os.environ.get, ("CLSCHED_CLIENT_CERT", "CLSCHED_CLIENT_KEY", "CLSCHED_SERVER_NAME"))
-    )
-    return sync.connect(address or ..., token=os.environ.get("CLSCHED_TOKEN"), tls=tls or False)
+    details = [
+        os.environ.get(f"CLSCHED_{name}") or None for name in ("TLS_CA", "CLIENT_CERT", "CLIENT_KEY", "SERVER_NAME")
+    ]
+    switched_on = os.environ.get("CLSCHED_TLS", "").lower() not in ("", "0", "false", "f", "no", "n", "off")
+    tls = TLS(*details) if any(details) else switched_on
+    return sync.connect(address.split(",") if address else ..., token=os.environ.get("CLSCHED_TOKEN"), tls=tls)

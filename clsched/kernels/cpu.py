@@ -80,7 +80,8 @@ def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     if len(sources) < WIDEST or last_window < sources.min():
         return None
     words = sources[np.minimum(np.arange(0, len(sources), WIDEST), len(sources) - WIDEST)[:, None] + np.arange(WIDEST)]
-    missing, starts, masks = np.ones(words.shape, bool), [], []
+    missing, masks = np.ones(words.shape, bool), []
+    starts: list[Array] = []
     while missing.any():
         if len(starts) == _MAX_WINDOWS:
             return None

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -51,6 +52,22 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _LAST_WRITES_SECONDS = 2
+_MAX_WATCHES = 256
+
+
+class _Health(health.aio.HealthServicer):  # type: ignore[misc]
+    """Anyone may call it, so its endless calls must not use up the server's."""
+
+    watches = 0
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        if self.watches == _MAX_WATCHES:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"health has {_MAX_WATCHES} watches; use Check")
+        self.watches += 1
+        try:
+            await super().Watch(request, context)
+        finally:
+            self.watches -= 1
 
 
 class Server:
@@ -60,7 +77,7 @@ class Server:
         self.addresses: list[str] = []
         self.core: Core
         self._settings, self._on_failure = settings, on_failure
-        self._health = health.aio.HealthServicer()
+        self._health = _Health()
 
     @property
     def failed(self) -> bool:
@@ -75,7 +92,9 @@ class Server:
         gates = [Gate(tokens)] if settings.token_file else []
         servers = [
             grpc.aio.server(
-                interceptors=gates, options=options, maximum_concurrent_rpcs=min(2 * limits.calls + 64, 1 << 30)
+                interceptors=gates,
+                options=options,
+                maximum_concurrent_rpcs=min(2 * (limits.calls + _MAX_WATCHES), 1 << 30),
             )
         ]
 

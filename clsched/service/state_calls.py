@@ -5,7 +5,7 @@ import heapq
 from dataclasses import asdict
 
 from clsched import __version__
-from clsched.errors import Cancelled, NotFound, Unavailable
+from clsched.errors import Cancelled, InvalidArgument, NotFound, Unavailable
 from clsched.limits import CHUNK_BYTES
 from clsched.service.bindings import no_shared_memory
 from clsched.service.calls import Call
@@ -13,7 +13,7 @@ from clsched.service.submission import describe
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import encode_info
 
-_PAGE_TENSORS = 1000
+_PAGE_TENSORS, _MAX_DELETIONS = 1000, 4096
 
 
 async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
@@ -67,7 +67,10 @@ async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTen
 
 async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.DeleteTensorsResponse:
     store = call.core.store
-    call.core.limits.check("graph_nodes", len(request.refs), "the tensors to delete in one call")
+    if len(request.refs) > _MAX_DELETIONS:
+        raise InvalidArgument(
+            f"{len(request.refs)} tensors to delete are over the limit of {_MAX_DELETIONS} in one call"
+        )
     tensors = []
     for ref in request.refs:
         try:

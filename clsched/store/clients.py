@@ -25,6 +25,16 @@ class Tenant:
     memory: int = 0
     shared_arrays: int = 0
     shared_bytes: int = 0
+    clients: int = 0
+    calls: int = 0
+
+    def check_share(self, name: str) -> None:
+        """A named tenant leaves a quarter of the server's `clients` and `calls` to the others."""
+        limit = getattr(self.limits, name)
+        if self.name and getattr(self, name) >= limit - limit // 4:
+            raise ResourceExhausted(
+                f"one tenant may have three quarters of the limit {name}={limit}", f"LIMIT_{name.upper()}"
+            )
 
 
 class Abortable(Protocol):
@@ -69,18 +79,23 @@ class Clients:
         """The client that makes a call. Pair with `leave`."""
         if client_id is not None and not 0 < len(client_id) <= _MAX_ID_LENGTH:
             raise InvalidArgument(f"the client id {brief(client_id)} must have 1 to {_MAX_ID_LENGTH} characters")
+        tenant.check_share("calls")
         key = tenant, may_publish, client_id is not None, client_id or peer
         if (client := self._known.get(key)) is None:
             self._limits.check("clients", len(self._known) + 1, "clients")
+            tenant.check_share("clients")
+            tenant.clients += 1
             client = self._known[key] = Client(tenant, client_id or peer, client_id is not None, may_publish)
             if client.leased:
                 client.timer = asyncio.get_running_loop().call_later(self.lease_seconds, self._check_lease, client)
         client.calls += 1
+        tenant.calls += 1
         client.last_seen = time.monotonic()
         return client
 
     def leave(self, client: Client) -> None:
         client.calls -= 1
+        client.tenant.calls -= 1
         if not client.leased and not client.calls:
             self.end(client, Cancelled("the call has ended"))
 
@@ -101,6 +116,7 @@ class Clients:
         if client.ended:
             return
         client.ended = True
+        client.tenant.clients -= 1
         del self._known[client.tenant, client.may_publish, client.leased, client.id]
         if client.timer:
             client.timer.cancel()

@@ -108,9 +108,9 @@ class Store:
         replaced = [
             t for c in claims if c.replace and (t := self._names(tenant, c.name).get(c.name)) and t.tenant is tenant
         ]
-        if claims:
-            tenant.limits.check("tenant_tensors", tenant.tensors + len(claims) - len(replaced), "the tenant's tensors")
-            after = tenant.memory + nbytes - sum(tensor.info.nbytes for tensor in replaced)
+        if new := [claim.info.nbytes for claim in claims if claim.id not in self._by_id[tenant]]:
+            tenant.limits.check("tenant_tensors", tenant.tensors + len(new) - len(replaced), "the tenant's tensors")
+            after = tenant.memory + sum(new) - sum(tensor.info.nbytes for tensor in replaced)
             tenant.limits.check("tenant_memory", after, "the bytes of the tenant's tensors")
         tenant.limits.check("tenant_memory", need, "the bytes that the job needs")
         tenant.tensors += len(claims)
