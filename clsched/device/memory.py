@@ -1,5 +1,7 @@
 """Device memory in a bounded pool, and host memory that a device can reach at full speed."""
 
+import contextlib
+import mmap
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any
@@ -13,6 +15,7 @@ from clsched.limits import MIB, format_size
 from clsched.tensor import Array
 
 _MAX_IDLE_BLOCKS = 1024
+_HUGE_PAGE_FROM = 4 * MIB
 
 
 @lru_cache(1024)
@@ -44,6 +47,7 @@ class Pool:
         self.capacity, self.largest = capacity, largest
         self.used = self.idle = 0
         self._context, self._max_idle = context, max_idle
+        self._on_host = bool(context.devices[0].type & cl.device_type.CPU)
         self._by_size: dict[int, dict[int, cl.Buffer]] = defaultdict(dict)
         self._by_age: dict[int, int] = {}  # id of an idle block -> its size, oldest first
 
@@ -68,7 +72,7 @@ class Pool:
                     f"{format_size(nbytes)} does not fit in the {free} that is free", "OUT_OF_MEMORY"
                 )
             self.trim(self.capacity - self.used - size)
-            block = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+            block = self._new_block(size)
         self.used += size
         return Buffer(self, block, nbytes)
 
@@ -82,6 +86,18 @@ class Pool:
         """Gives the oldest idle blocks back to the driver."""
         while self.idle > idle_bytes or len(self._by_age) > _MAX_IDLE_BLOCKS:
             self._take(next(iter(self._by_age))).release()
+
+    def _new_block(self, size: int) -> cl.Buffer:
+        if size < _HUGE_PAGE_FROM or not self._on_host or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        # A transpose touches a new page with each row, so on small pages it waits mostly for the TLB.
+        try:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except OSError:
+            raise ResourceExhausted(f"the host has no {format_size(size)} to spare", "OUT_OF_MEMORY") from None
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
 
     def _take(self, key: int) -> cl.Buffer:
         size = self._by_age.pop(key)

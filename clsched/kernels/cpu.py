@@ -25,7 +25,7 @@ def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, _LINE_BYTES)
     table = _row_table(layout, box, 1)
     fields = table, len(table), box[0] * layout.itemsize, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(_grid(layout, box, source_first=False), layout.origins, *fields)
+    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
     return Launch("rows", *packed, layout.src_start, layout.dst_start, cost=layout.nbytes)
 
 
@@ -49,13 +49,13 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
         else:
             taken.append(chain.pop(0))
 
-    elements = min(_TILE_BYTES, target.local_bytes // 6) // size
+    elements = min(_TILE_BYTES, target.local_bytes // 3) // size
     box = [1] * len(axes)
-    cover(box, layout, along_dst, size << (elements.bit_length() - 1) // 2, _LINE_BYTES)
+    cover(box, layout, along_dst, size << (elements.bit_length() - 3) // 2, _LINE_BYTES)
     cover(box, layout, along_src, size * (elements // math.prod(box)), _LINE_BYTES)
     src_count, dst_count = (math.prod(box[a] for a in side) for side in (along_dst, along_src))
     pitch = round_up(src_count * size, _LINE_BYTES) | _LINE_BYTES  # an odd number of lines spreads rows over the cache
-    if min(src_count, dst_count) * size < WIDEST or 2 * pitch * dst_count > target.local_bytes:
+    if min(src_count, dst_count) * size < WIDEST or pitch * dst_count > target.local_bytes:
         return None
 
     # Source rows are read upwards, so a reversed axis of theirs is walked from its far end.
@@ -64,8 +64,8 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     dst_rows = offsets((box[a], -axes[a].dst if a in backwards else axes[a].dst) for a in along_src)
     dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
     fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(_grid(layout, box, source_first=True), layout.origins, *fields)
-    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, 2 * pitch * dst_count, layout.nbytes)
+    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
+    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
 
 
 def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
@@ -92,7 +92,7 @@ def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
         missing &= ~found
     table = _row_table(layout, box, run)
     fields = table, len(table), len(sources), len(starts), np.stack(starts, axis=1), np.stack(masks, axis=1)
-    packed = tables.pack(_grid(layout, box, source_first=False), layout.origins, *fields)
+    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
     return Launch("shuffles", *packed, layout.src_start, layout.dst_start, cost=2 * layout.nbytes)
 
 
@@ -102,13 +102,13 @@ def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
     columns = offsets((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))
     table = _row_table(layout, box, run)
     fields = table, len(table), columns, len(columns), *divmod(layout.axes[0].dst, 1 << 32)[::-1]
-    packed = tables.pack(_grid(layout, box, source_first=False), layout.origins, *fields)
+    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
     cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
     return Launch(f"gather_{layout.itemsize}", *packed, layout.src_start, layout.dst_start, cost=cost)
 
 
-def _grid(layout: Layout, box: Box, *, source_first: bool) -> list[Stride]:
-    return [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
+def _grid(layout: Layout, box: Box) -> list[Stride]:
+    return [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=False)]
 
 
 def _row_table(layout: Layout, box: Box, skip: int) -> Array:

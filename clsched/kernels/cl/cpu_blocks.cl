@@ -1,7 +1,6 @@
 // A transpose in cache-sized tiles. A tile's source rows are read a few at a time, from start to end, while the next
 // few are prefetched. Square blocks of 16 bytes a side are transposed in registers, into a buffer that is in the
-// destination's order. Meanwhile the rows of the tile before go out of a second buffer, as whole cache lines, so
-// that reading and writing overlap.
+// destination's order. The buffer's rows then go out as whole cache lines.
 
 #if SIZE == 1
 typedef struct {
@@ -9,14 +8,6 @@ typedef struct {
     uint dst_rows, dst_count;    // and a destination row has src_count
     uint pitch, streaming;       // the bytes between the buffer's rows
 } Blocks;
-
-static inline void write_rows(global uchar *to, global const long *rows, local const uchar *buffer, int pitch, int bytes,
-                              int begin, int end, bool streaming) {
-    for (int c = begin; c < end; c++) {
-        if (streaming) copy_row_from_local(to + rows[c], buffer + c * pitch, bytes, true);
-        else copy_row_from_local(to + rows[c], buffer + c * pitch, bytes, false);
-    }
-}
 #endif
 
 #if SIZE < 16
@@ -54,19 +45,16 @@ static inline void SIZED(transpose)(uchar16 *rows) {
 kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
     global const long *src_rows = TABLE(long, tile.src_rows), *dst_rows = TABLE(long, tile.dst_rows);
     const int src_count = tile.src_count, dst_count = tile.dst_count, pitch = tile.pitch;
-    const int rows_per_band = dst_count * SIDE / src_count + 1;
-    local uchar *buffer = (local uchar *)scratch, *full = buffer + pitch * dst_count;
-    global uchar *to = dst;
-    int written = dst_count;  // rows of the full buffer
+    local uchar *buffer = (local uchar *)scratch;
     FOR_EACH_TILE(index) {
         const Place place = LOCATE(index);
         const Place next = LOCATE(index + 1);
         for (int band = 0; band < src_count; band += SIDE) {
-            const int r = min(band, src_count - SIDE), ahead = band + max(SIDE, 8);
-            global const long *soon = src_rows + (ahead < src_count ? min(ahead, src_count - SIDE) : min(ahead - src_count, src_count - SIDE));
+            const int r = MIN(band, src_count - SIDE), ahead = band + MAX(SIDE, 8);
+            global const long *soon = src_rows + (ahead < src_count ? MIN(ahead, src_count - SIDE) : MIN(ahead - src_count, src_count - SIDE));
             global const uchar *from = src + place.src, *later = src + (ahead < src_count ? place.src : next.src);
             for (int step = 0; step < dst_count; step += SIDE) {
-                const int c = min(step, dst_count - SIDE);
+                const int c = MIN(step, dst_count - SIDE);
                 uchar16 block[SIDE];
                 if (step % (4 * SIDE) == 0) {
 #pragma unroll
@@ -75,17 +63,17 @@ kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
 #pragma unroll
                 for (int k = 0; k < SIDE; k++) block[k] = LOAD_WORD(from + src_rows[r + k] + c * SIZE);
                 SIZED(transpose)(block);
+                local uchar *row = buffer + (long)c * pitch + r * SIZE;
 #pragma unroll
-                for (int k = 0; k < SIDE; k++) STORE_WORD(local, buffer + (c + k) * pitch + r * SIZE, block[k]);
+                for (int k = 0; k < SIDE; k++, row += pitch) STORE_WORD(local, row, block[k]);
             }
-            const int upto = min(written + rows_per_band, dst_count);
-            write_rows(to, dst_rows, full, pitch, src_count * SIZE, written, upto, tile.streaming);
-            written = upto;
         }
-        local uchar *emptied = full;
-        full = buffer, buffer = emptied, to = dst + place.dst, written = 0;
+        for (int c = 0; c < dst_count; c++) {
+            global uchar *to = dst + place.dst + dst_rows[c];
+            if (tile.streaming) copy_row_from_local(to, buffer + c * pitch, src_count * SIZE, true);
+            else copy_row_from_local(to, buffer + c * pitch, src_count * SIZE, false);
+        }
     }
-    write_rows(to, dst_rows, full, pitch, src_count * SIZE, written, dst_count, tile.streaming);
     FINISH_STREAMING();
 }
 

@@ -2,6 +2,10 @@
 // run of neighbouring tiles; a tile is a table of rows. Large results are written with streaming stores, which spare
 // the read that a cache makes before it lets a line be written.
 
+// On some processors PoCL 3.0 does not inline the built-in functions, and each min() would be a call.
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 typedef uint16 __attribute__((aligned(1))) LooseLine;
 typedef uchar16 __attribute__((aligned(1))) LooseWord;
@@ -36,12 +40,12 @@ typedef uchar16 __attribute__((aligned(1))) LooseWord;
 #define DEFINE_COPY_ROW(space)                                                                                \
     static inline void copy_words_from_##space(global uchar *to, space const uchar *from, int begin, int end) {      \
         for (int at = begin; at < end; at += 16) {                                                            \
-            const int word = max(min(at, end - 16), 0);                                                       \
+            const int word = MAX(MIN(at, end - 16), 0);                                                       \
             MOVE_WORD(space, to + word, from + word);                                                         \
         }                                                                                                     \
     }                                                                                                         \
     static inline void copy_row_from_##space(global uchar *to, space const uchar *from, int bytes, bool streaming) { \
-        int at = min((int)(-(size_t)to & 63), bytes);                                                         \
+        int at = MIN((int)(-(size_t)to & 63), bytes);                                                         \
         copy_words_from_##space(to, from, 0, at);                                                             \
         for (; at + 64 <= bytes; at += 64) {                                                                  \
             const uint16 line = LOAD_LINE(space, from + at);                                                  \
@@ -64,8 +68,8 @@ kernel void rows(ARGUMENTS(Rows copy)) {
     FOR_EACH_TILE(index) {
         const Place place = LOCATE(index);
         for (int r = 0; r < count; r++) {
-            global const uchar *soon = src + place.src + rows[min(r + ahead, count - 1)].x;
-            for (int at = 0; at < min(bytes, 1024); at += 64) PREFETCH(soon + at);
+            global const uchar *soon = src + place.src + rows[MIN(r + ahead, count - 1)].x;
+            for (int at = 0; at < MIN(bytes, 1024); at += 64) PREFETCH(soon + at);
             if (copy.streaming) copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, true);
             else copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, false);
         }

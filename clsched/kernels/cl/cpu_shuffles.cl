@@ -23,7 +23,7 @@ static inline void shuffle_row(global uchar *to, global const uchar *from, globa
         PREFETCH(later + starts[at / 16 % windows]);
 #pragma unroll
         for (int w = 0; w < windows; w++) word |= PICK(LOAD_WORD(from + starts[w]), masks[w]);
-        STORE_WORD(global, to + min(at, bytes - 16), word);
+        STORE_WORD(global, to + MIN(at, bytes - 16), word);
     }
 }
 
