@@ -50,7 +50,7 @@ async def new_shapes(address: str, process: psutil.Process) -> None:
                 check(result, array[:count].reshape(rows, -1).T)
                 extra.append(first - repeat)
             else:
-                await expression.keep()
+                await expression.keep("shape", replace=True)
             if number == 299:
                 report("a new 1 MiB shape, more than its repeat (median)", f"{statistics.median(extra) * 1e3:.2f} ms")
             if number in (299, 4999, 9999):

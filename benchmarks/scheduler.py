@@ -146,8 +146,9 @@ async def on_gpu(address: str, client: Client) -> None:
                     f"back to back {raw / 1e9:.0f} GB/s",
                     alone.sum() / raw,
                 )
-        rates, _, _ = await bench.under([(permutes, 2), (permutes, 100)], SECONDS / 3)
-        report("share of a client with 2 jobs queued, beside one with 100", f"{rates[0] / rates.sum():.1%}")
+        await large[:512].keep("large", replace=True)  # 4 GiB, which leaves room for results that await deletion
+        rates, _, _ = await bench.under([(permutes, 4), (permutes, 200)], SECONDS / 3)
+        report("share of a client with 4 jobs queued, beside one with 200", f"{rates[0] / rates.sum():.1%}")
         await bench.under([(permutes, 1), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
 
 

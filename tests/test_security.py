@@ -61,7 +61,7 @@ def identity(authority):
 
 async def outcome(channel, path, request=b"", metadata=()):
     """The status code and the replies."""
-    call = channel.stream_stream(path)(iter([request]), metadata=metadata, timeout=30)
+    call = channel.unary_stream(path)(request, metadata=metadata, timeout=30)
     try:
         return "OK", [reply async for reply in call]
     except grpc.aio.AioRpcError as error:

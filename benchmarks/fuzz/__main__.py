@@ -48,7 +48,7 @@ async def fuzz(served: Served, count: int, seed: int, sample: Callable[[int], No
 
         async def send(name: str, raw: bytes, metadata: list[tuple[str, str]]) -> str:
             try:
-                call = channel.stream_stream(f"/{SERVICE}/{name}")(iter([raw]), metadata=metadata, timeout=60)
+                call = channel.unary_stream(f"/{SERVICE}/{name}")(raw, metadata=metadata, timeout=60)
                 replies = [reply async for reply in call]
             except grpc.aio.AioRpcError as error:
                 if error.code() in _UNTYPED or not error.trailing_metadata():

@@ -26,6 +26,7 @@ from clsched_client._values import PRIORITIES, JobTimes, Options
 
 _QUEUE_LIMITS = ("LIMIT_CLIENT_JOBS", "LIMIT_CLIENT_BUFFER_BYTES", "LIMIT_SERVER_JOBS", "LIMIT_SERVER_BUFFER_BYTES")
 _AVOID_SECONDS = 2  # a server that turned a job away gets no one-shot jobs for this long
+_STATUS_SECONDS = 0.2
 _FRAMING_BYTES = 16 << 10  # of a request, for its header and cancellations
 _ids = itertools.count(1)
 
@@ -92,7 +93,7 @@ class Job:
                 pending.started = asyncio.Event()
                 await pending.started.wait()
                 if not pending.outcome.done():
-                    await stripes.carry(server, self._turnstile, pending.id)
+                    await self._carry(stripes, server, pending)
             if isinstance(result := await pending.outcome, Error):
                 raise result
             if stripes and stripes.moved != stripes.total:
@@ -129,6 +130,13 @@ class Job:
                 )
             )
         return result
+
+    async def _carry(self, stripes: Stripes, server: Server, pending: Pending) -> None:
+        try:
+            await stripes.carry(server, self._turnstile, pending.id)
+        except Unavailable:  # gRPC may lose the status of a call that ends during a write, and the job's own is better
+            if not (await asyncio.wait([pending.outcome], timeout=_STATUS_SECONDS))[0]:
+                raise
 
     def _in_place(self) -> bool:
         sources = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, np.ndarray)]

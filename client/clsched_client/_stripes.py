@@ -1,6 +1,7 @@
 """A job's bulk data, spread over several connections: one HTTP/2 connection keeps only one core busy."""
 
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -57,12 +58,15 @@ class Stripes:
                 offset += slab.nbytes
 
     async def _upload(self, line: int, chunks: Iterator[tuple[bytes, int]]) -> None:
+        if not (
+            first := list(itertools.islice(chunks, 1))
+        ):  # holding a chunk, the call cannot come after its job's end
+            return
         call = self._connection.method("stream_unary", "Upload", line)(metadata=self._connection.metadata)
 
         async def write() -> None:
             with contextlib.suppress(*WRITE_ERRORS):
-                await call.write(pb.UploadRequest(job_id=self._job_id).SerializeToString())
-                for chunk, size in chunks:
+                for chunk, size in itertools.chain(first, chunks):
                     await call.write(chunk)
                     self._advance(size)
                     await self._turnstile.turn()

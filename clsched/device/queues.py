@@ -106,7 +106,8 @@ class CommandQueue:
             self._awaited.put((pending[0][0], loop))
 
     def _reap(self) -> None:
-        while self._pending:
+        # Only what is pending now. If steps end as fast as completions enqueue more, the loop must still get its turn.
+        for _ in range(len(self._pending)):
             events, completion = self._pending[0]
             worst = 0
             for event in reversed(
