@@ -24,6 +24,7 @@ from clsched_client import (
 )
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually
+from tests.test_wire import upload
 
 ARRAY = noise((20, 30))
 METHODS = pb.DESCRIPTOR.services_by_name["SchedulerService"].methods
@@ -189,7 +190,7 @@ async def test_recycled_memory_never_shows_anothers_bytes(start, tokens):
             *(pb.UploadRequest(data=bytes(1024), offset=offset) for offset in offsets),
         ]
         with pytest.raises(grpc.aio.AioRpcError, match="INVALID_ARGUMENT"):
-            await server.stub.Upload(iter(messages), metadata=bearer("bob-secret"))
+            await upload(server, messages, metadata=bearer("bob-secret"))
     bob = await server.client(token="bob-secret")
     assert not (await bob.tensor(np.zeros(1, "u1")).pad((2000, 47)).read()).any()
 

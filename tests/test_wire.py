@@ -1,5 +1,7 @@
 """The protocol, as a client in another language would speak it."""
 
+import contextlib
+
 import grpc
 import numpy as np
 import pytest
@@ -39,6 +41,15 @@ async def refusal(call):
 
 def upload_job(array, name):
     return pb.UploadRequest(job=pb.Job(inputs=[pb.Input(streamed=info(array))], outputs=[{"keep": {"name": name}}]))
+
+
+async def upload(server, messages, **options):
+    call = server.stub.Upload(**options)
+    for message in messages:
+        await call.write(message)
+    with contextlib.suppress(grpc.aio.InternalError):  # the last message may have ended the call
+        await call.done_writing()
+    return await call
 
 
 def chunks(array):
@@ -186,7 +197,7 @@ async def test_bytes_that_are_no_message(server):
     ],
 )
 async def test_an_upload_of_the_wrong_length_stores_nothing(server, messages, cause):
-    assert cause in str(await refusal(server.stub.Upload(iter([upload_job(LARGE, "bad"), *messages]))))
+    assert cause in str(await refusal(upload(server, [upload_job(LARGE, "bad"), *messages])))
     await server.empty()
 
 
