@@ -17,7 +17,7 @@ class Unknown(Exception):
 
 
 def evaluate(job: pb.Job, resident: np.ndarray) -> list[np.ndarray]:
-    if any(not i.HasField("inline") and i.resident.name != RESIDENT for i in job.inputs):
+    if any(not i.HasField("inline") and i.resident != pb.TensorRef(name=RESIDENT) for i in job.inputs):
         raise Unknown
     values = [
         np.frombuffer(i.inline.data, i.inline.info.dtype).reshape(tuple(i.inline.info.shape))
