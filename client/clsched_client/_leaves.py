@@ -38,11 +38,11 @@ class Handles:
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[tuple[Server, str, str], Handle] = weakref.WeakValueDictionary()
 
-    def leaf(self, server: Server, tensor: pb.Tensor, info: TensorInfo | None = None) -> Expression:
+    def leaf(self, server: Server, tensor: pb.Tensor) -> Expression:
         key = server, tensor.ref.name, tensor.ref.id
         if (handle := self._known.get(key)) is None:
             handle = self._known[key] = Handle(server, tensor.ref, tensor.device, server.address)
-        return Expression(info or decode_info(tensor.info), source=handle)
+        return Expression(decode_info(tensor.info), source=handle)
 
     def holds(self, server: Server, ref: pb.TensorRef) -> bool:
         return (server, ref.name, ref.id) in self._known
