@@ -10,6 +10,7 @@ from clsched.tensor import Array
 
 _LINE_BYTES = 64
 _TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache
+_RUN_BYTES, _MAX_SOURCE_ROWS = 512, 256  # of a transposed tile; each source row is on a page of its own
 _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
 _SHUFFLE_BYTES, _MAX_WINDOWS = 4 << 10, 4  # so that the masks stay there too
 _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next
@@ -49,13 +50,13 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
         else:
             taken.append(chain.pop(0))
 
-    elements = min(_TILE_BYTES, target.local_bytes // 3) // size
     box = [1] * len(axes)
-    cover(box, layout, along_dst, size << (elements.bit_length() - 3) // 2, _LINE_BYTES)
-    cover(box, layout, along_src, size * (elements // math.prod(box)), _LINE_BYTES)
+    cover(box, layout, along_dst, min(_RUN_BYTES, _MAX_SOURCE_ROWS * size), _LINE_BYTES)
+    cover(box, layout, along_src, _TILE_BYTES // math.prod(box), _LINE_BYTES)
     src_count, dst_count = (math.prod(box[a] for a in side) for side in (along_dst, along_src))
     pitch = round_up(src_count * size, _LINE_BYTES) | _LINE_BYTES  # an odd number of lines spreads rows over the cache
-    if min(src_count, dst_count) * size < WIDEST or pitch * dst_count > target.local_bytes:
+    strip_bytes = pitch * min(dst_count, _LINE_BYTES // size)
+    if min(src_count, dst_count) * size < WIDEST or strip_bytes > target.local_bytes:
         return None
 
     # Source rows are read upwards, so a reversed axis of theirs is walked from its far end.
@@ -64,8 +65,8 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     dst_rows = offsets((box[a], -axes[a].dst if a in backwards else axes[a].dst) for a in along_src)
     dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
     fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
-    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, pitch * dst_count, layout.nbytes)
+    packed = tables.pack(_grid(layout, box, source_first=True), layout.origins, *fields)
+    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, strip_bytes, layout.nbytes)
 
 
 def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
@@ -107,8 +108,8 @@ def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
     return Launch(f"gather_{layout.itemsize}", *packed, layout.src_start, layout.dst_start, cost=cost)
 
 
-def _grid(layout: Layout, box: Box) -> list[Stride]:
-    return [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=False)]
+def _grid(layout: Layout, box: Box, *, source_first: bool = False) -> list[Stride]:
+    return [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
 
 
 def _row_table(layout: Layout, box: Box, skip: int) -> Array:

@@ -1,6 +1,7 @@
-// A transpose in cache-sized tiles. A tile's source rows are read a few at a time, from start to end, while the next
-// few are prefetched. Square blocks of 16 bytes a side are transposed in registers, into a buffer that is in the
-// destination's order. The buffer's rows then go out as whole cache lines.
+// A transpose in cache-sized tiles. A tile is taken in strips, one cache line wide, down all of its source rows. Square
+// blocks of 16 bytes a side are transposed in registers, into a buffer that holds the strip's destination rows and
+// stays in the first-level cache. Those rows then go out as whole cache lines. Meanwhile the next tile is prefetched,
+// in the source's order, so that reading and writing overlap.
 
 #if SIZE == 1
 typedef struct {
@@ -42,36 +43,44 @@ static inline void SIZED(transpose)(uchar16 *rows) {
     }
 }
 
+// Transposes `width` columns of SIDE source rows into the buffer. The last block is moved back to end with them.
+static inline void SIZED(transpose_band)(local uchar *to, long pitch, global const uchar *from,
+                                         global const long *rows, long width) {
+    for (long step = 0; step < width; step += SIDE) {
+        const long c = MIN(step, width - SIDE);
+        uchar16 block[SIDE];
+#pragma unroll
+        for (int k = 0; k < SIDE; k++) block[k] = LOAD_WORD(from + rows[k] + c * SIZE);
+        SIZED(transpose)(block);
+#pragma unroll
+        for (int k = 0; k < SIDE; k++) STORE_WORD(local, to + (c + k) * pitch, block[k]);
+    }
+}
+
 kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
     global const long *src_rows = TABLE(long, tile.src_rows), *dst_rows = TABLE(long, tile.dst_rows);
-    const int src_count = tile.src_count, dst_count = tile.dst_count, pitch = tile.pitch;
+    const long src_count = tile.src_count, dst_count = tile.dst_count, pitch = tile.pitch;
+    const long width = MIN(64 / SIZE, dst_count), dst_row_bytes = src_count * SIZE;
     local uchar *buffer = (local uchar *)scratch;
     FOR_EACH_TILE(index) {
-        const Place place = LOCATE(index);
-        const Place next = LOCATE(index + 1);
-        for (int band = 0; band < src_count; band += SIDE) {
-            const int r = MIN(band, src_count - SIDE), ahead = band + MAX(SIDE, 8);
-            global const long *soon = src_rows + (ahead < src_count ? MIN(ahead, src_count - SIDE) : MIN(ahead - src_count, src_count - SIDE));
-            global const uchar *from = src + place.src, *later = src + (ahead < src_count ? place.src : next.src);
-            for (int step = 0; step < dst_count; step += SIDE) {
-                const int c = MIN(step, dst_count - SIDE);
-                uchar16 block[SIDE];
-                if (step % (4 * SIDE) == 0) {
+        const Place place = LOCATE(index), next = LOCATE(index + 1);
+        long ahead_row = 0, ahead_byte = 0;  // how far the next tile has been prefetched
+        for (long strip = 0; strip < dst_count; strip += width) {
+            const long left = MIN(strip, dst_count - width);
+            for (long c = strip; c < left + width; c++) prefetch_ends(dst + place.dst + dst_rows[c], dst_row_bytes);
+            for (long band = 0; band < src_count; band += SIDE) {
 #pragma unroll
-                    for (int k = 0; k < SIDE; k++) PREFETCH(later + soon[k] + step * SIZE);
+                for (int k = 0; k < SIDE; k++) {
+                    if (ahead_row == src_count) continue;
+                    PREFETCH(src + next.src + src_rows[ahead_row] + ahead_byte);
+                    if ((ahead_byte += 64) >= dst_count * SIZE) ahead_byte = 0, ahead_row++;
                 }
-#pragma unroll
-                for (int k = 0; k < SIDE; k++) block[k] = LOAD_WORD(from + src_rows[r + k] + c * SIZE);
-                SIZED(transpose)(block);
-                local uchar *row = buffer + (long)c * pitch + r * SIZE;
-#pragma unroll
-                for (int k = 0; k < SIDE; k++, row += pitch) STORE_WORD(local, row, block[k]);
+                const long top = MIN(band, src_count - SIDE);
+                SIZED(transpose_band)(buffer + top * SIZE, pitch, src + place.src + left * SIZE, src_rows + top, width);
             }
-        }
-        for (int c = 0; c < dst_count; c++) {
-            global uchar *to = dst + place.dst + dst_rows[c];
-            if (tile.streaming) copy_row_from_local(to, buffer + c * pitch, src_count * SIZE, true);
-            else copy_row_from_local(to, buffer + c * pitch, src_count * SIZE, false);
+            for (long c = strip; c < left + width; c++) {
+                copy_row_from_local(dst + place.dst + dst_rows[c], buffer + (c - left) * pitch, dst_row_bytes, tile.streaming);
+            }
         }
     }
     FINISH_STREAMING();

@@ -4,7 +4,6 @@
 
 // On some processors PoCL 3.0 does not inline the built-in functions, and each min() would be a call.
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 typedef uint16 __attribute__((aligned(1))) LooseLine;
@@ -12,15 +11,15 @@ typedef uchar16 __attribute__((aligned(1))) LooseWord;
 #define LOAD_LINE(space, from) (*(space const LooseLine *)(from))
 #define LOAD_WORD(from) (*(global const LooseWord *)(from))
 #define STORE_WORD(space, to, word) (*(space LooseWord *)(to) = (word))
-#define MOVE_WORD(space, to, from) STORE_WORD(global, to, *(space const LooseWord *)(from))
-#define STREAM_LINE(to, line) __builtin_nontemporal_store(line, (global uint16 *)(to))
+#define MOVE(to, from, bytes) __builtin_memcpy(to, from, bytes)
+#define STREAM_LINE(to, line) __builtin_nontemporal_store((uint16)(line), (global uint16 *)(to))  // the cast aligns it
 #define PREFETCH(from) __builtin_prefetch((const void *)(size_t)(from), 0, 2)
 #else
 #define LOAD_LINE(space, from) (uint16)(as_uint4(vload16(0, from)), as_uint4(vload16(1, from)), \
                                         as_uint4(vload16(2, from)), as_uint4(vload16(3, from)))
 #define LOAD_WORD(from) vload16(0, from)
 #define STORE_WORD(space, to, word) vstore16(word, 0, to)
-#define MOVE_WORD(space, to, from) vstore16(vload16(0, from), 0, to)
+#define MOVE(to, from, bytes) for (int b = 0; b < bytes; b++) (to)[b] = (from)[b]
 #define STREAM_LINE(to, line) (*(global uint16 *)(to) = (line))
 #define PREFETCH(from)
 #endif
@@ -36,26 +35,31 @@ typedef uchar16 __attribute__((aligned(1))) LooseWord;
               end = first + (ulong)(last - first) * (get_group_id(0) + 1) / get_num_groups(0);   \
          index < end; index++)
 
-// Copies a row of 16 bytes or more. OpenCL C 1.2 has no generic address space, so there is one function for each.
-#define DEFINE_COPY_ROW(space)                                                                                \
-    static inline void copy_words_from_##space(global uchar *to, space const uchar *from, int begin, int end) {      \
-        for (int at = begin; at < end; at += 16) {                                                            \
-            const int word = MAX(MIN(at, end - 16), 0);                                                       \
-            MOVE_WORD(space, to + word, from + word);                                                         \
-        }                                                                                                     \
-    }                                                                                                         \
-    static inline void copy_row_from_##space(global uchar *to, space const uchar *from, int bytes, bool streaming) { \
-        int at = MIN((int)(-(size_t)to & 63), bytes);                                                         \
-        copy_words_from_##space(to, from, 0, at);                                                             \
-        for (; at + 64 <= bytes; at += 64) {                                                                  \
-            const uint16 line = LOAD_LINE(space, from + at);                                                  \
-            if (streaming) STREAM_LINE(to + at, line);                                                        \
-            else *(global uint16 *)(to + at) = line;                                                          \
-        }                                                                                                     \
-        copy_words_from_##space(to, from, at, bytes);                                                         \
+// OpenCL C 1.2 has no generic address space, so there is one copy of these for each.
+// No line gets both kinds of store, which would cost as much as many lines. Nor does a branch choose between the two
+// for the same line: LLVM merges its arms into the plain store.
+#define DEFINE_COPY_ROW(space)                                                                                        \
+    static inline void copy_bytes_from_##space(global uchar *to, space const uchar *from, long at, long end) {        \
+        for (; at + 16 <= end; at += 16) MOVE(to + at, from + at, 16);                                                \
+        if (at == end) return;                                                                                        \
+        _Pragma("unroll") for (int part = 8; part; part /= 2) {                                                       \
+            if ((end - at) & part) { MOVE(to + at, from + at, part); at += part; }                                    \
+        }                                                                                                             \
+    }                                                                                                                 \
+    static inline void copy_row_from_##space(global uchar *to, space const uchar *from, long bytes, bool streaming) { \
+        long at = streaming ? MIN((long)(-(size_t)to & 63), bytes) : bytes;                                           \
+        copy_bytes_from_##space(to, from, 0, at);                                                                     \
+        for (; at + 64 <= bytes; at += 64) STREAM_LINE(to + at, LOAD_LINE(space, from + at));                         \
+        copy_bytes_from_##space(to, from, at, bytes);                                                                 \
     }
 DEFINE_COPY_ROW(global)
 DEFINE_COPY_ROW(local)
+
+// The lines that a destination row shares with others cannot be streamed, and would hold up the stores behind them.
+static inline void prefetch_ends(global const uchar *row, long bytes) {
+    if ((size_t)row & 63) PREFETCH(row);
+    if ((size_t)(row + bytes) & 63) PREFETCH(row + bytes);
+}
 
 typedef struct {
     uint rows;  // table of (src, dst) offsets
@@ -68,10 +72,10 @@ kernel void rows(ARGUMENTS(Rows copy)) {
     FOR_EACH_TILE(index) {
         const Place place = LOCATE(index);
         for (int r = 0; r < count; r++) {
-            global const uchar *soon = src + place.src + rows[MIN(r + ahead, count - 1)].x;
-            for (int at = 0; at < MIN(bytes, 1024); at += 64) PREFETCH(soon + at);
-            if (copy.streaming) copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, true);
-            else copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, false);
+            const long2 soon = rows[MIN(r + ahead, count - 1)];
+            for (int at = 0; at < MIN(bytes, 1024); at += 64) PREFETCH(src + place.src + soon.x + at);
+            prefetch_ends(dst + place.dst + soon.y, bytes);
+            copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, copy.streaming);
         }
     }
     FINISH_STREAMING();
