@@ -10,6 +10,7 @@ from clsched.kernels.layout import WIDEST, Layout, Stride, ceil_div
 SECTOR_BYTES = 32
 """The least that a GPU's memory system moves."""
 
+_LINE_BYTES = 128
 _ROW_BYTES = 256  # a very long destination row is cut into rows of this length, which share the columns' table
 _HALO_SHARE = 3  # a tile loads at most this fraction of the next one
 _SOURCE_RUNS = (1, *range(16, 128, 16), *(base << power for power in range(5, 12) for base in (4, 5, 6, 7)), 16384)
@@ -78,12 +79,18 @@ class TileShape(NamedTuple):
         return WIDEST * (self.chunks + self.source_rows * (1 + (self.slack > 0)) + 4)
 
     def cost(self, layout: Layout) -> float:
-        """The time of the whole copy, in loads of a chunk. The weights are a fit to random layouts on an H100."""
+        """Ranks the shapes for one copy. The weights are a fit to the times of 500 layouts on an H100.
+
+        A ragged run of the destination ends inside a cache line, and a ragged row inside a word.
+        """
         strides = [self.stride(layout, a) for a in range(len(self.box))]
         elements = math.prod(stride.step for stride in strides)
         rows = elements * layout.itemsize / (self.length * layout.axes[self.cut].dst)
-        shared_sectors = rows / strides[self.cut].steps if self.overlap else 0 if self.aligned else rows
-        per_tile = 400 + self.chunks + 1.5 * self.source_rows + 0.1 * elements + 0.5 * rows + 20 * shared_sectors
+        runs = math.prod(self.box[destination_run(layout, self.box) :])
+        ragged_runs = runs if elements * layout.itemsize // runs % _LINE_BYTES else 0
+        ragged_rows = rows / strides[self.cut].steps if self.overlap else 0 if self.aligned else rows
+        per_tile = 170 + self.chunks + 10 * self.source_rows + 0.16 * elements + 8 * rows
+        per_tile += 20 * ragged_runs + 120 * ragged_rows
         return per_tile * math.prod(stride.steps for stride in strides)
 
     def lowest(self, layout: Layout) -> int:
