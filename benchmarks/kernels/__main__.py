@@ -45,6 +45,9 @@ def main() -> None:
             f"{who} {statistics.geometric_mean(s.values()):.3f} / {min(s.values()):.2f}" for who, s in libraries.items()
         )
         print(f"{name}: {'; '.join(summary)}")
+        own, *others = libraries.values()
+        if leads := [own[case] / score for other in others for case, score in other.items()]:
+            print(f"{name}: every case is at least {min(leads):.2f} times the best peer")
     if args.json:
         args.json.write_text(json.dumps({"device": device.name, "scores": scores}, indent=1))
     if args.chart:
