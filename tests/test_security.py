@@ -211,7 +211,7 @@ async def test_logs_hold_no_token_and_keep_names_as_text(spawn, tokens):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "s3cret", "a s3cret\nb s3cret", "shared s3cret", "../a s3cret", "a b s3cret", "a b memory=s3"]
+    "text", ["", "s3cret", "a s3cret\nb s3cret", "shared s3cret", "../a s3cret", "a b s3cret", "a b memory=s3cret"]
 )
 def test_a_bad_token_file_is_refused_without_quoting_a_token(tmp_path, text):
     (tmp_path / "tokens").write_text(text)

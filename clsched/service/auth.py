@@ -64,7 +64,10 @@ class Tokens:
             if key == "publish" and value.lower() in ("true", "false"):
                 may_publish = value.lower() == "true"
             elif key in _QUOTAS:
-                tenant.limits = tenant.limits.with_setting(f"tenant_{key}={value}")
+                try:
+                    tenant.limits = tenant.limits.with_setting(f"tenant_{key}={value}")
+                except InvalidArgument:
+                    raise InvalidArgument(f"{key}= needs a positive size, such as 4096 or 2GiB") from None
             else:
                 raise InvalidArgument(f"an option is not publish=true, nor one of {'=, '.join(_QUOTAS)}=")
         self._known[digest] = Identity(tenant, may_publish)
