@@ -45,7 +45,7 @@ def native_dtype(dtype: DTypeLike) -> DType:
 def integers(what: str, values: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
     """One integer or several, as a tuple of Python ints."""
     try:
-        if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
+        if isinstance(values, tuple) or (isinstance(values, Iterable) and getattr(values, "ndim", None) != 0):
             return tuple(map(operator.index, values))
         return (operator.index(values),)  # type: ignore[arg-type]
     except TypeError:

@@ -1,8 +1,11 @@
 """Strided views of a flat buffer, and how one view is seen through another. Everything counts in elements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from clsched.tensor import Array, Shape
 
@@ -15,6 +18,7 @@ class View(NamedTuple):
     offset: int = 0
 
     @staticmethod
+    @lru_cache(256)
     def contiguous(shape: Shape) -> "View":
         strides, stride = [], 1
         for size in reversed(shape):
@@ -46,7 +50,7 @@ class View(NamedTuple):
         return View(shape, self.strides, self.offset + start * self.strides[axis])
 
     def permute(self, axes: Sequence[int]) -> "View":
-        return View(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+        return View(tuple([self.shape[a] for a in axes]), tuple([self.strides[a] for a in axes]), self.offset)
 
     def reshape(self, shape: Shape) -> "View | None":
         """The same elements in the same order under another shape, if strides can say that."""
@@ -141,6 +145,15 @@ class Copy(NamedTuple):
         return self.src.size * self.itemsize * (1 if self.origins is None else len(self.origins))
 
 
+def offsets(axes: Iterable[tuple[int, int]]) -> Array:
+    """The offset of every position of some (extent, stride) axes, the first of them fastest."""
+    table = np.zeros(1, np.int64)
+    for extent, stride in axes:
+        if extent > 1:
+            table = (np.arange(extent)[:, None] * stride + table).ravel()
+    return table
+
+
 def coalesce(*views: View) -> tuple[View, ...]:
     """Drops size-1 axes from views of one shape, and merges neighbouring axes that are one run in all of them.
 
@@ -148,15 +161,17 @@ def coalesce(*views: View) -> tuple[View, ...]:
     """
     shape: list[int] = []
     columns: list[tuple[int, ...]] = []
-    for size, column in zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True):
+    for size, column in zip(views[0].shape, zip(*[view.strides for view in views], strict=True), strict=True):
         if size == 1:
             continue
-        if shape and columns[-1] == tuple(stride * size for stride in column):
+        if shape and columns[-1] == tuple([stride * size for stride in column]):
             shape[-1] *= size
             columns[-1] = column
         else:
             shape.append(size)
             columns.append(column)
+    if len(shape) == len(views[0].shape):
+        return views
     return tuple(
-        View(tuple(shape), tuple(column[n] for column in columns), view.offset) for n, view in enumerate(views)
+        View(tuple(shape), tuple([column[n] for column in columns]), view.offset) for n, view in enumerate(views)
     )

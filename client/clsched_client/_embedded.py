@@ -19,9 +19,8 @@ async def embedded_server() -> AsyncIterator[str]:
     from clsched.service.settings import Settings
 
     memory = os.environ.get("CLSCHED_MEMORY")
-    directory = Path(
-        tempfile.mkdtemp(prefix="clsched-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
-    )  # a socket's path is short
+    parent = "/tmp" if len(tempfile.gettempdir()) > 60 else None  # a socket's path must be short
+    directory = Path(tempfile.mkdtemp(prefix="clsched-", dir=parent))
     try:
         settings = Settings(
             listen=(f"unix:{directory}/socket",),

@@ -26,7 +26,7 @@ from clsched_client._values import PRIORITIES, JobTimes, Options
 
 _QUEUE_LIMITS = ("LIMIT_CLIENT_JOBS", "LIMIT_CLIENT_BUFFER_BYTES", "LIMIT_SERVER_JOBS", "LIMIT_SERVER_BUFFER_BYTES")
 _AVOID_SECONDS = 2  # a server that turned a job away gets no one-shot jobs for this long
-_STATUS_SECONDS = 0.2
+_STATUS_SECONDS = 0.2  # for a job's own status, which travels on another connection than its chunks
 _FRAMING_BYTES = 16 << 10  # of a request, for its header and cancellations
 _ids = itertools.count(1)
 

@@ -25,8 +25,15 @@ class Handle:
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
+        self._on_drop = None
         if server and not ref.name:
-            weakref.finalize(self, server.lease.drop, self.ref.id).atexit = False
+            self._on_drop = weakref.finalize(self, server.lease.drop, self.ref.id)
+            self._on_drop.atexit = False
+
+    def deleted(self) -> None:
+        """Dropping it then costs no second call."""
+        if self._on_drop:
+            self._on_drop.detach()
 
     def count(self, *, jobs: int) -> None:
         self.jobs += jobs

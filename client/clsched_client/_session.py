@@ -42,7 +42,7 @@ class Session(Generic[L]):
         self._cleanup = AsyncExitStack()
         self._loop: asyncio.AbstractEventLoop | None = None
         # gRPC's threads do not survive a fork, so a child cannot make a new client either.
-        self._pid = Session._first_pid = Session._first_pid or os.getpid()
+        Session._first_pid = Session._first_pid or os.getpid()
         self._check_process()
 
     async def _open(self, address: Address, token: str | None, tls: bool | TLS) -> Self:
@@ -62,7 +62,7 @@ class Session(Generic[L]):
 
     async def close(self) -> None:
         """Cancels this client's jobs and frees its unnamed tensors. In a forked child it does nothing."""
-        if self._pid == os.getpid():
+        if self._first_pid == os.getpid():
             self._loop = None
             await self._cleanup.aclose()
 
@@ -99,9 +99,8 @@ class Session(Generic[L]):
         if isinstance(tensors, Lazy):
             return await self._read_one(tensors, out, Options(**options))
         outputs = [self._own(tensor) for tensor in tensors]
-        if len(
-            given := [None] * len(outputs) if out is None else list(out) if isinstance(out, Iterable) else [out]
-        ) != len(outputs):
+        given = [None] * len(outputs) if out is None else list(out) if isinstance(out, Iterable) else [out]
+        if len(given) != len(outputs):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:
@@ -227,6 +226,7 @@ class Session(Generic[L]):
             handle.unused = handle.unused if handle.unused and not handle.unused.is_set() else asyncio.Event()
             await handle.unused.wait()
         await persistently(lambda: server.call("DeleteTensors", pb.DeleteTensorsRequest(refs=[handle.ref])))
+        handle.deleted()
 
     async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Options) -> list[L]:
         sinks = [Keep.new("" if name is None else text("a name", name)) for name in names]
@@ -242,7 +242,7 @@ class Session(Generic[L]):
         return tensor._expression
 
     def _check_process(self) -> None:
-        if self._pid != os.getpid():
+        if self._first_pid != os.getpid():
             raise InvalidArgument(
                 "a client cannot be used after a fork; start the process with spawn, and connect there", "FORKED"
             )

@@ -59,10 +59,8 @@ class Regions:
             self._spans.pop(region, None)
 
     async def _ask(self, request: pb.ShareMemoryRequest) -> Any:
-        for pause in (
-            0.01,
-            0.1,
-        ):  # an array that was just dropped leaves the quota when the server sees its socket close
+        # An array that was just dropped leaves the quota only when the server sees its socket close.
+        for pause in (0.01, 0.1):
             with contextlib.suppress(ResourceExhausted):
                 return await self._connection.call("ShareMemory", request)
             await asyncio.sleep(pause)

@@ -58,9 +58,8 @@ class Stripes:
                 offset += slab.nbytes
 
     async def _upload(self, line: int, chunks: Iterator[tuple[bytes, int]]) -> None:
-        if not (
-            first := list(itertools.islice(chunks, 1))
-        ):  # holding a chunk, the call cannot come after its job's end
+        first = list(itertools.islice(chunks, 1))  # holding a chunk, the call cannot come after its job's end
+        if not first:
             return
         call = self._connection.method("stream_unary", "Upload", line)(metadata=self._connection.metadata)
 

@@ -112,7 +112,7 @@ class Client:
 
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)
-        if self._session._pid == os.getpid():
+        if self._session._first_pid == os.getpid():
             block_on(self._session.close())
 
     def _close_at_exit(self) -> None:

@@ -60,8 +60,9 @@ class Device:
 
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
         """Plans an operator for sources like `src`, or a whole graph. Compiles nothing, and may run on any thread."""
-        graph = op if isinstance(op, Graph) else Graph.of(op, [src] if isinstance(src, TensorInfo) else src)
-        if src and list(graph.inputs) != ([src] if isinstance(src, TensorInfo) else list(src)):
+        sources = (src,) if isinstance(src, TensorInfo) else tuple(src)
+        graph = op if isinstance(op, Graph) else Graph.of(op, sources)
+        if sources and graph.inputs != sources:
             raise InvalidArgument("src differs from the graph's inputs; leave it out")
         for value in graph.outputs:
             self._pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")

@@ -110,9 +110,7 @@ class CommandQueue:
         for _ in range(len(self._pending)):
             events, completion = self._pending[0]
             worst = 0
-            for event in reversed(
-                events
-            ):  # NVIDIA may report a queue's later command as complete before an earlier one
+            for event in reversed(events):  # NVIDIA may report a later command as complete before an earlier one
                 if (status := _status(event)) > 0:
                     return
                 worst = min(worst, status)

@@ -30,7 +30,8 @@ class Piece(NamedTuple):
     @staticmethod
     def of(buffer: int, src: View) -> "Piece":
         """A whole value that is one view of a buffer."""
-        return Piece(buffer, View.contiguous(src.shape), src, View(src.shape, (0,) * len(src.shape))).coalesced()
+        (src,) = coalesce(src)
+        return Piece(buffer, View.contiguous(src.shape), src, View(src.shape, (0,) * len(src.shape)))
 
     def coalesced(self) -> "Piece":
         dst, src, lookup = coalesce(self.dst, self.src, self.lookup)
@@ -42,6 +43,8 @@ def pull(pieces: list[Piece], size: int, view: View) -> list[Piece] | None:
     (view,) = coalesce(view)
     if view.strides == (1,) and view.size == size:
         return pieces
+    if len(pieces) == 1 and (flat := pieces[0]).table is None and flat.src.strides == (1,):  # a value as it lies
+        return [Piece.of(flat.buffer, View(view.shape, view.strides, flat.src.offset + view.offset))]
     pulled = []
     for piece in pieces:
         if (fragments := _pull_piece(piece, size, view)) is None:

@@ -62,7 +62,7 @@ class Graph:
     @property
     def results(self) -> tuple[TensorInfo, ...]:
         """The outputs' metadata."""
-        return tuple(self.values[output] for output in self.outputs)
+        return tuple([self.values[output] for output in self.outputs])
 
     def label(self, value: int) -> str:
         number = value - len(self.inputs)
@@ -88,9 +88,14 @@ def node_label(number: int, name: str) -> str:
     return f"node {brief(name) if name else number}"
 
 
+def scale_count(infos: Sequence[TensorInfo]) -> int:
+    """The per-axis quantization values that these hold."""
+    return sum([info.shape[q.axis] for info in infos if (q := info.quantization) and q.axis is not None])
+
+
 def _count_scales(count: int, infos: Sequence[TensorInfo]) -> int:
     """Per-axis values are copied from node to node, which a small request could use to fill a server's memory."""
-    count += sum(info.shape[q.axis] for info in infos if (q := info.quantization) and q.axis is not None)
+    count += scale_count(infos)
     if count > _MAX_SCALES:
         raise ResourceExhausted(f"the graph handles more than {_MAX_SCALES} per-axis scales, which is the limit")
     return count

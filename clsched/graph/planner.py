@@ -14,7 +14,7 @@ from clsched.graph.graph import Graph, Node
 from clsched.graph.plan import Move, Plan, Role, Slot
 from clsched.ops import Part
 from clsched.tensor import Array, TensorInfo
-from clsched.view import Copy, View, coalesce
+from clsched.view import Copy, View, coalesce, offsets
 
 # Fusing costs time for each piece and each use. A value stays a recipe while that product is small; a large recipe
 # with one use (a stack of crops) is carried through a few operators more. Anything else is written out.
@@ -129,6 +129,9 @@ def _live_and_shared(graph: Graph) -> tuple[dict[int, Node], list[int]]:
 
 def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
     """One copy for all the pieces that differ only in where they start."""
+    if len(pieces) == 1 and (only := pieces[0]).table is None:
+        yield only.buffer, Copy(only.src, only.dst, itemsize)
+        return
     groups: dict[tuple[int, View, View], list[Array | list[tuple[int, int]]]] = defaultdict(list)
     for piece in pieces:
         looked_up = [axis for axis, stride in enumerate(piece.lookup.strides) if stride]
@@ -148,10 +151,7 @@ def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
 
 
 def _positions(view: View) -> Array:
-    positions = np.array([view.offset])
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        positions = (positions[:, None] + np.arange(size) * stride).ravel()
-    return positions
+    return offsets(zip(view.shape[::-1], view.strides[::-1], strict=True)) + view.offset
 
 
 def _lay_out(moves: list[Move], temporaries: list[int]) -> tuple[tuple[Move, ...], int]:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from clsched.kernels.box import Box, cover, destination_run, grow, tile_axes
-from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, offsets, round_up
+from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, round_up
 from clsched.tensor import Array
+from clsched.view import offsets
 
 _LINE_BYTES = 64
 _TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache

@@ -7,13 +7,16 @@ import numpy as np
 
 from clsched.kernels.box import Box, tile_axes
 from clsched.kernels.gpu_shapes import SECTOR_BYTES, cheapest, per_word
-from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, ceil_div, divisor, offsets, round_up
+from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, ceil_div, divisor, round_up
 from clsched.tensor import Array
+from clsched.view import offsets
 
 LOADS = 5
 """The chunks that a work-item has in flight. A tile takes one round of them."""
 
-_LANES = 16
+_WARP = _BANKS = 32
+_NARROWEST_BYTES = 64  # that a warp writes to one row
+_SWEEP_READS = 4  # what loading a column's terms costs, in reads of local memory
 _NEAR_TILES = 256  # tiles further apart than this no longer find each other's lines in the cache
 _MAX_LOCAL_BYTES = (32 << 10) - 64  # the columns' terms are shorts
 
@@ -54,7 +57,7 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
                 (starts if a == cut else np.arange(box[a]))[:, None] * ((axes[a].dst << 16) + pitches[a]) + rows
             ).ravel()
     words = max(1, (round_up(length * per_step, SECTOR_BYTES // size) if overlap else len(columns)) // word)
-    lanes = _lanes(words, len(rows), target.group_size)
+    lanes = _lanes(words, rows & 0xFFFF, columns[::word], word * size, target.group_size)
     per_pass = target.group_size // lanes
     if not aligned:  # a work-item's rows are to be aligned alike
         passes = rows[: len(rows) // per_pass * per_pass].reshape(-1, per_pass)
@@ -79,13 +82,22 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
     )
 
 
-def _lanes(words: int, rows: int, group_size: int) -> int:
-    """The work-items along a destination row with which the group stores the tile in the fewest rounds."""
-    options = {min(ceil_div(words, parts), group_size) for parts in (1, 2, 3, 4, 6, 8, 16)} | {
-        min(words, _LANES, group_size)
-    }
-    wide = [lanes for lanes in options if lanes >= min(words, _LANES, group_size)]
-    return min(wide, key=lambda lanes: (ceil_div(words, lanes) * ceil_div(rows, group_size // lanes), -lanes))
+def _lanes(words: int, rows: Array, columns: Array, word_bytes: int, group_size: int) -> int:
+    """The work-items along a destination row with which the group stores the tile soonest.
+
+    `rows` and `columns` have the local offsets of each row and of each word's first element. Fewer lanes put more
+    rows in a warp, which pays where the words of one row fall in the same banks, as in an image of four channels.
+    """
+
+    def time(lanes: int) -> tuple[int, int]:
+        row, lane = np.divmod(np.arange(_WARP), lanes)
+        read = np.unique((rows.take(row, mode="clip") + columns.take(lane, mode="clip")) // 4)
+        conflicts, sweeps = int(np.bincount(read % _BANKS).max()), ceil_div(words, lanes)
+        return sweeps * (_SWEEP_READS + ceil_div(len(rows), group_size // lanes) * conflicts), -lanes
+
+    fewest = min(words, _NARROWEST_BYTES // word_bytes, group_size)
+    options = {ceil_div(words, parts) for parts in (1, 2, 3, 4, 6, 8, 16)} | {4, 8, 16}
+    return min({max(fewest, min(lanes, words, group_size)) for lanes in options}, key=time)
 
 
 def _stack_rows(

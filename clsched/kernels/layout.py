@@ -139,15 +139,6 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, ceil_div(1 << 31 + shift, value), shift
 
 
-def offsets(axes: Iterable[tuple[int, int]]) -> Array:
-    """The offset of every position of some (extent, stride) axes, the first of them fastest."""
-    table = np.zeros(1, np.int64)
-    for extent, stride in axes:
-        if extent > 1:
-            table = (np.arange(extent)[:, None] * stride + table).ravel()
-    return table
-
-
 class Tables:
     """The buffer that all the launches of a plan keep their tables in."""
 

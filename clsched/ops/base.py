@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from clsched.errors import Error, InvalidArgument, brief
@@ -26,7 +27,6 @@ class Part(NamedTuple):
 class Operator(ABC):
     """Subclasses are frozen dataclasses. Fields that hold integers take any sequence, and become tuples."""
 
-    _CONVERSIONS: ClassVar[dict[object, Callable[[str, Any], object]]] = {int: integer, Sequence[int]: integers}
     variadic: ClassVar[bool] = False
     name: ClassVar[str]
 
@@ -34,9 +34,14 @@ class Operator(ABC):
         cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # type: ignore[arg-type]
-            if convert := self._CONVERSIONS.get(field.type):
-                vars(self)[field.name] = convert(f"{self.name}: {field.name}", vars(self)[field.name])
+        for name, convert in self._conversions():
+            vars(self)[name] = convert(f"{self.name}: {name}", vars(self)[name])
+
+    @classmethod
+    @cache
+    def _conversions(cls) -> list[tuple[str, Callable[[str, Any], object]]]:
+        by_type: dict[object, Callable[[str, Any], object]] = {int: integer, Sequence[int]: integers}
+        return [(field.name, by_type[field.type]) for field in fields(cls) if field.type in by_type]  # type: ignore[arg-type]
 
     def validate(self, src: TensorInfo | Sequence[TensorInfo], dst: TensorInfo | None = None) -> TensorInfo:
         """The result's metadata. Raises InvalidArgument if it does not apply to `src`, or cannot give `dst`."""

@@ -138,7 +138,7 @@ def _surviving_axis(axis: int, old: Shape, new: Shape) -> int:
 
 
 class ViewOperator(Operator):
-    """An operator whose result is a selection of its one source. It needs no kernel of its own, and always fuses."""
+    """An operator whose result is a selection of its one source. It needs no kernel of its own."""
 
     @abstractmethod
     def select(self, whole: Selection) -> Selection:

@@ -109,23 +109,32 @@ class Run(Port):
     def __init__(self, job: Job, route: Route) -> None:
         self.job, self.route = job, route
         worker, graph = route.worker, route.graph
-        self._brought = [n for n in route.inputs if not (isinstance(s := job.sources[n], Block) and s.worker is worker)]
-        self._sent = [n for n in route.outputs if job.sinks[n] is not Fate.KEEP]
-        up = [graph.inputs[n].nbytes for n in self._brought]
-        down = [graph.values[graph.outputs[n]].nbytes for n in self._sent]
-        transferred, cost = sum(up) + sum(down), route.configured._cost
+        self._brought: list[int] = []
+        self._sent: list[int] = []
+        self._kept: list[int] = []
+        need, transferred, cost, inline = route.need, 0, route.configured._cost, True
+        for n in route.inputs:
+            if not isinstance(source := job.sources[n], Block) or source.worker is not worker:
+                self._brought.append(n)
+                need += footprint(graph.inputs[n].nbytes)
+                transferred += graph.inputs[n].nbytes
+                inline &= isinstance(source, bytes)
+        for n in route.outputs:
+            if job.sinks[n] is Fate.KEEP:
+                self._kept.append(n)
+            else:
+                self._sent.append(n)
+                transferred += graph.values[graph.outputs[n]].nbytes
+                inline &= job.sinks[n] is Fate.RETURN
         quick = (
-            transferred <= CHUNK_BYTES
-            and len(up) + len(down) <= _QUICK_TRANSFERS
+            inline
+            and transferred <= CHUNK_BYTES
+            and len(self._brought) + len(self._sent) <= _QUICK_TRANSFERS
             and len(route.configured._windows) <= 1
             and cost <= _URGENT_BYTES
-            and all(isinstance(job.sources[n], bytes) for n in self._brought)
-            and all(job.sinks[n] is Fate.RETURN for n in self._sent)
         )
         urgent = job.flow.priority == "high" and transferred + cost <= _URGENT_BYTES
-        super().__init__(
-            worker, job.label, job.flow, route.need + sum(map(footprint, up)), self._keeps(), quick, urgent
-        )
+        super().__init__(worker, job.label, job.flow, need, self._kept_bytes() if self._kept else 0, quick, urgent)
         self.estimate = expected_seconds(worker, transferred, cost)
         self._cost = LAUNCH_COST + cost + 32 * transferred  # the bus is that much slower than the device's memory
         self._owned: list[Buffer] = []
@@ -155,14 +164,13 @@ class Run(Port):
             self._driver.cancel()
         job, worker = self.job, self.worker
         made: dict[Buffer, Block] = {}
-        for n in () if self.error or len(self._sent) == len(self.route.outputs) else self.route.outputs:
-            if job.sinks[n] is Fate.KEEP:
-                buffer, value = self._buffers[n], self.route.graph.outputs[n]
-                source = job.sources[value] if value < len(job.sources) else None
-                if isinstance(source, Block) and source.buffer is buffer:
-                    job.results[n] = source
-                else:
-                    job.results[n] = made.setdefault(buffer, Block(worker, buffer))
+        for n in () if self.error else self._kept:
+            buffer, value = self._buffers[n], self.route.graph.outputs[n]
+            source = job.sources[value] if value < len(job.sources) else None
+            if isinstance(source, Block) and source.buffer is buffer:
+                job.results[n] = source
+            else:
+                job.results[n] = made.setdefault(buffer, Block(worker, buffer))
         for buffer in self._owned:
             if buffer not in made:
                 buffer.release()
@@ -170,11 +178,9 @@ class Run(Port):
         worker.policy.release(self, 0 if self.error else self.keeps)
         job._run_ended(self, list(made.values()))
 
-    def _keeps(self) -> int:
-        graph, kept = self.route.graph, [n for n in self.route.outputs if self.job.sinks[n] is Fate.KEEP]
-        if not kept:
-            return 0
-        values = [graph.outputs[n] for n in kept]
+    def _kept_bytes(self) -> int:
+        graph = self.route.graph
+        values = [graph.outputs[n] for n in self._kept]
         fresh = [value for value in values if value >= len(graph.inputs)] + list(set(values) & set(self._brought))
         return sum(footprint(graph.values[value].nbytes) for value in fresh)
 

@@ -12,6 +12,7 @@ from clsched.queue.worker import Worker
 from clsched.service.metrics import Metrics
 from clsched.service.plans import Plans
 from clsched.service.settings import Settings
+from clsched.service.vigil import Vigil
 from clsched.store.clients import Client, Clients
 from clsched.store.files import DataRoot
 from clsched.store.shared import SharedMemory
@@ -37,6 +38,7 @@ class Core:
         self.planners = ThreadPoolExecutor(1, "clsched-plan"), ThreadPoolExecutor(1, "clsched-plan-large")
         """Two, so that a small graph never waits for large ones."""
         self.turnstile = Turnstile()
+        self.vigil = Vigil(enabled=all(device.kind != "cpu" for device in devices))  # whose kernels need the cores
         self.draining = self.stopped = False
         self.quiet = asyncio.Event()
         """Set, while draining, whenever there is no job and no unsent reply."""

@@ -137,13 +137,12 @@ async def _receive(call: Call, streams: Streams, message: pb.UploadRequest, data
 
 
 async def _send(call: Call, streams: Streams) -> None:
-    """Fetches each chunk from the device while the one before it is being written."""
-    following = asyncio.create_task(streams.pull())
-    try:
-        while (chunk := await following) is not None:
-            following = asyncio.create_task(streams.pull())
-            await call.core.turnstile.turn()
-            await call.write(chunk)
-    finally:
-        if not following.cancel() and not following.cancelled():
-            following.exception()  # the job reports it
+    """A chunk is fetched only when it can be written, so that gRPC copies it while it is still in the cache.
+
+    The socket's buffer and the job's other calls keep the network busy meanwhile.
+    """
+    while True:
+        await call.core.turnstile.turn()
+        if (chunk := await streams.pull()) is None:
+            return
+        await call.write(chunk)

@@ -1,6 +1,7 @@
 """The Pipeline call: many jobs in each message, and their updates in whatever order they come."""
 
 import asyncio
+import time
 from collections import deque
 
 from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
@@ -25,6 +26,7 @@ class Pipeline:
         self._wake, self._room = asyncio.Event(), asyncio.Event()
         self._reading = self._open = True
         self._error: Error | None = None
+        self._replied = self._pause = 0.0  # when the last reply left, and how long the next request took to follow
 
     async def serve(self) -> None:
         self._call.client.belongings.add(self)
@@ -33,9 +35,8 @@ class Pipeline:
         finally:
             self._call.client.belongings.discard(self)
             self._open = False
-            for submission in sorted(
-                self._unfinished, key=lambda submission: -submission.id
-            ):  # so that none starts now
+            # Newest first, so that none starts now.
+            for submission in sorted(self._unfinished, key=lambda submission: -submission.id):
                 submission.abort(Cancelled("the job's Pipeline call ended"))
             for submission in (*self._sending, *(submission for submission, last in self._outbox if last)):
                 submission.settle()
@@ -48,6 +49,7 @@ class Pipeline:
     async def _read(self) -> None:
         call = self._call
         while (raw := await call.read()) is not None:
+            self._pause = time.monotonic() - self._replied
             request = await call.parse(pb.PipelineRequest, raw)
             if len(request.jobs) > MAX_JOBS_PER_MESSAGE:
                 raise InvalidArgument(
@@ -77,6 +79,9 @@ class Pipeline:
                 self._room.set()
                 while self._sending:
                     self._sending.pop().settle()
+                self._replied = time.monotonic()
+                if not self._unfinished:
+                    self._call.core.vigil.expect(self._pause)
             elif self._error and not self._unfinished:
                 raise self._error
             else:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from clsched.graph.graph import Graph
+from clsched.graph.graph import Graph, scale_count
 from clsched.kernels.layout import WIDEST
 from clsched.limits import MIB, Limits
 from clsched.queue.job import Route
@@ -63,7 +63,7 @@ class _Entry:
     def __init__(self, query: Query, graph: Graph) -> None:
         self.graph, self.offset = graph, query.offset or 0
         self.routes: dict[Share, Route] = {}
-        scales = sum(v.shape[q.axis] for v in graph.values if (q := v.quantization) and q.axis is not None)
+        scales = scale_count(graph.values)
         self.weight = _BYTES_PER_VALUE * query.values + _BYTES_PER_SCALE * scales + 9 * sum(map(len, query.nodes))
         self.shifts = range(1)
         """By how many elements the view can move and stay inside its source."""

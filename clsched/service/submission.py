@@ -191,8 +191,9 @@ class Submission:
         self.need = sum([run.need for run in job.runs])
         if claims:
             core.store.check(client, claims)
-        core.store.reserve(client, claims, self.need)
-        self._claims = claims
+            core.store.reserve(client, claims)
+            self._claims = claims
+        client.tenant.limits.check("tenant_memory", self.need, "the bytes that the job needs")
         if self._mode is Mode.VALIDATE:
             for run in job.runs:
                 if run.need > run.worker.policy.memory.room:
@@ -232,16 +233,20 @@ class Submission:
         self._on_end(self)
 
     def _collect(self, job: Job) -> None:
-        first = min([run.first_command or math.inf for run in job.runs])
-        self._times[0] = min(first, time.monotonic()) - self._arrived
+        self._times[0] = time.monotonic() - self._arrived
         for run in job.runs:
+            if run.first_command:
+                self._times[0] = min(self._times[0], run.first_command - self._arrived)
             for stage, nanoseconds in enumerate(run.nanoseconds, 1):
                 self._times[stage] += nanoseconds / 1e9
         if self.error:
             return
+        if not self._claims:
+            self._results = job.results  # type: ignore[assignment]  # it has no blocks
+            return
         try:
             blocks = [result for result in job.results if isinstance(result, Block)]
-            kept = iter(self._core.store.commit(self._client, self._claims, blocks) if blocks else ())
+            kept = iter(self._core.store.commit(self._client, self._claims, blocks))
             self._results = [next(kept) if isinstance(result, Block) else result for result in job.results]
         except Error as error:
             self.error = error.with_traceback(None)

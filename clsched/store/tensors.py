@@ -102,19 +102,17 @@ class Store:
                     f"a tensor is already named {brief(claim.name)}; pass replace to swap it", "NAME_TAKEN"
                 )
 
-    def reserve(self, client: Client, claims: Sequence[Claim], need: int) -> None:
-        """Counts the claims against the tenant's quotas until `unreserve`. `need` is all of the job's memory."""
-        tenant, nbytes = client.tenant, sum(claim.info.nbytes for claim in claims)
-        replaced = [
-            t for c in claims if c.replace and (t := self._names(tenant, c.name).get(c.name)) and t.tenant is tenant
-        ]
+    def reserve(self, client: Client, claims: Sequence[Claim]) -> None:
+        """Counts the claims against the tenant's quotas until `unreserve`."""
+        tenant = client.tenant
         if new := [claim.info.nbytes for claim in claims if claim.id not in self._by_id[tenant]]:
+            held = [self._names(tenant, claim.name).get(claim.name) for claim in claims if claim.replace]
+            replaced = [tensor for tensor in held if tensor and tensor.tenant is tenant]
             tenant.limits.check("tenant_tensors", tenant.tensors + len(new) - len(replaced), "the tenant's tensors")
             after = tenant.memory + sum(new) - sum(tensor.info.nbytes for tensor in replaced)
             tenant.limits.check("tenant_memory", after, "the bytes of the tenant's tensors")
-        tenant.limits.check("tenant_memory", need, "the bytes that the job needs")
         tenant.tensors += len(claims)
-        tenant.memory += nbytes
+        tenant.memory += sum(claim.info.nbytes for claim in claims)
 
     def unreserve(self, client: Client, claims: Sequence[Claim]) -> None:
         client.tenant.tensors -= len(claims)
