@@ -35,7 +35,7 @@ class Rig:
 
     def seconds(self, start: Callable[[], Any], wait: Callable[[], Any]) -> float:
         """The time of one run among several started back to back: the median of three rounds, after one to warm up."""
-        rounds, runs = [], 20 if self.gpu else 2
+        rounds, runs = [], 40 if self.gpu else 2
         for _ in range(4):
             began = time.perf_counter()
             for _ in range(runs):

@@ -8,6 +8,8 @@ from clsched.kernels.layout import Layout, ceil_div, round_up
 Box = list[int]
 """An extent for each axis of a layout."""
 
+_PAGE_BYTES = 4096
+
 
 def grow(layout: Layout, fits: Callable[[Box], bool], line_bytes: int) -> Box:
     """Doubles the run in the destination and the run in the source by turns, for as long as the box fits."""
@@ -55,9 +57,12 @@ def destination_run(layout: Layout, box: Box) -> int:
 
 
 def tile_axes(layout: Layout, box: Box, *, source_first: bool) -> list[int]:
-    """The order in which to step from tile to tile: along the axes on which each side's rows go on, by turns.
+    """The order in which to step from tile to tile, so that tiles which share a line or a page run close together.
 
-    Tiles that share a cache line, or a page of memory, then run at nearly the same time.
+    The first step goes along one side's rows. The next ones make the source's rows up to a page, and the rest go
+    through the destination in order.
     """
-    sides = [[a for a in order if box[a] < layout.axes[a].size] for order in (range(len(box)), layout.source_order())]
-    return list(dict.fromkeys(a for pair in zip(*sides[:: -1 if source_first else 1], strict=True) for a in pair))
+    stepped = [a for a, axis in enumerate(layout.axes) if box[a] < axis.size]
+    in_source = [a for a in layout.source_order() if a in stepped]
+    within_page = [a for a in in_source if abs(layout.axes[a].src) * box[a] < _PAGE_BYTES]
+    return list(dict.fromkeys([*(in_source if source_first else stepped)[:1], *within_page, *stepped]))

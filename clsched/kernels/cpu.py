@@ -11,7 +11,7 @@ from clsched.view import offsets
 
 _LINE_BYTES = 64
 _TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache
-_RUN_BYTES, _MAX_SOURCE_ROWS = 512, 256  # of a transposed tile; each source row is on a page of its own
+_RUN_BYTES, _MAX_SOURCE_ROWS = 384, 256  # of a transposed tile; each source row is on a page of its own
 _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
 _SHUFFLE_BYTES, _MAX_WINDOWS = 4 << 10, 4  # so that the masks stay there too
 _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next

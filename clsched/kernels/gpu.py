@@ -1,24 +1,27 @@
 """The GPU family: which kernel takes a copy, and the geometry of the two that need no tile."""
 
-from clsched.kernels.gpu_shapes import SECTOR_BYTES
+from clsched.kernels.gpu_shapes import LINE_BYTES, SECTOR_BYTES
 from clsched.kernels.gpu_tiles import tiles
 from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, ceil_div, divisor
 
-_SMALL_BYTES = 2 << 20  # such a copy takes microseconds with any kernel, so the one that is quickest to plan wins
-_ALIGNED_ROW_BYTES = 256
+SMALL_BYTES = 2 << 20
+"""Such a copy takes microseconds with any kernel, so the one that is quickest to plan wins."""
+
+_ALIGNED_ROW_BYTES, _RAGGED_ROW_BYTES = 256, 1024  # of whole words; a ragged row ends inside a cache line
 _UNALIGNED_ROW_BYTES = 384
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
-    if layout.itemsize == WIDEST and layout.row_bytes >= _ALIGNED_ROW_BYTES:
-        return elements(layout, target, tables)
-    if layout.row_bytes >= _UNALIGNED_ROW_BYTES:
+    if layout.itemsize == WIDEST:
+        if layout.row_bytes >= (_RAGGED_ROW_BYTES if layout.row_bytes % LINE_BYTES else _ALIGNED_ROW_BYTES):
+            return elements(layout, target, tables)
+    elif layout.row_bytes >= _UNALIGNED_ROW_BYTES:
         return rows(layout, target, tables)
     scattered = (
         _destination_run_bytes(layout) < SECTOR_BYTES or min(abs(axis.src) for axis in layout.axes) >= SECTOR_BYTES
     )
     repeats = 1 if layout.origins is None else len(layout.origins)
-    if scattered or layout.nbytes <= _SMALL_BYTES or layout.nbytes < 2048 * repeats:
+    if scattered or layout.nbytes <= SMALL_BYTES or layout.nbytes < 2048 * repeats:
         return elements(layout, target, tables)
     return tiles(layout, target, tables)
 
@@ -30,7 +33,7 @@ def elements(layout: Layout, target: Target, tables: Tables) -> Launch:
     strides = [Stride(axis) for axis in layout.axes]
     grid, fields, count = tables.pack(strides, layout.origins, layout.count, listed_at=listed_at)
     cost = count * min(SECTOR_BYTES, max(layout.itemsize, abs(layout.axes[0].src), layout.axes[0].dst))
-    groups = ceil_div(count, 4 * target.group_size)
+    groups = ceil_div(count, min(4, WIDEST // layout.itemsize) * target.group_size)
     return Launch(f"elements_{layout.itemsize}", grid, fields, groups, layout.src_start, layout.dst_start, cost=cost)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from clsched.kernels.box import Box, cover, destination_run
@@ -10,7 +11,8 @@ from clsched.kernels.layout import WIDEST, Layout, Stride, ceil_div
 SECTOR_BYTES = 32
 """The least that a GPU's memory system moves."""
 
-_LINE_BYTES = 128
+LINE_BYTES = 128
+
 _ROW_BYTES = 256  # a very long destination row is cut into rows of this length, which share the columns' table
 _HALO_SHARE = 3  # a tile loads at most this fraction of the next one
 _SOURCE_RUNS = (1, *range(16, 128, 16), *(base << power for power in range(5, 12) for base in (4, 5, 6, 7)), 16384)
@@ -73,10 +75,10 @@ class TileShape(NamedTuple):
     def chunks(self) -> int:
         return self.source_rows * ceil_div(self.span + self.slack, WIDEST)
 
-    @property
-    def local_bound(self) -> int:
-        """At least the local memory that it takes: a row may need a chunk more to stay congruent, and one of skew."""
-        return WIDEST * (self.chunks + self.source_rows * (1 + (self.slack > 0)) + 4)
+    def fits(self, max_chunks: int, max_local: int) -> bool:
+        """In local memory, a row may need a chunk more to stay congruent, and one of skew."""
+        local_bytes = WIDEST * (self.chunks + self.source_rows * (1 + (self.slack > 0)) + 4)
+        return self.chunks <= max_chunks and local_bytes <= max_local
 
     def cost(self, layout: Layout) -> float:
         """Ranks the shapes for one copy. The weights are a fit to the times of 500 layouts on an H100.
@@ -87,10 +89,11 @@ class TileShape(NamedTuple):
         elements = math.prod(stride.step for stride in strides)
         rows = elements * layout.itemsize / (self.length * layout.axes[self.cut].dst)
         runs = math.prod(self.box[destination_run(layout, self.box) :])
-        ragged_runs = runs if elements * layout.itemsize // runs % _LINE_BYTES else 0
+        ragged_runs = runs if elements * layout.itemsize // runs % LINE_BYTES else 0
         ragged_rows = rows / strides[self.cut].steps if self.overlap else 0 if self.aligned else rows
         per_tile = 170 + self.chunks + 10 * self.source_rows + 0.16 * elements + 8 * rows
         per_tile += 20 * ragged_runs + 120 * ragged_rows
+        per_tile *= 1 + max(0, self.chunks - 1024) / 8000  # the last round of loads is worth a little less
         return per_tile * math.prod(stride.steps for stride in strides)
 
     def lowest(self, layout: Layout) -> int:
@@ -105,7 +108,7 @@ def cheapest(layout: Layout, max_chunks: int, max_local: int) -> TileShape:
 
 
 def _candidates(layout: Layout, max_chunks: int, max_local: int) -> Iterator[TileShape]:
-    """For each length of destination run, the longest source run that fits."""
+    """For each length of destination run, the two longest source runs that fit."""
     seen = []
     for run in _DESTINATION_RUNS:
         base = [1] * len(layout.axes)
@@ -113,17 +116,18 @@ def _candidates(layout: Layout, max_chunks: int, max_local: int) -> Iterator[Til
         if base in seen:
             continue
         seen.append(base)
-        low, high, best = 0, len(_SOURCE_RUNS) + 1, None
+        shape_for = cache(partial(_widened, layout, tuple(base)))
+        low, high = 0, len(_SOURCE_RUNS) + 1
         while high - low > 1:
-            middle, box = (low + high) // 2, base.copy()
-            cover(box, layout, layout.source_order(), _SOURCE_RUNS[middle - 1], WIDEST)
-            shape = TileShape.of(layout, box)
-            if shape.chunks <= max_chunks and shape.local_bound <= max_local:
-                low, best = middle, shape
-            else:
-                high = middle
-        if best:
-            yield best
+            middle = (low + high) // 2
+            fits = shape_for(_SOURCE_RUNS[middle - 1]).fits(max_chunks, max_local)
+            low, high = (middle, high) if fits else (low, middle)
+        yield from (shape for shape in map(shape_for, _SOURCE_RUNS[:low][-2:]) if shape.fits(max_chunks, max_local))
+
+
+def _widened(layout: Layout, base: tuple[int, ...], source_run: int) -> TileShape:
+    cover(box := list(base), layout, layout.source_order(), source_run, WIDEST)
+    return TileShape.of(layout, box)
 
 
 def _lowest(layout: Layout, box: Box, spanned: list[int]) -> int:

@@ -1,17 +1,19 @@
 """From a job's message to routes on devices, through a bounded cache."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from clsched.graph.graph import Graph, scale_count
+from clsched.kernels.gpu import SMALL_BYTES
 from clsched.kernels.layout import WIDEST
 from clsched.limits import MIB, Limits
 from clsched.queue.job import Route
 from clsched.queue.placement import Share, place
 from clsched.queue.worker import Worker
-from clsched.tensor import TensorInfo
+from clsched.tensor import MAX_RANK, TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_graph, output_values
 
@@ -56,7 +58,12 @@ class Query:
         """A rough measure of the time that planning takes: under 10 is a millisecond, and under 100 some tens."""
         stretchable = any(info.quantization and info.quantization.axis is not None for info in self.inputs)
         padded = self.values < 100 and any(node.HasField("pad") for node in self.message.nodes)
-        return 3 * self.values + sum(map(len, self.nodes)) // 256 + 10 * (stretchable + padded)
+        if self.offset is None:
+            moved = sum(info.nbytes for info in self.inputs)
+        else:
+            moved = math.prod(self.message.nodes[0].restride.shape[:MAX_RANK]) * self.inputs[0].dtype.itemsize
+        tiled = moved > SMALL_BYTES  # choosing a tile takes some milliseconds
+        return 3 * self.values + sum(map(len, self.nodes)) // 256 + 10 * (stretchable + padded + tiled)
 
 
 class _Entry:
