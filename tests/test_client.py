@@ -17,6 +17,7 @@ from clsched.limits import MIB
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched_client import AlreadyExists, Cancelled, InvalidArgument, NotFound, Unavailable, connect
+from clsched_client._lease import Lease
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, closed_port, eventually
 
@@ -149,6 +150,18 @@ async def test_an_unnamed_tensor_lasts_as_long_as_its_expressions(start):
     await server.empty()
     with pytest.raises(Cancelled, match="closed"):
         await held.read()
+
+
+async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(server, monkeypatch):
+    dropped, client = [], await server.client()
+    monkeypatch.setattr(Lease, "drop", lambda lease, tensor_id: dropped.append(tensor_id))
+    deleted, forgotten = await client.put([1]), await client.put([2])
+    expected = [forgotten._handle.ref.id]
+    await deleted.delete()
+    del deleted, forgotten
+    gc.collect()
+    await eventually(lambda: dropped)
+    assert dropped == expected
 
 
 async def test_the_lease_is_renewed_while_the_loop_is_blocked(spawn):

@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from clsched.limits import MIB
+from clsched.service.vigil import Vigil
 from clsched.wire import SERVICE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import decode_chunk, encode_chunk
@@ -235,6 +236,17 @@ async def test_a_pipeline_answers_out_of_order_and_cancels_by_id(server):
     assert updates[1].failure.code == "CANCELLED"
     assert updates[2].result.outputs[0].data == ARRAY[::-1].tobytes()
     await server.empty()
+
+
+async def test_the_loop_stays_awake_only_for_a_client_that_asks_again_at_once(server):
+    vigil = server.core.vigil = Vigil(enabled=True)
+    vigil.expect(1)
+    assert not vigil._until
+    vigil.expect(0)
+    assert vigil._until
+    array = noise((4, 4))
+    assert_same(await (await server.client()).tensor(array).T.read(), array.T)
+    await eventually(lambda: not vigil._until)
 
 
 async def test_health_and_reflection(address):

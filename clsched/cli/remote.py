@@ -8,9 +8,8 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
+from clsched.service.settings import Settings
 from clsched_client import TLS, sync
-
-DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Command = Callable[..., None]
 
@@ -52,7 +51,7 @@ def with_remote(*, embedded: bool) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         server, *others = inspect.signature(_remote).parameters.values()
-        added = [server.replace(default=None if embedded else DEFAULT_ADDRESS), *others]
+        added = [server.replace(default=None if embedded else Settings().listen[0]), *others]
         parameters = [*list(inspect.signature(command).parameters.values())[1:], *added]
 
         @functools.wraps(command)
