@@ -152,8 +152,8 @@ async def test_an_unnamed_tensor_lasts_as_long_as_its_expressions(start):
         await held.read()
 
 
-async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(server, monkeypatch):
-    dropped, client = [], await server.client()
+async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(client, monkeypatch):
+    dropped = []
     monkeypatch.setattr(Lease, "drop", lambda lease, tensor_id: dropped.append(tensor_id))
     deleted, forgotten = await client.put([1]), await client.put([2])
     expected = [forgotten._handle.ref.id]

@@ -10,7 +10,7 @@ from clsched.errors import Error, Internal, Unavailable
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.chunks import first_field_header
+from clsched.wire.chunks import Parts, field
 from clsched.wire.status import from_failure
 from clsched_client._connection import WRITE_ERRORS, Connection, closed
 
@@ -111,7 +111,7 @@ class Pipeline:
     def _next_request(self) -> bytes:
         limits, share = self._connection.limits, _SHARES[self._priority]
         max_jobs, max_weight = limits.client_jobs // share, limits.client_buffer_bytes // share
-        parts: list[bytes] = []
+        parts: Parts = []
         size = 0
         while self._unsent and len(parts) < 2 * _JOBS_PER_MESSAGE:
             pending = self._unsent[0]
@@ -119,7 +119,7 @@ class Pipeline:
                 full = len(self._sent) >= max_jobs or self._weight + pending.weight > max_weight
                 if (self._sent and full) or (size and size + len(pending.message) > CHUNK_BYTES):
                     break
-                parts += (first_field_header(len(pending.message)), pending.message)
+                parts += field(pb.PipelineRequest.JOBS_FIELD_NUMBER, [pending.message])
                 size += len(pending.message)
                 self._weight += pending.weight
                 self._sent[pending.id], pending.sent, pending.message = pending, True, b""

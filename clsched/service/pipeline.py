@@ -11,6 +11,7 @@ from clsched.service.submission import Mode, Submission
 from clsched.tasks import together
 from clsched.wire import MAX_JOBS_PER_MESSAGE
 from clsched.wire import clsched_pb2 as pb
+from clsched.wire.chunks import Parts, field
 from clsched.wire.status import to_failure
 
 _JOBS_PER_TURN = 32  # of the event loop; it also lets the first replies leave while the other jobs start
@@ -89,23 +90,25 @@ class Pipeline:
                 await self._wake.wait()
 
     def _next_response(self) -> bytes:
-        response, size = pb.PipelineResponse(), 0
+        response: Parts = []
+        size = 0
         for _ in range(min(len(self._outbox), MAX_JOBS_PER_MESSAGE)):
             submission, last = self._outbox[0]
             if size and size + submission.reply_bytes > CHUNK_BYTES:
                 break
             self._outbox.popleft()
-            update = response.updates.add(job_id=submission.id)
+            update, result = pb.JobUpdate(job_id=submission.id), []
             if not last:
                 update.started.SetInParent()
-                continue
-            size += submission.reply_bytes
-            self._sending.append(submission)
-            if submission.error:
-                update.failure.CopyFrom(to_failure(submission.error))
             else:
-                submission.fill(update.result)
-        return response.SerializeToString()
+                size += submission.reply_bytes
+                self._sending.append(submission)
+                if submission.error:
+                    update.failure.CopyFrom(to_failure(submission.error))
+                else:
+                    result = field(pb.JobUpdate.RESULT_FIELD_NUMBER, submission.result())
+            response += field(pb.PipelineResponse.UPDATES_FIELD_NUMBER, [update.SerializeToString(), *result])
+        return b"".join(response)
 
     def _started(self, submission: Submission) -> None:
         self._outbox.append((submission, False))

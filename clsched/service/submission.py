@@ -22,6 +22,7 @@ from clsched.service.streams import Streams
 from clsched.store.clients import Client
 from clsched.store.tensors import Claim, Resident
 from clsched.wire import clsched_pb2 as pb
+from clsched.wire.chunks import Parts, field
 from clsched.wire.tensors import encode_info
 
 log = logging.getLogger(__name__)
@@ -105,17 +106,25 @@ class Submission:
                 self._planner.cancel()
             self._end(error)
 
-    def fill(self, result: pb.JobResult) -> None:
+    def result(self) -> Parts:
+        """The JobResult, with its data spliced in: the protobuf runtime would copy that three more times."""
+        parts: Parts = []
         for number, value in enumerate(self._results):
-            output = result.outputs.add()
+            output = pb.OutputResult()
             if isinstance(value, Resident):
                 describe(value, output.kept)
-            elif value:
-                output.data = value
             if self._mode is not Mode.PIPELINE:
                 encode_info(self.graph.values[self.graph.outputs[number]], output.info)
-        times = result.times
-        times.queued_seconds, times.upload_seconds, times.kernel_seconds, times.download_seconds = self._times
+            data = field(pb.OutputResult.DATA_FIELD_NUMBER, [value]) if isinstance(value, bytes) else []
+            parts += field(pb.JobResult.OUTPUTS_FIELD_NUMBER, [output.SerializeToString(), *data])
+        queued, upload, kernel, download = self._times
+        times = pb.JobTimes(
+            queued_seconds=queued, upload_seconds=upload, kernel_seconds=kernel, download_seconds=download
+        )
+        return parts + field(pb.JobResult.TIMES_FIELD_NUMBER, [times.SerializeToString()])
+
+    def fill(self, result: pb.JobResult) -> None:
+        result.MergeFromString(b"".join(self.result()))
 
     def settle(self) -> None:
         self._core.discharge(self._client, 0, self.reply_bytes)

@@ -10,21 +10,24 @@ from clsched.wire import clsched_pb2 as pb
 
 Chunk = TypeVar("Chunk", pb.UploadRequest, pb.DownloadResponse)
 
+Parts = list[bytes | memoryview]
+"""A serialized message, until it is joined."""
+
 _DATA_TAG = 0x0A
 
 
-def first_field_header(length: int) -> bytes:
-    """What precedes that many bytes of a message's field 1."""
-    header = bytearray([_DATA_TAG])
+def field(number: int, parts: Parts) -> Parts:
+    """A field of bytes, or a nested message, made of these parts. Its number is under 16."""
+    header, length = [number << 3 | 2], sum(map(len, parts))
     while length > 0x7F:
         header.append(length & 0x7F | 0x80)
         length >>= 7
     header.append(length)
-    return bytes(header)
+    return [bytes(header), *parts]
 
 
 def encode_chunk(message: Chunk, data: memoryview) -> bytes:
-    return b"".join((first_field_header(len(data)), data, message.SerializeToString()))
+    return b"".join([*field(1, [data]), message.SerializeToString()])
 
 
 def decode_chunk(kind: type[Chunk], raw: bytes) -> tuple[Chunk, memoryview]:
