@@ -58,7 +58,7 @@ def check_copy(device, copy, rng):
         )
         dst[...] = src
 
-    with mock.patch.object(gpu, "_SMALL_BYTES", 1024):  # or only copies of megabytes would reach the tiles
+    with mock.patch.object(gpu, "SMALL_BYTES", 1024):  # or only copies of megabytes would reach the tiles
         planned = launches(copy, device._program.target, tables)
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     src, dst, table_buffer = (cl.Buffer(device._context, flags, hostbuf=data) for data in (source, result, tables.data))

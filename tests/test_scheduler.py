@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import sys
+import threading
 import urllib.request
 
 import numpy as np
@@ -41,6 +42,21 @@ async def test_an_urgent_read_passes_a_blocked_device(start):
         assert_same(await large[:, 7].read(priority="high"), LARGE[:, 7])
         assert not bulk.done()
     assert_same(await bulk, LARGE.T)
+
+
+async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
+    server, release = await start(), threading.Event()
+    tensor = await (await server.client()).put(ARRAY)
+    for kind in ("small", "large"):
+        server.core.planners[kind].submit(release.wait)
+    try:
+        backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))
+        await eventually(lambda: server.core.clients.jobs == 8)
+        assert_same(await concatenate([tensor, tensor[5:]]).read(priority="high"), np.vstack([ARRAY, ARRAY[5:]]))
+        assert server.core.clients.jobs == 8
+    finally:
+        release.set()
+    await backlog
 
 
 async def test_a_later_job_of_higher_priority_finishes_first(start):

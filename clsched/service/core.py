@@ -35,8 +35,8 @@ class Core:
         self.shared: SharedMemory | None = None
         self.metrics: Metrics | None = None
         self.plans = Plans(self.limits)
-        self.planners = ThreadPoolExecutor(1, "clsched-plan"), ThreadPoolExecutor(1, "clsched-plan-large")
-        """Two, so that a small graph never waits for large ones."""
+        self.planners = {kind: ThreadPoolExecutor(1, f"clsched-plan-{kind}") for kind in ("urgent", "small", "large")}
+        """So that a small graph never waits for large ones, nor an urgent one for a backlog."""
         self.turnstile = Turnstile()
         self.vigil = Vigil(enabled=all(device.kind != "cpu" for device in devices))  # whose kernels need the cores
         self.draining = self.stopped = False

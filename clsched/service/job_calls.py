@@ -141,8 +141,6 @@ async def _send(call: Call, streams: Streams) -> None:
 
     The socket's buffer and the job's other calls keep the network busy meanwhile.
     """
-    while True:
+    while (chunk := await streams.pull()) is not None:
         await call.core.turnstile.turn()
-        if (chunk := await streams.pull()) is None:
-            return
         await call.write(chunk)

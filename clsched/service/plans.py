@@ -62,7 +62,8 @@ class Query:
             moved = sum(info.nbytes for info in self.inputs)
         else:
             moved = math.prod(self.message.nodes[0].restride.shape[:MAX_RANK]) * self.inputs[0].dtype.itemsize
-        tiled = moved > SMALL_BYTES  # choosing a tile takes some milliseconds
+        on_gpu = any(worker.device.kind != "cpu" for worker in self.workers)
+        tiled = on_gpu and bool(self.nodes) and moved > SMALL_BYTES  # choosing a tile takes some milliseconds
         return 3 * self.values + sum(map(len, self.nodes)) // 256 + 10 * (stretchable + padded + tiled)
 
 

@@ -152,7 +152,7 @@ class Server:
             core.quiet.clear()
             await core.quiet.wait()
         core.store.clear()
-        for planner in core.planners:
+        for planner in core.planners.values():
             await asyncio.to_thread(planner.shutdown, cancel_futures=True)
 
     def _device_lost(self) -> None:

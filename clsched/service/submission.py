@@ -182,9 +182,9 @@ class Submission:
             if query is None:
                 await asyncio.to_thread(self._bindings.open_files)
                 query = self._query()
-            large = query.effort >= _SMALL_EFFORT
-            async with self._client.planning[large]:  # so clients take turns at a planner
-                planned = await asyncio.wrap_future(core.planners[large].submit(core.plans.find_or_make, query))
+            kind = "large" if query.effort >= _SMALL_EFFORT else "urgent" if self._priority == "high" else "small"
+            async with self._client.planning[kind, self._priority]:  # so clients and priorities take turns
+                planned = await asyncio.wrap_future(core.planners[kind].submit(core.plans.find_or_make, query))
             self._planner = None
             self._run(planned)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -59,7 +60,8 @@ class Client:
     """The bytes of its requests and replies in the server's memory."""
     belongings: set[Abortable] = field(default_factory=set)
     """What goes away with the lease, apart from jobs."""
-    planning: tuple[asyncio.Lock, asyncio.Lock] = field(default_factory=lambda: (asyncio.Lock(), asyncio.Lock()))
+    planning: dict[tuple[str, str], asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    """By planner and priority."""
     timer: asyncio.TimerHandle | None = None
 
 
