@@ -264,6 +264,13 @@ main(["serve", "--listen", "127.0.0.1:0"])
     assert process.returncode == 1
 
 
+async def test_tensors_that_are_put_together_fill_both_devices(spawn):
+    array = noise((6 * MIB,), "uint8")
+    async with connect(spawn("--memory", "64MiB", env=TWO_DEVICES).address) as client:
+        tensors = [await client.put(ARRAY[0]), *await asyncio.gather(*(client.put(array) for _ in range(18)))]
+        assert [tensor.device for tensor in tensors[1:]].count(0) == 9
+
+
 async def test_two_devices(spawn):
     async def launched():
         return np.array([device.launches for device in await client.devices()])

@@ -72,17 +72,19 @@ class Admission:
 
     @property
     def outlook(self) -> int:
-        """The room that will be left if the running jobs succeed, and nothing is deleted meanwhile."""
+        """The room that will be left if all jobs, waiting or running, succeed, and nothing is deleted meanwhile."""
         return self.room - self._to_keep
 
     def add(self, ticket: Ticket) -> None:
         line = self._lines[ticket.line]
         line.waiting[ticket] = None
+        self._to_keep += ticket.keeps
         self._advance(ticket, line)
 
     def remove(self, ticket: Ticket) -> None:
         """Forgets a ticket, waiting or running."""
         line = self._lines[ticket.line]
+        self._to_keep -= ticket.keeps
         if ticket in self.running:
             self.running.remove(ticket)
             self._count(ticket, line, -1)
@@ -129,7 +131,6 @@ class Admission:
     def _count(self, ticket: Ticket, line: _Line, sign: int) -> None:
         line.running += sign
         self.reserved += sign * ticket.need
-        self._to_keep += sign * ticket.keeps
         self._slow += sign * (not ticket.quick)
 
     def _advance(self, member: Ticket, line: _Line) -> None:
