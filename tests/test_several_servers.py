@@ -43,6 +43,13 @@ async def test_one_shot_jobs_spread_evenly_and_outlive_a_killed_server(spawn):
         assert len(await client.tensors()) == len(await client.devices()) == 2
 
 
+async def test_delete_waits_for_a_keep_that_is_still_looking_for_its_server(start):
+    async with connect([(await start()).address for _ in range(2)]) as client:
+        tensor = await client.put(ARRAY)
+        kept, _ = await asyncio.gather(tensor.T.keep("kept"), tensor.delete())
+        assert_same(await kept.read(), ARRAY.T)
+
+
 async def test_a_name_always_goes_to_the_same_server(start):
     addresses = [(await start()).address for _ in range(3)]
     async with connect(addresses) as one, connect(addresses[::-1]) as other:

@@ -12,7 +12,7 @@ from clsched.wire.turnstile import Turnstile
 from clsched_client._arrays import destination
 from clsched_client._gather import Gatherer
 from clsched_client._jobs import Job, Keep, Sink
-from clsched_client._leaves import Handle, Handles
+from clsched_client._leaves import Handle, Handles, in_use
 from clsched_client._servers import Server, Servers, persistently
 from clsched_client._values import Options
 
@@ -57,6 +57,14 @@ class Dispatcher:
     async def _route(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
         if len(self.servers.all) == 1:
             return await self._run_on(None, outputs, sinks, options)
+        leaves = flatten(outputs).leaves
+        in_use(leaves, 1)  # before the first wait, or a deletion could overtake the job
+        try:
+            return await self._spread(outputs, sinks, options)
+        finally:
+            in_use(leaves, -1)
+
+    async def _spread(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
         homes = _homes(outputs)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):

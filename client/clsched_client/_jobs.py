@@ -18,7 +18,7 @@ from clsched.wire.graphs import encode_op
 from clsched.wire.tensors import encode_info
 from clsched.wire.turnstile import Turnstile
 from clsched_client._arrays import raw_bytes, wire_bytes
-from clsched_client._leaves import File, Handle
+from clsched_client._leaves import File, Handle, in_use
 from clsched_client._pipeline import Pending
 from clsched_client._servers import Server, Servers, passing, persistently
 from clsched_client._stripes import Stripes
@@ -52,20 +52,17 @@ class Job:
         self._outputs, self._sinks, self._options, self._turnstile = outputs, sinks, options, turnstile
         self._flat = flatten(outputs)
         self._weight = 0
-        self.handles: list[Handle] = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, Handle)]
 
     async def run(self, servers: Servers, server: Server | None) -> tuple[Server, pb.JobResult]:
         async def attempt() -> tuple[Server, pb.JobResult]:
             chosen = server or servers.next()
             return chosen, await self._run_on(chosen)
 
-        for handle in self.handles:
-            handle.count(jobs=1)
+        in_use(self._flat.leaves, 1)
         try:
             return await persistently(attempt)
         finally:
-            for handle in self.handles:
-                handle.count(jobs=-1)
+            in_use(self._flat.leaves, -1)
 
     async def _run_on(self, server: Server) -> pb.JobResult:
         if server.lease.dropped:

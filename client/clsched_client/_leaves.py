@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,13 @@ class Handle:
         self.jobs += jobs
         if self.unused and not self.jobs:
             self.unused.set()
+
+
+def in_use(leaves: Iterable[Expression], jobs: int) -> None:
+    """Counts jobs for, or off, the resident tensors among the leaves."""
+    for leaf in leaves:
+        if isinstance(leaf.source, Handle):
+            leaf.source.count(jobs=jobs)
 
 
 class Handles:
