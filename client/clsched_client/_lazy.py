@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from clsched import ops
@@ -180,6 +181,10 @@ class Lazy:
     def __iter__(self) -> Iterator[Self]:
         return (self[position] for position in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        """Reads the tensor. Without this, Python would compare the value with lazy rows, and always say no."""
+        return value in np.asarray(self)
+
     def __repr__(self) -> str:
         if handle := self._handle:
             named = f"{brief(self.name)} " if self.name else ""
@@ -215,7 +220,9 @@ class Lazy:
     @property
     def _attached(self) -> Any:
         if self._session is None:
-            raise InvalidArgument("this tensor was unpickled; use the one that client.attach gives")
+            raise InvalidArgument(
+                "this tensor was unpickled; use the one that client.attach gives, or to_dask on a Dask cluster"
+            )
         return self._session
 
     def _apply(self, op: ops.Operator) -> Self:

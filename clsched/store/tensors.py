@@ -99,7 +99,8 @@ class Store:
                 and not holder.block.worker.lost
             ):
                 raise AlreadyExists(
-                    f"a tensor is already named {brief(claim.name)}; pass replace to swap it", "NAME_TAKEN"
+                    f"a tensor is already named {brief(claim.name)}; to swap it, pass replace=True or --replace",
+                    "NAME_TAKEN",
                 )
 
     def reserve(self, client: Client, claims: Sequence[Claim]) -> None:
