@@ -23,4 +23,6 @@ async def main(path: str, address=...) -> None:
         print(f"{name}: {image.shape}")
 
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
 asyncio.run(main(*sys.argv[1:]))

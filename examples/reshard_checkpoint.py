@@ -58,4 +58,6 @@ async def main(path: str, count: str, folder: str, address=...) -> None:
     print(f"{len(weights)} tensors went to {ranks} ranks, and came back bit for bit")
 
 
+if len(sys.argv) < 4:
+    sys.exit(__doc__)
 asyncio.run(main(*sys.argv[1:]))
