@@ -12,12 +12,16 @@ import zarr
 from PIL import Image
 
 from clsched.cli import main
-from clsched.cli.readers import read_one
+from clsched.cli.readers import open_one
 from clsched.cli.writers import write
 from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, TensorInfo
 from tests.arrays import assert_same, noise
 
 VOLUME = noise((11, 6, 5), "int16")
+
+
+def read_one(path, key):
+    return open_one(path, key).read()
 
 
 def save_npy(path, array, version=None):
@@ -35,6 +39,28 @@ def save_folder(path, array):
     path.mkdir()
     for number, page in enumerate(array):
         tifffile.imwrite(path / f"slice{number}.TIF", page)
+
+
+def save_mixed(path, array):
+    with tifffile.TiffWriter(path) as writer:
+        for number, page in enumerate(array):
+            writer.write(page, metadata=None, compression={3: "zlib", 4: "lzw"}.get(number))
+
+
+def save_linked(path, array):
+    """One OME file for each plane, each of which describes them all."""
+    path.mkdir()
+    links = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="z{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(len(array))
+    )
+    sizes = 'SizeZ="{}" SizeY="{}" SizeX="{}" SizeC="1" SizeT="1"'.format(*array.shape)
+    for z, page in enumerate(array):
+        text = (
+            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image ID="Image:0"><Pixels DimensionOrder="XYZCT" '
+            f'Type="int16" {sizes}><Channel SamplesPerPixel="1"/>{links}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(path / f"z{z}.ome.tif", page, description=text, metadata=None)
 
 
 def save_nifti(path, array):
@@ -55,7 +81,9 @@ FOREIGN = {
     "my scan.NII.GZ": save_nifti,
     "stack.TIFF": lambda path, a: tifffile.imwrite(path, a, photometric="minisblack"),
     "pages.tif": save_pages,
+    "mixed.tif": save_mixed,
     "slices": save_folder,
+    "linked": save_linked,
     "volume.zarr": lambda path, a: zarr.save_array(path, a),
     "group": lambda path, a: zarr.save_group(path, only=a),
 }
@@ -159,6 +187,21 @@ async def test_a_file_too_big_for_the_device_is_refused_from_its_header(start, t
     with pytest.raises(ResourceExhausted, match="8 GiB is over the limit of 1 GiB"):
         await (await server.client()).load("sparse.npy")
     assert server.worker.bytes_uploaded == 0
+
+
+def test_a_command_refuses_a_store_too_big_for_the_device_but_can_cut_from_it(tmp_path, address):
+    store = zarr.create_array(tmp_path / "huge.zarr", shape=(1 << 14,) * 3, chunks=(16,) * 3, dtype="int16")
+    store[:11, :6, :5] = VOLUME
+
+    def code(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([*map(str, arguments), "--server", address])
+        return stopped.value.code
+
+    for command in (["put"], ["demo"], ["run", "-o", tmp_path / "out.npy"]):
+        assert "8 TiB is over the limit" in code(*command, tmp_path / "huge.zarr")
+    assert code("run", tmp_path / "huge.zarr", "-o", tmp_path / "out.npy", "--index", "9::-2, None, 3, 1:5") == 0
+    assert_same(np.load(tmp_path / "out.npy"), VOLUME[9::-2, None, 3, 1:5])
 
 
 def test_run_writes_each_format(tmp_path, address):

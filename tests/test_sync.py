@@ -102,3 +102,9 @@ def test_pytorch_in_and_out_without_a_copy(blocking, dtype):
     out = torch.zeros(5, 6, dtype=source.dtype)
     blocking.tensor(source).read(out=out)
     assert torch.equal(out.float(), source.float())
+
+
+def test_in_looks_at_the_values(blocking):
+    tensor = blocking.put(np.arange(6.0).reshape(2, 3))
+    assert 3.0 in tensor[1]
+    assert 3.0 not in tensor[0]

@@ -220,9 +220,7 @@ class Lazy:
     @property
     def _attached(self) -> Any:
         if self._session is None:
-            raise InvalidArgument(
-                "this tensor was unpickled; use the one that client.attach gives, or to_dask on a Dask cluster"
-            )
+            raise InvalidArgument("this tensor was unpickled; use client.attach, or to_dask on a Dask cluster")
         return self._session
 
     def _apply(self, op: ops.Operator) -> Self:

@@ -19,6 +19,7 @@ import numpy as np
 from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, apply
 from clsched.ops import Index, Permute
+from clsched.ops.slicing import spelled_out
 from clsched.tensor import Array, TensorInfo, normal_axes
 from clsched_client import sync
 from clsched_client._connection import TLS
@@ -49,7 +50,7 @@ def relayout(array: Any, index: Any = (), axes: Sequence[int] | None = None) -> 
     # Dask's own slicing is not used, since it gets some reversed ranges wrong and would copy on the host.
     cuts: list[list[tuple[int | None, Any, int]]] = []  # for each item: (source block, index within it, size)
     blocks = iter(array.chunks)
-    for item in (items := _spelled_out(items, array.ndim)):
+    for item in (items := spelled_out(items, array.ndim)):
         cuts.append([(None, None, 1)] if item is None else _cut(item, next(blocks)))
     kept = [number for number, item in enumerate(items) if not isinstance(item, int)]
     name = f"relayout-{dask.base.tokenize(array, items, order)}"
@@ -88,11 +89,6 @@ class _Blocks:
                 raise InvalidArgument("to_dask takes a tensor of the synchronous client, or a named one")
             tensor = self.tensor = _client(tensor.server).attach(tensor)
         return tensor[index].read()
-
-
-def _spelled_out(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
-    at = items.index(...) if ... in items else len(items)
-    return *items[:at], *[slice(None)] * (rank - sum(item not in (None, ...) for item in items)), *items[at + 1 :]
 
 
 def _cut(item: int | slice, sizes: Sequence[int]) -> list[tuple[int | None, Any, int]]:

@@ -7,13 +7,14 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from clsched.cli.readers import read_one
+from clsched.cli.readers import Stored, open_one
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.terminal import printable
 from clsched.cli.writers import check_writable, to_bytes, write
 from clsched.errors import Internal, InvalidArgument
 from clsched.limits import format_size
 from clsched.tensor import Array
+from clsched_client import sync
 
 # A head of nested ellipsoids: each is its centre, its radii and its brightness.
 _PHANTOM = (
@@ -36,13 +37,13 @@ def demo(
     key: Annotated[str | None, Option(help="Which of the file's tensors.")] = None,
 ) -> None:
     """Upload a volume, read three orthogonal planes, check them against NumPy, and draw them."""
-    array = _phantom() if file is None else read_one(file, key)
-    if array.ndim < 3 or not array.size:
-        raise InvalidArgument(f"the demo needs a volume with three axes or more, and this has shape {array.shape}")
-    array = array[(..., *[0] * (array.ndim - 3))]  # type: ignore[arg-type]
+    stored = None if file is None else open_one(file, key)
+    if stored and (stored.info.ndim < 3 or not stored.info.size):
+        raise InvalidArgument(f"the demo needs a volume with three axes or more, and this is {stored.info}")
     check_writable(output, (1, 1), np.dtype(np.uint8))
     planes = []
     with remote.connect() as client:
+        array = _first_volume(stored, client) if stored else _phantom()
         start = time.perf_counter()
         volume = client.put(array)
         milliseconds, device = 1000 * (time.perf_counter() - start), client.devices()[volume.device or 0]
@@ -61,6 +62,11 @@ def demo(
     margins = [(((height - len(p)) // 2, (height - len(p) + 1) // 2), (2, 2)) for p in planes]
     write(output, np.hstack([np.pad(to_bytes(plane), margin) for plane, margin in zip(planes, margins, strict=True)]))
     print(f"wrote {printable(str(output))}")
+
+
+def _first_volume(stored: Stored, client: sync.Client) -> Array:
+    box = (slice(None),) * 3 + (slice(1),) * (stored.info.ndim - 3)
+    return stored.read_for(client, box).reshape(stored.info.shape[:3])
 
 
 def _phantom() -> Array:

@@ -1,93 +1,120 @@
 """Arrays from files on the client's side. Each format beyond .npy and .safetensors is read by its own library."""
 
+import contextlib
 import importlib
-import logging
-import re
-from collections.abc import Callable
-from functools import partial
-from logging.handlers import BufferingHandler
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from clsched.errors import InvalidArgument, brief
+from clsched.cli.tiff import Stack
+from clsched.errors import Error, InvalidArgument, ResourceExhausted, brief
+from clsched.limits import format_size
 from clsched.store.formats import choose, read_entries
-from clsched.tensor import Array
+from clsched.tensor import Array, TensorInfo
+from clsched_client import sync
+
+Box = tuple[slice, ...]
+"""Slices with positive steps, which every library takes. Axes left out are whole."""
 
 
-def read_one(path: Path, key: str | None) -> Array:
-    return choose(read_all(path), key, path.name)()
+class Stored(NamedTuple):
+    """A tensor of a file, of which only the header has been read."""
+
+    path: Path
+    info: TensorInfo
+    data: Any
+    """Anything that a Box can index."""
+
+    def read(self, box: Box = ()) -> Array:
+        with _reading(self.path):
+            return np.asarray(self.data[(*box, ...)])
+
+    def read_for(self, client: sync.Client, box: Box = ()) -> Array:
+        """Refuses what no device could hold, before decoding it."""
+        nbytes = np.broadcast_to(np.empty((), self.info.dtype), self.info.shape)[box].nbytes
+        if nbytes > (largest := max(device.memory_total for device in client.devices())):
+            raise ResourceExhausted(
+                f"{brief(self.path.name)}: {format_size(nbytes)} is over the limit of {format_size(largest)}, "
+                "the device's memory",
+                "TENSOR_TOO_LARGE",
+            )
+        return self.read(box)
 
 
-def read_all(path: Path) -> dict[str, Callable[[], Array]]:
-    """A function that reads each of the file's tensors, by key. A format that holds just one has the empty key."""
-    name = path.name.lower()
+def open_one(path: Path, key: str | None) -> Stored:
+    return choose(open_all(path), key, path.name)()
+
+
+def open_all(path: Path) -> dict[str, Callable[[], Stored]]:
+    """A function that opens each of the file's tensors, by key. A format that holds just one has the empty key."""
     path.stat()  # a missing file gets the same message in every format
+    opener = _opener(path)
+    with _reading(path):
+        arrays = opener(path)
+
+    def stored(data: Any) -> Callable[[], Stored]:
+        return lambda: Stored(path, TensorInfo(data.shape, data.dtype), data)
+
+    return {key: stored(data) for key, data in arrays.items()}
+
+
+def _opener(path: Path) -> Callable[[Path], dict[str, Any]]:
+    name = path.name.lower()
     if name.endswith((".npy", ".safetensors")):
-        return _mapped(path)
+        return _mapped
     if name.endswith((".nii", ".nii.gz")):
-        return {"": lambda: _through("nibabel", path, lambda nibabel: nibabel.load(path).dataobj)}
+        return lambda path: {"": _Scaled(_library("nibabel", path).load(path).dataobj)}
     if name.endswith(".zarr") or any((path / marker).exists() for marker in ("zarr.json", ".zarray", ".zgroup")):
-        arrays = _through("zarr", path, lambda zarr: _zarr_arrays(zarr, path), dict)
-        return {key: lambda array=array: _through("zarr", path, lambda _: array[...]) for key, array in arrays.items()}  # type: ignore[misc]
+        return _zarr_arrays
     if name.endswith((".tif", ".tiff")) or path.is_dir():
-        return {"": lambda: _through("tifffile", path, lambda tifffile: _tiff_stack(tifffile, path))}
+        return lambda path: {"": Stack(_library("tifffile", path), path)}
     known = ".npy, .safetensors, .nii, .nii.gz, .tif, a folder of .tif files, and Zarr"
     raise InvalidArgument(f"cannot tell the format of {brief(path.name)}; clsched reads {known}")
 
 
-def _mapped(path: Path) -> dict[str, Callable[[], Array]]:
+def _mapped(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
         entries = read_entries(file, path.name)
     memory = np.memmap(path, np.uint8, "r")
     return {
-        key: partial[Array](
-            np.ndarray, e.info.shape, e.stored_dtype, memory, e.offset, order="F" if e.fortran_order else "C"
-        )
+        key: np.ndarray(e.info.shape, e.stored_dtype, memory, e.offset, order="F" if e.fortran_order else "C")
         for key, e in entries.items()
     }
 
 
-def _through(module: str, path: Path, read: Callable[[Any], Any], convert: Callable[[Any], Any] = np.asarray) -> Any:
-    try:
-        library = importlib.import_module(module)
-    except ImportError:
-        raise InvalidArgument(f"reading {brief(path.name)} needs {module}: pip install 'clsched[formats]'") from None
-    try:
-        return convert(read(library))
-    except Exception as error:  # each library has errors of its own for a damaged file
-        raise InvalidArgument(
-            f"cannot read {brief(path.name)}: {' '.join(str(error).split()) or type(error).__name__}"
-        ) from None
+class _Scaled:
+    """nibabel's proxy tells the stored dtype, and gives another if the header scales the values."""
+
+    def __init__(self, proxy: Any) -> None:
+        self.shape, self.dtype = proxy.shape, proxy[(slice(1),) * proxy.ndim].dtype
+        self._proxy = proxy
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._proxy[index]
 
 
-def _zarr_arrays(zarr: Any, path: Path) -> dict[str, Any]:
+def _zarr_arrays(path: Path) -> dict[str, Any]:
+    zarr = _library("zarr", path)
     root = zarr.open(path, mode="r")
     members = [("", root)] if isinstance(root, zarr.Array) else root.members(max_depth=None)
     return {key: member for key, member in members if isinstance(member, zarr.Array)}
 
 
-def _tiff_stack(tifffile: Any, path: Path) -> Any:
-    """A file's pages, or a folder's files in natural order: slice2 comes before slice10."""
-    if path.is_dir():
-        files = [f for f in path.iterdir() if f.suffix.lower() in (".tif", ".tiff") and not f.name.startswith(".")]
-        if not files:
-            raise ValueError("the folder is no Zarr store, and holds no .tif file")
-        files.sort(key=lambda f: [int(w) if w.isdecimal() else w for w in re.split(r"(\d+)", f.name.lower())])
-        return np.stack([_tiff_stack(tifffile, file) for file in files])
-
-    damage = BufferingHandler(capacity=1000)  # tifffile only logs that a file is cut short, and gives the pages before
-    damage.setLevel(logging.ERROR)
-    tifffile.logger().addHandler(damage)
+def _library(module: str, path: Path) -> Any:
     try:
-        with tifffile.TiffFile(path) as file:
-            # Pages that were written in several goes are several series. A thumbnail is marked as reduced.
-            series = [(one.asarray(), one.keyframe.shape) for one in file.series if not one.keyframe.is_reduced]
-    finally:
-        tifffile.logger().removeHandler(damage)
-    if damage.buffer:
-        raise ValueError(f"it is truncated or damaged: {damage.buffer[0].getMessage()}")
-    if len(pages := {f"{array.dtype}{list(page)}" for array, page in series}) != 1:
-        raise ValueError(f"its pages must be all of one kind, and they are {sorted(pages)}")
-    return series[0][0] if len(series) == 1 else np.concatenate([array.reshape(-1, *page) for array, page in series])
+        return importlib.import_module(module)
+    except ImportError:
+        raise InvalidArgument(f"reading {brief(path.name)} needs {module}: pip install 'clsched[formats]'") from None
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # each library has errors of its own for a damaged file
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InvalidArgument(f"cannot read {brief(path.name)}: {cause}") from None

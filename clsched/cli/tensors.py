@@ -6,16 +6,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from clsched.cli.readers import read_all, read_one
+from clsched.cli.readers import Box, open_all, open_one
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.terminal import printable, progress_bar, show, table
 from clsched.cli.writers import check_writable, write
 from clsched.errors import InvalidArgument, brief
+from clsched.graph.expression import Expression
 from clsched.limits import format_size
 from clsched.ops import Index
+from clsched.ops.selection import IndexItem
+from clsched.ops.slicing import spelled_out
 from clsched.store.formats import choose
+from clsched.tensor import Shape
 from clsched_client import sync
-from clsched_client._leaves import borrowed
 
 Input = Annotated[Path, Argument(help=".npy or .safetensors; with the formats extra, NIfTI, TIFF or Zarr.")]
 Output = Annotated[Path, Option("--output", "-o", help=".npy, .safetensors or, for a plane, .png.")]
@@ -38,14 +41,15 @@ def run(
     rearrange: Pattern = None,
 ) -> None:
     """Slice, permute and reshape a file's tensor. Runs an embedded server unless --server is given."""
-    array = read_one(file, key)
-    draft = _transformed(sync.Tensor(None, borrowed(array)), index, permute, reshape, rearrange)
+    stored = open_one(file, key)
+    whole, items = sync.Tensor(None, Expression(stored.info)), Index.parse(index or "").items
+    draft = _transformed(whole[items], permute, reshape, rearrange)
     check_writable(output, draft.shape, draft.dtype)  # before a device takes its seconds to open
+    # A small part is cut out on the host, so that only what is wanted is read and sent.
+    box, items = _cut_out(items, whole.shape) if 4 * whole[items].size < whole.size else ((), items)
     with remote.connect() as client:
-        # Indexing is a view here too, and then only what is wanted is read and sent.
-        part = array if index is None else array[*(items := Index.parse(index).items), *[...] * (... not in items)]
-        source, index = (part, None) if 4 * part.size < array.size else (array, index)
-        _save(_transformed(client.tensor(source), index, permute, reshape, rearrange), output, key)
+        source = client.tensor(stored.read_for(client, box))
+        _save(_transformed(source[items], permute, reshape, rearrange), output, key)
 
 
 @with_remote(embedded=False)
@@ -60,13 +64,14 @@ def put(
 ) -> None:
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
     name = name or Path(file.name[:-3] if file.name.lower().endswith(".gz") else file.name).stem
-    readers = read_all(file)
-    several = key is None and len(readers) > 1
-    named = {f"{name}/{k}": read for k, read in readers.items()} if several else {name: choose(readers, key, file.name)}
+    found = open_all(file)
+    several = key is None and len(found) > 1
+    named = {f"{name}/{k}": one for k, one in found.items()} if several else {name: choose(found, key, file.name)}
     with remote.connect() as client:
-        for name, read in named.items():
+        for name, stored in named.items():
+            array = stored().read_for(client)
             with progress_bar(name) as progress:
-                tensor = client.put(read(), name=name, replace=replace, ttl=ttl, device=device, progress=progress)
+                tensor = client.put(array, name=name, replace=replace, ttl=ttl, device=device, progress=progress)
             print(f"{printable(name)}: {tensor.dtype}{list(tensor.shape)}, {format_size(tensor.nbytes)}")
 
 
@@ -82,7 +87,7 @@ def get(
 ) -> None:
     """Write a resident tensor, or a part of it, to a file."""
     with remote.connect() as client:
-        _save(_transformed(client.get(name), index, permute, reshape, rearrange), output, name)
+        _save(_transformed(client.get(name)[Index.parse(index or "").items], permute, reshape, rearrange), output, name)
 
 
 @with_remote(embedded=False)
@@ -101,13 +106,9 @@ def rm(remote: Remote, names: list[str]) -> None:
             tensor.delete()
 
 
-def _transformed(
-    tensor: sync.Tensor, index: str | None, permute: str | None, reshape: str | None, rearrange: str | None
-) -> sync.Tensor:
+def _transformed(tensor: sync.Tensor, permute: str | None, reshape: str | None, rearrange: str | None) -> sync.Tensor:
     if rearrange is not None and (permute, reshape) != (None, None):
         raise InvalidArgument("give --rearrange, or --permute and --reshape, but not both")
-    if index is not None:
-        tensor = tensor[Index.parse(index).items]
     if permute is not None:
         tensor = tensor.permute(_integers("--permute", permute))
     if reshape is not None:
@@ -119,6 +120,23 @@ def _transformed(
             raise InvalidArgument(f"--rearrange: write each size after the pattern as name=2, not {brief(settings)}")
         tensor = tensor.rearrange(pattern, **{size[1]: int(size[2]) for size in sizes if size})
     return tensor
+
+
+def _cut_out(items: tuple[IndexItem, ...], shape: Shape) -> tuple[Box, tuple[IndexItem, ...]]:
+    """A valid index in two steps: a box with just its elements, and what is left to do to that."""
+    box: list[slice] = []
+    rest: list[IndexItem] = []
+    for item in spelled_out(items, len(shape)):
+        if item is None:
+            rest.append(None)
+        elif isinstance(span := range(shape[len(box)])[item], int):
+            box.append(slice(span, span + 1))
+            rest.append(0)
+        else:
+            low, high = sorted((span[0], span[-1])) if span else (0, -1)
+            box.append(slice(low, high + 1, abs(span.step)))
+            rest.append(slice(None, None, 1 if span.step > 0 else -1))
+    return tuple(box), tuple(rest)
 
 
 def _integers(option: str, text: str) -> list[int]:

@@ -39,6 +39,12 @@ class Index(ViewOperator):
         return whole.index(self.items)
 
 
+def spelled_out(items: tuple[IndexItem, ...], rank: int) -> tuple[Any, ...]:
+    """The same valid index, with no ellipsis and an item for every axis."""
+    at = items.index(...) if ... in items else len(items)
+    return *items[:at], *[slice(None)] * (rank - sum(item not in (None, ...) for item in items)), *items[at + 1 :]
+
+
 def _parse_item(word: str) -> IndexItem:
     if ":" in word:
         return slice(*(None if bound.strip() in ("", "None") else int(bound) for bound in word.split(":", 3)))

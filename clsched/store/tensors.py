@@ -99,7 +99,7 @@ class Store:
                 and not holder.block.worker.lost
             ):
                 raise AlreadyExists(
-                    f"a tensor is already named {brief(claim.name)}; to swap it, pass replace=True or --replace",
+                    f"a tensor is already named {brief(claim.name)}; replace=True or --replace swaps it",
                     "NAME_TAKEN",
                 )
 
