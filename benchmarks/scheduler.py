@@ -20,7 +20,7 @@ from clsched.device import open_devices
 from clsched.limits import GIB, MIB
 from clsched_client import Client, connect
 
-SECONDS = 4
+SECONDS = 6
 CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and tiled to 8 GiB
 
 
@@ -122,7 +122,8 @@ async def on_gpu(address: str, client: Client) -> None:
     large = await (await client.put(cube, name="cube")).tile(REPEATS).keep("large")
     with Clients(4) as pool:
         bench = Bench(address, client, cube, pool)
-        idle = np.median(await bench.urgent_reads(2))
+        idle, idle_p99 = np.percentile(await bench.urgent_reads(SECONDS), (50, 99))
+        report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
         for name, load in (("8 GiB permutes", (permutes, 1)), ("1 GiB transfers", (transfers, GIB))):
             alone, beside, latencies = await bench.under([load] * 4, SECONDS)
             p50, p99 = np.percentile(latencies, (50, 99))
