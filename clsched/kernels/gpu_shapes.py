@@ -126,8 +126,14 @@ def _candidates(layout: Layout, max_chunks: int, max_local: int) -> Iterator[Til
 
 
 def _widened(layout: Layout, base: tuple[int, ...], source_run: int) -> TileShape:
-    cover(box := list(base), layout, layout.source_order(), source_run, WIDEST)
-    return TileShape.of(layout, box)
+    """Ending source rows on whole chunks makes tiles overlap, so it is done only as far as the rows are aligned."""
+
+    def ending_on(line_bytes: int) -> TileShape:
+        cover(box := list(base), layout, layout.source_order(), source_run, line_bytes)
+        return TileShape.of(layout, box)
+
+    shape = ending_on(WIDEST)
+    return ending_on(WIDEST - shape.slack) if shape.slack else shape
 
 
 def _lowest(layout: Layout, box: Box, spanned: list[int]) -> int:
