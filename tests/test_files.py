@@ -132,6 +132,7 @@ class Bomb:
 async def test_files_that_hold_no_tensor(client, data_root):
     np.save(data_root / "objects.npy", np.array([Bomb()]))
     np.save(data_root / "records.npy", np.zeros(2, "i4,f4"))
+    np.save(data_root / "brain floats.npy", np.zeros(2, ml_dtypes.bfloat16))
     (data_root / "cut.npy").write_bytes((data_root / "records.npy").read_bytes()[:20])
     (data_root / "text.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     (data_root / "notes.txt").touch()
@@ -139,6 +140,7 @@ async def test_files_that_hold_no_tensor(client, data_root):
     causes = {
         "objects.npy": "an object array",
         "records.npy": "a structured array",
+        "brain floats.npy": "how NumPy saves bfloat16",
         "cut.npy": "truncated",
         "pipe.npy": "not a regular file",
     }

@@ -68,11 +68,15 @@ def _npy(file: BinaryIO) -> dict[str, Entry]:
         shape, fortran_order, dtype = read_header(file)
     except (ValueError, TypeError, SyntaxError, MemoryError, tokenize.TokenError) as error:
         raise InvalidArgument(
-            f"the header is truncated or is not a .npy header: {brief(str(error))}", "BAD_FILE"
+            f"the header is truncated, or is not one that NumPy reads: {brief(str(error))}", "BAD_FILE"
         ) from None
     if dtype.hasobject or dtype.names:
         kind = "an object" if dtype.hasobject else "a structured"
         raise InvalidArgument(f"it holds {kind} array, and only arrays of numbers can be loaded", "BAD_DTYPE")
+    if dtype.kind == "V":
+        raise InvalidArgument(
+            "it holds untyped bytes, which is how NumPy saves bfloat16 and float8; use .safetensors", "BAD_DTYPE"
+        )
     return {"": Entry(TensorInfo(shape, dtype), file.tell(), dtype, fortran_order)}
 
 
