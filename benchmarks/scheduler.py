@@ -69,15 +69,15 @@ class Bench:
         self.address, self.client, self.cube, self.pool = address, client, cube, pool
 
     async def urgent_reads(self, seconds: float) -> np.ndarray:
-        """About 150 a second, as from a few viewers. Gives their milliseconds."""
-        volume, latencies, until = await self.client.get("cube"), [], time.monotonic() + seconds
+        """About 150 a second, as from a few viewers. Gives each one's milliseconds: in all, queued, on the device."""
+        volume, latencies, times, until = await self.client.get("cube"), [], [], time.monotonic() + seconds
         while time.monotonic() < until:
             y = random.randrange(CUBE[1])
-            latency, plane = await timed(volume[:, y, :].read(priority="high"))
-            latencies.append(latency * 1e3)
+            latency, plane = await timed(volume[:, y, :].read(priority="high", on_times=times.append))
+            latencies.append((latency, times[-1].queued, times[-1].kernel + times[-1].download))
             check(plane, self.cube[:, y, :])
             await asyncio.sleep(0.005)
-        return np.array(latencies)
+        return np.array(latencies) * 1e3
 
     async def under(self, loads: list[tuple[Any, int]], seconds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each load's bytes a second, first alone and then beside urgent reads; and those reads' latencies.
@@ -122,16 +122,22 @@ async def on_gpu(address: str, client: Client) -> None:
     large = await (await client.put(cube, name="cube")).tile(REPEATS).keep("large")
     with Clients(4) as pool:
         bench = Bench(address, client, cube, pool)
-        idle, idle_p99 = np.percentile(await bench.urgent_reads(SECONDS), (50, 99))
+        idle, idle_p99 = np.percentile((await bench.urgent_reads(SECONDS))[:, 0], (50, 99))
         report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
         for name, load in (("8 GiB permutes", (permutes, 1)), ("1 GiB transfers", (transfers, GIB))):
             alone, beside, latencies = await bench.under([load] * 4, SECONDS)
-            p50, p99 = np.percentile(latencies, (50, 99))
+            p50, p99 = np.percentile(latencies[:, 0], (50, 99))
             report(
                 f"urgent 512 KiB read beside {name}, p99",
                 f"{p99:.2f} ms",
                 f"idle p50 {idle:.2f} ms (p50 {p50:.2f})",
                 p99 / idle,
+            )
+            whole, queued, on_device = latencies[latencies[:, 0] >= p99].mean(axis=0)
+            report(
+                f"the slowest 1% of those {len(latencies)}, mean",
+                f"{whole:.2f} ms",
+                f"{queued:.2f} ms queued, {on_device:.2f} ms in commands",
             )
             report(
                 f"{name} beside urgent reads",
