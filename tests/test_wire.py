@@ -8,11 +8,13 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from clsched.device.frames import FRAMES
 from clsched.limits import MIB
+from clsched.service.calls import Call
 from clsched.service.vigil import Vigil
 from clsched.wire import SERVICE
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.chunks import decode_chunk, encode_chunk
+from clsched.wire.chunks import FRAME_BYTES, around_download, decode_chunk, encode_chunk
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched.wire.status import from_status
 from tests.arrays import assert_same, noise
@@ -98,6 +100,34 @@ def test_spliced_chunks_are_ordinary_protobuf():
         for raw in (message.SerializeToString(), reordered):
             rest, data = decode_chunk(pb.UploadRequest, raw)
             assert (rest.offset, bytes(data)) == (7, message.data)
+
+
+@pytest.mark.parametrize(("output", "offset"), [(0, 0), (3, 5 * MIB), (2**32 - 1, 2**62)])
+def test_a_full_chunk_fills_a_frame_wherever_it_lies(output, offset):
+    data = noise((MIB,), "u1").tobytes()
+    head, tail = around_download(output, offset, MIB)
+    assert len(head + data + tail) == FRAME_BYTES
+    assert pb.DownloadResponse.FromString(head + data + tail) == pb.DownloadResponse(
+        data=data, output=output, offset=offset
+    )
+
+
+async def test_a_chunk_never_changes_while_it_is_held(server, monkeypatch):
+    held, write = [], Call.write
+
+    async def hold(call, message):
+        held.append((message, bytearray(message)))
+        await write(call, message)
+
+    monkeypatch.setattr(Call, "write", hold)
+    array, frames = noise((FRAMES + 4, MIB), "u1"), server.worker.device._frames._frames
+    await server.stub.Upload(iter([upload_job(array, "large"), *chunks(array)]))
+    request = pb.DownloadRequest(job=pb.Job(inputs=[{"resident": {"name": "large"}}]))
+    assert b"".join([message.data async for message in server.stub.Download(request)]) == array.tobytes()
+    assert all(message == as_written for message, as_written in held)
+    assert not any(frame.idle for frame in frames)
+    held.clear()
+    await eventually(lambda: all(frame.idle for frame in frames))
 
 
 async def test_validate_runs_nothing(server):

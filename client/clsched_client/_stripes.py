@@ -87,6 +87,7 @@ class Stripes:
                 message, data = decode_chunk(pb.DownloadResponse, raw)
                 targets[message.output][message.offset : message.offset + len(data)] = data
                 self._advance(len(data))
+                del raw, data  # so that gRPC reuses their memory for the next chunk, while it is in the cache
                 await self._turnstile.turn()
         finally:
             call.cancel()

@@ -9,6 +9,7 @@ import pyopencl as cl
 from numpy.typing import ArrayLike
 
 from clsched.device.configured import ConfiguredOperator
+from clsched.device.frames import Frames
 from clsched.device.memory import Buffer, Pinned, Pool
 from clsched.device.program import Program
 from clsched.device.queues import STAGING_SLOTS, CommandQueue
@@ -55,6 +56,7 @@ class Device:
         self._window_cost = device.max_compute_units * (16 if on_host else 4) * MIB
         self._queues = [CommandQueue(self._context, name) for name in ("upload", "compute", "download", "urgent")]
         self.compute = self._queues[1]
+        self._frames = Frames(self._context)
         self._slot_permits = asyncio.Semaphore(STAGING_SLOTS)
         self._units = device.max_compute_units
 
@@ -101,6 +103,7 @@ class Device:
         """Waits for all enqueued work, and frees the queues and the pool."""
         for queue in self._queues:
             await asyncio.to_thread(queue.close)
+        await asyncio.to_thread(self._frames.close)
         self._pool.trim(0)
 
     def _pin(self, memory: Array) -> Pinned:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from clsched.device import Buffer, CommandQueue
 from clsched.device.configured import LAUNCH_COST
+from clsched.device.frames import Loan
 from clsched.errors import Cancelled
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.admission import State
@@ -40,14 +41,22 @@ class Port(Tenancy):
 
         return self.step(Lane.UPLOAD, LAUNCH_COST + len(data), enqueue, nothing)
 
-    def download(self, buffer: Buffer, offset: int, size: int, copy: Callable[[memoryview], T]) -> "asyncio.Future[T]":
-        """Reads up to one chunk into a staging slot. `copy` must take the bytes out of it."""
+    def download(
+        self, buffer: Buffer, offset: int, size: int, head: bytes = b"", tail: bytes = b""
+    ) -> "asyncio.Future[bytes]":
+        """Reads up to one chunk, and gives it between `head` and `tail`: in a frame, or else out of a staging slot."""
+        loan: Loan | None = None  # the command holds this until the device has finished, even if the job ends first
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            stages[2].append(queue.read(buffer, offset, slot[:size]))
+            nonlocal loan
+            loan = self.worker.device._frames.lend(head, size, tail)
+            stages[2].append(queue.read(buffer, offset, loan.data if loan else slot[:size]))
             self.worker.bytes_downloaded += size
 
-        return self.step(Lane.DOWNLOAD, LAUNCH_COST + size, enqueue, lambda slot: copy(slot[:size]))
+        def message(slot: memoryview) -> bytes:
+            return loan.message if loan else b"".join([head, slot[:size], tail])
+
+        return self.step(Lane.DOWNLOAD, LAUNCH_COST + size, enqueue, message)
 
     def direct(self, lane: Lane, buffer: Buffer, offset: int, pinned: memoryview) -> "asyncio.Future[None]":
         """Uploads from or downloads to pinned memory, which must outlive the job."""
@@ -131,7 +140,7 @@ async def feed(source: bytes | Block | Feeder, port: Port, buffer: Buffer) -> No
 async def fetch(port: Port, buffer: Buffer) -> bytes:
     """All of a small buffer."""
     offsets = range(0, buffer.nbytes, CHUNK_BYTES)
-    return b"".join([await port.download(buffer, at, min(CHUNK_BYTES, buffer.nbytes - at), bytes) for at in offsets])
+    return b"".join([await port.download(buffer, at, min(CHUNK_BYTES, buffer.nbytes - at)) for at in offsets])
 
 
 class _Relay(Port):
@@ -145,7 +154,7 @@ class _Relay(Port):
 
     async def copy_to(self, buffer: Buffer) -> None:
         async def move(offset: int, size: int) -> None:
-            data = await self.download(self._block.buffer, offset, size, bytes)
+            data = await self.download(self._block.buffer, offset, size)
             await self._target.upload(buffer, offset, memoryview(data))
 
         self._block.count(users=1)

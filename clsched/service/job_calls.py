@@ -137,10 +137,8 @@ async def _receive(call: Call, streams: Streams, message: pb.UploadRequest, data
 
 
 async def _send(call: Call, streams: Streams) -> None:
-    """A chunk is fetched only when it can be written, so that gRPC copies it while it is still in the cache.
-
-    The socket's buffer and the job's other calls keep the network busy meanwhile.
-    """
+    """A call has one chunk at a time. The socket's buffer and the job's other calls keep the network busy."""
     while (chunk := await streams.pull()) is not None:
         await call.core.turnstile.turn()
         await call.write(chunk)
+        del chunk  # frees its frame for the next one

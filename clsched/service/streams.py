@@ -5,15 +5,13 @@ import bisect
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TypeVar
 
 from clsched.device import Buffer
 from clsched.errors import DeadlineExceeded, Error, InvalidArgument
 from clsched.limits import CHUNK_BYTES, KIB
 from clsched.queue.transfers import Port
-from clsched.wire import clsched_pb2 as pb
-from clsched.wire.chunks import encode_chunk
+from clsched.wire.chunks import around_download
 
 T = TypeVar("T")
 
@@ -117,8 +115,8 @@ class Streams:
                     self._ready.popleft()
                     self._drained += 1
                 if size and stream.port:
-                    encode = partial(encode_chunk, pb.DownloadResponse(output=stream.number, offset=offset))
-                    return await self._move(stream, size, stream.port.download(stream.buffer, offset, size, encode))
+                    head, tail = around_download(stream.number, offset, size)
+                    return await self._move(stream, size, stream.port.download(stream.buffer, offset, size, head, tail))
         return None
 
     def close(self, error: Error | None) -> None:
