@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from clsched.errors import NotFound
 from clsched.limits import CHUNK_BYTES
@@ -32,6 +32,7 @@ class Stripes:
 
     async def carry(self, connection: Connection, turnstile: Turnstile, job_id: int) -> None:
         """Returns early if the job has ended, whose last update then tells why."""
+        _keep_chunks_on_the_heap()
         self._connection, self._turnstile, self._job_id, self._total = connection, turnstile, job_id, self.total
         chunks, targets = self._chunks(), {number: raw_bytes(array) for number, array in self.outputs.items()}
         # At once, since one device's outputs may be ready while another's inputs wait for memory.
@@ -96,6 +97,15 @@ class Stripes:
         self.moved += size
         if self._progress:
             self._progress(self.moved, self._total)
+
+
+@cache
+def _keep_chunks_on_the_heap() -> None:
+    """Makes and frees one large, untouched block: glibc keeps free memory up to twice the largest that it has freed.
+
+    Without this, a young process gives its chunks' memory back to the kernel and faults it in again, all the time.
+    """
+    bytes(24 * CHUNK_BYTES)
 
 
 def _lines(arrays: dict[int, Array], first: int) -> list[int]:
