@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
 from clsched.limits import MIB, Limits
-from clsched.wire import CLIENT_HEADER, KEEPALIVE_MS, SERVICE
+from clsched.wire import CLIENT_HEADER, FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import from_status
 from clsched_client._lease import Lease
@@ -24,6 +24,7 @@ Pem = bytes | str | os.PathLike[str]
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _OPTIONS = [
+    *FIXED_WINDOW,
     ("grpc.enable_http_proxy", 0),  # http_proxy would divert loopback too
     ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one TCP connection
     ("grpc.max_receive_message_length", 64 * MIB),

@@ -21,7 +21,7 @@ from clsched.service.metrics import Metrics
 from clsched.service.pipeline import Pipeline
 from clsched.service.settings import Settings, host_and_port, unix_path
 from clsched.store.shared import SharedMemory
-from clsched.wire import KEEPALIVE_MS, SERVICE
+from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ _HANDLERS: dict[str, Handler] = {
     "ShareMemory": state_calls.share_memory,
 }
 _OPTIONS = [
+    *FIXED_WINDOW,
     ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
     ("grpc.http.tarpit", 0),  # or refusing a message that is too long would be put off by up to a second
     ("grpc.keepalive_time_ms", 2 * KEEPALIVE_MS),
