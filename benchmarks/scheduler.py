@@ -156,7 +156,7 @@ async def on_gpu(address: str, client: Client) -> None:
         await large[:512].keep("large", replace=True)  # 4 GiB, which leaves room for results that await deletion
         rates, _, _ = await bench.under([(permutes, 4), (permutes, 200)], SECONDS / 3)
         report("share of a client with 4 jobs queued, beside one with 200", f"{rates[0] / rates.sum():.1%}")
-        await bench.under([(permutes, 4), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
+        await bench.under([(permutes, 16), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
 
 
 async def on_cpu(client: Client) -> None:
