@@ -106,6 +106,14 @@ async def test_a_frozen_server_does_not_hang_the_client(spawn):
         assert_same(await tensor.read(), ARRAY)
 
 
+async def test_a_server_that_freezes_during_a_transfer_does_not_hang_the_client(spawn):
+    server = spawn()
+    async with connect(server.address) as client, asyncio.timeout(90):  # under the stripes' own ping timeout
+        with pytest.raises(Unavailable):
+            await client.put(noise((64, MIB)), progress=lambda *_: server.process.send_signal(signal.SIGSTOP))
+        server.process.send_signal(signal.SIGCONT)
+
+
 def served(server):
     return Served(server.address, psutil.Process(server.process.pid))
 

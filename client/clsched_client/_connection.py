@@ -29,8 +29,6 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one TCP connection
     ("grpc.max_receive_message_length", 64 * MIB),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
-    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
-    ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -40,6 +38,7 @@ WRITE_ERRORS = asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.Interna
 """What writing to a call that has ended raises. The call's status tells the cause."""
 
 _GREETING_SECONDS, _FAREWELL_SECONDS = 10, 2
+_BULK_PING_MS = 120_000  # such a ping waits behind megabytes of chunks; the job's own stream finds a frozen server
 
 
 @dataclass(frozen=True)
@@ -70,13 +69,14 @@ class Dialer:
                 raise InvalidArgument("a client certificate needs both cert and key")
             self._credentials = grpc.ssl_channel_credentials(*map(_pem, (self._tls.ca, self._tls.key, self._tls.cert)))
 
-    def channel(self, api: Any, address: str, host: str | None) -> Any:
+    def channel(self, api: Any, address: str, host: str | None, ping_ms: int = KEEPALIVE_MS) -> Any:
         """`api` is grpc or grpc.aio. `host` is the DNS name that the address came from."""
+        options = [*_OPTIONS, ("grpc.keepalive_timeout_ms", ping_ms), ("grpc.http2.ping_timeout_ms", ping_ms)]
         if not self._tls:
-            return api.insecure_channel(address, _OPTIONS)
+            return api.insecure_channel(address, options)
         name = self._tls.server_name or host
         return api.secure_channel(
-            address, self._credentials, _OPTIONS + [("grpc.ssl_target_name_override", name)] * bool(name)
+            address, self._credentials, options + [("grpc.ssl_target_name_override", name)] * bool(name)
         )
 
 
@@ -99,11 +99,12 @@ class Connection:
         self._channels: dict[object, grpc.aio.Channel] = {}
 
     def method(self, arity: str, name: str, line: object = None) -> Any:
-        """A method whose messages are bytes. Each `line` is a TCP connection of its own."""
+        """A method whose messages are bytes. Each `line` is a TCP connection of its own; numbers are for chunks."""
         if self.closed:
             raise closed()
         if line not in self._channels:
-            self._channels[line] = self._dialer.channel(grpc.aio, self.address, self._host)
+            ping_ms = _BULK_PING_MS if isinstance(line, int) else KEEPALIVE_MS
+            self._channels[line] = self._dialer.channel(grpc.aio, self.address, self._host, ping_ms)
         return getattr(self._channels[line], arity)(f"/{SERVICE}/{name}")
 
     async def call(self, name: str, request: Message | None = None, timeout: float | None = None) -> Any:

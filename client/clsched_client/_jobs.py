@@ -11,7 +11,7 @@ import numpy as np
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from clsched.graph.expression import Expression, flatten
 from clsched.limits import CHUNK_BYTES
-from clsched.tasks import wait_out
+from clsched.tasks import together, wait_out
 from clsched.tensor import Array
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import encode_op
@@ -129,8 +129,12 @@ class Job:
         return result
 
     async def _carry(self, stripes: Stripes, server: Server, pending: Pending) -> None:
+        async def watch() -> None:  # the job's stream finds a frozen server long before the stripes would
+            if isinstance(outcome := await asyncio.shield(pending.outcome), Unavailable):
+                raise outcome
+
         try:
-            await stripes.carry(server, self._turnstile, pending.id)
+            await together([stripes.carry(server, self._turnstile, pending.id), watch()])
         except Unavailable:  # gRPC may lose the status of a call that ends during a write, and the job's own is better
             if not (await asyncio.wait([pending.outcome], timeout=_STATUS_SECONDS))[0]:
                 raise
