@@ -44,6 +44,20 @@ async def test_an_urgent_read_passes_a_blocked_device(start):
     assert_same(await bulk, LARGE.T)
 
 
+@pytest.mark.parametrize("blocked", [Lane.UPLOAD, Lane.COMPUTE, Lane.DOWNLOAD])
+async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, blocked):
+    server = await start()
+    client = await server.client()
+    large = await client.put(LARGE)
+    with server.held(blocked):
+        jobs = {Lane.UPLOAD: client.put(LARGE), Lane.COMPUTE: large.T.keep(), Lane.DOWNLOAD: large.read()}
+        waiting = asyncio.ensure_future(jobs.pop(blocked))
+        await eventually(lambda: server.worker.device._queues[blocked]._pending)
+        await asyncio.gather(*jobs.values())
+        assert not waiting.done()
+    await waiting
+
+
 async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
