@@ -23,11 +23,11 @@ class Served(NamedTuple):
 
 
 @contextlib.contextmanager
-def listening(*command: str, cores: Sequence[int] | None = None) -> Iterator[Served]:
+def listening(*command: str, cores: Sequence[int] | None = None, **options: Any) -> Iterator[Served]:
     """Runs a Python module that prints `listening on ADDR`."""
     pin = None if cores is None else lambda: os.sched_setaffinity(0, cores)
     with subprocess.Popen(
-        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, preexec_fn=pin
+        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, preexec_fn=pin, **options
     ) as process:
         try:
             yield Served(process.stdout.readline().split()[-1], psutil.Process(process.pid))
@@ -35,9 +35,9 @@ def listening(*command: str, cores: Sequence[int] | None = None) -> Iterator[Ser
             process.terminate()
 
 
-def server(*flags: str, cores: Sequence[int] | None = None) -> contextlib.AbstractContextManager[Served]:
+def server(*flags: str, **options: Any) -> contextlib.AbstractContextManager[Served]:
     return listening(
-        "clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, cores=cores
+        "clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, **options
     )
 
 

@@ -1,4 +1,4 @@
-"""python -m benchmarks.scheduler [--timeline PICTURE]
+"""python -m benchmarks.scheduler [--timeline PICTURE] [--fairness]
 
 On a GPU: urgent reads beside bulk work, bulk throughput, and fairness. On a CPU: overtaking and cancelling a backlog.
 """
@@ -9,6 +9,7 @@ import json
 import random
 import tempfile
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,21 @@ from benchmarks.harness import Clients, check, noise, report, server, timed
 from clsched import Permute, TensorInfo, TensorPack, Tile
 from clsched.device import open_devices
 from clsched.limits import GIB, MIB
+from clsched.queue.policy import Lane
 from clsched_client import Client, connect
+
+Load = tuple[Any, ...]
+"""A coroutine function, and its arguments between the address and the signals."""
 
 SECONDS = 6
 CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and tiled to 8 GiB
 
 
-async def permutes(address: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
-    """Keeps and deletes permutes of the large tensor. Gives when each ended, and its bytes."""
+async def permutes(address: str, name: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
+    """Keeps and deletes permutes of a tensor, `depth` at a time. Gives when each ended, and its bytes."""
     ends = []
     async with connect(address) as client:
-        large = await client.get("large")
+        large = await client.get(name)
 
         async def repeat() -> None:
             while not stopped.done():
@@ -79,28 +84,44 @@ class Bench:
             await asyncio.sleep(0.005)
         return np.array(latencies) * 1e3
 
-    async def under(self, loads: list[tuple[Any, int]], seconds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    async def under(self, loads: list[Load], seconds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each load's bytes a second, first alone and then beside urgent reads; and those reads' latencies.
 
         The two conditions alternate, so that a load's slow swings fall on both.
         """
-        ready, stop = self.pool.manager.Barrier(len(loads) + 1), self.pool.manager.Event()
-        futures = [self.pool.start(function, self.address, size, ready, stop) for function, size in loads]
-        for future in futures:
-            future.add_done_callback(lambda done: done.exception() and (print(repr(done.exception())), ready.abort()))
-        await asyncio.to_thread(ready.wait)
-        await asyncio.sleep(1)
+        stop = await self._start(loads)
         marks, latencies = [time.monotonic()], []
         for _ in range(10):
             await asyncio.sleep(seconds / 10)
             marks.append(time.monotonic())
             latencies.append(await self.urgent_reads(seconds / 10))
             marks.append(time.monotonic())
-        stop.set()
-        ends = [np.array(await asyncio.wrap_future(future)).T for future in futures]
-        moved = np.array([np.histogram(times, marks, weights=sizes)[0] for times, sizes in ends])
+        moved = await stop(marks)
         alone, beside = (moved[:, n::2].sum(axis=1) / np.diff(marks)[n::2].sum() for n in (0, 1))
         return alone, beside, np.concatenate(latencies)
+
+    async def rates(self, *loads: Load) -> np.ndarray:
+        """Each load's bytes a second, with all of them running."""
+        stop, start = await self._start(loads), time.monotonic()
+        await asyncio.sleep(SECONDS / 4)
+        end = time.monotonic()
+        return (await stop([start, end]))[:, 0] / (end - start)
+
+    async def _start(self, loads: Sequence[Load]) -> Callable[[list[float]], Awaitable[np.ndarray]]:
+        """Gives a function that stops the loads, and gives the bytes that each moved between some moments."""
+        ready, stopped = self.pool.manager.Barrier(len(loads) + 1), self.pool.manager.Event()
+        futures = [self.pool.start(function, self.address, *rest, ready, stopped) for function, *rest in loads]
+        for future in futures:
+            future.add_done_callback(lambda done: done.exception() and (print(repr(done.exception())), ready.abort()))
+        await asyncio.to_thread(ready.wait)
+        await asyncio.sleep(0.5)
+
+        async def stop(marks: list[float]) -> np.ndarray:
+            stopped.set()
+            ends = [np.array(await asyncio.wrap_future(future)).T for future in futures]
+            return np.array([np.histogram(times, marks, weights=sizes)[0] for times, sizes in ends])
+
+        return stop
 
 
 async def back_to_back(shape: tuple[int, ...]) -> float:
@@ -117,46 +138,48 @@ async def back_to_back(shape: tuple[int, ...]) -> float:
     return 40 * info.nbytes / seconds
 
 
-async def on_gpu(address: str, client: Client) -> None:
+async def on_gpu(address: str, client: Client, only_fairness: bool) -> None:
     cube = noise(CUBE, np.uint16)
     large = await (await client.put(cube, name="cube")).tile(REPEATS).keep("large")
     with Clients(4) as pool:
         bench = Bench(address, client, cube, pool)
-        idle, idle_p99 = np.percentile((await bench.urgent_reads(SECONDS))[:, 0], (50, 99))
-        report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
-        for name, load in (("8 GiB permutes", (permutes, 1)), ("1 GiB transfers", (transfers, GIB))):
-            alone, beside, latencies = await bench.under([load] * 4, SECONDS)
-            p50, p99 = np.percentile(latencies[:, 0], (50, 99))
-            report(
-                f"urgent 512 KiB read beside {name}, p99",
-                f"{p99:.2f} ms",
-                f"idle p50 {idle:.2f} ms (p50 {p50:.2f})",
-                p99 / idle,
-            )
-            whole, queued, on_device = latencies[latencies[:, 0] >= p99].mean(axis=0)
-            report(
-                f"the slowest 1% of those {len(latencies)}, mean",
-                f"{whole:.2f} ms",
-                f"{queued:.2f} ms queued, {on_device:.2f} ms in commands",
-            )
-            report(
-                f"{name} beside urgent reads",
-                f"{beside.sum() / 1e9:.2f} GB/s",
-                f"alone {alone.sum() / 1e9:.2f} GB/s",
-                beside.sum() / alone.sum(),
-            )
-            if load[0] is permutes:
-                raw = await back_to_back(large.shape)
-                report(
-                    f"{name} alone",
-                    f"{alone.sum() / 1e9:.0f} GB/s",
-                    f"back to back {raw / 1e9:.0f} GB/s",
-                    alone.sum() / raw,
-                )
-        await large[:512].keep("large", replace=True)  # 4 GiB, which leaves room for results that await deletion
-        rates, _, _ = await bench.under([(permutes, 4), (permutes, 200)], SECONDS / 3)
-        report("share of a client with 4 jobs queued, beside one with 200", f"{rates[0] / rates.sum():.1%}")
-        await bench.under([(permutes, 16), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)  # for the timeline
+        if not only_fairness:
+            await urgency(bench, large.shape)
+        await large[:512].keep("large", replace=True)  # 4 GiB, which leaves room for results that await deletion.
+        await fairness(bench)
+        if not only_fairness:  # This load is the one that the timeline shows.
+            await bench.under([(permutes, "large", 16), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)
+
+
+async def urgency(bench: Bench, shape: tuple[int, ...]) -> None:
+    idle, idle_p99 = np.percentile((await bench.urgent_reads(SECONDS))[:, 0], (50, 99))
+    report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
+    for name, load in (("8 GiB permutes", (permutes, "large", 1)), ("1 GiB transfers", (transfers, GIB))):
+        alone, beside, latencies = await bench.under([load] * 4, SECONDS)
+        p50, p99 = np.percentile(latencies[:, 0], (50, 99))
+        measure = f"urgent 512 KiB read beside {name}, p99"
+        report(measure, f"{p99:.2f} ms", f"idle p50 {idle:.2f} ms (loaded {p50:.2f})", p99 / idle)
+        report(measure, f"{p99:.2f} ms", f"idle p99 {idle_p99:.2f} ms", p99 / idle_p99)
+        whole, queued, on_device = latencies[latencies[:, 0] >= p99].mean(axis=0)
+        parts = f"{queued:.2f} ms queued, {on_device:.2f} ms in commands"
+        report(f"the slowest 1% of those {len(latencies)}, mean", f"{whole:.2f} ms", parts)
+        alone, beside = alone.sum() / 1e9, beside.sum() / 1e9
+        report(f"{name} beside urgent reads", f"{beside:.2f} GB/s", f"alone {alone:.2f} GB/s", beside / alone)
+        if load[0] is permutes:
+            raw = await back_to_back(shape) / 1e9
+            report(f"{name} alone", f"{alone:.0f} GB/s", f"back to back {raw:.0f} GB/s", alone / raw)
+
+
+async def fairness(bench: Bench) -> None:
+    """A client is due the lesser of its rate alone and half the card's."""
+    heavy = (permutes, "large", 200)
+    (card,) = await bench.rates(heavy) / 1e9
+    for name, depth in (("large", 1), ("cube", 4), ("cube", 1)):
+        (alone,) = await bench.rates((permutes, name, depth)) / 1e9
+        light, other = await bench.rates((permutes, name, depth), heavy) / 1e9
+        what = f"{'4 GiB' if name == 'large' else '256 MiB'} jobs, {depth} at a time, beside 200 of 4 GiB"
+        report(what, f"{light:.0f} GB/s", f"alone {alone:.0f}, the card {card:.0f}", light / min(alone, card / 2))
+        report("the client with 200", f"{other:.0f} GB/s", f"half the card {card / 2:.0f}", other / (card / 2))
 
 
 async def on_cpu(client: Client) -> None:
@@ -210,19 +233,19 @@ def draw(trace: Path, picture: Path) -> None:
         axes.barh(
             span["tid"], max(span["dur"], 30) / 1e3, 0.7, (span["ts"] - start) / 1e3, color=colour, ec="white", lw=0.3
         )
-    axes.set_yticks(range(1, 5), ("upload", "compute", "download", "urgent"))
-    axes.set(xlim=(0, 25), ylim=(4.6, 0.4), xlabel="milliseconds; each colour is a client")
+    axes.set_yticks(range(1, len(Lane) + 1), [lane.name.lower() for lane in Lane])
+    axes.set(xlim=(0, 25), ylim=(len(Lane) + 0.6, 0.4), xlabel="milliseconds; each colour is a client")
     figure.savefig(picture, dpi=90)
 
 
-async def main(timeline: Path | None) -> None:
+async def main(timeline: Path | None, only_fairness: bool) -> None:
     with tempfile.TemporaryDirectory() as directory:
         trace = Path(directory, "trace.json")
         with server(*(["--trace", str(trace)] if timeline else [])) as served:
             async with connect(served.address) as client:
                 (device, *_) = await client.devices()
                 print(device.name)
-                await (on_cpu(client) if device.kind == "cpu" else on_gpu(served.address, client))
+                await (on_cpu(client) if device.kind == "cpu" else on_gpu(served.address, client, only_fairness))
         if timeline:
             draw(trace, timeline)
 
@@ -230,4 +253,6 @@ async def main(timeline: Path | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--timeline", type=Path)
-    asyncio.run(main(parser.parse_args().timeline))
+    parser.add_argument("--fairness", action="store_true", help="measure nothing else")
+    arguments = parser.parse_args()
+    asyncio.run(main(arguments.timeline, arguments.fairness))

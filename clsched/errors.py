@@ -1,6 +1,10 @@
 """The error classes. Each stands for one gRPC status code and carries a stable, machine-readable reason."""
 
+import errno
+import logging
 from typing import ClassVar, Self
+
+log = logging.getLogger(__name__)
 
 
 class Error(Exception):
@@ -83,6 +87,26 @@ class Internal(Error):
     """The server or the driver failed. The server's log has the details."""
 
     code = "INTERNAL"
+
+
+def exhaustion(error: BaseException, who: str = "the server") -> ResourceExhausted | None:
+    """The error to report, if this one means that the process has run out of descriptors or of memory."""
+    code = error.errno if isinstance(error, OSError) else None
+    if code in (errno.EMFILE, errno.ENFILE):
+        return ResourceExhausted(f"{who} has run out of file descriptors; raise `ulimit -n`", "OUT_OF_DESCRIPTORS")
+    if code == errno.ENOMEM or isinstance(error, MemoryError):
+        return ResourceExhausted(f"{who} has run out of host memory or of address space", "OUT_OF_MEMORY")
+    return None
+
+
+def typed(error: BaseException, **context: str) -> Error:
+    """The error that a server reports. What was not foreseen goes to the log, and the caller learns no more."""
+    if isinstance(error, Error):
+        return error.with_traceback(None)
+    if exhausted := exhaustion(error):
+        return exhausted
+    log.error("unexpected error", exc_info=error, extra=context)
+    return Internal("the server failed unexpectedly; its log has the details")
 
 
 def brief(value: object, width: int = 120) -> str:

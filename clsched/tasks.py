@@ -1,7 +1,6 @@
 """Running coroutines side by side, with none left behind."""
 
 import asyncio
-import contextlib
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -9,13 +8,20 @@ T = TypeVar("T")
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like a TaskGroup, but raises the first error itself. On an error or a cancellation, the others end first."""
+    """Like a TaskGroup, but raises the first error itself. On an error or a cancellation, the others end first.
+
+    A cancellation wins over an error, even if it comes while the others are ending.
+    """
     pending = list(coroutines)
-    if len(pending) == 1:
-        return [await pending[0]]
+    if len(pending) < 2:
+        return [await pending[0]] if pending else []
     tasks = [asyncio.create_task(coroutine) for coroutine in pending]
+    results = asyncio.gather(*tasks)
+    results.add_done_callback(asyncio.Future.exception)  # An error that loses to a cancellation is not worth a log.
     try:
-        return await asyncio.gather(*tasks)
+        # Awaiting `results` itself would hand a cancellation to the tasks, which could turn it into something else.
+        await asyncio.wait([results])
+        return results.result()
     except BaseException:
         for task in tasks:
             task.cancel()
@@ -24,7 +30,12 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def wait_out(future: "asyncio.Future[Any]") -> None:
-    """Waits until the future is done, however often the caller is cancelled meanwhile."""
+    """Waits until the future is done. If the caller is cancelled meanwhile, that takes effect only then."""
+    cancelled = False
     while not future.done():
-        with contextlib.suppress(asyncio.CancelledError):
+        try:
             await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+    if cancelled:
+        raise asyncio.CancelledError

@@ -42,6 +42,11 @@ def native_dtype(dtype: DTypeLike) -> DType:
         ) from None
 
 
+def raw_bytes(array: Array) -> memoryview:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
 def integers(what: str, values: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
     """One integer or several, as a tuple of Python ints."""
     try:

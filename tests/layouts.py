@@ -59,13 +59,13 @@ def check_copy(device, copy, rng):
         dst[...] = src
 
     with mock.patch.object(gpu, "SMALL_BYTES", 1024):  # or only copies of megabytes would reach the tiles
-        planned = launches(copy, device._program.target, tables)
+        planned = launches(copy, device.program.target, tables)
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-    src, dst, table_buffer = (cl.Buffer(device._context, flags, hostbuf=data) for data in (source, result, tables.data))
+    src, dst, table_buffer = (cl.Buffer(device.context, flags, hostbuf=data) for data in (source, result, tables.data))
     for launch in planned:
         for units in filter(None, (range(launch.units // 3), range(launch.units // 3, launch.units))):
-            device._program.enqueue(device.compute, launch, units, src, 0, dst, table_buffer)
-    cl.enqueue_copy(device.compute._queue, result, dst)
+            device.program.enqueue(device.compute, launch, units, src, 0, dst, table_buffer)
+    cl.enqueue_copy(device.compute.raw, result, dst)
     assert np.array_equal(result, expected), (planned[0].kernel, copy)
     return [launch.kernel for launch in planned]
 

@@ -57,7 +57,8 @@ class Running:
 
     def __init__(self, server, stack):
         self.server, self.core, self.address, self._stack = server, server.core, server.addresses[0], stack
-        self.worker = self.core.workers[0]
+        self.engine = self.core.engine
+        self.worker = self.engine.workers[0]
         self._channel = None
 
     async def client(self, **options):
@@ -70,25 +71,31 @@ class Running:
             self._stack.push_async_callback(self._channel.close)
         return SchedulerServiceStub(self._channel)
 
-    @contextlib.contextmanager
     def held(self, lane=Lane.COMPUTE):
-        """Keeps whatever is enqueued on a real command queue from starting."""
-        event = cl.UserEvent(self.worker.device._context)
-        cl.enqueue_barrier(self.worker.device._queues[lane]._queue, wait_for=[event])
-        try:
-            yield
-        finally:
-            event.set_status(cl.command_execution_status.COMPLETE)
+        return held(self.worker.device, lane)
 
     async def queued(self, count):
-        await eventually(lambda: len(self.worker.tenancies) == count)
+        await eventually(lambda: len(self.worker.accounts) == count)
 
     async def empty(self):
         """Waits until the server holds nothing at all."""
-        core, memory = self.core, self.worker.policy.memory
-        await eventually(lambda: not (self.worker.pool.used or core.clients.jobs or core.clients.buffered))
-        assert (memory.resident, memory.reserved, memory.doomed, len(core.store)) == (0, 0, 0, 0)
-        assert all(len(queue.slots) == 16 for queue in self.worker.device._queues)
+        engine, memory = self.engine, self.worker.policy.memory
+        await eventually(lambda: not (self.worker.pool.used or engine.clients.jobs or engine.clients.buffered))
+        assert (memory.resident, memory.reserved, memory.deleted, len(engine.store)) == (0, 0, 0, 0)
+        assert not any(lane.held_bytes for lane in engine.planner.lanes.values())
+        assert all(len(queue.slots) == 16 for queue in self.worker.device.queues)
+
+
+@contextlib.contextmanager
+def held(device, lane=Lane.COMPUTE):
+    """Keeps whatever is enqueued in a lane, on its real command queues, from starting."""
+    event = cl.UserEvent(device.context)
+    for each in (lane, Lane.OVERTAKING) if lane is Lane.COMPUTE else (lane,):
+        cl.enqueue_barrier(device.queues[each].raw, wait_for=[event])
+    try:
+        yield
+    finally:
+        event.set_status(cl.command_execution_status.COMPLETE)
 
 
 @contextlib.asynccontextmanager

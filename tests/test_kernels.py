@@ -22,7 +22,7 @@ def device(request):
 
 def test_random_copies_reach_every_kernel_and_touch_nothing_else(device):
     used = check_random_copies(device, 1, [500, 5000, 50_000, 400_000] * 200)
-    assert set(used) == set(device._program.kernels)
+    assert set(used) == set(device.program.kernels)
 
 
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8])

@@ -57,7 +57,7 @@ async def test_a_graph_states_its_workspace_and_borrows_one_if_none_is_given(dev
     configured, array = device.configure(stream.finalize()), noise(INFO.shape)
     assert configured.workspace() >= INFO.nbytes
     assert_same(await run(device, configured, array), array.transpose(2, 0, 1).reshape(15, 8).T)
-    assert device._pool.used == 2 * footprint(INFO.nbytes)
+    assert device.pool.used == 2 * footprint(INFO.nbytes)
 
 
 def test_operators_are_frozen_values():
@@ -90,14 +90,14 @@ async def test_a_pack_is_checked_before_anything_is_enqueued(device):
     ):
         with pytest.raises(InvalidArgument, match=cause):
             await configured.run(pack, device.compute)
-    assert device._program.launches == 0
+    assert device.program.launches == 0
 
 
 async def test_a_plan_that_leaves_its_buffers_is_never_launched(device, monkeypatch):
     stray = Copy(View((120,), (1,), 1), View((120,), (1,)), 2)
     monkeypatch.setattr(
         "clsched.device.device.plan",
-        lambda graph: Plan((Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), stray),), 0, b""),
+        lambda graph, values: Plan((Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), stray),), 0, b""),
     )
     with pytest.raises(Internal, match="outside its buffer"):
         device.configure(Reshape((-1,)), INFO)
@@ -106,12 +106,12 @@ async def test_a_plan_that_leaves_its_buffers_is_never_launched(device, monkeypa
 async def test_idle_blocks_count_against_the_memory_and_make_way(device):
     for size in range(1 << 20, 7 << 20, 300_000):
         device.allocate(size).release()
-        assert device._pool.used + device._pool.idle <= 8 << 20
+        assert device.pool.used + device.pool.idle <= 8 << 20
     held = device.allocate(6 << 20)
     with pytest.raises(ResourceExhausted, match="does not fit"):
         device.allocate(3 << 20)
     held.release()
-    assert device._pool.used == 0
+    assert device.pool.used == 0
 
 
 async def test_a_closed_device_says_so():

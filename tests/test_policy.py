@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -13,12 +14,15 @@ from clsched.queue.policy import Lane, Order, Policy, Step
 CAPACITY, BUDGET, MAX_STEPS = 160, 10, 3
 
 
+OFFERED = [lane for lane in Lane if lane is not Lane.OVERTAKING]
+
+
 def policy():
     return Policy(CAPACITY, dict.fromkeys(Lane, BUDGET), MAX_STEPS)
 
 
-def ticket(need=0, client="a", keeps=0, quick=False):
-    return Ticket(Flow("normal", "", client), need, keeps, quick)
+def ticket(need=0, client="a", keeps=0, quick=False, priority="normal"):
+    return Ticket(Flow(priority, "", client), need, keeps, quick)
 
 
 def orders(policy):
@@ -28,7 +32,8 @@ def orders(policy):
 def finish(policy, ticket):
     policy.end(ticket)
     assert orders(policy) == [(Order.RETIRE, ticket)]
-    policy.release(ticket, ticket.keeps)
+    policy.kept(ticket, ticket.keeps)
+    policy.release(ticket)
 
 
 class Machine(RuleBasedStateMachine):
@@ -36,15 +41,16 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.policy = policy()
+        self.policy, self.lanes, self.admissions = policy(), {}, 0
         self.tickets, self.endings, self.succeeded = [], Counter(), set()
-        self.holding, self.in_flight, self.residents, self.doomed = [], [], [], []
+        self.holding, self.in_flight, self.residents, self.deleted = [], [], [], []
 
     def obey(self):
         while self.policy.orders:
             order, subject = self.policy.orders.popleft()
             if order is Order.ADMIT:
                 self.holding.append(subject)
+                self.admissions += 1
             elif order is Order.START:
                 assert subject.ticket in self.holding
                 self.in_flight.append(subject)
@@ -55,7 +61,9 @@ class Machine(RuleBasedStateMachine):
                 kept = subject.keeps * (subject in self.succeeded)
                 self.holding = [other for other in self.holding if other is not subject]
                 self.residents += [kept] * bool(kept)
-                self.policy.release(subject, kept)
+                if kept:
+                    self.policy.kept(subject, kept)
+                self.policy.release(subject)
 
     @rule(
         flow=st.builds(Flow, st.sampled_from(["high", "normal", "low"]), st.sampled_from("tu"), st.sampled_from("ab")),
@@ -69,9 +77,11 @@ class Machine(RuleBasedStateMachine):
         self.obey()
 
     @precondition(lambda self: self.holding)
-    @rule(data=st.data(), lane=st.sampled_from(Lane), cost=st.integers(1, 12), count=st.integers(1, 5))
+    @rule(data=st.data(), lane=st.sampled_from(OFFERED), cost=st.integers(1, 12), count=st.integers(1, 5))
     def offer(self, data, lane, cost, count):
         owner = data.draw(st.sampled_from(self.holding))
+        if self.lanes.setdefault(owner, lane) is not lane and Lane.COMPUTE in (lane, self.lanes[owner]):
+            return  # A job's kernels never run beside its own transfers.
         for _ in range(count):
             self.policy.offer(Step(owner, lane, cost))
         self.obey()
@@ -98,20 +108,20 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.residents)
     @rule()
     def delete(self):
-        self.doomed.append(self.residents.pop())
-        self.policy.doomed(self.doomed[-1])
+        self.deleted.append(self.residents.pop())
+        self.policy.deleted(self.deleted[-1])
 
-    @precondition(lambda self: self.doomed)
+    @precondition(lambda self: self.deleted)
     @rule()
     def free(self):
-        self.policy.freed(self.doomed.pop())
+        self.policy.freed(self.deleted.pop())
         self.obey()
 
     @invariant()
     def memory_is_conserved(self):
         memory = self.policy.memory
         assert memory.reserved == sum(holder.need for holder in self.holding)
-        assert (memory.resident, memory.doomed) == (sum(self.residents + self.doomed), sum(self.doomed))
+        assert (memory.resident, memory.deleted) == (sum(self.residents + self.deleted), sum(self.deleted))
         assert memory.reserved + memory.resident <= CAPACITY
 
     @invariant()
@@ -124,6 +134,20 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def a_job_waits_only_while_another_runs(self):
         assert self.holding or all(other.state is State.ENDED for other in self.tickets)
+
+    @invariant()
+    def a_jobs_kernels_are_on_one_queue(self):
+        kernels = {(step.ticket, step.lane) for step in self.in_flight if step.lane in (Lane.COMPUTE, Lane.OVERTAKING)}
+        assert len(kernels) == len({owner for owner, _ in kernels})
+
+    @invariant()
+    def an_urgent_job_that_fits_waits_only_for_other_urgent_jobs(self):
+        free = CAPACITY - self.policy.memory.resident - self.policy.memory.reserved
+        waiting = [each for each in self.tickets if each.state is State.WAITING and each.flow.priority == "high"]
+        if waiting and waiting[0].need <= free and self.admissions < 32:  # After 32, another priority may be overdue.
+            assert any(each.backlog_key == waiting[0].backlog_key for each in self.holding) or any(
+                each.need > free for each in waiting
+            )
 
     def teardown(self):
         while self.in_flight or self.holding:
@@ -163,6 +187,74 @@ def test_slow_jobs_leave_room_for_quick_ones():
     for each in (*slow, quick):
         p.submit(each)
     assert [subject for _, subject in orders(p)] == [*slow[:3], quick]
+
+
+def admitted(policy, *tickets):
+    for each in tickets:
+        policy.submit(each)
+    return [subject for order, subject in orders(policy) if order is Order.ADMIT]
+
+
+def test_the_example_in_admissions_docstring():
+    jobs = [(60, "low"), (120, "normal"), (20, "low"), (30, "low"), (30, "normal"), (15, "high")]
+    tickets = [ticket(need, str(n), priority=priority) for n, (need, priority) in enumerate(jobs)]
+    assert admitted(policy(), *tickets) == [tickets[n] for n in (0, 2, 4, 5)]
+
+
+def test_freed_memory_goes_to_the_highest_priority():
+    p, hog = policy(), ticket(160)
+    waiters = [ticket(100, priority, priority=priority) for priority in ("low", "normal", "high")]
+    assert admitted(p, hog, *waiters) == [hog]
+    for ending, following in zip([hog, *waiters[::-1]], waiters[::-1], strict=False):
+        finish(p, ending)
+        assert orders(p) == [(Order.ADMIT, following)]
+
+
+def test_a_full_device_runs_jobs_side_by_side():
+    p, filler = policy(), ticket(152, keeps=152)
+    admitted(p, filler)
+    finish(p, filler)
+    jobs = [
+        ticket(2, client, priority=priority) for client, priority in zip("abcd", ["low", "normal"] * 2, strict=True)
+    ]
+    assert admitted(p, *jobs) == jobs
+
+
+def test_urgent_jobs_pass_a_large_one_for_as_long_as_a_stalled_one_holds_it_up():
+    p, stalled, large = policy(), ticket(50, priority="low"), ticket(150, "b", priority="low")
+    assert admitted(p, stalled, large) == [stalled]
+    for _ in range(100):
+        urgent = ticket(50, "c", priority="high")
+        assert admitted(p, urgent) == [urgent]
+        finish(p, urgent)
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("priority", ["high", "normal"])
+def test_overlapping_jobs_of_a_higher_priority_do_not_starve_a_large_one(priority, quick):
+    p, large, running = policy(), ticket(155, "b", priority="low"), []
+    running += admitted(p, ticket(30, priority=priority, quick=quick), large)
+    for _ in range(40):
+        running += admitted(p, ticket(30, priority=priority, quick=quick))
+        if large not in running:
+            finish(p, running.pop(0))
+            running += admitted(p)
+    assert large in running
+
+
+def test_a_flow_that_is_owed_service_overtakes_a_full_compute_queue_and_the_others_yield():
+    p, bulk, light = policy(), ticket(), ticket(client="b")
+    admitted(p, bulk, light)
+    for step in (steps := [Step(bulk, Lane.COMPUTE, 5) for _ in range(6)]):
+        p.offer(step)
+    p.step_ended(steps[0])
+    p.offer(short := Step(light, Lane.COMPUTE, 5))
+    assert [step for _, step in orders(p)] == [*steps[:3], short]
+    assert short.lane is Lane.OVERTAKING
+    p.step_ended(steps[1])
+    assert orders(p) == []
+    p.step_ended(short)
+    assert orders(p) == [(Order.START, steps[3])]
 
 
 def test_a_cancelled_job_is_waited_out_and_starts_nothing_more():

@@ -25,12 +25,12 @@ LARGE = noise((2048, 2048))
 async def windowed(start, **settings):
     """A server on which a transpose of LARGE takes 32 windows, two at a time."""
     server = await start(**settings)
-    server.worker.device._window_cost = server.worker.policy._queues[Lane.COMPUTE].budget = MIB // 4
+    server.worker.device.window_cost = server.worker.policy.lanes[Lane.COMPUTE].budget = MIB // 4
     return server, await server.client()
 
 
 def launches(server):
-    return server.worker.device._program.launches
+    return server.worker.device.program.launches
 
 
 async def test_an_urgent_read_passes_a_blocked_device(start):
@@ -52,7 +52,7 @@ async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, bl
     with server.held(blocked):
         jobs = {Lane.UPLOAD: client.put(LARGE), Lane.COMPUTE: large.T.keep(), Lane.DOWNLOAD: large.read()}
         waiting = asyncio.ensure_future(jobs.pop(blocked))
-        await eventually(lambda: server.worker.device._queues[blocked]._pending)
+        await eventually(lambda: server.worker.device.queues[blocked]._pending)
         await asyncio.gather(*jobs.values())
         assert not waiting.done()
     await waiting
@@ -61,13 +61,13 @@ async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, bl
 async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
-    for kind in ("small", "large"):
-        server.core.planners[kind].submit(release.wait)
+    for large in (False, True):
+        server.engine.planner.lanes[False, large].thread.submit(release.wait)
     try:
         backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))
-        await eventually(lambda: server.core.clients.jobs == 8)
+        await eventually(lambda: server.engine.clients.jobs == 8)
         assert_same(await concatenate([tensor, tensor[5:]]).read(priority="high"), np.vstack([ARRAY, ARRAY[5:]]))
-        assert server.core.clients.jobs == 8
+        assert server.engine.clients.jobs == 8
     finally:
         release.set()
     await backlog
@@ -130,7 +130,7 @@ async def test_cancelling_a_transfer(start, lane):
     client, out = await server.client(), np.zeros_like(LARGE)
     with server.held(lane):
         job = asyncio.ensure_future(client.tensor(LARGE).read(out=out))
-        await eventually(lambda: server.worker.policy._queues[lane].steps)
+        await eventually(lambda: server.worker.policy.lanes[lane].steps)
         job.cancel()
         await asyncio.wait([job])
     await server.empty()
@@ -188,9 +188,9 @@ input()
         await server.queued(100)
         process.kill()
         await process.wait()
-        await server.queued(16)
-    await eventually(lambda: len(server.core.store) == 1)
-    assert launches(server) == 16
+        await eventually(lambda: len(server.worker.accounts) == launches(server))
+    await eventually(lambda: len(server.engine.store) == 1)
+    assert launches(server) <= 17, "a full compute queue, and one step that overtook it"
     await (await (await server.client()).get("stays")).delete()
     await server.empty()
 
@@ -206,11 +206,11 @@ async def test_a_named_tensor_goes_when_its_ttl_passes(start):
 
 def break_next_launch(server, monkeypatch):
     """Has the driver itself refuse one launch."""
-    program = server.worker.device._program
+    program = server.worker.device.program
 
     def enqueue(queue, launch, *arguments):
         monkeypatch.delattr(program, "enqueue")
-        return cl.enqueue_nd_range_kernel(queue._queue, program.kernels[launch.kernel], (3,), (1 << 30,))
+        return cl.enqueue_nd_range_kernel(queue.raw, program.kernels[launch.kernel], (3,), (1 << 30,))
 
     monkeypatch.setattr(program, "enqueue", enqueue, raising=False)
 
@@ -227,11 +227,11 @@ async def test_a_failed_command_fails_only_its_own_job(start, monkeypatch):
 
 async def test_a_command_that_fails_on_the_device_is_reported(start, monkeypatch):
     server = await start()
-    tensor, event = await (await server.client()).put(ARRAY), cl.UserEvent(server.worker.device._context)
+    tensor, event = await (await server.client()).put(ARRAY), cl.UserEvent(server.worker.device.context)
     with monkeypatch.context() as patch:
-        patch.setattr(server.worker.device._program, "enqueue", lambda *arguments: event)
+        patch.setattr(server.worker.device.program, "enqueue", lambda *arguments: event)
         job = asyncio.ensure_future(tensor.T.keep())
-        await eventually(lambda: server.worker.policy._queues[Lane.COMPUTE].steps)
+        await eventually(lambda: server.worker.policy.lanes[Lane.COMPUTE].steps)
         event.set_status(cl.status_code.OUT_OF_RESOURCES)
         with pytest.raises(Internal, match="OUT_OF_RESOURCES"):
             await job
@@ -266,7 +266,7 @@ from clsched.device import program, selftest
 from clsched.cli import main
 def test_then_break(device, test=selftest.run):
     test(device)
-    device._program.enqueue = lambda *arguments: pyopencl.Buffer(device._context, 1, 0)
+    device.program.enqueue = lambda *arguments: pyopencl.Buffer(device.context, 1, 0)
 selftest.run, selftest.responds = test_then_break, lambda device: False
 main(["serve", "--listen", "127.0.0.1:0"])
 """

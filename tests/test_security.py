@@ -117,7 +117,7 @@ async def test_another_tenants_handle_does_not_exist_on_any_call(start, tokens):
     ann = await server.client(token="ann-secret")
     secrets = await ann.put(ARRAY, name="private"), await ann.put(ARRAY)
     # Bob even knows the tensors' ids, and Ann's client id.
-    metadata = [*bearer("bob-secret"), *as_client(next(iter(server.core.clients._known.values())).id)]
+    metadata = [*bearer("bob-secret"), *as_client(next(iter(server.engine.clients._known.values())).id)]
     async with grpc.aio.insecure_channel(server.address) as channel:
         for ref in (pb.TensorRef(name="private"), *(tensor._handle.ref for tensor in secrets)):
             job = pb.Job(id=1, inputs=[{"resident": ref}])

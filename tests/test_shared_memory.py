@@ -24,7 +24,7 @@ async def server(start):
 
 
 def shared_bytes(server):
-    return next(iter(server.core.clients._known.values())).tenant.shared_bytes
+    return next(iter(server.engine.clients._known.values())).tenant.shared_bytes
 
 
 async def test_shared_arrays_and_their_views_never_touch_the_wire(client):
@@ -64,14 +64,14 @@ async def test_a_call_ends_only_when_the_device_no_longer_writes(server, closing
     tensor, out = await client.put(ARRAY), await client.shared_array(ARRAY.shape, ARRAY.dtype)
     with server.held(Lane.DOWNLOAD):
         job = asyncio.ensure_future(tensor.read(out=out))
-        await eventually(lambda: server.worker.policy._queues[Lane.DOWNLOAD].steps)
+        await eventually(lambda: server.worker.policy.lanes[Lane.DOWNLOAD].steps)
         closed = asyncio.ensure_future(client.close() if closing else asyncio.sleep(0, job.cancel()))
-        await eventually(lambda: next(iter(server.worker.tenancies)).error)
+        await eventually(lambda: next(iter(server.engine.jobs)).error)
         await (await server.client()).devices()
         assert not job.done()
     await asyncio.wait([job, closed])
     assert job.cancelled() or isinstance(job.exception(), Cancelled)
-    assert not server.worker.tenancies
+    assert not server.worker.accounts
 
 
 async def register(server, size=4096, seals=fcntl.F_SEAL_SHRINK, ticket=None):
@@ -121,6 +121,6 @@ async def test_a_region_is_its_clients_alone_and_outlives_it_until_its_jobs_end(
         call = server.stub.Run(reading(offer.region), metadata=as_client("raw"))
         await server.queued(1)
         side.close()
-        await eventually(lambda: not server.core.shared._regions[offer.region].open)
+        await eventually(lambda: not server.core.shared._grants[offer.region].open)
     assert (await call).result.outputs[0].data == bytes(range(256)) * 16
     await eventually(lambda: not shared_bytes(server))

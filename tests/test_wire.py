@@ -8,13 +8,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from clsched.device.frames import FRAMES
 from clsched.limits import MIB
-from clsched.service.calls import Call
-from clsched.service.vigil import Vigil
+from clsched.service.spin import Spinner
 from clsched.wire import SERVICE
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.chunks import FRAME_BYTES, around_download, decode_chunk, encode_chunk
+from clsched.wire.chunks import decode_chunk, encode_chunk
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched.wire.status import from_status
 from tests.arrays import assert_same, noise
@@ -102,34 +100,6 @@ def test_spliced_chunks_are_ordinary_protobuf():
             assert (rest.offset, bytes(data)) == (7, message.data)
 
 
-@pytest.mark.parametrize(("output", "offset"), [(0, 0), (3, 5 * MIB), (2**32 - 1, 2**62)])
-def test_a_full_chunk_fills_a_frame_wherever_it_lies(output, offset):
-    data = noise((MIB,), "u1").tobytes()
-    head, tail = around_download(output, offset, MIB)
-    assert len(head + data + tail) == FRAME_BYTES
-    assert pb.DownloadResponse.FromString(head + data + tail) == pb.DownloadResponse(
-        data=data, output=output, offset=offset
-    )
-
-
-async def test_a_chunk_never_changes_while_it_is_held(server, monkeypatch):
-    held, write = [], Call.write
-
-    async def hold(call, message):
-        held.append((message, bytearray(message)))
-        await write(call, message)
-
-    monkeypatch.setattr(Call, "write", hold)
-    array, frames = noise((FRAMES + 4, MIB), "u1"), server.worker.device._frames._frames
-    await server.stub.Upload(iter([upload_job(array, "large"), *chunks(array)]))
-    request = pb.DownloadRequest(job=pb.Job(inputs=[{"resident": {"name": "large"}}]))
-    assert b"".join([message.data async for message in server.stub.Download(request)]) == array.tobytes()
-    assert all(message == as_written for message, as_written in held)
-    assert not any(frame.idle for frame in frames)
-    held.clear()
-    await eventually(lambda: all(frame.idle for frame in frames))
-
-
 async def test_validate_runs_nothing(server):
     source = pb.Input(inline=pb.InlineTensor(info=info(ARRAY)))
     response = await server.stub.Validate(
@@ -143,7 +113,7 @@ async def test_validate_runs_nothing(server):
 async def test_keeping_with_the_same_id_is_safe_to_repeat(server):
     request = pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)], outputs=[{"keep": {"id": "x", "name": "once"}}]))
     assert (await server.stub.Run(request)).result.outputs == (await server.stub.Run(request)).result.outputs
-    assert len(server.core.store) == 1
+    assert len(server.engine.store) == 1
 
 
 def restride(**fields):
@@ -199,17 +169,17 @@ async def test_a_cached_plan_is_reused_for_other_offsets_but_only_within_bounds(
 
     for offset in (2000, 357, 3999, *range(1000, 1100)):
         assert_same(decoded((await server.stub.Run(request(offset))).result.outputs[0]), array[offset::-3][:120])
-    assert len(server.core.plans._entries) == 16
+    assert len(server.engine.planner._cache) == 16
     for offset in (357 - 16, 3999 + 16, -(2**63), 2**63 - 1):
         assert (await refusal(server.stub.Run(request(offset)))).reason == "OUT_OF_BOUNDS"
 
 
 async def test_the_plan_cache_is_bounded(server, monkeypatch):
-    monkeypatch.setattr("clsched.service.plans._CACHE_BYTES", 100_000)
+    monkeypatch.setattr("clsched.engine.planner._CACHE_BYTES", 100_000)
     tensor = await (await server.client()).put(ARRAY.ravel())
     for size in range(100):
         await tensor[:size].read()
-    assert 5 < len(server.core.plans._entries) < 50
+    assert 5 < len(server.engine.planner._cache) < 50
 
 
 async def test_bytes_that_are_no_message(server):
@@ -257,8 +227,10 @@ async def test_a_pipeline_answers_out_of_order_and_cancels_by_id(server):
     jobs = [pb.Job(id=n, inputs=[inline(ARRAY)], nodes=[{"flip": {"axes": [0]}}]) for n in (1, 2, 3)]
     jobs[2].priority = pb.PRIORITY_HIGH
     with server.held():
-        await call.write(pb.PipelineRequest(jobs=jobs, cancel=[1]))
+        await call.write(pb.PipelineRequest(jobs=jobs))
         assert [update.job_id for update in (await call.read()).updates] == [3]
+        await call.write(pb.PipelineRequest(cancel=[1]))
+        await eventually(lambda: next(iter(server.engine.jobs)).error)
     await call.done_writing()
     updates = {}
     while (response := await call.read()) is not grpc.aio.EOF:
@@ -269,14 +241,14 @@ async def test_a_pipeline_answers_out_of_order_and_cancels_by_id(server):
 
 
 async def test_the_loop_stays_awake_only_for_a_client_that_asks_again_at_once(server):
-    vigil = server.core.vigil = Vigil(enabled=True)
-    vigil.expect(1)
-    assert not vigil._until
-    vigil.expect(0)
-    assert vigil._until
+    spinner = server.core.spinner = Spinner(enabled=True)
+    spinner.expect(1)
+    assert not spinner._until
+    spinner.expect(0)
+    assert spinner._until
     array = noise((4, 4))
     assert_same(await (await server.client()).tensor(array).T.read(), array.T)
-    await eventually(lambda: not vigil._until)
+    await eventually(lambda: not spinner._until)
 
 
 async def test_health_and_reflection(address):
@@ -292,7 +264,7 @@ async def test_health_and_reflection(address):
 
 
 async def test_an_internal_error_reaches_the_client_without_its_details(server, monkeypatch, caplog):
-    monkeypatch.setattr(server.core.plans, "make", lambda query: {}["secret"])
+    monkeypatch.setattr(server.engine.planner, "_make", lambda *arguments: {}["secret"])
     error = await refusal(server.stub.Run(pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)]))))
     assert (error.code, "secret" in str(error), "secret" in caplog.text) == ("INTERNAL", False, True)
     await server.empty()

@@ -97,14 +97,14 @@ async def shared(client: Client, served: Served, scale: int) -> None:
     source[:] = noise(source.shape)
     tensor, (device, *_) = await client.put(source), await open_devices()
     pinned, buffer, queue = (
-        Pinned(device._context, source.nbytes),
+        Pinned(device.context, source.nbytes),
         device.allocate(source.nbytes),
-        device.compute._queue,
+        device.compute.raw,
     )
     pinned.bytes[:] = source
     for direction, ours, ends in (
-        ("put", lambda: client.put(source), (buffer._block, pinned.bytes)),
-        ("read", lambda: tensor.read(out=out), (pinned.bytes, buffer._block)),
+        ("put", lambda: client.put(source), (buffer.raw, pinned.bytes)),
+        ("read", lambda: tensor.read(out=out), (pinned.bytes, buffer.raw)),
     ):
         runs = {"ours": ours, "bus": lambda ends=ends: asyncio.to_thread(cl.enqueue_copy, queue, *ends)}
         rates = {name: source.nbytes / seconds / 1e9 for name, seconds in (await medians(runs, 7)).items()}

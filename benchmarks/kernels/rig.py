@@ -22,14 +22,14 @@ class Rig:
     """Random source bytes on the host and on the device, shared by all cases."""
 
     def __init__(self, device: Device, cases: list[Case]) -> None:
-        self.device, self.gpu, self.queue = device, device.kind != "cpu", device.compute._queue
+        self.device, self.gpu, self.queue = device, device.kind != "cpu", device.compute.raw
         result_bytes = max(case.graph.results[0].nbytes for case in cases)
         source_bytes = max(result_bytes, *(case.graph.inputs[0].nbytes for case in cases))
         self.noise = np.random.default_rng().bit_generator.random_raw(source_bytes // 8 + 1).view(np.uint8)
         self.src, self.dst = device.allocate(self.noise.nbytes), device.allocate(result_bytes)
-        cl.enqueue_copy(self.queue, self.src._block, self.noise)
+        cl.enqueue_copy(self.queue, self.src.raw, self.noise)
         self._word, word_type = (16, "uint4") if self.gpu else (64, "uint16")
-        self._copy = cl.Program(device._context, _PLAIN_COPY).build([f"-DT={word_type}"]).copy
+        self._copy = cl.Program(device.context, _PLAIN_COPY).build([f"-DT={word_type}"]).copy
         self._fetched = np.empty(result_bytes, np.uint8)
         self._threads = ThreadPoolExecutor(os.cpu_count())
 
@@ -46,7 +46,7 @@ class Rig:
 
     def copy_seconds(self, nbytes: int) -> float:
         """The faster of the driver's copy, which PoCL runs on one core, and a one-line kernel."""
-        queue, src, dst, items = self.queue, self.src._block, self.dst._block, nbytes // self._word // 256 * 256
+        queue, src, dst, items = self.queue, self.src.raw, self.dst.raw, nbytes // self._word // 256 * 256
         return min(
             self.seconds(lambda: cl.enqueue_copy(queue, dst, src, byte_count=nbytes), queue.finish),
             self.seconds(lambda: self._copy(queue, (items,), (256,), src, dst), queue.finish),
@@ -56,15 +56,15 @@ class Rig:
         """Enqueues the same windows as a server does. The result goes to a poisoned buffer, and is checked."""
         configured, pack = self.device.configure(case.graph), TensorPack(self.src, self.dst)
         result = self._fetched[: case.graph.results[0].nbytes]
-        cl.enqueue_fill_buffer(self.queue, self.dst._block, np.uint8(0xA5), 0, result.nbytes)
+        cl.enqueue_fill_buffer(self.queue, self.dst.raw, np.uint8(0xA5), 0, result.nbytes)
 
         def start() -> None:
-            for window in configured._windows:
-                configured._enqueue(window, pack, self.device.compute, [])
+            for window in configured.windows:
+                configured.enqueue(window, pack, self.device.compute, [])
 
         seconds = self.seconds(start, self.queue.finish)
         if check:
-            cl.enqueue_copy(self.queue, result, self.dst._block)
+            cl.enqueue_copy(self.queue, result, self.dst.raw)
             self._check(case, result, "clsched")
         return seconds
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from clsched.errors import InvalidArgument, ResourceExhausted, brief
 from clsched.limits import CHUNK_BYTES, format_size
-from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, native_dtype
+from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, native_dtype, raw_bytes
 
 
 def as_array(data: Any) -> Array:
@@ -60,11 +60,6 @@ def destination(out: Any, info: TensorInfo) -> Array:
     ):
         raise InvalidArgument("out must be writable and C-contiguous")
     return array
-
-
-def raw_bytes(array: Array) -> memoryview:
-    """The memory of a C-contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
 
 
 def wire_bytes(array: Array) -> memoryview:

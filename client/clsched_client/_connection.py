@@ -16,7 +16,7 @@ from clsched.limits import MIB, Limits
 from clsched.wire import CLIENT_HEADER, FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import from_status
-from clsched_client._lease import Lease
+from clsched_client._lease import BUSY_SECONDS, Lease
 
 Pem = bytes | str | os.PathLike[str]
 
@@ -37,7 +37,8 @@ _OPTIONS = [
 WRITE_ERRORS = asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.InternalError
 """What writing to a call that has ended raises. The call's status tells the cause."""
 
-_GREETING_SECONDS, _FAREWELL_SECONDS = 10, 2
+_FAREWELL_SECONDS = 2
+_UNARY_CALLS = 32
 _BULK_PING_MS = 120_000  # such a ping waits behind megabytes of chunks; the job's own stream finds a frozen server
 
 
@@ -90,35 +91,38 @@ def _pem(source: Pem | None) -> bytes | None:
 class Connection:
     def __init__(self, dialer: Dialer, address: str, host: str | None = None) -> None:
         self.address, self.metadata = address, dialer.metadata
-        self.run = ""
+        self.server_run = ""
         """Empty until the server has answered once."""
         self.limits = Limits()
         self.lease = Lease(dialer.channel(grpc, address, host), dialer.metadata)
         self.closed = False
         self._dialer, self._host = dialer, host
+        self._unary_calls = asyncio.Semaphore(_UNARY_CALLS)
         self._channels: dict[object, grpc.aio.Channel] = {}
 
-    def method(self, arity: str, name: str, line: object = None) -> Any:
-        """A method whose messages are bytes. Each `line` is a TCP connection of its own; numbers are for chunks."""
+    def method(self, arity: str, name: str, channel: str | int | None = None) -> Any:
+        """A method whose messages are bytes. Each channel is a TCP connection of its own; numbers are for chunks."""
         if self.closed:
             raise closed()
-        if line not in self._channels:
-            ping_ms = _BULK_PING_MS if isinstance(line, int) else KEEPALIVE_MS
-            self._channels[line] = self._dialer.channel(grpc.aio, self.address, self._host, ping_ms)
-        return getattr(self._channels[line], arity)(f"/{SERVICE}/{name}")
+        if channel not in self._channels:
+            ping_ms = _BULK_PING_MS if isinstance(channel, int) else KEEPALIVE_MS
+            self._channels[channel] = self._dialer.channel(grpc.aio, self.address, self._host, ping_ms)
+        return getattr(self._channels[channel], arity)(f"/{SERVICE}/{name}")
 
     async def call(self, name: str, request: Message | None = None, timeout: float | None = None) -> Any:
+        """A burst waits here, and not ahead of other clients at the server. A call with a timeout does not wait."""
         with self.typed_errors():
             raw = request.SerializeToString() if request else b""
-            response = await self.method("unary_unary", name)(raw, metadata=self.metadata, timeout=timeout)
+            async with self._unary_calls if timeout is None else contextlib.nullcontext():
+                response = await self.method("unary_unary", name)(raw, metadata=self.metadata, timeout=timeout)
         return getattr(pb, f"{name}Response").FromString(response)
 
     async def greet(self) -> None:
         try:
-            info = await self.call("GetServerInfo", timeout=_GREETING_SECONDS)
+            info = await self.call("GetServerInfo", timeout=BUSY_SECONDS)
         except TimeoutError:
             raise Unavailable(f"the server at {self.address} does not answer", "UNREACHABLE") from None
-        self.run = info.server_run
+        self.server_run = info.server_run
         self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
         self.lease.update(reachable=True, seconds=info.lease_seconds)
 
@@ -147,7 +151,7 @@ class Connection:
     async def close(self) -> None:
         self.lease.stop()
         with contextlib.suppress(Error):
-            if self.run and self.lease.reachable:
+            if self.server_run and self.lease.reachable:
                 await self.call("EndLease", timeout=_FAREWELL_SECONDS)
         self.closed = True
         for channel in self._channels.values():

@@ -2,38 +2,45 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+
+import numpy as np
 
 from clsched.errors import DeadlineExceeded, NotFound
-from clsched.graph.expression import Expression, flatten
+from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.turnstile import Turnstile
+from clsched.wire.pacer import Pacer
 from clsched_client._arrays import destination
 from clsched_client._gather import Gatherer
-from clsched_client._jobs import Job, Keep, Sink
+from clsched_client._jobs import Job, Keep, Sink, overwrites_input
 from clsched_client._leaves import Handle, Handles, in_use
-from clsched_client._servers import Server, Servers, persistently
-from clsched_client._values import Options
+from clsched_client._retry import retry
+from clsched_client._servers import Server, Servers
+from clsched_client._values import CallbackFailed, Options
 
 
 class Dispatcher:
     def __init__(self, servers: Servers) -> None:
         self.servers, self.handles = servers, Handles()
-        self.gatherer = Gatherer(self.run)
-        self._turnstile = Turnstile()
+        self._gatherer = Gatherer(self._route)
+        self._pacer = Pacer()
 
     async def run(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
         """Fills the sinks that are arrays. Gives a leaf for each of the others; a job has only one kind."""
-        if options.timeout is None:
-            return await self._route(outputs, sinks, options)
+        flat = flatten(outputs)
+        # The count spans every wait and every attempt, or a deletion that was started later could overtake the job.
+        in_use(flat.leaves, 1)
         try:
-            async with asyncio.timeout(options.timeout) as scope:
-                return await self._route(outputs, sinks, options)
-        except TimeoutError:
-            if not scope.expired():
-                raise
-            raise DeadlineExceeded(f"the job did not finish within its timeout of {options.timeout:g} s") from None
+            if options.timeout is not None:
+                return await _within(options.timeout, self._route(flat, outputs, sinks, options))
+            if (key := self._gatherer.key(outputs, sinks, options)) and await self._gatherer.read(key, outputs, sinks):
+                return []
+            return await self._route(flat, outputs, sinks, options)
+        except CallbackFailed as failure:
+            raise failure.error from failure.error.__cause__
+        finally:
+            in_use(flat.leaves, -1)
 
     async def locate(self, ref: pb.TensorRef) -> tuple[Server, pb.Tensor]:
         """Asks every server."""
@@ -54,42 +61,48 @@ class Dispatcher:
                 return server, tensor
         raise min(errors.values(), key=lambda error: error.reason == "SERVER_RESTARTED")
 
-    async def _route(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
+    async def _route(
+        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
+    ) -> list[Expression]:
         if len(self.servers.all) == 1:
-            return await self._run_on(None, outputs, sinks, options)
-        leaves = flatten(outputs).leaves
-        in_use(leaves, 1)  # before the first wait, or a deletion could overtake the job
-        try:
-            return await self._spread(outputs, sinks, options)
-        finally:
-            in_use(leaves, -1)
-
-    async def _spread(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
-        homes = _homes(outputs)
+            return await self._run_on(None, flat, outputs, sinks, options)
+        homes = _homes(flat)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
             if isinstance(sink, Keep) and sink.name:
                 groups[await self._server_for(sink.name)].append(number)
             else:
                 groups[max(homes[output], key=homes[output].__getitem__, default=None)].append(number)
+        # One server's output must not overwrite an input that another has yet to read.
+        deferred = {
+            n: destination(None, outputs[n].info)
+            for n, sink in enumerate(sinks)
+            if len(groups) > 1 and overwrites_input(sink, flat.leaves)
+        }
 
         async def run_group(server: Server | None, numbers: list[int]) -> dict[int, Expression]:
             local = await self._localized([outputs[n] for n in numbers], homes, server, options)
-            return dict(
-                zip(numbers, await self._run_on(server, local, [sinks[n] for n in numbers], options), strict=False)
-            )
+            targets = [deferred.get(n, sinks[n]) for n in numbers]
+            return dict(zip(numbers, await self._run_on(server, flatten(local), local, targets, options), strict=False))
 
         kept = {
             n: leaf
             for part in await together(run_group(*group) for group in groups.items())
             for n, leaf in part.items()
         }
+        for number, array in deferred.items():
+            np.copyto(sinks[number], array)  # type: ignore[arg-type]
         return [kept[number] for number in sorted(kept)]
 
     async def _run_on(
-        self, server: Server | None, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
+        self,
+        server: Server | None,
+        flat: Flattened,
+        outputs: Sequence[Expression],
+        sinks: Sequence[Sink],
+        options: Options,
     ) -> list[Expression]:
-        server, result = await Job(outputs, sinks, options, self._turnstile).run(self.servers, server)
+        server, result = await Job(flat, outputs, sinks, options, self._pacer).run(self.servers, server)
         return (
             [self.handles.leaf(server, output.kept) for output in result.outputs] if isinstance(sinks[0], Keep) else []
         )
@@ -97,7 +110,7 @@ class Dispatcher:
     async def _server_for(self, name: str) -> Server:
         """A name stays where it is, even if the list of servers has changed since it was given."""
         try:
-            return (await persistently(lambda: self.locate(pb.TensorRef(name=name))))[0]
+            return (await retry(lambda: self.locate(pb.TensorRef(name=name))))[0]
         except NotFound:
             return self.servers.home(name)
 
@@ -115,7 +128,7 @@ class Dispatcher:
             return outputs
         wanted = [*outputs, *(operand for step in flat.steps if step not in foreign for operand in step.operands)]
         fetched = {value: destination(None, value.info) for value in wanted if value in foreign}
-        await self._route(list(fetched), list(fetched.values()), Options(priority=options.priority))
+        await self.run(list(fetched), list(fetched.values()), Options(priority=options.priority))
         local = {value: Expression(value.info, source=array) for value, array in fetched.items()}
         for step in flat.steps:
             if step not in foreign:
@@ -123,9 +136,18 @@ class Dispatcher:
         return [local.get(output, output) for output in outputs]
 
 
-def _homes(outputs: Sequence[Expression]) -> dict[Expression, dict[Server, int]]:
+async def _within(seconds: float, job: Awaitable[list[Expression]]) -> list[Expression]:
+    try:
+        async with asyncio.timeout(seconds) as scope:
+            return await job
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        raise DeadlineExceeded(f"the job did not finish within its timeout of {seconds:g} s") from None
+
+
+def _homes(flat: Flattened) -> dict[Expression, dict[Server, int]]:
     """For each value, the servers that hold its resident inputs, and about how many bytes come from each."""
-    flat = flatten(outputs)
     homes: dict[Expression, dict[Server, int]] = {}
     for leaf in flat.leaves:
         homes[leaf] = (

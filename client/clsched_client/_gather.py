@@ -4,21 +4,23 @@ A job costs a server some hundreds of microseconds however little it moves, whic
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from clsched.errors import Error
-from clsched.graph.expression import Expression
+from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.limits import KIB
 from clsched.ops import Restride, Selection, Take
 from clsched.tensor import Array, TensorInfo
 from clsched.view import View, coalesce
+from clsched_client._jobs import Keep, Sink
 from clsched_client._leaves import Handle
 from clsched_client._values import Options, Priority
 
-Run = Callable[[list[Expression], list[Array], Options], Awaitable[Any]]
+Route = Callable[[Flattened, list[Expression], list[Array], Options], Awaitable[Any]]
+_Key = tuple[Priority, Handle, Hashable]
 
 _MAX_READ_BYTES = 16 * KIB
 _FEWEST, _MOST = 8, 64  # fewer are cheaper as jobs of their own, whose plan is cached
@@ -34,40 +36,41 @@ class _Group:
 
 
 class Gatherer:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._open: dict[Hashable, _Group | None] = {}  # for this turn of the event loop
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._open: dict[_Key, _Group | None] = {}  # for this turn of the event loop
 
-    def takes(self, read: Expression, priority: Priority) -> Hashable | None:
-        """The key of the read's group, unless it is the first of its kind in this turn. That one is never delayed."""
+    def key(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> _Key | None:
+        """The key of a read's group, unless it is the first of its kind in this turn. That one is never delayed."""
+        read = outputs[0]
+        if len(outputs) > 1 or isinstance(sinks[0], Keep) or options.on_times or options.device is not None:
+            return None
         if not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
             return None
         if not isinstance(handle := read.operands[0].source, Handle):
             return None
-        if (key := (handle, priority, *read.op.selection.view[:2])) in self._open:
+        if (key := (options.priority, handle, read.op.selection.view[:2])) in self._open:
             return key
         if not self._open:
             asyncio.get_running_loop().call_soon(self._close_all)
         self._open[key] = None
         return None
 
-    async def read(self, key: Hashable, read: Expression, out: Array, priority: Priority) -> bool:
-        """Fills `out`, or gives False if too few others came."""
-        (source,), view = read.operands, read.op.selection.view  # type: ignore[union-attr]
-        group = self._open[key] = self._open[key] or _Group(source, view, priority)
+    async def read(self, key: _Key, outputs: Sequence[Expression], sinks: Sequence[Any]) -> bool:
+        """Fills the one sink, or gives False if too few others came."""
+        (source,), view, (out,) = outputs[0].operands, outputs[0].op.selection.view, sinks  # type: ignore[union-attr]
+        group = self._open[key] = self._open[key] or _Group(source, view, key[0])
         group.offsets.append(view.offset)
         group.rows.append(future := asyncio.get_running_loop().create_future())
         group.waiting += 1
         if len(group.rows) == _MOST:
             self._open[key] = None
             self._close(group)
-        source.source.count(jobs=1)
         try:
             if (row := await future) is not None:
                 out[...] = row.reshape(out.shape)
             return row is not None
         finally:
-            source.source.count(jobs=-1)
             group.waiting -= 1
             if group.task and not group.waiting:
                 group.task.cancel()
@@ -93,7 +96,7 @@ class Gatherer:
         rows = np.empty((len(group.offsets), *view.shape), dtype)
         picked = Expression(TensorInfo(rows.shape, dtype), Take(np.subtract(group.offsets, first)), (windows,))
         try:
-            await self._run([picked], [rows], Options(priority=group.priority))
+            await self._route(flatten([picked]), [picked], [rows], Options(priority=group.priority))
             _give(group, rows.reshape(len(rows), -1))
         except Error:  # each read then gets the error that is its own, or succeeds after all
             pass

@@ -2,27 +2,29 @@
 
 import asyncio
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, Unavailable
-from clsched.graph.expression import Expression, flatten
+from clsched.errors import Error, InvalidArgument, Unavailable
+from clsched.graph.expression import Expression, Flattened
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import together, wait_out
-from clsched.tensor import Array
+from clsched.tensor import Array, raw_bytes
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import encode_op
+from clsched.wire.pacer import Pacer
 from clsched.wire.tensors import encode_info
-from clsched.wire.turnstile import Turnstile
-from clsched_client._arrays import raw_bytes, wire_bytes
-from clsched_client._leaves import File, Handle, in_use
+from clsched_client._arrays import wire_bytes
+from clsched_client._leaves import File, Handle
 from clsched_client._pipeline import Pending
-from clsched_client._servers import Server, Servers, passing, persistently
+from clsched_client._retry import is_outage, outage_patience, retry
+from clsched_client._servers import Server, Servers
 from clsched_client._stripes import Stripes
-from clsched_client._values import PRIORITIES, JobTimes, Options
+from clsched_client._values import PRIORITIES, JobTimes, Options, call_back
 
 _QUEUE_LIMITS = ("LIMIT_CLIENT_JOBS", "LIMIT_CLIENT_BUFFER_BYTES", "LIMIT_SERVER_JOBS", "LIMIT_SERVER_BUFFER_BYTES")
 _AVOID_SECONDS = 2  # a server that turned a job away gets no one-shot jobs for this long
@@ -43,45 +45,37 @@ class Keep(NamedTuple):
 Sink = Array | Keep
 
 
+def overwrites_input(sink: Sink, leaves: Sequence[Expression]) -> bool:
+    arrays = (leaf.source for leaf in leaves if isinstance(leaf.source, np.ndarray))
+    return isinstance(sink, np.ndarray) and any(np.may_share_memory(sink, array) for array in arrays)
+
+
 class Job:
     """Safe to cancel: when `run` has returned or raised, nothing reads its arrays or writes to them."""
 
     def __init__(
-        self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options, turnstile: Turnstile
+        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options, pacer: Pacer
     ) -> None:
-        self._outputs, self._sinks, self._options, self._turnstile = outputs, sinks, options, turnstile
-        self._flat = flatten(outputs)
-        self._weight = 0
+        self._outputs, self._sinks, self._options, self._pacer = outputs, sinks, options, pacer
+        self._flat = flat
+        self._fits_in_queue = True
 
     async def run(self, servers: Servers, server: Server | None) -> tuple[Server, pb.JobResult]:
         async def attempt() -> tuple[Server, pb.JobResult]:
             chosen = server or servers.next()
-            return chosen, await self._run_on(chosen)
+            return chosen, await self._attempt(chosen)
 
-        in_use(self._flat.leaves, 1)
-        try:
-            return await persistently(attempt)
-        finally:
-            in_use(self._flat.leaves, -1)
+        return await retry(attempt, self._patience)
 
-    async def _run_on(self, server: Server) -> pb.JobResult:
+    def _patience(self, error: Error) -> float:
+        """A full queue will empty, and a job whose shared region has gone can go over the wire."""
+        if (error.reason in _QUEUE_LIMITS and self._fits_in_queue) or error.reason == "NO_SUCH_REGION":
+            return math.inf
+        return outage_patience(error)
+
+    async def _attempt(self, server: Server) -> pb.JobResult:
         if server.lease.dropped:
             await server.free_dropped()
-        pause = 0.005
-        while True:
-            try:
-                return await self._try(server)
-            except ResourceExhausted as error:
-                hopeless = self._weight > min(server.limits.client_buffer_bytes, server.limits.server_buffer_bytes)
-                if error.reason not in _QUEUE_LIMITS or hopeless:
-                    raise
-            except NotFound as error:
-                if error.reason != "NO_SUCH_REGION":
-                    raise
-                server.regions.forget(self._regions)
-            await asyncio.sleep(pause := min(2 * pause, 0.2))
-
-    async def _try(self, server: Server) -> pb.JobResult:
         pipeline, pending = server.pipeline(self._options.priority), self._encode(server)
         stripes = self._stripes
         pipeline.submit(pending)
@@ -95,38 +89,36 @@ class Job:
                 raise result
             if stripes and stripes.moved != stripes.total:
                 raise Unavailable(f"the transfer with {server.address} broke off", "UNREACHABLE")
+            for number, array in self._inline:
+                raw_bytes(array)[:] = result.outputs[number].data
+            if on_times := self._options.on_times:
+                stages = {stage: getattr(result.times, f"{stage}_seconds") for stage in JobTimes.__annotations__}
+                call_back(on_times, JobTimes(**stages))
+            return result
         except BaseException as error:
             ended = pipeline.cancel(pending)
             for sink in self._sinks:
-                if isinstance(sink, Keep) and not sink.name and pending.sent:  # it may have been kept after all
+                if isinstance(sink, Keep) and not sink.name and pending.sent:  # It may have been kept after all.
                     ended.add_done_callback(lambda _, tensor_id=sink.id: server.lease.drop(tensor_id))  # type: ignore[misc]
             self._sinks = [Keep.new("") if isinstance(sink, Keep) and not sink.name else sink for sink in self._sinks]
             if self._regions:
                 await wait_out(ended)
-            if isinstance(error, Unavailable) and passing(error):
-                server.avoid_until = asyncio.get_running_loop().time() + _AVOID_SECONDS
-                if self._options.replace and pending.sent and error.reason == "UNREACHABLE":
-                    raise Unavailable(
-                        f"{error}; the name may or may not have been replaced", "OUTCOME_UNKNOWN"
-                    ) from None
-                if pending.sent and self._in_place():
-                    raise Unavailable(
-                        f"{error}; out is also an input, and may be half written", "OUTCOME_UNKNOWN"
-                    ) from None
+            if isinstance(error, Error):
+                self._learn_from(error, server, pending)
             raise
-        for number, array in self._inline:
-            raw_bytes(array)[:] = result.outputs[number].data
-        if on_times := self._options.on_times:
-            t = result.times
-            on_times(
-                JobTimes(
-                    queued=t.queued_seconds,
-                    upload=t.upload_seconds,
-                    kernel=t.kernel_seconds,
-                    download=t.download_seconds,
-                )
-            )
-        return result
+
+    def _learn_from(self, error: Error, server: Server, pending: Pending) -> None:
+        """Prepares for another attempt, or raises an error that rules one out."""
+        if error.reason == "NO_SUCH_REGION":
+            server.regions.forget(self._regions)
+        elif is_outage(error):
+            server.avoid_until = asyncio.get_running_loop().time() + _AVOID_SECONDS
+            if self._options.replace and pending.sent and error.reason == "UNREACHABLE":
+                raise Unavailable(f"{error}; the name may or may not have been replaced", "OUTCOME_UNKNOWN") from None
+            if pending.sent and any(overwrites_input(sink, self._flat.leaves) for sink in self._sinks):
+                raise Unavailable(
+                    f"{error}; out is also an input, and may be half written", "OUTCOME_UNKNOWN"
+                ) from None
 
     async def _carry(self, stripes: Stripes, server: Server, pending: Pending) -> None:
         async def watch() -> None:  # the job's stream finds a frozen server long before the stripes would
@@ -134,14 +126,10 @@ class Job:
                 raise outcome
 
         try:
-            await together([stripes.carry(server, self._turnstile, pending.id), watch()])
+            await together([stripes.carry(server, self._pacer, pending.id), watch()])
         except Unavailable:  # gRPC may lose the status of a call that ends during a write, and the job's own is better
             if not (await asyncio.wait([pending.outcome], timeout=_STATUS_SECONDS))[0]:
                 raise
-
-    def _in_place(self) -> bool:
-        sources = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, np.ndarray)]
-        return any(np.may_share_memory(a, b) for a in sources for b in self._sinks if isinstance(b, np.ndarray))
 
     def _encode(self, server: Server) -> Pending:
         options, limits, (leaves, steps, numbers) = self._options, server.limits, self._flat
@@ -175,7 +163,7 @@ class Job:
             limits.check("graph_nodes", len(steps), "the graph's nodes")
             limits.check("request_bytes", len(raw) + _FRAMING_BYTES, "the bytes of the job's graph and indices")
         pending = Pending(message.id, raw, budget - room)
-        self._weight = pending.weight
+        self._fits_in_queue = pending.weight <= min(limits.client_buffer_bytes, limits.server_buffer_bytes)
         return pending
 
     def _encode_input(self, server: Server, number: int, leaf: Expression, message: pb.Input, room: int) -> int:

@@ -9,6 +9,9 @@ import grpc
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 
+BUSY_SECONDS = 60
+"""How long a server may take over a trivial call. Pings find a frozen one sooner, so this allows for a busy one."""
+
 _RENEWALS_PER_LEASE = 5
 _LONGEST_PAUSE_SECONDS, _PROBE_SECONDS = 60.0, 1.0
 _IDS_PER_CALL = 1000
@@ -47,15 +50,15 @@ class Lease:
                 try:
                     if not self.dropped:
                         self.seconds = stub.RenewLease(
-                            pb.RenewLeaseRequest(), timeout=5, metadata=self._metadata
+                            pb.RenewLeaseRequest(), timeout=BUSY_SECONDS, metadata=self._metadata
                         ).lease_seconds
                     while self.dropped:
                         ids, request = self.next_deletion()
-                        stub.DeleteTensors(request, timeout=5, metadata=self._metadata)
+                        stub.DeleteTensors(request, timeout=BUSY_SECONDS, metadata=self._metadata)
                         self.dropped.difference_update(ids)
                     self.reachable = True
-                except grpc.RpcError:
-                    self.reachable = False
+                except grpc.RpcError as error:  # A server that refuses a call for a limit is there.
+                    self.reachable = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
     def _pause(self) -> bool:
         """Waits for the next renewal or a wake-up. Gives False once stopped."""

@@ -68,8 +68,8 @@ class Pipeline:
         error: Error = closed()
         try:
             await connection.greet()  # the limits may have changed, and nothing is sent to a server that is not there
-            line = "urgent" if self._priority == "high" else None
-            call = connection.method("stream_stream", "Pipeline", line)(metadata=connection.metadata)
+            channel = "urgent" if self._priority == "high" else None
+            call = connection.method("stream_stream", "Pipeline", channel)(metadata=connection.metadata)
             try:
                 with connection.typed_errors():
                     await together([self._read(call), self._write(call)])

@@ -1,4 +1,4 @@
-"""The servers of one client: which there are, which gets a job, and trying again when one is away."""
+"""The servers of one client: which there are, and which gets a job."""
 
 import asyncio
 import hashlib
@@ -11,16 +11,15 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from clsched.errors import Error, InvalidArgument, Unavailable, brief
+from clsched.errors import InvalidArgument, brief
 from clsched_client._connection import Connection, Dialer
 from clsched_client._pipeline import Pipeline
+from clsched_client._retry import is_outage, retry
 from clsched_client._shared import Regions
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 2.5  # for a server that is away; a few of gRPC's attempts to reconnect fit in it
 _RESOLVE_SECONDS = 10
-_PASSING = ("UNREACHABLE", "DRAINING", "LEASE_EXPIRED", "DEVICE_LOST")
 
 
 class Server(Connection):
@@ -58,7 +57,7 @@ class Servers:
     async def open(self) -> None:
         """Succeeds if any server answers."""
         await self._resolve()
-        await persistently(lambda: self.ask_all(Server.greet))
+        await retry(lambda: self.ask_all(Server.greet))
 
     def next(self) -> Server:
         """The healthy servers take turns."""
@@ -79,11 +78,13 @@ class Servers:
         answers: list[Any] = await asyncio.gather(*map(question, servers), return_exceptions=True)
         errors = [answer for answer in answers if isinstance(answer, BaseException)]
         for error in errors:
-            if not passing(error):
+            if not is_outage(error):
                 raise error
         if len(errors) == len(servers):
             raise errors[0]
-        by_run = {s.run or s: (s, a) for s, a in zip(servers, answers, strict=True) if not isinstance(a, BaseException)}
+        by_run = {
+            s.server_run or s: (s, a) for s, a in zip(servers, answers, strict=True) if not isinstance(a, BaseException)
+        }
         return dict(by_run.values())  # two addresses may lead to one server
 
     async def close(self) -> None:
@@ -132,22 +133,3 @@ async def _addresses(target: str, *, expand: bool) -> dict[str, str]:
         ({form.format(*record[4]) for record in records if record[0] == family} for family, form in families), key=len
     )
     return dict.fromkeys(sorted(found), host) if len(found) > 1 or expand else {}
-
-
-def passing(error: BaseException) -> bool:
-    """Whether another attempt, or another server, might do better."""
-    return isinstance(error, Unavailable) and error.reason in _PASSING
-
-
-async def persistently(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeats something that is safe to repeat, for a short while after a server has failed it."""
-    give_up, pause = None, 0.0
-    while True:
-        try:
-            return await attempt()
-        except Error as error:
-            give_up = give_up or time.monotonic() + _PATIENCE_SECONDS
-            if not passing(error) or time.monotonic() > give_up:
-                raise
-        await asyncio.sleep(pause)
-        pause = min(2 * pause + 0.01, 0.25)

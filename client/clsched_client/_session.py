@@ -24,7 +24,8 @@ from clsched_client._embedded import embedded_server
 from clsched_client._jobs import Keep
 from clsched_client._lazy import L, Lazy
 from clsched_client._leaves import File, borrowed
-from clsched_client._servers import Server, Servers, persistently
+from clsched_client._retry import retry
+from clsched_client._servers import Server, Servers
 from clsched_client._values import DeviceStatus, KeepOptions, Names, Options, RunOptions, text
 
 Address = str | Sequence[str] | EllipsisType
@@ -149,7 +150,7 @@ class Session(Generic[L]):
     async def inspect(self, path: str | os.PathLike[str]) -> dict[str, TensorInfo]:
         """The tensors of a file under the server's data root, by key. A .npy file's key is empty."""
         servers, request = self._ready().servers, pb.InspectFileRequest(path=text("a path", os.fspath(path)))
-        response = await persistently(lambda: servers.next().call("InspectFile", request))
+        response = await retry(lambda: servers.next().call("InspectFile", request))
         return {tensor.key: decode_info(tensor.info) for tensor in response.tensors}
 
     async def get(self, name: str) -> L:
@@ -177,7 +178,7 @@ class Session(Generic[L]):
                     return leaves
                 request.page_token = page.next_page_token
 
-        answers = await persistently(lambda: dispatcher.servers.ask_all(listed))
+        answers = await retry(lambda: dispatcher.servers.ask_all(listed))
         return [self._tensor_type(self, leaf) for leaves in answers.values() for leaf in leaves]
 
     async def devices(self) -> list[DeviceStatus]:
@@ -193,9 +194,7 @@ class Session(Generic[L]):
                 for number, device in enumerate(devices)
             ]
 
-        return [
-            device for devices in (await persistently(lambda: servers.ask_all(listed))).values() for device in devices
-        ]
+        return [device for devices in (await retry(lambda: servers.ask_all(listed))).values() for device in devices]
 
     async def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         """An array of zeros in memory shared with a server on this host. It is freed with its last view."""
@@ -207,15 +206,12 @@ class Session(Generic[L]):
                     return await server.regions.allocate(info)
             return await servers.all[-1].regions.allocate(info)
 
-        return await persistently(allocate)
+        return await retry(allocate)
 
     async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Array:
-        output, dispatcher, priority = self._own(tensor), self._ready(), options.priority
+        output, dispatcher = self._own(tensor), self._ready()
         array = destination(out, output.info)
-        plain = (options.timeout, options.on_times, options.device) == (None, None, None)
-        key = plain and dispatcher.gatherer.takes(output, priority)
-        if not key or not await dispatcher.gatherer.read(key, output, array, priority):
-            await dispatcher.run([output], [array], options)
+        await dispatcher.run([output], [array], options)
         return out if isinstance(out, np.ndarray) else array
 
     async def _delete(self, tensor: Lazy) -> None:
@@ -225,7 +221,7 @@ class Session(Generic[L]):
         if handle.jobs:  # some may not have reached the server yet
             handle.unused = handle.unused if handle.unused and not handle.unused.is_set() else asyncio.Event()
             await handle.unused.wait()
-        await persistently(lambda: server.call("DeleteTensors", pb.DeleteTensorsRequest(refs=[handle.ref])))
+        await retry(lambda: server.call("DeleteTensors", pb.DeleteTensorsRequest(refs=[handle.ref])))
         handle.deleted()
 
     async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Options) -> list[L]:
@@ -234,7 +230,7 @@ class Session(Generic[L]):
 
     async def _locate(self, ref: pb.TensorRef) -> L:
         dispatcher = self._ready()
-        return self._tensor_type(self, dispatcher.handles.leaf(*await persistently(lambda: dispatcher.locate(ref))))
+        return self._tensor_type(self, dispatcher.handles.leaf(*await retry(lambda: dispatcher.locate(ref))))
 
     def _own(self, tensor: Lazy) -> Expression:
         if not isinstance(tensor, Lazy) or tensor._attached is not self:

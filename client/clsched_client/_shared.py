@@ -7,15 +7,16 @@ import mmap
 import os
 import socket
 import weakref
-from typing import Any
 
 import numpy as np
 
-from clsched.errors import PermissionDenied, ResourceExhausted, Unavailable
+from clsched.errors import Error, PermissionDenied, ResourceExhausted, Unavailable, exhaustion
+from clsched.tasks import wait_out
 from clsched.tensor import Array, TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import from_failure
 from clsched_client._connection import Connection
+from clsched_client._retry import retry
 
 _PIN_SECONDS_PER_BYTE = 1e-8  # twenty times what pinning takes
 
@@ -29,17 +30,20 @@ class Regions:
         if not hasattr(os, "memfd_create"):
             raise PermissionDenied("shared arrays need Linux", "NO_SHARED_MEMORY")
         size = max(info.nbytes, 1)
-        offer = await self._ask(pb.ShareMemoryRequest(size=size))
-        descriptor = os.memfd_create("clsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        request = pb.ShareMemoryRequest(size=size)
+        offer = await retry(lambda: self._connection.call("ShareMemory", request), _quota_patience)
         try:
-            memory = await asyncio.to_thread(_map, descriptor, size)
-            await self._register(side, offer, descriptor, size)
-        except BaseException:
-            side.close()
-            raise
-        finally:
-            os.close(descriptor)
+            with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+                descriptor = os.memfd_create("clsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+                always.callback(os.close, descriptor)
+                side = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                mapping = asyncio.ensure_future(asyncio.to_thread(_map, descriptor, size))
+                await wait_out(mapping)  # The thread must not outlive the descriptor, whose number would be reused.
+                memory = mapping.result()
+                await self._register(side, offer, descriptor, size)
+                on_failure.pop_all()
+        except OSError as error:
+            raise exhaustion(error, "this process") or error from None
         array = np.frombuffer(memory, np.uint8)
         self._spans[offer.region] = range(array.ctypes.data, array.ctypes.data + size)
         weakref.finalize(memory, self._release, offer.region, side)
@@ -57,14 +61,6 @@ class Regions:
         """The server no longer has these, so their arrays travel over the wire like any other."""
         for region in regions:
             self._spans.pop(region, None)
-
-    async def _ask(self, request: pb.ShareMemoryRequest) -> Any:
-        # An array that was just dropped leaves the quota only when the server sees its socket close.
-        for pause in (0.01, 0.1):
-            with contextlib.suppress(ResourceExhausted):
-                return await self._connection.call("ShareMemory", request)
-            await asyncio.sleep(pause)
-        return await self._connection.call("ShareMemory", request)
 
     def _release(self, region: str, side: socket.socket) -> None:
         self.forget([region])
@@ -85,6 +81,11 @@ class Regions:
             raise (
                 from_failure(answer) if answer.code else Unavailable(f"the server at {address} did not take the memory")
             )
+
+
+def _quota_patience(error: Error) -> float:
+    """An array that was just dropped leaves the quota only when the server sees its socket close."""
+    return 0.2 if isinstance(error, ResourceExhausted) else 0.0
 
 
 def _map(descriptor: int, size: int) -> mmap.mmap:

@@ -8,12 +8,13 @@ from functools import cache, partial
 from clsched.errors import NotFound
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import together
-from clsched.tensor import Array
+from clsched.tensor import Array, raw_bytes
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import decode_chunk, encode_chunk
-from clsched.wire.turnstile import Turnstile
-from clsched_client._arrays import raw_bytes, slabs, wire_bytes
+from clsched.wire.pacer import Pacer
+from clsched_client._arrays import slabs, wire_bytes
 from clsched_client._connection import WRITE_ERRORS, Connection
+from clsched_client._values import call_back
 
 _STRIPES = 4
 _CHUNKS_PER_STRIPE = 2  # fewer are not worth another call
@@ -30,14 +31,14 @@ class Stripes:
     def total(self) -> int:
         return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
 
-    async def carry(self, connection: Connection, turnstile: Turnstile, job_id: int) -> None:
+    async def carry(self, connection: Connection, pacer: Pacer, job_id: int) -> None:
         """Returns early if the job has ended, whose last update then tells why."""
         _keep_chunks_on_the_heap()
-        self._connection, self._turnstile, self._job_id, self._total = connection, turnstile, job_id, self.total
+        self._connection, self._pacer, self._job_id, self._total = connection, pacer, job_id, self.total
         chunks, targets = self._chunks(), {number: raw_bytes(array) for number, array in self.outputs.items()}
         # At once, since one device's outputs may be ready while another's inputs wait for memory.
-        uploads = [partial(self._upload, line, chunks) for line in _lines(self.inputs, job_id)]
-        downloads = [partial(self._download, line, targets) for line in _lines(self.outputs, job_id)]
+        uploads = [partial(self._upload, channel, chunks) for channel in _channels(self.inputs, job_id)]
+        downloads = [partial(self._download, channel, targets) for channel in _channels(self.outputs, job_id)]
         await together(map(self._guarded, uploads + downloads))
 
     async def _guarded(self, stripe: Callable[[], Awaitable[None]]) -> None:
@@ -58,18 +59,18 @@ class Stripes:
                 )
                 offset += slab.nbytes
 
-    async def _upload(self, line: int, chunks: Iterator[tuple[bytes, int]]) -> None:
+    async def _upload(self, channel: int, chunks: Iterator[tuple[bytes, int]]) -> None:
         first = list(itertools.islice(chunks, 1))  # holding a chunk, the call cannot come after its job's end
         if not first:
             return
-        call = self._connection.method("stream_unary", "Upload", line)(metadata=self._connection.metadata)
+        call = self._connection.method("stream_unary", "Upload", channel)(metadata=self._connection.metadata)
 
         async def write() -> None:
             with contextlib.suppress(*WRITE_ERRORS):
                 for chunk, size in itertools.chain(first, chunks):
                     await call.write(chunk)
                     self._advance(size)
-                    await self._turnstile.turn()
+                    await self._pacer.turn()
                 await call.done_writing()
 
         async def status() -> None:
@@ -80,23 +81,23 @@ class Stripes:
         finally:
             call.cancel()
 
-    async def _download(self, line: int, targets: dict[int, memoryview]) -> None:
+    async def _download(self, channel: int, targets: dict[int, memoryview]) -> None:
         request = pb.DownloadRequest(job_id=self._job_id).SerializeToString()
-        call = self._connection.method("unary_stream", "Download", line)(request, metadata=self._connection.metadata)
+        call = self._connection.method("unary_stream", "Download", channel)(request, metadata=self._connection.metadata)
         try:
             while isinstance(raw := await call.read(), bytes):
                 message, data = decode_chunk(pb.DownloadResponse, raw)
                 targets[message.output][message.offset : message.offset + len(data)] = data
                 self._advance(len(data))
                 del raw, data  # so that gRPC reuses their memory for the next chunk, while it is in the cache
-                await self._turnstile.turn()
+                await self._pacer.turn()
         finally:
             call.cancel()
 
     def _advance(self, size: int) -> None:
         self.moved += size
         if self._progress:
-            self._progress(self.moved, self._total)
+            call_back(self._progress, self.moved, self._total)
 
 
 @cache
@@ -108,6 +109,6 @@ def _keep_chunks_on_the_heap() -> None:
     bytes(24 * CHUNK_BYTES)
 
 
-def _lines(arrays: dict[int, Array], first: int) -> list[int]:
+def _channels(arrays: dict[int, Array], first: int) -> list[int]:
     chunks = sum(-(-array.nbytes // CHUNK_BYTES) for array in arrays.values())
     return [(first + n) % _STRIPES for n in range(min(_STRIPES, -(-chunks // _CHUNKS_PER_STRIPE)))]

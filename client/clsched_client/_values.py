@@ -83,6 +83,20 @@ class Options:
         self.timeout, self.ttl = _seconds("timeout", self.timeout), _seconds("ttl", self.ttl)
 
 
+class CallbackFailed(Exception):
+    """Carries what a user's callback raised to the user's call, past code that could take it for its own error."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def call_back(callback: Callable[..., object], *arguments: object) -> None:
+    try:
+        callback(*arguments)
+    except BaseException as error:
+        raise CallbackFailed(error) from None
+
+
 def _seconds(what: str, value: float | None) -> float | None:
     try:
         if value is None or not math.isnan(value):

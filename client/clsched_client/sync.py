@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization, TensorInfo
 from clsched_client._arrays import as_array
-from clsched_client._background import Call, block_on
+from clsched_client._background import block_on, submit
 from clsched_client._connection import TLS
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
@@ -31,7 +31,7 @@ class Tensor(Lazy):
 
     def submit(self, *, out: Any = None, **options: Unpack[RunOptions]) -> Future[Array]:
         """Starts a read. Cancelling the future cancels the job."""
-        return Call(self._usable.read(self, out=out, **options))
+        return submit(self._usable.read(self, out=out, **options))
 
     def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
         return block_on(self._usable.keep([self], [name], **options))[0]
@@ -133,6 +133,11 @@ class Client:
 
 def connect(address: Address = ..., *, token: str | None = None, tls: bool | TLS = False) -> Client:
     """An open client, which is also a context manager. One that is left open is closed when the process exits."""
-    client = Client(block_on(Session(Tensor)._open(address, token, tls)))
+    client = Client(Session(Tensor))
+    try:
+        block_on(client._session._open(address, token, tls))
+    except KeyboardInterrupt:  # It may have come just as the client had connected.
+        client.close()
+        raise
     atexit.register(client._close_at_exit)
     return client

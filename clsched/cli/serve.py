@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 import platform
+import resource
 import signal
 import sys
 from functools import reduce
@@ -109,6 +110,9 @@ async def _serve(settings: Settings) -> None:
 def tune_process() -> None:
     """Settings that a library may not make for its host, so the embedded server goes without them."""
     sys.setswitchinterval(0.0002)  # how long a planning thread may keep the event loop waiting, each time
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if most_descriptors != resource.RLIM_INFINITY:  # Each client has several connections, and the usual 1,024 are few.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     if platform.libc_ver()[0] == "glibc":  # or each chunk's memory would be mapped, faulted in and unmapped again

@@ -8,6 +8,19 @@ dst = device.allocate(configured.results[0].nbytes)
 await configured.run(TensorPack(src=src, dst=dst), device.compute)
 result = await device.download(dst, configured.results[0])
 ```
+
+docs/api.md lists what programs may rely on. The scheduler also uses the following, and nothing else:
+
+| Of | Members | For |
+|---|---|---|
+| `Device` | `pool`, `pin` | Memory, on the device and on the host |
+| | `queues`, `window_cost`, `compute_units`, `program.launches` | Sizing and counting its steps |
+| | `configure_values` | Planning some of a graph's outputs |
+| `ConfiguredOperator` | `windows`, `cost`, `host_bytes`, `enqueue` | Running it a window at a time, as `run` does |
+| `CommandQueue` | `slots`, `write`, `read`, `watch` | Transfers, and learning that commands have ended |
+| `selftest` | `responds` | Telling a failed command from a lost device |
+
+Members named `raw` and `context` are pyopencl's own objects, and stay inside this package.
 """
 
 from clsched.device import caches  # noqa: F401

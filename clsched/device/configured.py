@@ -8,11 +8,11 @@ from clsched.device.memory import Buffer, Pool
 from clsched.device.program import Program
 from clsched.device.queues import CommandQueue, Event, failure
 from clsched.errors import Internal, InvalidArgument
-from clsched.graph.graph import Graph
 from clsched.graph.plan import Plan, Role, Slot
 from clsched.kernels import Launch, Tables, launches
 from clsched.kernels.layout import ceil_div
 from clsched.ops import TensorPack
+from clsched.tensor import TensorInfo
 from clsched.view import Copy
 
 LAUNCH_COST = 32 << 10
@@ -41,9 +41,15 @@ class ConfiguredOperator:
     """Made by `Device.configure`."""
 
     def __init__(
-        self, graph: Graph, plan: Plan, program: Program, pool: Pool, context: cl.Context, window_cost: int
+        self,
+        sources: tuple[TensorInfo, ...],
+        results: tuple[TensorInfo, ...],
+        plan: Plan,
+        program: Program,
+        pool: Pool,
+        window_cost: int,
     ) -> None:
-        self.sources, self.results = graph.inputs, graph.results
+        self.sources, self.results = sources, results
         self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
         sizes = (
             [i.nbytes for i in self.sources],
@@ -52,15 +58,16 @@ class ConfiguredOperator:
             [len(plan.constants)],
         )
         tables = Tables(plan.constants)
-        self._windows: list[Window] = []
+        self.windows: list[Window] = []
+        """To be enqueued in this order, on one queue."""
         for source, target, copy in plan.moves:
             _check_bounds(copy, sizes[source.role][source.number], sizes[target.role][target.number])
             for launch in launches(copy, program.target, tables):
                 self._add(Dispatch(launch, range(launch.units), source, target), window_cost)
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        self._tables = cl.Buffer(context, flags, hostbuf=tables.data) if tables.data else None
-        self._weight = len(tables.data) + 1024 * sum(len(window.dispatches) for window in self._windows)
-        self._cost = sum(window.cost for window in self._windows)
+        self._tables = pool.read_only(tables.data) if tables.data else None
+        self.host_bytes = len(tables.data) + 1024 * sum(len(window.dispatches) for window in self.windows)
+        """About how much memory it holds, outside the pool."""
+        self.cost = sum(window.cost for window in self.windows)
 
     def workspace(self) -> int:
         """The bytes of scratch memory that a run needs."""
@@ -77,8 +84,8 @@ class ConfiguredOperator:
         pack = TensorPack(pack.src, pack.dst, pack.workspace or borrowed)
         events: list[Event] = []
         try:
-            for window in self._windows:
-                self._enqueue(window, pack, queue, events)
+            for window in self.windows:
+                self.enqueue(window, pack, queue, events)
         except cl.Error as error:
             raise failure(error.code, "a launch") from error
         finally:
@@ -87,7 +94,7 @@ class ConfiguredOperator:
             finally:
                 borrowed.release()
 
-    def _enqueue(
+    def enqueue(
         self,
         window: Window,
         pack: TensorPack[Buffer],
@@ -95,12 +102,16 @@ class ConfiguredOperator:
         events: list[Event],
         source_shift: int = 0,
     ) -> None:
-        """Appends each launch's event as it is made, so that the caller has them even if a later launch fails."""
+        """Appends each launch's event as it is made, so that the caller has them even if a later launch fails.
+
+        `source_shift` moves every read of a source by that many bytes, which the caller has checked to stay inside it.
+        """
         buffers = (pack.src, pack.dst, (pack.workspace,))
         for launch, units, source, target in window.dispatches:
-            src = self._tables if source.role is Role.CONSTANTS else buffers[source.role][source.number]._block  # type: ignore[union-attr]
-            dst = buffers[target.role][target.number]._block  # type: ignore[union-attr]
-            events.append(self._program.enqueue(queue, launch, units, src, source_shift, dst, self._tables))
+            src = self._tables if source.role is Role.CONSTANTS else buffers[source.role][source.number].raw  # type: ignore[union-attr]
+            dst = buffers[target.role][target.number].raw  # type: ignore[union-attr]
+            shift = source_shift if source.role is Role.SOURCE else 0
+            events.append(self._program.enqueue(queue, launch, units, src, shift, dst, self._tables))
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch
@@ -108,11 +119,11 @@ class ConfiguredOperator:
         for start in range(0, launch.units, per_window):
             dispatch = whole._replace(units=whole.units[start : start + per_window])
             cost = LAUNCH_COST + launch.cost * len(dispatch.units) // launch.units
-            last = self._windows[-1] if self._windows else None
+            last = self.windows[-1] if self.windows else None
             if last and last.cost + cost <= window_cost and len(last.dispatches) < _WINDOW_LAUNCHES:
-                self._windows[-1] = Window([*last.dispatches, dispatch], last.cost + cost)
+                self.windows[-1] = Window([*last.dispatches, dispatch], last.cost + cost)
             else:
-                self._windows.append(Window([dispatch], cost))
+                self.windows.append(Window([dispatch], cost))
 
     def _check(self, pack: TensorPack[Buffer]) -> None:
         workspace = [pack.workspace] if pack.workspace else []
@@ -126,7 +137,7 @@ class ConfiguredOperator:
                     f"the pack has {len(buffers)} buffers in {slot}, and the operator needs {len(sizes)}"
                 )
             for buffer, nbytes in zip(buffers, sizes, strict=True):
-                if not isinstance(buffer, Buffer) or buffer._pool is not self._pool:
+                if not isinstance(buffer, Buffer) or buffer.pool is not self._pool:
                     raise InvalidArgument(
                         f"the pack's {slot} is not a buffer of the device that the operator is configured for"
                     )

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike
 
 from clsched.device.configured import ConfiguredOperator
-from clsched.device.frames import Frames
 from clsched.device.memory import Buffer, Pinned, Pool
 from clsched.device.program import Program
 from clsched.device.queues import STAGING_SLOTS, CommandQueue
@@ -19,7 +18,7 @@ from clsched.graph.planner import plan
 from clsched.kernels import Target
 from clsched.limits import CHUNK_BYTES, GIB, MIB
 from clsched.ops import Operator
-from clsched.tensor import Array, TensorInfo, integer
+from clsched.tensor import Array, TensorInfo, integer, raw_bytes
 
 Family = Literal["gpu", "cpu"]
 
@@ -29,6 +28,16 @@ _GROUP_SIZE = 256
 def kind_of(device: cl.Device) -> str:
     kinds = {cl.device_type.GPU: "gpu", cl.device_type.CPU: "cpu"}
     return next((kind for bit, kind in kinds.items() if device.type & bit), "accelerator")
+
+
+class Queues(NamedTuple):
+    """A device's command queues, which work side by side."""
+
+    upload: CommandQueue
+    compute: CommandQueue
+    download: CommandQueue
+    urgent: CommandQueue
+    overtaking: CommandQueue
 
 
 class Device:
@@ -44,21 +53,20 @@ class Device:
         """Builds the kernels, which takes seconds."""
         self.name, self.kind = device.name.strip(), kind_of(device)
         on_host = self.kind == "cpu"
-        self._context = cl.Context([device])
-        self._program = _build(self._context, family or ("cpu" if on_host else "gpu"))
+        self.context = cl.Context([device])
+        self.program = _build(self.context, family or ("cpu" if on_host else "gpu"))
 
         # A CPU device's memory is the host's, which others need too.
         capacity = min(memory or int(device.global_mem_size * (0.6 if on_host else 0.9)), device.global_mem_size)
         # NVIDIA reports a quarter of the card as its largest allocation, but grants the rest too.
         largest = capacity if "NVIDIA" in device.vendor else min(capacity, device.max_mem_alloc_size)
-        self._pool = Pool(self._context, capacity, largest, min(capacity, GIB) if on_host else capacity)
-        # About a third of a millisecond of work on a GPU, and some milliseconds on a CPU.
-        self._window_cost = device.max_compute_units * (16 if on_host else 4) * MIB
-        self._queues = [CommandQueue(self._context, name) for name in ("upload", "compute", "download", "urgent")]
-        self.compute = self._queues[1]
-        self._frames = Frames(self._context)
+        self.pool = Pool(self.context, capacity, largest, min(capacity, GIB) if on_host else capacity)
+        self.compute_units: int = device.max_compute_units
+        self.window_cost = self.compute_units * (16 if on_host else 4) * MIB
+        """About a third of a millisecond of work on a GPU, and some milliseconds on a CPU."""
+        self.queues = Queues(*(CommandQueue(self.context, name) for name in Queues._fields))
+        self.compute = self.queues.compute
         self._slot_permits = asyncio.Semaphore(STAGING_SLOTS)
-        self._units = device.max_compute_units
 
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
         """Plans an operator for sources like `src`, or a whole graph. Compiles nothing, and may run on any thread."""
@@ -66,18 +74,23 @@ class Device:
         graph = op if isinstance(op, Graph) else Graph.of(op, sources)
         if sources and graph.inputs != sources:
             raise InvalidArgument("src differs from the graph's inputs; leave it out")
-        for value in graph.outputs:
-            self._pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
-        planned = plan(graph)
-        self._pool.check(planned.workspace_bytes, "the graph's workspace")
-        return ConfiguredOperator(graph, planned, self._program, self._pool, self._context, self._window_cost)
+        return self.configure_values(graph, graph.outputs)
+
+    def configure_values(self, graph: Graph, values: Sequence[int]) -> ConfiguredOperator:
+        """Plans the part of a graph that gives these values."""
+        for value in values:
+            self.pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
+        planned = plan(graph, values)
+        self.pool.check(planned.workspace_bytes, "the graph's workspace")
+        results = tuple(graph.values[value] for value in values)
+        return ConfiguredOperator(graph.inputs, results, planned, self.program, self.pool, self.window_cost)
 
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer from the pool. Release it when no command uses it any more."""
         self.compute.check_open()
         if (nbytes := integer("allocate: nbytes", nbytes)) < 0:
             raise InvalidArgument(f"cannot allocate {nbytes} bytes")
-        return self._pool.allocate(nbytes)
+        return self.pool.allocate(nbytes)
 
     async def upload(self, array: ArrayLike) -> Buffer:
         """A new buffer with the array's elements in row-major order."""
@@ -101,16 +114,15 @@ class Device:
 
     async def close(self) -> None:
         """Waits for all enqueued work, and frees the queues and the pool."""
-        for queue in self._queues:
+        for queue in self.queues:
             await asyncio.to_thread(queue.close)
-        await asyncio.to_thread(self._frames.close)
-        self._pool.trim(0)
+        self.pool.trim(0)
 
-    def _pin(self, memory: Array) -> Pinned:
-        return Pinned(self._context, memory)
+    def pin(self, memory: Array) -> Pinned:
+        return Pinned(self.context, memory)
 
     async def _transfer(self, buffer: Buffer, array: Array, *, upload: bool) -> None:
-        queue, host = self._queues[0 if upload else 2], array.reshape(-1).view(np.uint8).data
+        queue, host = self.queues.upload if upload else self.queues.download, raw_bytes(array)
         async with self._slot_permits:
             slot = queue.slots.pop()
             try:

@@ -16,6 +16,7 @@ from clsched.tensor import Array
 
 _MAX_IDLE_BLOCKS = 1024
 _HUGE_PAGE_FROM = 4 * MIB
+_HOST_RESERVE_BYTES = 160 * MIB  # Room for two more of glibc's heaps, and a few threads.
 
 
 @lru_cache(1024)
@@ -27,16 +28,16 @@ def footprint(nbytes: int) -> int:
 class Buffer:
     """Device memory for `nbytes`. Made by `Device.allocate`, with undefined contents."""
 
-    __slots__ = ("_block", "_pool", "nbytes")
+    __slots__ = ("nbytes", "pool", "raw")
 
-    def __init__(self, pool: "Pool", block: cl.Buffer | None, nbytes: int) -> None:
-        self._pool, self._block, self.nbytes = pool, block, nbytes
+    def __init__(self, pool: "Pool", raw: cl.Buffer | None, nbytes: int) -> None:
+        self.pool, self.raw, self.nbytes = pool, raw, nbytes
 
     def release(self) -> None:
         """Returns the memory to the pool. No enqueued command may still use it."""
-        if (block := self._block) is not None:
-            self._block = None
-            self._pool.recycle(block, footprint(self.nbytes))
+        if (raw := self.raw) is not None:
+            self.raw = None
+            self.pool.recycle(raw, footprint(self.nbytes))
         self.nbytes = 0
 
 
@@ -87,15 +88,28 @@ class Pool:
         while self.idle > idle_bytes or len(self._by_age) > _MAX_IDLE_BLOCKS:
             self._take(next(iter(self._by_age))).release()
 
-    def _new_block(self, size: int) -> cl.Buffer:
-        if size < _HUGE_PAGE_FROM or not self._on_host or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
-        # A transpose touches a new page with each row, so on small pages it waits mostly for the TLB.
+    def read_only(self, data: bytearray) -> cl.Buffer:
+        """A copy of some tables on the device, outside the pool's count. Safe from any thread."""
         try:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        except OSError:
-            raise ResourceExhausted(f"the host has no {format_size(size)} to spare", "OUT_OF_MEMORY") from None
-        with contextlib.suppress(OSError):  # a kernel without huge pages
+            return cl.Buffer(self._context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+        except cl.MemoryError:
+            message = f"the device has no {format_size(len(data))} to spare for a plan's tables"
+            raise ResourceExhausted(message, "OUT_OF_MEMORY") from None
+
+    def _new_block(self, size: int) -> cl.Buffer:
+        if not self._on_host:
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        try:
+            check_host_room(size)
+        except ResourceExhausted:
+            self.trim(0)
+            check_host_room(size)
+        if size < _HUGE_PAGE_FROM or not hasattr(mmap, "MADV_HUGEPAGE"):
+            # Without this flag PoCL allocates at the first use, which is later than the check above.
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+        # A transpose touches a new page with each row, so on small pages it waits mostly for the TLB.
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
         return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
 
@@ -106,6 +120,15 @@ class Pool:
             del self._by_size[size]
         self.idle -= size
         return block
+
+
+def check_host_room(nbytes: int) -> None:
+    """PoCL and gRPC abort the process when an allocation fails, so tensors must never take the last of the host."""
+    try:
+        mmap.mmap(-1, nbytes + _HOST_RESERVE_BYTES, mmap.MAP_PRIVATE).close()
+    except OSError:
+        message = "the host has no more memory or address space to spare; see `ulimit -v`"
+        raise ResourceExhausted(message, "OUT_OF_MEMORY") from None
 
 
 class Pinned:

@@ -52,4 +52,4 @@ class Program:
         )  # fmt: skip
         self.launches += 1
         groups = min(len(units), self._max_groups)
-        return cl.enqueue_nd_range_kernel(queue._queue, kernel, (groups * group,), (group,))
+        return cl.enqueue_nd_range_kernel(queue.raw, kernel, (groups * group,), (group,))

@@ -10,7 +10,6 @@ from queue import SimpleQueue
 from typing import Any
 
 import pyopencl as cl
-from pyopencl import _cl
 
 from clsched.device.memory import Buffer, Pinned
 from clsched.errors import Error, Internal, ResourceExhausted, Unavailable
@@ -40,7 +39,7 @@ class CommandQueue:
     def __init__(self, context: cl.Context, name: str) -> None:
         self.name = name
         self._poll_seconds = _CPU_POLL_SECONDS if context.devices[0].type & cl.device_type.CPU else _POLL_SECONDS
-        self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self.raw = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._staging = Pinned(context, STAGING_SLOTS * CHUNK_BYTES)
         whole = memoryview(self._staging.bytes)
         self.slots = [whole[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n in range(STAGING_SLOTS)]
@@ -57,13 +56,18 @@ class CommandQueue:
             raise Unavailable("the device is closed", "DEVICE_CLOSED")
 
     def write(self, buffer: Buffer, offset: int, host: Any) -> Event:
-        return _cl._enqueue_write_buffer(self._queue, buffer._block, host, offset, None, False)  # type: ignore[arg-type]
+        assert buffer.raw
+        return cl.enqueue_copy(self.raw, buffer.raw, host, dst_offset=offset, is_blocking=False)
 
     def read(self, buffer: Buffer, offset: int, host: Any) -> Event:
-        return _cl._enqueue_read_buffer(self._queue, buffer._block, host, offset, None, False)  # type: ignore[arg-type]
+        assert buffer.raw
+        return cl.enqueue_copy(self.raw, host, buffer.raw, src_offset=offset, is_blocking=False)
 
     def watch(self, events: Sequence[Event], completion: Completion) -> None:
-        """Calls `completion` in a later turn of the loop, once the events, the latest on this queue, have ended."""
+        """Calls `completion` in a later turn of the loop, once the events, the latest on this queue, have ended.
+
+        By then the host may read what the commands wrote. `completion` must not raise.
+        """
         self._pending.append((events, completion))
         if not self._polling:
             self._polling = True
@@ -86,7 +90,7 @@ class CommandQueue:
         self._awaited.put(None)
         self._waiter.join()
         with contextlib.suppress(cl.Error):  # a lost device fails these too
-            self._queue.finish()
+            self.raw.finish()
             self._staging.close()
 
     def _poll(self, until: float | None) -> None:
@@ -94,7 +98,7 @@ class CommandQueue:
         if until is None:
             until = time.perf_counter() + self._poll_seconds
             with contextlib.suppress(cl.Error):  # the events will report it
-                self._queue.flush()
+                self.raw.flush()
         self._polling = False  # a completion that enqueues more work starts a new poll, with its flush
         self._reap()
         if not pending or self._polling:
@@ -106,16 +110,13 @@ class CommandQueue:
             self._awaited.put((pending[0][0], loop))
 
     def _reap(self) -> None:
-        # Only what is pending now. If steps end as fast as completions enqueue more, the loop must still get its turn.
+        # Steps may end as fast as completions enqueue more, so this takes only those that are pending now.
         for _ in range(len(self._pending)):
             events, completion = self._pending[0]
-            worst = 0
-            for event in reversed(events):  # NVIDIA may report a later command as complete before an earlier one
-                if (status := _status(event)) > 0:
-                    return
-                worst = min(worst, status)
+            if (status := _settled_status(events)) is None:
+                return
             self._pending.popleft()
-            completion(failure(worst, f"a command on the {self.name} queue") if worst < 0 else None)
+            completion(failure(status, f"a command on the {self.name} queue") if status < 0 else None)
 
     def _woken(self) -> None:
         self._waiting = False
@@ -132,12 +133,25 @@ class CommandQueue:
                 loop.call_soon_threadsafe(self._woken)
 
 
-def _status(event: Event) -> int:
-    """Positive while the command has not ended, 0 for success, and negative for failure."""
+def _settled_status(events: Sequence[Event]) -> int | None:
+    """None while any of the commands has not ended. Otherwise 0 for success, or a failure's negative code."""
+    worst = 0
+    for event in reversed(events):  # NVIDIA may report a later command as complete before an earlier one.
+        try:
+            status: int = event.command_execution_status
+        except cl.Error as error:
+            status = -abs(error.code)
+        if status > 0:
+            return None
+        worst = min(worst, status)
+    # Reading a status is no synchronization point in OpenCL, so the host might not yet see what a command wrote.
+    # Waiting is one, and returns at once here.
     try:
-        return event.command_execution_status
+        if events and not worst:
+            cl.wait_for_events(events)
     except cl.Error as error:
-        return int(error.code)
+        return -abs(error.code)
+    return worst
 
 
 def span_ns(events: Sequence[Event]) -> tuple[Any, Any] | None:

@@ -12,16 +12,16 @@ _FLAGS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 
 def run(device: Device) -> None:
     """Launches and checks every kernel, which also makes PoCL generate its code. Blocks."""
-    program, context, queue, tables = device._program, device._context, device.compute, Tables()
+    program, context, queue, tables = device.program, device.context, device.compute, Tables()
     tests = list(samples(program.target, tables))
     noise = np.random.default_rng().integers(0, 256, 1 << 15, np.uint8)
     src, dst, table_buffer = (cl.Buffer(context, _FLAGS, hostbuf=data) for data in (noise, noise, tables.data))
     for (view, _, size, _), launch in tests:
         expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
         result = np.empty(expected.nbytes, np.uint8)
-        cl.enqueue_fill_buffer(queue._queue, dst, bytes(1), 0, noise.nbytes)
+        cl.enqueue_fill_buffer(queue.raw, dst, bytes(1), 0, noise.nbytes)
         program.enqueue(queue, launch, range(launch.units), src, 0, dst, table_buffer)
-        cl.enqueue_copy(queue._queue, result, dst)
+        cl.enqueue_copy(queue.raw, result, dst)
         if result.tobytes() != expected.tobytes():
             raise Internal(f"the kernel {launch.kernel} gave a wrong result")
     program.launches = 0
@@ -31,10 +31,10 @@ def responds(device: Device) -> bool:
     """Whether every queue can still move bytes to the device and back. Blocks, and may run beside other work."""
     sent = np.random.default_rng().integers(0, 256, 256, np.uint8)
     try:
-        for queue in device._queues:
-            buffer, received = cl.Buffer(device._context, cl.mem_flags.READ_WRITE, sent.nbytes), np.zeros_like(sent)
-            cl.enqueue_copy(queue._queue, buffer, sent)
-            cl.enqueue_copy(queue._queue, received, buffer)
+        for queue in device.queues:
+            buffer, received = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, sent.nbytes), np.zeros_like(sent)
+            cl.enqueue_copy(queue.raw, buffer, sent)
+            cl.enqueue_copy(queue.raw, received, buffer)
             if not np.array_equal(sent, received):
                 return False
     except cl.Error:

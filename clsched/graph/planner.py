@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -33,13 +33,14 @@ class _Value:
     """How many operators the oldest piece has been carried through."""
 
 
-def plan(graph: Graph) -> Plan:
-    return _Planner(graph).plan()
+def plan(graph: Graph, outputs: Sequence[int] | None = None) -> Plan:
+    """`outputs` are the values to write, if they are not the graph's own."""
+    return _Planner(graph, graph.outputs if outputs is None else outputs).plan()
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
-        self.nodes, self.outputs = _live_and_shared(graph)
+    def __init__(self, graph: Graph, outputs: Sequence[int]) -> None:
+        self.nodes, self.outputs = _live_and_shared(graph, outputs)
         self.graph = graph
         self.slots: list[Slot] = []  # by Piece.buffer; a temporary's number is its own until `_lay_out`
         self.temporaries: list[int] = []  # their sizes in bytes
@@ -113,13 +114,13 @@ def _outgrows_table(piece: Piece) -> bool:
     return piece.table is not None and math.prod(compress(piece.lookup.shape, piece.lookup.strides)) > len(piece.table)
 
 
-def _live_and_shared(graph: Graph) -> tuple[dict[int, Node], list[int]]:
+def _live_and_shared(graph: Graph, wanted: Sequence[int]) -> tuple[dict[int, Node], list[int]]:
     """The nodes that the outputs need, by value, with equal nodes made one; and the outputs in those terms."""
     canonical = list(range(len(graph.inputs)))
     first: dict[Node, int] = {}
     for number, node in enumerate(graph.nodes, len(graph.inputs)):
         canonical.append(first.setdefault(Node(node.op, tuple(canonical[n] for n in node.operands)), number))
-    outputs = [canonical[output] for output in graph.outputs]
+    outputs = [canonical[output] for output in wanted]
     live = set(outputs)
     for node, number in reversed(first.items()):
         if number in live:

@@ -1,15 +1,42 @@
-"""Which jobs may have their memory now. Pure, and part of the policy."""
+"""Which jobs may have their memory now. Pure, and part of the policy.
+
+A job reserves all of its memory before it starts, so a running job never waits for memory and cannot deadlock.
+
+The waiting jobs stand in order of priority, and then of age. The first of them that does not fit is *blocked*. A job
+behind it may still start if it fits, as long as that cannot keep the blocked one waiting for ever:
+
+- it is *harmless*: it fits beside the blocked job, so that job waits only for those that ran before it; or
+- the blocked job *waits anyway*, for running jobs that rank below the newcomer. Slow jobs rank by priority, and quick
+  ones above them all. Nothing ranks below the lowest jobs, so those drain, then the next rank does, and so on.
+
+For example, resident tensors leave 160 MiB. A stalled upload of low priority holds 60 of them, and a job of normal
+priority that needs 120 is blocked. Then four more arrive:
+
+| Job | Starts? | Why |
+|---|---|---|
+| Low, 20 MiB | Yes | It is harmless: 20 + 120 fit in 160, with the headroom of 10 |
+| Low, 30 MiB | No | 20 + 30 + 120 do not fit, and nothing ranks below it |
+| Normal, 30 MiB | Yes | The blocked job waits anyway, for the 80 MiB that low jobs hold |
+| High, 15 MiB | Yes | It stands first, and fits in the 50 MiB that are free |
+
+Priority alone could starve a large job of low priority. So once higher priorities have overtaken it `_MAX_OVERTAKES`
+times, the oldest job of a priority stands first until it has started.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from clsched.queue.fairness import Flow
+from clsched.queue.fairness import Flow, Priority
 
 # A flow's further jobs hold no memory until one of these has ended. Four slow ones are enough to overlap the stages.
-_RUNNING_PER_FLOW = {True: 64, False: 4}
-_HEADROOM_SHARE = 16  # of the memory, which slow jobs leave to quick ones unless they run alone
+_QUICK_JOBS_PER_FLOW, _SLOW_JOBS_PER_FLOW = 64, 4
+_HEADROOM_SHARE = 16
+_MAX_OVERTAKES = 32
+
+_RANKS: dict[Priority, int] = {"high": 2, "normal": 1, "low": 0}
+_QUICK_RANK = 3
 
 
 class State(Enum):
@@ -22,7 +49,7 @@ class State(Enum):
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """All that the policy knows about a job."""
+    """All that the policy knows about a job. Only the policy changes it."""
 
     flow: Flow
     need: int
@@ -33,113 +60,168 @@ class Ticket:
     """Whether it ends within moments of starting, whatever its client does."""
     state: State = field(default=State.WAITING, init=False)
     age: int = field(default=0, init=False)
+    """When it began to compete for memory. Older tickets have lower numbers."""
     steps_in_flight: int = field(default=0, init=False)
+    overtaking: bool = field(default=False, init=False)
+    """Whether its kernels in flight are on the overtaking queue."""
+    backlog_key: tuple[Flow, bool, bool] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Jobs that need no memory wait in a backlog of their own. A job that runs on another device may be waiting
+        # for one of them, so putting it behind a job that waits for memory could deadlock.
+        self.backlog_key = self.flow, self.quick, self.need > 0
 
     @property
-    def line(self) -> tuple[Flow, bool, bool]:
-        """One that needs no memory never stands behind one that does: a running job on another device may await it."""
-        return self.flow, self.quick, self.need > 0
+    def rank(self) -> int:
+        return _QUICK_RANK if self.quick else _RANKS[self.flow.priority]
 
 
 @dataclass(slots=True)
-class _Line:
+class _Backlog:
+    """One flow's jobs of one kind, in order of arrival. Only the first that waits competes for memory."""
+
     waiting: dict[Ticket, None] = field(default_factory=dict)
     running: int = 0
 
 
 class Admission:
-    """Always resident + reserved <= capacity.
+    """Always resident + reserved <= capacity."""
 
-    Only the first job of each flow's line competes for memory, oldest first. A younger one may pass the oldest only if
-    that leaves it waiting for nothing but its seniors, so no job starves.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, devices: int = 1) -> None:
+        """A flow may run more jobs at once if the memory is that of several devices."""
+        self.capacity, self._devices = capacity, devices
         self.resident = 0
-        self.doomed = 0
-        """Resident memory that is deleted, and goes when the jobs that use it have ended."""
+        self.deleted = 0
+        """The part of `resident` that has been deleted, and is freed when the jobs that use it have ended."""
         self.reserved = 0
         self.running: set[Ticket] = set()
-        self._to_keep = self._slow = self._clock = 0
-        self._lines: dict[tuple[Flow, bool, bool], _Line] = defaultdict(_Line)
-        self._competing: dict[Ticket, None] = {}  # oldest first
+        self._to_keep = self._slow_running = self._clock = 0
+        self._backlogs: dict[tuple[Flow, bool, bool], _Backlog] = defaultdict(_Backlog)
+        self._competing: dict[Priority, dict[Ticket, None]] = {priority: {} for priority in _RANKS}  # Oldest first.
+        self._overtakes = dict.fromkeys(_RANKS, 0)  # Of each priority's oldest competitor.
 
     @property
     def room(self) -> int:
         """The memory that resident tensors leave. A job that needs more is refused."""
-        return self.capacity - self.resident + self.doomed
+        return self.capacity - self.resident + self.deleted
 
     @property
-    def outlook(self) -> int:
+    def projected_room(self) -> int:
         """The room that will be left if all jobs, waiting or running, succeed, and nothing is deleted meanwhile."""
         return self.room - self._to_keep
 
     def add(self, ticket: Ticket) -> None:
-        line = self._lines[ticket.line]
-        line.waiting[ticket] = None
+        backlog = self._backlogs[ticket.backlog_key]
+        backlog.waiting[ticket] = None
         self._to_keep += ticket.keeps
-        self._advance(ticket, line)
+        self._advance(ticket, backlog)
 
     def remove(self, ticket: Ticket) -> None:
         """Forgets a ticket, waiting or running."""
-        line = self._lines[ticket.line]
+        backlog = self._backlogs[ticket.backlog_key]
         self._to_keep -= ticket.keeps
         if ticket in self.running:
             self.running.remove(ticket)
-            self._count(ticket, line, -1)
+            self._count(ticket, backlog, -1)
         else:
-            del line.waiting[ticket]
-            self._competing.pop(ticket, None)
-        self._advance(ticket, line)
+            self._stop_waiting(ticket, backlog)
+        self._advance(ticket, backlog)
+
+    def keep(self, ticket: Ticket, nbytes: int) -> None:
+        """Turns that much of a running ticket's reservation into resident memory."""
+        ticket.need -= nbytes
+        ticket.keeps -= nbytes
+        self.reserved -= nbytes
+        self._to_keep -= nbytes
+        self.resident += nbytes
 
     def decisions(self) -> Iterator[tuple[Ticket, bool]]:
         """Each ticket that can now be admitted (True), or never could be (False). Those are forgotten."""
-        while self._competing and (decision := self._next()):
+        while any(self._competing.values()) and (decision := self._next()):
             ticket, admitted = decision
             if admitted:
-                line = self._lines[ticket.line]
-                del line.waiting[ticket], self._competing[ticket]
-                self.running.add(ticket)
-                self._count(ticket, line, 1)
-                self._advance(ticket, line)
+                self._admit(ticket)
             else:
                 self.remove(ticket)
             yield decision
 
     def _next(self) -> tuple[Ticket, bool] | None:
-        free, room = self.capacity - self.resident - self.reserved, self.room
-        headroom = self.capacity // _HEADROOM_SHARE if self._slow else 0
-        oldest, juniors, spare = None, 0, 0
-        for ticket in self._competing:
+        room, free = self.room, self.capacity - self.resident - self.reserved
+        blocked: _Blocked | None = None
+        for ticket in self._in_order():
             if ticket.need > room:
                 return ticket, False
-            fits = ticket.need <= free - (0 if ticket.quick else headroom) or not ticket.need
-            if oldest is None:
-                if fits:
-                    return ticket, True
-                oldest = ticket
-                passed = [other.need for other in self.running if other.age > ticket.age]
-                juniors, spare = len(passed), room - ticket.need - sum(passed) - self.capacity // _HEADROOM_SHARE
-            elif fits and (ticket.need <= max(spare, 0) or (ticket.quick and juniors < len(self.running))):
+            if not ticket.need:
                 return ticket, True
-        if self.running or oldest is None:
+            # Slow jobs may stall, so together they leave some of the room to quick and to urgent ones.
+            headroom = room // _HEADROOM_SHARE if self._slow_running and ticket.rank < _RANKS["high"] else 0
+            if ticket.need + headroom <= free and (blocked is None or blocked.lets_pass(ticket)):
+                return ticket, True
+            blocked = blocked or _Blocked(ticket, self.running, room)
+        if self.running or blocked is None:
             return None
-        # What is in the way is doomed memory that waiting jobs use. Only running one of them can free it.
-        return next(((ticket, True) for ticket in self._competing if ticket.need <= free), (oldest, False))
+        # Nothing runs, so what is in the way is deleted memory that waiting jobs use. Only running one can free it.
+        return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), (blocked.ticket, False))
 
-    def _count(self, ticket: Ticket, line: _Line, sign: int) -> None:
-        line.running += sign
+    def _in_order(self) -> Iterator[Ticket]:
+        if max(self._overtakes.values()) >= _MAX_OVERTAKES:
+            overdue = [
+                next(iter(self._competing[p])) for p, count in self._overtakes.items() if count >= _MAX_OVERTAKES
+            ]
+            yield from sorted(overdue, key=lambda ticket: ticket.age)
+        for tickets in self._competing.values():
+            yield from tickets
+
+    def _admit(self, ticket: Ticket) -> None:
+        backlog = self._backlogs[ticket.backlog_key]
+        self._stop_waiting(ticket, backlog)
+        self.running.add(ticket)
+        self._count(ticket, backlog, 1)
+        self._advance(ticket, backlog)
+        for priority, tickets in self._competing.items():
+            if tickets and _RANKS[priority] < _RANKS[ticket.flow.priority]:
+                self._overtakes[priority] += 1
+
+    def _stop_waiting(self, ticket: Ticket, backlog: _Backlog) -> None:
+        del backlog.waiting[ticket]
+        competing = self._competing[ticket.flow.priority]
+        if ticket is next(iter(competing), None):
+            self._overtakes[ticket.flow.priority] = 0
+        competing.pop(ticket, None)
+
+    def _count(self, ticket: Ticket, backlog: _Backlog, sign: int) -> None:
+        backlog.running += sign
         self.reserved += sign * ticket.need
-        self._slow += sign * (not ticket.quick)
+        self._slow_running += sign * (not ticket.quick)
 
-    def _advance(self, member: Ticket, line: _Line) -> None:
-        if not line.waiting:
-            if not line.running:
-                del self._lines[member.line]
-        elif (
-            line.running < _RUNNING_PER_FLOW[member.quick]
-            and (first := next(iter(line.waiting))) not in self._competing
-        ):
-            self._clock = first.age = self._clock + 1
-            self._competing[first] = None
+    def _advance(self, member: Ticket, backlog: _Backlog) -> None:
+        """Lets the backlog's first waiting ticket compete, if its flow may run one more."""
+        if not backlog.waiting:
+            if not backlog.running:
+                del self._backlogs[member.backlog_key]
+        elif backlog.running < self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW):
+            first, competing = next(iter(backlog.waiting)), self._competing[member.flow.priority]
+            if first not in competing:
+                self._clock = first.age = self._clock + 1
+                competing[first] = None
+
+
+class _Blocked:
+    """The first ticket in the order that does not fit, and which others may pass it."""
+
+    def __init__(self, ticket: Ticket, running: set[Ticket], room: int) -> None:
+        self.ticket = ticket
+        self._slack = room - ticket.need - room // _HEADROOM_SHARE
+        """What other jobs may hold while it starts."""
+        self._held_by_younger = sum(other.need for other in running if other.age > ticket.age)
+        self._held_by_rank = [0] * (_QUICK_RANK + 1)
+        for other in running:
+            self._held_by_rank[other.rank] += other.need
+
+    def lets_pass(self, newcomer: Ticket) -> bool:
+        if self._held_by_younger + newcomer.need <= self._slack:
+            return True
+        # A slow job of a lower priority could stall, and outlast those that the blocked job waits for now.
+        if newcomer.rank < _RANKS[self.ticket.flow.priority]:
+            return False
+        return sum(self._held_by_rank[: newcomer.rank]) > max(self._slack, 0)

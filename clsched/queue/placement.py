@@ -84,10 +84,10 @@ def _best(
     sent = [graph.inputs[n].nbytes for n in inputs]
     made = [graph.values[graph.outputs[n]].nbytes for n in outputs if graph.outputs[n] >= len(graph.inputs)]
     need, largest = sum(map(footprint, sent + made)), max(sent + made, default=0)
-    roomy = [w for w in workers if need <= w.policy.memory.outlook and largest <= w.pool.largest]
+    roomy = [w for w in workers if need <= w.policy.memory.projected_room and largest <= w.pool.largest]
     if keeping or not roomy:  # later jobs follow a tensor, so it goes to the fastest kind of device, and spreads there
         return max(
             roomy or workers,
-            key=lambda w: (bool(roomy) and w.device.kind != "cpu", w.policy.memory.outlook, -w.backlog_seconds),
+            key=lambda w: (bool(roomy) and w.device.kind != "cpu", w.policy.memory.projected_room, -w.backlog_seconds),
         )
     return min(roomy, key=lambda w: w.backlog_seconds + expected_seconds(w, sum(sent + made), sum(made)))

@@ -13,7 +13,7 @@ from typing import Any
 from clsched.queue.admission import Admission, State, Ticket
 from clsched.queue.fairness import FairQueue
 
-_CREDIT_BUDGETS = 8  # what a flow that was briefly away may catch up on, in multiples of its lane's budget
+_CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
 
 
 class Lane(IntEnum):
@@ -23,6 +23,8 @@ class Lane(IntEnum):
     COMPUTE = 1
     DOWNLOAD = 2
     URGENT = 3
+    OVERTAKING = 4
+    """Steps are not offered to it. The policy moves some there from COMPUTE."""
 
 
 class Order(Enum):
@@ -42,10 +44,11 @@ class Step:
 
 
 @dataclass(slots=True)
-class _Queue:
+class LaneState:
     budget: int
     backlog: FairQueue[Step]
     steps: int = 0
+    """Those in flight. Likewise `cost`."""
     cost: int = 0
 
 
@@ -55,8 +58,9 @@ class Policy:
         self.orders: deque[tuple[Order, Any]] = deque()
         """To be taken and carried out by the caller."""
         self.memory = Admission(capacity)
+        self.lanes = [LaneState(budgets[lane], FairQueue(_CREDIT_BUDGETS * budgets[lane])) for lane in Lane]
         self._max_steps = max_steps
-        self._queues = [_Queue(budgets[lane], FairQueue(_CREDIT_BUDGETS * budgets[lane])) for lane in Lane]
+        self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
 
     def submit(self, ticket: Ticket) -> None:
         if ticket.need > self.memory.room:
@@ -66,22 +70,19 @@ class Policy:
             self._admit()
 
     def offer(self, step: Step) -> None:
-        queue = self._queues[step.lane]
-        # A lane with room has no backlog, so there is nobody to be fair to.
-        if queue.steps < self._max_steps and queue.cost < queue.budget:
-            self._start(step, queue)
-        else:
-            queue.backlog.push(step.ticket.flow, step, step.cost)
+        lane = self.lanes[step.lane]
+        if lane.backlog or not self._try_start(step, owed=False):
+            lane.backlog.push(step.ticket.flow, step, step.cost)
+            self._start_backlog(lane.backlog)
 
     def step_ended(self, step: Step) -> None:
-        queue, ticket = self._queues[step.lane], step.ticket
-        queue.steps -= 1
-        queue.cost -= step.cost
+        lane, ticket = self.lanes[step.lane], step.ticket
+        lane.steps -= 1
+        lane.cost -= step.cost
         ticket.steps_in_flight -= 1
         if ticket.state is State.ENDING and not ticket.steps_in_flight:
             self._retire(ticket)
-        while queue.backlog and queue.steps < self._max_steps and queue.cost < queue.budget:
-            self._start(queue.backlog.pop(_wanted)[0], queue)
+        self._start_backlog((self._compute if lane is self._overtaking else lane).backlog)
 
     def end(self, ticket: Ticket) -> None:
         if ticket.state in (State.WAITING, State.RUNNING):
@@ -92,20 +93,23 @@ class Policy:
             if not ticket.steps_in_flight:
                 self._retire(ticket)
 
-    def release(self, ticket: Ticket, kept: int) -> None:
-        """A retired ticket's memory has been freed, apart from `kept` bytes that are now resident."""
+    def release(self, ticket: Ticket) -> None:
+        """What a retired ticket still reserved has been freed."""
         if ticket in self.memory.running:
             self.memory.remove(ticket)
-            self.memory.resident += kept
             self._admit()
 
-    def doomed(self, nbytes: int) -> None:
-        """That much resident memory has been deleted, but jobs still use it."""
-        self.memory.doomed += nbytes
+    def kept(self, ticket: Ticket, nbytes: int) -> None:
+        """That much of a running ticket's memory is now resident."""
+        self.memory.keep(ticket, nbytes)
+
+    def deleted(self, nbytes: int) -> None:
+        """That much resident memory has been deleted, but jobs still use it. A negative amount takes that back."""
+        self.memory.deleted += nbytes
 
     def freed(self, nbytes: int) -> None:
-        """That much doomed memory is free."""
-        self.memory.doomed -= nbytes
+        """That much deleted memory is free."""
+        self.memory.deleted -= nbytes
         self.memory.resident -= nbytes
         self._admit()
 
@@ -117,12 +121,47 @@ class Policy:
             else:
                 self._refuse(ticket)
 
-    def _start(self, step: Step, queue: _Queue) -> None:
-        if _wanted(step):
-            queue.steps += 1
-            queue.cost += step.cost
-            step.ticket.steps_in_flight += 1
-            self.orders.append((Order.START, step))
+    def _start_backlog(self, backlog: FairQueue[Step]) -> None:
+        while backlog:
+            step, owed = backlog.peek()
+            if not self._try_start(step, owed=owed):
+                return
+            backlog.pop(_wanted)
+
+    def _try_start(self, step: Step, *, owed: bool) -> bool:
+        """Gives False if the step must wait. One whose job has ended is dropped."""
+        if not _wanted(step):
+            return True
+        if step.lane is Lane.COMPUTE:
+            if (chosen := self._compute_lane(step.ticket, owed=owed)) is None:
+                return False
+            step.lane, step.ticket.overtaking = chosen, chosen is Lane.OVERTAKING
+        elif not self._has_room(self.lanes[step.lane]):
+            return False
+        lane = self.lanes[step.lane]
+        lane.steps += 1
+        lane.cost += step.cost
+        step.ticket.steps_in_flight += 1
+        self.orders.append((Order.START, step))
+        return True
+
+    def _compute_lane(self, ticket: Ticket, *, owed: bool) -> Lane | None:
+        """Where a job's next kernels may start now, if anywhere.
+
+        Fair order decides only what starts next, and a full compute queue holds over a millisecond of others' work.
+        A client that waits for each answer would lose that time again with every job. So a flow that is owed service
+        runs beside that work, on a second queue. It counts against the compute queue's budget, so the others yield.
+        """
+        compute, overtaking = self._compute, self._overtaking
+        fits = self._has_room(compute) and compute.cost + overtaking.cost < compute.budget
+        # A job's kernels depend on each other, and only one queue keeps them in order.
+        overtakes = ticket.overtaking if ticket.steps_in_flight else owed and compute.steps > 0
+        if overtakes:
+            return Lane.OVERTAKING if (owed or fits) and self._has_room(overtaking) else None
+        return Lane.COMPUTE if fits else None
+
+    def _has_room(self, lane: LaneState) -> bool:
+        return lane.steps < self._max_steps and lane.cost < lane.budget
 
     def _refuse(self, ticket: Ticket) -> None:
         ticket.state = State.ENDED

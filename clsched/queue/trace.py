@@ -4,18 +4,13 @@ import json
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import IO, Protocol
+from typing import IO
 
 from clsched.queue.fairness import Flow
 from clsched.queue.policy import Lane
 
 _MAX_SPANS = 100_000
 _STAGES = ("upload", "kernel", "download")
-
-
-class _Labelled(Protocol):
-    label: str
-    flow: Flow
 
 
 class Trace:
@@ -26,11 +21,11 @@ class Trace:
         self._origin_ns = time.monotonic_ns()
         self._offsets_ns: dict[int, int] = {}  # from each device's clock to the host's
 
-    def add(self, device: int, lane: Lane, stage: int, job: _Labelled, start_ns: int, end_ns: int) -> None:
+    def add(self, device: int, lane: Lane, stage: int, job: str, flow: Flow, start_ns: int, end_ns: int) -> None:
         # A command is seen to end only after it has, so the smallest difference is the nearest to the truth.
         offset = time.monotonic_ns() - self._origin_ns - end_ns
         self._offsets_ns[device] = min(offset, self._offsets_ns.get(device, offset))
-        self._spans.append((device, lane, stage, job.label, job.flow, start_ns, end_ns))
+        self._spans.append((device, lane, stage, job, flow, start_ns, end_ns))
 
     def write(self, file: IO[str], devices: Sequence[str]) -> None:
         events: list[dict[str, object]] = []

@@ -1,19 +1,20 @@
-"""One device under the scheduler: carries out the policy's orders, and reports the facts back."""
+"""One device under the scheduler: carries out the policy's orders, and reports the facts back.
+
+The worker knows tickets and commands, and nothing of the jobs that they belong to. It answers only through futures.
+"""
 
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from clsched.device import Buffer, CommandQueue, Device, selftest
-from clsched.device.memory import footprint
+from clsched.device import CommandQueue, Device, selftest
 from clsched.device.queues import STAGING_SLOTS, DriverError, Event, failure, span_ns
-from clsched.errors import Error, Internal, ResourceExhausted, Unavailable
+from clsched.errors import Error, ResourceExhausted, Unavailable, typed
 from clsched.limits import MIB, format_size
 from clsched.queue.admission import State, Ticket
-from clsched.queue.fairness import Flow
 from clsched.queue.policy import Lane, Order, Policy, Step
 from clsched.queue.trace import Trace
 
@@ -22,103 +23,112 @@ log = logging.getLogger(__name__)
 Stages = tuple[list[Event], list[Event], list[Event]]
 """The events of a command's uploads, kernels and downloads."""
 
+Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
+"""Enqueues a step's work, with a staging slot to use, and appends each event to its stage."""
+
+_KERNEL_STAGE = 1
 _TRANSFER_BUDGET = 32 * MIB
-_MEASURABLE_COST = 16 * MIB  # a shorter kernel says more about launching than about the device's speed
+_MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
 
 
-class Command(Step):
-    """A step with its work. It owns one staging slot from `enqueue` to `finish`."""
+@dataclass(eq=False, slots=True)
+class Account:
+    """The worker's record of one ticket, from `submit` to `release`."""
 
-    __slots__ = ("enqueue", "finish", "slot", "stages")
-    ticket: "Tenancy"
-
-    def __init__(
-        self,
-        ticket: "Tenancy",
-        lane: Lane,
-        cost: int,
-        enqueue: Callable[[CommandQueue, memoryview, Stages], None],
-        finish: Callable[[memoryview], None],
-    ) -> None:
-        self.ticket, self.lane, self.cost, self.enqueue, self.finish = ticket, lane, cost, enqueue, finish
-        self.stages: Stages = ([], [], [])
-        self.slot: memoryview
+    label: str
+    estimate_seconds: float
+    changed: "asyncio.Future[None] | None" = None
+    """If someone waits for the ticket to be admitted or to retire, this is done when its state has moved on."""
+    unanswered: "set[asyncio.Future[Any]]" = field(default_factory=set)
+    """The futures of its commands that have not ended."""
+    error: Error | None = None
+    first_command: float = 0.0
+    """On the clock of `time.monotonic`."""
+    stage_ns: list[int] = field(default_factory=lambda: [0, 0, 0])
 
 
-class Tenancy(Ticket, ABC):
-    """A job's stay on one device."""
+@dataclass(eq=False, slots=True)
+class _Command(Step):
+    """A step with its work. It owns one staging slot from `enqueue` until `result` has returned."""
 
-    def __init__(self, worker: "Worker", label: str, flow: Flow, need: int, keeps: int, quick: bool) -> None:
-        super().__init__(flow, need, keeps, quick)
-        self.worker, self.label = worker, label
-        self.error: Error | None = None
-        self.estimate = 0.0
-        """The seconds of device time that it is expected to take."""
-        self.first_command = 0.0
-        self.nanoseconds = [0, 0, 0]
-
-    def end(self, error: Error | None = None) -> None:
-        """Starts nothing more. `retire` follows when the device has finished. Only the first call counts."""
-        if self.state in (State.WAITING, State.RUNNING):
-            self.error = error
-            self.worker.policy.end(self)
-            self.worker.obey()
-
-    @abstractmethod
-    def begin(self) -> None:
-        """The memory is reserved."""
-
-    @abstractmethod
-    def retire(self) -> None:
-        """Called once, last. Frees the buffers, and tells the policy."""
+    enqueue: Enqueue
+    result: Callable[[memoryview], Any] | None
+    future: "asyncio.Future[Any]"
 
 
 class Worker:
-    """Owned by the event loop's thread. After telling `policy` a fact, call `obey`."""
+    """Owned by the event loop's thread."""
 
-    def __init__(self, number: int, device: Device, trace: Trace | None, on_lost: Callable[[], None]) -> None:
-        self.number, self.device, self.pool = number, device, device._pool
+    def __init__(self, number: int, device: Device, trace: Trace | None, on_lost: Callable[["Worker"], None]) -> None:
+        self.number, self.device, self.pool = number, device, device.pool
         # A GPU's queue must outlast a busy turn of the event loop. A CPU's windows are far longer than that.
-        windows = device._window_cost * (2 if device.kind == "cpu" else 4)
-        budgets = dict.fromkeys(Lane, _TRANSFER_BUDGET) | {Lane.COMPUTE: windows}
+        windows = device.window_cost * (2 if device.kind == "cpu" else 3)
+        budgets = dict.fromkeys(Lane, _TRANSFER_BUDGET) | {Lane.COMPUTE: windows, Lane.OVERTAKING: windows}
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
         self.lost = False
-        self.tenancies: set[Tenancy] = set()
+        self.accounts: dict[Ticket, Account] = {}
         self.backlog_seconds = 0.0
-        self.bytes_per_second = device._units * (3e9 if device.kind == "cpu" else 1e10)
+        self.bytes_per_second = device.compute_units * (3e9 if device.kind == "cpu" else 1e10)
         """How fast its kernels write: a guess, until some have been measured."""
         self.jobs = self.bytes_uploaded = self.bytes_downloaded = self.kernel_ns = 0
         self._trace, self._on_lost = trace, on_lost
-        self._obeying = False
+        self._loop = asyncio.get_running_loop()
         self._probe: asyncio.Future[bool] | None = None
 
-    def submit(self, tenancy: Tenancy) -> None:
-        self.tenancies.add(tenancy)
-        self.backlog_seconds += tenancy.estimate
-        self.policy.submit(tenancy)
+    def submit(self, ticket: Ticket, account: Account) -> None:
+        """Pair with `stop`, and with `release` once the ticket has ended."""
+        self.accounts[ticket] = account
+        self.backlog_seconds += account.estimate_seconds
+        self.policy.submit(ticket)
         if self.lost:
-            tenancy.end(self.loss())
+            self.stop(ticket, self.loss())
         self.obey()
 
-    def offer(self, command: Command) -> None:
-        self.policy.offer(command)
+    def run(
+        self, ticket: Ticket, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None
+    ) -> "asyncio.Future[Any]":
+        """Schedules a step of a running ticket. The future gets what `result` makes of the slot, or the ticket's error.
+
+        Cancelling the future does not stop the step.
+        """
+        future = self._loop.create_future()
+        self.accounts[ticket].unanswered.add(future)
+        self.policy.offer(_Command(ticket, lane, cost, enqueue, result, future))
+        self.obey()
+        return future
+
+    def stop(self, ticket: Ticket, error: Error) -> None:
+        """Starts no more of the ticket's steps, and fails those that are unanswered. Only the first call counts."""
+        if ticket.state in (State.WAITING, State.RUNNING):
+            account = self.accounts[ticket]
+            account.error = error
+            while account.unanswered:
+                if not (future := account.unanswered.pop()).done():
+                    future.set_exception(error)
+                    future.exception()  # The job reports the error, so nobody has to await this future.
+            self.policy.end(ticket)
+            self.obey()
+
+    def release(self, ticket: Ticket) -> None:
+        """Forgets an ended ticket, whose buffers are free."""
+        estimate = self.accounts.pop(ticket).estimate_seconds
+        self.backlog_seconds = self.backlog_seconds - estimate if self.accounts else 0.0
+        self.jobs += 1
+        self.policy.release(ticket)
         self.obey()
 
     def obey(self) -> None:
-        if self._obeying:  # carrying out an order makes new facts; their orders wait their turn
-            return
-        self._obeying = True
-        try:
-            while self.policy.orders:
-                order, subject = self.policy.orders.popleft()
-                if order is Order.START:
-                    self._start(subject)
-                elif order is not Order.ADMIT:
-                    self._retire(subject, refused=order is Order.REFUSE)
-                elif subject.state is State.RUNNING and (error := self._attempt(subject, subject.begin)):
-                    self._diagnose(error, subject.end)
-        finally:
-            self._obeying = False
+        """Call this after telling `policy` a fact."""
+        while self.policy.orders:
+            order, subject = self.policy.orders.popleft()
+            if order is Order.START:
+                self._start(subject)
+                continue
+            account = self.accounts[subject]
+            if order is Order.REFUSE:
+                account.error = self.shortage(subject.need)
+            if account.changed and not account.changed.done():
+                account.changed.set_result(None)
 
     def loss(self) -> Unavailable:
         return Unavailable(f"device {self.number} ({self.device.name}) is lost", "DEVICE_LOST")
@@ -130,74 +140,63 @@ class Worker:
         )
         return ResourceExhausted(message, "OUT_OF_MEMORY")
 
-    def _retire(self, tenancy: Tenancy, *, refused: bool) -> None:
-        if refused:
-            tenancy.error = self.shortage(tenancy.need)
-        self.tenancies.remove(tenancy)
-        self.backlog_seconds = self.backlog_seconds - tenancy.estimate if self.tenancies else 0.0
-        tenancy.retire()
-
-    def _start(self, command: Command) -> None:
-        queue, tenancy = self.device._queues[command.lane], command.ticket
-        tenancy.first_command = tenancy.first_command or time.monotonic()
-        command.slot = queue.slots.pop()
-        refusal = self._attempt(tenancy, command.enqueue, queue, command.slot, command.stages)
+    def _start(self, command: _Command) -> None:
+        queue, account = self.device.queues[command.lane], self.accounts[command.ticket]
+        account.first_command = account.first_command or time.monotonic()
+        slot, refusal = queue.slots.pop(), None
+        stages: Stages = ([], [], [])
+        try:
+            command.enqueue(queue, slot, stages)
+        except Exception as error:  # What was enqueued before the error must still be waited out.
+            refusal = _reported(error, account)
 
         def completed(error: Error | None) -> None:
             if cause := refusal or error:
-                self._diagnose(cause, lambda error: self._complete(command, error))
+                self._diagnose(cause, lambda error: self._complete(command, slot, stages, error))
             else:
-                self._complete(command, None)
+                self._complete(command, slot, stages, None)
 
-        uploads, kernels, downloads = command.stages
-        queue.watch(uploads + kernels + downloads, completed)
+        queue.watch(stages[0] + stages[1] + stages[2], completed)
 
-    def _complete(self, command: Command, error: Error | None) -> None:
-        tenancy = command.ticket
-        if error is None and tenancy.state is State.RUNNING:
-            error = self._attempt(tenancy, self._finish, command)
+    def _complete(self, command: _Command, slot: memoryview, stages: Stages, error: Error | None) -> None:
+        ticket, account, future = command.ticket, self.accounts[command.ticket], command.future
+        if error is None and ticket.state is State.RUNNING:
+            try:
+                self._measure(command, account, stages)
+                if not future.done():
+                    future.set_result(command.result and command.result(slot))
+                account.unanswered.remove(future)
+            except Exception as cause:
+                error = _reported(cause, account)
         if error:
-            tenancy.end(error)
-        self.device._queues[command.lane].slots.append(command.slot)
+            self.stop(ticket, error)
+        self.device.queues[command.lane].slots.append(slot)
         self.policy.step_ended(command)
         self.obey()
 
-    def _finish(self, command: Command) -> None:
-        for stage, events in enumerate(command.stages):
+    def _measure(self, command: _Command, account: Account, stages: Stages) -> None:
+        for stage, events in enumerate(stages):
             if events and (span := span_ns(events)):
                 start, end = span
-                command.ticket.nanoseconds[stage] += end - start
-                if stage == Lane.COMPUTE:
+                account.stage_ns[stage] += end - start
+                if stage == _KERNEL_STAGE:
                     self.kernel_ns += end - start
                     if command.cost >= _MEASURABLE_COST and end > start:
                         self.bytes_per_second += (1e9 * command.cost / (end - start) - self.bytes_per_second) / 16
                 if self._trace:
-                    self._trace.add(self.number, command.lane, stage, command.ticket, start, end)
-        command.finish(command.slot)
-
-    def _attempt(self, tenancy: Tenancy, action: Callable[..., None], *args: Any) -> Error | None:
-        """Whatever goes wrong in a job's own code costs only that job."""
-        try:
-            action(*args)
-        except Error as error:
-            return error
-        except DriverError as error:
-            return failure(error.code, error.routine)
-        except Exception:
-            log.exception("job failed unexpectedly", extra={"job": tenancy.label})
-            return Internal("the server failed while it ran the job")
-        return None
+                    self._trace.add(self.number, command.lane, stage, account.label, command.ticket.flow, start, end)
 
     def _diagnose(self, error: Error, then: Callable[[Error], None]) -> None:
         """After a failure, a context may be fine or ruined. Finds out which, and passes on the error to report."""
 
         def probed(probe: "asyncio.Future[bool]") -> None:
-            if not probe.result() and not self.lost:
+            # A probe that could not run, as for want of a thread, says nothing against the device.
+            if not probe.cancelled() and not probe.exception() and not probe.result() and not self.lost:
                 log.error("device lost", extra={"device": self.number, "cause": str(error)})
                 self.lost = True
-                for tenancy in list(self.tenancies):
-                    tenancy.end(self.loss())
-                self._on_lost()
+                for ticket in reversed(self.accounts):
+                    self.stop(ticket, self.loss())
+                self._on_lost(self)
             then(self.loss() if self.lost else error)
 
         if isinstance(error, ResourceExhausted):
@@ -207,25 +206,6 @@ class Worker:
         self._probe.add_done_callback(probed)
 
 
-class Block:
-    """Resident memory. It is freed when no tensor owns it and no job uses it."""
-
-    __slots__ = ("_doomed", "_owners", "_users", "buffer", "worker")
-
-    def __init__(self, worker: Worker, buffer: Buffer) -> None:
-        """The job that made it is its first user."""
-        self.worker, self.buffer = worker, buffer
-        self._owners, self._users, self._doomed = 0, 1, False
-
-    def count(self, *, owners: int = 0, users: int = 0) -> None:
-        self._owners += owners
-        self._users += users
-        if self._owners and not self._doomed:
-            return
-        size, policy = footprint(self.buffer.nbytes), self.worker.policy
-        policy.doomed(size * ((not self._owners) - self._doomed))
-        self._doomed = not self._owners
-        if self._doomed and not self._users:
-            self.buffer.release()
-            policy.freed(size)
-            self.worker.obey()
+def _reported(error: Exception, account: Account) -> Error:
+    """Whatever goes wrong in a job's own code costs only that job."""
+    return failure(error.code, error.routine) if isinstance(error, DriverError) else typed(error, job=account.label)

@@ -1,11 +1,14 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from clsched.errors import Error
 from clsched.queue.worker import Worker
 from clsched.store.clients import Clients, Tenant
 
@@ -16,10 +19,10 @@ _DEVICE_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "memory_total_bytes": ("The memory that the server may use", lambda w: w.pool.capacity),
     "memory_used_bytes": ("The memory of tensors and jobs", lambda w: w.pool.used),
     "memory_idle_bytes": ("The memory that the pool holds for reuse", lambda w: w.pool.idle),
-    "queued_jobs": ("Jobs that are waiting or running", lambda w: len(w.tenancies)),
+    "queued_jobs": ("Jobs that are waiting or running", lambda w: len(w.accounts)),
 }
 _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
-    "launches": ("Kernel launches", lambda w: w.device._program.launches),
+    "launches": ("Kernel launches", lambda w: w.device.program.launches),
     "kernel_seconds": ("Time spent in kernels", lambda w: w.kernel_ns / 1e9),
     "uploaded_bytes": ("Bytes from the host to the device", lambda w: w.bytes_uploaded),
     "downloaded_bytes": ("Bytes from the device to the host", lambda w: w.bytes_downloaded),
@@ -45,10 +48,11 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
         self._http, _ = start_http_server(port, host, registry)
+        self._http.get_request = _pausing_on_error(self._http.get_request)  # type: ignore[method-assign]
         self.port = self._http.server_port
 
-    def job_ended(self, priority: str, code: str, seconds: float, queued_seconds: float) -> None:
-        self._jobs.labels(priority, code).inc()
+    def job_ended(self, priority: str, error: Error | None, seconds: float, queued_seconds: float) -> None:
+        self._jobs.labels(priority, error.code if error else "OK").inc()
         self._seconds.labels(priority).observe(seconds)
         self._queued.labels(priority).observe(queued_seconds)
 
@@ -73,3 +77,16 @@ class Metrics(Collector):
         """Blocks."""
         self._http.shutdown()
         self._http.server_close()
+
+
+def _pausing_on_error(accept: Callable[[], Any]) -> Callable[[], Any]:
+    """Out of descriptors, socketserver would try the same connection again at once, and spin."""
+
+    def pausing() -> Any:
+        try:
+            return accept()
+        except OSError:
+            time.sleep(0.5)
+            raise
+
+    return pausing

@@ -3,44 +3,51 @@
 import asyncio
 import time
 from collections import deque
+from functools import partial
+from typing import NamedTuple
 
-from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
+from clsched.engine.job import Job
+from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable, typed
 from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
-from clsched.service.submission import Mode, Submission
+from clsched.service.decoding import Mode
+from clsched.service.encoding import encode_result
+from clsched.service.submitting import submit
 from clsched.tasks import together
 from clsched.wire import MAX_JOBS_PER_MESSAGE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
 from clsched.wire.status import to_failure
 
-_JOBS_PER_TURN = 32  # of the event loop; it also lets the first replies leave while the other jobs start
-_COPY_BYTES = 64 << 10
+_JOBS_PER_TURN = 32  # Of the event loop. It also lets the first replies leave while the other jobs start.
+
+
+class _Update(NamedTuple):
+    job_id: int
+    ended: Job | None = None
+    refusal: Error | None = None
+    """With neither this nor `ended`, the job has started."""
 
 
 class Pipeline:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._unfinished: set[Submission] = set()
-        self._outbox: deque[tuple[Submission, bool]] = deque()  # with whether this is the job's last update
-        self._sending: list[Submission] = []
+        self._unfinished: set[Job] = set()
+        self._unclosed: dict[Job, None] = {}  # Those, and the ones whose last update has not left; oldest first.
+        self._outbox: deque[_Update] = deque()
         self._wake, self._room = asyncio.Event(), asyncio.Event()
-        self._reading = self._open = True
+        self._reading = True
         self._error: Error | None = None
-        self._replied = self._pause = 0.0  # when the last reply left, and how long the next request took to follow
+        self._replied = self._pause = 0.0  # When the last reply left, and how long the next request took to follow.
 
     async def serve(self) -> None:
-        self._call.client.belongings.add(self)
+        self._call.client.resources.add(self)
         try:
             await together([self._read(), self._write()])
         finally:
-            self._call.client.belongings.discard(self)
-            self._open = False
-            # Newest first, so that none starts now.
-            for submission in sorted(self._unfinished, key=lambda submission: -submission.id):
-                submission.abort(Cancelled("the job's Pipeline call ended"))
-            for submission in (*self._sending, *(submission for submission, last in self._outbox if last)):
-                submission.settle()
+            self._call.client.resources.discard(self)
+            for job in reversed(self._unclosed):  # Newest first, so that none starts now.
+                job.close(Cancelled("the job's Pipeline call ended"))
 
     def abort(self, error: Error) -> None:
         """The client's lease has ended. A new call would get a new one."""
@@ -48,76 +55,95 @@ class Pipeline:
         self._wake.set()
 
     async def _read(self) -> None:
-        call = self._call
-        while (raw := await call.read()) is not None:
-            self._pause = time.monotonic() - self._replied
-            request = await call.parse(pb.PipelineRequest, raw)
-            if len(request.jobs) > MAX_JOBS_PER_MESSAGE:
-                raise InvalidArgument(
-                    f"{len(request.jobs)} jobs in one message are over the limit of {MAX_JOBS_PER_MESSAGE}"
-                )
-            for count, job in enumerate(request.jobs, 1):
-                # A job's message keeps all of its request in memory, and only its own size is counted.
-                own = pb.Job.FromString(job.SerializeToString()) if len(raw) > _COPY_BYTES else job
-                submission = Submission(call.core, call.client, own, Mode.PIPELINE, self._ended, self._started)
-                self._unfinished.add(submission)
-                submission.start()
-                if count % _JOBS_PER_TURN == 0:
-                    await asyncio.sleep(0)
-            for job_id in sorted(call.client.jobs.keys() & request.cancel, reverse=True) if request.cancel else ():
-                if cancelled := call.client.jobs.get(job_id):
-                    cancelled.abort(Cancelled("the job was cancelled"))
-            while len(self._outbox) > call.core.limits.client_jobs:  # refusals are not counted anywhere else
+        while await self._read_one():
+            while len(self._outbox) > self._call.core.limits.client_jobs:  # Nothing else counts refusals.
                 self._room.clear()
                 await self._room.wait()
         self._reading = False
         self._wake.set()
 
+    async def _read_one(self) -> bool:
+        call = self._call
+        if (raw := await call.read()) is None:
+            return False
+        self._pause = time.monotonic() - self._replied
+        request = await call.parse(pb.PipelineRequest, raw)
+        if len(request.jobs) > MAX_JOBS_PER_MESSAGE:
+            raise InvalidArgument(
+                f"{len(request.jobs)} jobs in one message are over the limit of {MAX_JOBS_PER_MESSAGE}"
+            )
+        for count, message in enumerate(request.jobs, 1):
+            self._submit(message)
+            if count % _JOBS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        for job_id in sorted(call.client.jobs.keys() & request.cancel, reverse=True) if request.cancel else ():
+            call.client.jobs[job_id].abort(Cancelled("the job was cancelled"))
+        return True
+
+    def _submit(self, message: pb.Job) -> None:
+        core, client = self._call.core, self._call.client
+        try:
+            on_started = partial(self._post, _Update(message.id))
+            job, streams = submit(core, client, message, Mode.PIPELINE, self._ended, on_started)
+        except Error as error:
+            self._post(_Update(message.id, refusal=error.with_traceback(None)))
+            return
+        self._unfinished.add(job)
+        self._unclosed[job] = None
+        if streams:
+            core.streaming[client, job.id] = job, streams
+
+    def _ended(self, job: Job) -> None:
+        self._call.core.streaming.pop((job.client, job.id), None)
+        self._unfinished.remove(job)
+        self._post(_Update(job.id, job))
+
+    def _post(self, update: _Update) -> None:
+        self._outbox.append(update)
+        self._wake.set()
+
     async def _write(self) -> None:
         while self._reading or self._unfinished or self._outbox:
             if self._outbox:
-                await self._call.write(self._next_response())
-                self._room.set()
-                while self._sending:
-                    self._sending.pop().settle()
-                self._replied = time.monotonic()
-                if not self._unfinished:
-                    self._call.core.vigil.expect(self._pause)
+                await self._write_one()
             elif self._error and not self._unfinished:
                 raise self._error
             else:
                 self._wake.clear()
                 await self._wake.wait()
 
-    def _next_response(self) -> bytes:
+    async def _write_one(self) -> None:
         response: Parts = []
+        answered: list[Job] = []
         size = 0
         for _ in range(min(len(self._outbox), MAX_JOBS_PER_MESSAGE)):
-            submission, last = self._outbox[0]
-            if size and size + submission.reply_bytes > CHUNK_BYTES:
-                break
-            self._outbox.popleft()
-            update, result = pb.JobUpdate(job_id=submission.id), []
-            if not last:
-                update.started.SetInParent()
-            else:
-                size += submission.reply_bytes
-                self._sending.append(submission)
-                if submission.error:
-                    update.failure.CopyFrom(to_failure(submission.error))
-                else:
-                    result = field(pb.JobUpdate.RESULT_FIELD_NUMBER, submission.result())
-            response += field(pb.PipelineResponse.UPDATES_FIELD_NUMBER, [update.SerializeToString(), *result])
-        return b"".join(response)
+            if job := self._outbox[0].ended:
+                if size and size + job.reply_bytes > CHUNK_BYTES:
+                    break
+                size += job.reply_bytes
+                answered.append(job)
+            response += field(pb.PipelineResponse.UPDATES_FIELD_NUMBER, _encode(self._outbox.popleft()))
+        await self._call.write(b"".join(response))
+        self._room.set()
+        for job in answered:
+            del self._unclosed[job]
+            job.close()
+        self._replied = time.monotonic()
+        if not self._unfinished:
+            self._call.core.spinner.expect(self._pause)
 
-    def _started(self, submission: Submission) -> None:
-        self._outbox.append((submission, False))
-        self._wake.set()
 
-    def _ended(self, submission: Submission) -> None:
-        self._unfinished.remove(submission)
-        if self._open:
-            self._outbox.append((submission, True))
-            self._wake.set()
-        else:
-            submission.settle()
+def _encode(update: _Update) -> Parts:
+    job_id, job, error = update
+    message = pb.JobUpdate(job_id=job_id)
+    if job and not (error := job.error):
+        try:
+            result = encode_result(job, with_infos=False)
+            return [message.SerializeToString(), *field(pb.JobUpdate.RESULT_FIELD_NUMBER, result)]
+        except Exception as cause:  # It must not cost the call's other jobs their answers.
+            error = typed(cause, job=job.label)
+    if error:
+        message.failure.CopyFrom(to_failure(error))
+    else:
+        message.started.SetInParent()
+    return [message.SerializeToString()]

@@ -12,7 +12,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from clsched.device import open_devices
+from clsched.engine.engine import Engine
 from clsched.errors import Unavailable
+from clsched.queue.trace import Trace
 from clsched.service import job_calls, listeners, state_calls
 from clsched.service.auth import Gate, Tokens
 from clsched.service.calls import Handler, service_handler
@@ -20,7 +22,9 @@ from clsched.service.core import Core
 from clsched.service.metrics import Metrics
 from clsched.service.pipeline import Pipeline
 from clsched.service.settings import Settings, host_and_port, unix_path
-from clsched.store.shared import SharedMemory
+from clsched.service.shared_memory import SharedMemory
+from clsched.service.spin import Spinner
+from clsched.store.files import DataRoot
 from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 
 log = logging.getLogger(__name__)
@@ -41,10 +45,15 @@ _HANDLERS: dict[str, Handler] = {
     "InspectFile": state_calls.inspect_file,
     "ShareMemory": state_calls.share_memory,
 }
+_MAX_PENDING_CALLS = 1 << 17
 _OPTIONS = [
     *FIXED_WINDOW,
-    ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
-    ("grpc.http.tarpit", 0),  # or refusing a message that is too long would be put off by up to a second
+    ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port without a word.
+    ("grpc.http.tarpit", 0),  # Otherwise refusing a message that is too long would take up to a second.
+    # gRPC would cancel calls at random once 1,000 wait for the event loop, which their clients take for an outage.
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", 2 * _MAX_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 600),
     ("grpc.keepalive_time_ms", 2 * KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", 4 * KEEPALIVE_MS),
     ("grpc.http2.ping_timeout_ms", 4 * KEEPALIVE_MS),
@@ -82,7 +91,7 @@ class Server:
 
     @property
     def failed(self) -> bool:
-        return all(worker.lost for worker in self.core.workers)
+        return all(worker.lost for worker in self.core.engine.workers)
 
     async def _start(self, cleanup: AsyncExitStack) -> None:
         settings, limits = self._settings, self._settings.limits
@@ -102,12 +111,13 @@ class Server:
         devices = await open_devices(settings.device, memory=settings.memory)
         for device in devices:
             cleanup.push_async_callback(device.close)
-            log.info(
-                "device ready", extra={"device": device.name, "kind": device.kind, "memory": device._pool.capacity}
-            )
-        core = self.core = Core(settings, devices, self._device_lost)
-        if trace and core.trace:
-            cleanup.callback(core.trace.write, trace, [device.name for device in devices])
+            log.info("device ready", extra={"device": device.name, "kind": device.kind, "memory": device.pool.capacity})
+        timeline = Trace() if trace else None
+        if trace and timeline:
+            cleanup.callback(timeline.write, trace, [device.name for device in devices])
+        engine = Engine(devices, limits, settings.lease_seconds, timeline, self._on_failure)
+        spinner = Spinner(enabled=all(device.kind != "cpu" for device in devices))  # A CPU's kernels need the cores.
+        core = self.core = Core(engine, limits, DataRoot(settings.data_root), spinner)
 
         self.addresses = [listeners.bind(servers[0], address, tls, files) for address in settings.listen]
         if settings.health:
@@ -116,14 +126,14 @@ class Server:
         if settings.metrics:
             host, port = host_and_port(settings.metrics)
             try:
-                core.metrics = Metrics(host, port, core.workers, core.clients, tokens.tenants.values())
+                core.metrics = Metrics(host, port, engine.workers, engine.clients, tokens.tenants.values())
             except OSError as error:
                 raise listeners.cannot_listen(settings.metrics, error) from None
             cleanup.push_async_callback(asyncio.to_thread, core.metrics.close)
             log.info("serving metrics", extra={"address": f"{host}:{core.metrics.port}"})
         if settings.shared_memory:
             core.shared = SharedMemory(
-                core.workers, [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
+                engine.workers, [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
             )
             cleanup.push_async_callback(core.shared.close)
 
@@ -137,28 +147,14 @@ class Server:
 
     async def _stop(self, servers: list[grpc.aio.Server]) -> None:
         """gRPC's own grace period cannot drain: an accepted job still needs new calls for its chunks."""
-        core = self.core
-        log.info("draining", extra={"jobs": core.clients.jobs})
+        engine = self.core.engine
+        log.info("draining", extra={"jobs": len(engine.jobs)})
         await self._health.enter_graceful_shutdown()
-        core.draining = True
-        if core.clients.jobs or core.clients.buffered:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(core.quiet.wait(), self._settings.grace_seconds)
+        await engine.drain(self._settings.grace_seconds)
         stopped = Unavailable("the server stopped before the job finished", "DRAINING")
-        core.clients.end_all(stopped)
-        core.stopped = True
+        engine.clients.end_all(stopped)
         await asyncio.gather(*(server.stop(_LAST_WRITES_SECONDS) for server in servers))
-        core.clients.end_all(stopped)
-        while core.clients.jobs:  # their last commands are still on a device
-            core.quiet.clear()
-            await core.quiet.wait()
-        core.store.clear()
-        for planner in core.planners.values():
-            await asyncio.to_thread(planner.shutdown, cancel_futures=True)
-
-    def _device_lost(self) -> None:
-        if self.failed:
-            self._on_failure()
+        await engine.close(stopped)
 
 
 @contextlib.asynccontextmanager

@@ -1,15 +1,13 @@
 """The calls that look at or change what a server holds, without running a job."""
 
 import asyncio
-import heapq
 from dataclasses import asdict
 
 from clsched import __version__
 from clsched.errors import Cancelled, InvalidArgument, NotFound, Unavailable
 from clsched.limits import CHUNK_BYTES
-from clsched.service.bindings import no_shared_memory
 from clsched.service.calls import Call
-from clsched.service.submission import describe
+from clsched.service.encoding import encode_tensor
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import encode_info
 
@@ -19,9 +17,9 @@ _PAGE_TENSORS, _MAX_DELETIONS = 1000, 4096
 async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
     return pb.GetServerInfoResponse(
         version=__version__,
-        server_run=call.core.store.run,
+        server_run=call.core.engine.store.server_run,
         limits=asdict(call.client.tenant.limits),
-        lease_seconds=call.core.clients.lease_seconds,
+        lease_seconds=call.core.engine.clients.lease_seconds,
         shared_memory=call.core.shared is not None,
     )
 
@@ -34,39 +32,41 @@ async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDev
                 kind=worker.device.kind,
                 memory_total=worker.pool.capacity,
                 memory_used=worker.pool.used,
-                queued=len(worker.tenancies),
-                launches=worker.device._program.launches,
+                queued=len(worker.accounts),
+                launches=worker.device.program.launches,
                 jobs=worker.jobs,
                 bytes_uploaded=worker.bytes_uploaded,
                 bytes_downloaded=worker.bytes_downloaded,
                 kernel_seconds=worker.kernel_ns / 1e9,
                 lost=worker.lost,
             )
-            for worker in call.core.workers
+            for worker in call.core.engine.workers
         ]
     )
 
 
 async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorResponse:
     response, ref = pb.GetTensorResponse(), request.ref
-    describe(call.core.store.readable(call.client, ref.id, ref.name, ref.server_run), response.tensor)
+    encode_tensor(call.core.engine.store.readable(call.client, ref.id, ref.name, ref.server_run), response.tensor)
     return response
 
 
 async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTensorsResponse:
-    keyed = {f"{tensor.name}\0{tensor.id}": tensor for tensor in call.core.store.visible(call.client)}
-    token, response, size = request.page_token, pb.ListTensorsResponse(), 0
-    for key in heapq.nsmallest(_PAGE_TENSORS + 1, (key for key in keyed if key > token)):
-        if len(response.tensors) == _PAGE_TENSORS or size > CHUNK_BYTES:
-            response.next_page_token = token
+    await call.core.pacer.turn()
+    response, size = pb.ListTensorsResponse(), 0
+    page = call.core.engine.store.page(call.client, request.page_token, _PAGE_TENSORS + 1)
+    for number, tensor in enumerate(page):
+        if number == _PAGE_TENSORS or size > CHUNK_BYTES:
+            response.next_page_token = page[number - 1].position
             break
-        describe(keyed[key], response.tensors.add())
-        token, size = key, size + response.tensors[-1].ByteSize()
+        if not tensor.block.worker.lost:
+            encode_tensor(tensor, response.tensors.add())
+            size += response.tensors[-1].ByteSize()
     return response
 
 
 async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.DeleteTensorsResponse:
-    store = call.core.store
+    store = call.core.engine.store
     if len(request.refs) > _MAX_DELETIONS:
         raise InvalidArgument(
             f"{len(request.refs)} tensors to delete are over the limit of {_MAX_DELETIONS} in one call"
@@ -83,13 +83,13 @@ async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.Del
 
 
 async def renew_lease(call: Call, request: pb.RenewLeaseRequest) -> pb.RenewLeaseResponse:
-    return pb.RenewLeaseResponse(lease_seconds=call.core.clients.lease_seconds)
+    return pb.RenewLeaseResponse(lease_seconds=call.core.engine.clients.lease_seconds)
 
 
 async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseResponse:
     if call.client.leased:
-        call.core.clients.end(call.client, Cancelled("the client closed"))
-        if call.client.jobs:  # so that no device writes to its shared memory afterwards
+        call.core.engine.clients.end(call.client, Cancelled("the client closed"))
+        if call.client.jobs:  # No device may write to its shared memory afterwards.
             await call.client.jobs_ended.wait()
     return pb.EndLeaseResponse()
 
@@ -105,9 +105,8 @@ async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.Inspect
 
 
 async def share_memory(call: Call, request: pb.ShareMemoryRequest) -> pb.ShareMemoryResponse:
-    if call.core.shared is None:
-        raise no_shared_memory()
-    if call.core.draining:
+    shared = call.core.shared_memory()
+    if call.core.engine.draining:
         raise Unavailable("the server is shutting down", "DRAINING")
-    region, ticket = call.core.shared.offer(call.client, request.size)
-    return pb.ShareMemoryResponse(region=region.id, ticket=ticket, sockets=call.core.shared.sockets)
+    region, ticket = shared.offer(call.client, request.size)
+    return pb.ShareMemoryResponse(region=region.id, ticket=ticket, sockets=shared.sockets)

@@ -1,18 +1,22 @@
 """Tenants, their clients, and what each client may have outstanding."""
 
 import asyncio
+import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from clsched.errors import Cancelled, Error, InvalidArgument, ResourceExhausted, brief
 from clsched.limits import Limits
 
+log = logging.getLogger(__name__)
+
 SHARED_PREFIX = "shared/"
 
 _MAX_ID_LENGTH = 64
+_TICKS_PER_LEASE = 10
+_LULL_SECONDS = 0.02  # A server that takes no new call for this long has none waiting.
+_FLOODED_TICK = 0.05  # What a tick without such a lull counts for.
 
 
 @dataclass(eq=False)
@@ -50,69 +54,106 @@ class Client:
     """A caller that gives no id is known by its connection, and only while it has calls or jobs."""
     may_publish: bool
     calls: int = 0
-    last_seen: float = 0.0
+    silent_ticks: float = 0
+    """Anything that is heard from the client sets this back to 0."""
     ended: bool = False
-    jobs: dict[int, Any] = field(default_factory=dict)
+    jobs: dict[int, Abortable] = field(default_factory=dict)
     """By id. Jobs that came without one have negative numbers."""
     jobs_ended: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when it has ended, and so has its last job."""
     buffered: int = 0
     """The bytes of its requests and replies in the server's memory."""
-    belongings: set[Abortable] = field(default_factory=set)
-    """What goes away with the lease, apart from jobs."""
-    planning: dict[tuple[str, str], asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
-    """By planner and priority."""
-    timer: asyncio.TimerHandle | None = None
+    resources: set[Abortable] = field(default_factory=set)
+    """What else ends with the lease: unnamed tensors, shared regions and Pipeline calls."""
 
 
 class Clients:
-    """Owned by the event loop's thread."""
+    """Owned by the event loop's thread.
 
-    def __init__(self, limits: Limits, lease_seconds: float, on_expiry: Callable[[Client], None]) -> None:
+    A lease must run out only if the client was silent, and not because the server could not listen. So it is counted
+    in ticks of a timer, and not in seconds: a pause of any length is one tick. And while calls pour in without a lull,
+    a renewal may be waiting among them, so such ticks count for little.
+    """
+
+    def __init__(self, limits: Limits, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
-        self.jobs = self.buffered = 0
-        self._limits, self._on_expiry = limits, on_expiry
+        self.jobs = self.buffered = self.calls = 0
+        self._limits = limits
         self._known: dict[tuple[Tenant, bool, bool, str], Client] = {}
+        self._emptied = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_call, self._had_lull = 0.0, True
 
     def __len__(self) -> int:
         return len(self._known)
 
-    def enter(self, tenant: Tenant, may_publish: bool, client_id: str | None, peer: str) -> Client:
-        """The client that makes a call. Pair with `leave`."""
+    def enter(
+        self, tenant: Tenant, may_publish: bool, client_id: str | None, peer: str, *, limited: bool = True
+    ) -> Client:
+        """The client that makes a call. Pair with `leave`. Even a call that is refused renews the lease."""
         if client_id is not None and not 0 < len(client_id) <= _MAX_ID_LENGTH:
             raise InvalidArgument(f"the client id {brief(client_id)} must have 1 to {_MAX_ID_LENGTH} characters")
-        tenant.check_share("calls")
+        self._note_lull()
+        self._last_call = time.monotonic()
         key = tenant, may_publish, client_id is not None, client_id or peer
-        if (client := self._known.get(key)) is None:
+        if client := self._known.get(key):
+            client.silent_ticks = 0
+        if limited:
+            self._limits.check("calls", self.calls + 1, "the server's open calls")
+            tenant.check_share("calls")
+        if client is None:
             self._limits.check("clients", len(self._known) + 1, "clients")
             tenant.check_share("clients")
             tenant.clients += 1
             client = self._known[key] = Client(tenant, client_id or peer, client_id is not None, may_publish)
-            if client.leased:
-                client.timer = asyncio.get_running_loop().call_later(self.lease_seconds, self._check_lease, client)
+            if client.leased and not self._timer:
+                self._schedule_tick()
         client.calls += 1
         tenant.calls += 1
-        client.last_seen = time.monotonic()
+        self.calls += 1
         return client
 
     def leave(self, client: Client) -> None:
         client.calls -= 1
         client.tenant.calls -= 1
+        self.calls -= 1
         if not client.leased and not client.calls:
             self.end(client, Cancelled("the call has ended"))
 
-    def charge(self, client: Client, jobs: int, nbytes: int) -> None:
-        """Counts jobs and buffered bytes, or refuses them. Negative amounts give them back."""
-        if jobs > 0 or nbytes > 0:
-            limits = self._limits
-            if jobs:
-                limits.check("client_jobs", len(client.jobs) + jobs, "this client's unfinished jobs")
-                self._check_share("server_jobs", self.jobs, jobs, len(client.jobs), "unfinished jobs")
-            limits.check("client_buffer_bytes", client.buffered + nbytes, "this client's buffered bytes")
+    def add_job(self, client: Client, job_id: int, job: Abortable, request_bytes: int) -> None:
+        """Counts a job and its request, or refuses them."""
+        self._limits.check("client_jobs", len(client.jobs) + 1, "this client's unfinished jobs")
+        self._check_share("server_jobs", self.jobs, 1, len(client.jobs), "unfinished jobs")
+        self.buffer(client, request_bytes)
+        client.jobs[job_id] = job
+        self.jobs += 1
+
+    def remove_job(self, client: Client, job_id: int, request_bytes: int) -> None:
+        del client.jobs[job_id]
+        self.jobs -= 1
+        if client.ended and not client.jobs:
+            client.jobs_ended.set()
+        self.unbuffer(client, request_bytes)
+
+    def buffer(self, client: Client, nbytes: int) -> None:
+        """Counts bytes that the server holds for a client, or refuses them."""
+        if nbytes:
+            self._limits.check("client_buffer_bytes", client.buffered + nbytes, "this client's buffered bytes")
             self._check_share("server_buffer_bytes", self.buffered, nbytes, client.buffered, "buffered bytes")
-        client.buffered += nbytes
-        self.buffered += nbytes
-        self.jobs += jobs
+            client.buffered += nbytes
+            self.buffered += nbytes
+
+    def unbuffer(self, client: Client, nbytes: int) -> None:
+        client.buffered -= nbytes
+        self.buffered -= nbytes
+        if not self.jobs and not self.buffered:
+            self._emptied.set()
+
+    async def quiet(self) -> None:
+        """Returns when there is no job and no unsent reply."""
+        while self.jobs or self.buffered:
+            self._emptied.clear()
+            await self._emptied.wait()
 
     def end(self, client: Client, error: Error) -> None:
         if client.ended:
@@ -120,14 +161,15 @@ class Clients:
         client.ended = True
         client.tenant.clients -= 1
         del self._known[client.tenant, client.may_publish, client.leased, client.id]
-        if client.timer:
-            client.timer.cancel()
-        for item in [*reversed(client.jobs.values()), *client.belongings]:  # newest first, so that none starts now
+        for item in [*reversed(client.jobs.values()), *client.resources]:  # Newest first, so that none starts now.
             item.abort(error)
 
     def end_all(self, error: Error) -> None:
         for client in list(self._known.values()):
             self.end(client, error)
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def _check_share(self, name: str, total: int, more: int, held: int, what: str) -> None:
         """The second half of a server-wide limit is kept for clients that hold little, so none is locked out."""
@@ -139,9 +181,19 @@ class Clients:
                     f"the server's {what} are near the limit {name}={limit}", f"LIMIT_{name.upper()}"
                 )
 
-    def _check_lease(self, client: Client) -> None:
-        if (left := client.last_seen + self.lease_seconds - time.monotonic()) > 0:
-            client.timer = asyncio.get_running_loop().call_later(left, self._check_lease, client)
-        else:
-            self._on_expiry(client)
-            self.end(client, Cancelled("the client's lease ran out", "LEASE_EXPIRED"))
+    def _note_lull(self) -> None:
+        self._had_lull |= time.monotonic() - self._last_call >= _LULL_SECONDS
+
+    def _schedule_tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self.lease_seconds / _TICKS_PER_LEASE, self._tick)
+
+    def _tick(self) -> None:
+        self._note_lull()
+        ticks, self._had_lull, self._timer = 1 if self._had_lull else _FLOODED_TICK, False, None
+        if leased := [client for client in self._known.values() if client.leased]:
+            self._schedule_tick()
+        for client in leased:
+            client.silent_ticks += ticks
+            if client.silent_ticks >= _TICKS_PER_LEASE + 1:  # The first tick may have come at once.
+                log.info("lease ran out", extra={"tenant": client.tenant.name, "client": client.id})
+                self.end(client, Cancelled("the client's lease ran out", "LEASE_EXPIRED"))

@@ -1,23 +1,24 @@
-"""Files under the data root, and feeding their tensors to a device slab by slab."""
+"""Files under the data root."""
 
-import asyncio
 import os
 import stat
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from clsched.device import Buffer
-from clsched.errors import InvalidArgument, NotFound, PermissionDenied, brief
-from clsched.limits import CHUNK_BYTES
-from clsched.queue.transfers import Port
+from clsched.errors import InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
 from clsched.store.clients import SHARED_PREFIX, Tenant
 from clsched.store.formats import Entry, choose, read_entries
-from clsched.tasks import together
-from clsched.tensor import TensorInfo
 
-_SLAB_BYTES = 4 * CHUNK_BYTES
+
+class StoredTensor(NamedTuple):
+    """A tensor in one version of a file. The file is open only while it is being read."""
+
+    tenant: Tenant
+    path: str
+    entry: Entry
+    version: tuple[int, int, int]
 
 
 class DataRoot:
@@ -30,9 +31,19 @@ class DataRoot:
         with self.open(tenant, path) as file:
             return read_entries(file, path)
 
-    def source(self, tenant: Tenant, path: str, key: str | None) -> "FileSource":
+    def find(self, tenant: Tenant, path: str, key: str | None) -> StoredTensor:
         with self.open(tenant, path) as file:
-            return FileSource(self, tenant, path, choose(read_entries(file, path), key, path), _version(file))
+            return StoredTensor(tenant, path, choose(read_entries(file, path), key, path), _version(file))
+
+    def read(self, stored: StoredTensor, offset: int, size: int) -> memoryview:
+        """Some of a tensor's bytes, in the file's order of axes and the host's order of bytes."""
+        with self.open(stored.tenant, stored.path) as file:
+            data = os.pread(file.fileno(), size, stored.entry.offset + offset)
+            if len(data) < size or _version(file) != stored.version:
+                raise InvalidArgument(f"{brief(stored.path)} changed while it was being read", "BAD_FILE")
+        if not stored.entry.stored_dtype.isnative:
+            data = np.frombuffer(data, stored.entry.stored_dtype).byteswap().tobytes()
+        return memoryview(data)
 
     def open(self, tenant: Tenant, path: str) -> BinaryIO:
         if self._directory is None:
@@ -50,7 +61,8 @@ class DataRoot:
         except PermissionError:
             raise PermissionDenied(f"the server may not read {brief(path)}") from None
         except (OSError, ValueError) as error:
-            raise InvalidArgument(f"cannot open {brief(path)}: {getattr(error, 'strerror', error)}") from None
+            cause = getattr(error, "strerror", error)
+            raise exhaustion(error) or InvalidArgument(f"cannot open {brief(path)}: {cause}") from None
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise InvalidArgument(f"{brief(path)} is not a regular file", "BAD_FILE")
@@ -72,33 +84,3 @@ def _open_beneath(base: Path, parts: tuple[str, ...]) -> int:
 def _version(file: BinaryIO) -> tuple[int, int, int]:
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-class FileSource:
-    """A tensor in a file, which is open only while it is being read."""
-
-    def __init__(self, root: DataRoot, tenant: Tenant, path: str, entry: Entry, version: tuple[int, int, int]) -> None:
-        self._root, self._tenant, self._path, self._entry, self._version = root, tenant, path, entry, version
-        self.transposed = entry.fortran_order
-        """Whether the tensor is `info` with its axes reversed."""
-        self.info = TensorInfo(entry.info.shape[::-1], entry.info.dtype) if self.transposed else entry.info
-
-    async def feed(self, port: Port, buffer: Buffer) -> None:
-        async def move(offset: int, size: int) -> None:
-            slab = await asyncio.to_thread(self._read, offset, size)
-
-            async def upload(start: int) -> None:
-                await port.upload(buffer, offset + start, slab[start : start + CHUNK_BYTES])
-
-            await together(map(upload, range(0, size, CHUNK_BYTES)))
-
-        await port.in_pieces(self.info.nbytes, move, _SLAB_BYTES)
-
-    def _read(self, offset: int, size: int) -> memoryview:
-        with self._root.open(self._tenant, self._path) as file:
-            data = os.pread(file.fileno(), size, self._entry.offset + offset)
-            if len(data) < size or _version(file) != self._version:
-                raise InvalidArgument(f"{brief(self._path)} changed while it was being read", "BAD_FILE")
-        if not self._entry.stored_dtype.isnative:
-            data = np.frombuffer(data, self._entry.stored_dtype).byteswap().tobytes()
-        return memoryview(data)

@@ -6,7 +6,6 @@ of both chunk messages, is spliced in front of the other fields, and sliced off 
 
 from typing import TypeVar
 
-from clsched.limits import CHUNK_BYTES
 from clsched.wire import clsched_pb2 as pb
 
 Chunk = TypeVar("Chunk", pb.UploadRequest, pb.DownloadResponse)
@@ -14,7 +13,7 @@ Chunk = TypeVar("Chunk", pb.UploadRequest, pb.DownloadResponse)
 Parts = list[bytes | memoryview]
 """A serialized message, until it is joined."""
 
-_DATA_TAG, _OUTPUT_TAG, _OFFSET_TAG = 0x0A, 0x10, 0x18
+_DATA_TAG = 0x0A
 
 
 def field(number: int, parts: Parts) -> Parts:
@@ -22,13 +21,8 @@ def field(number: int, parts: Parts) -> Parts:
     return [_numbered(number << 3 | 2, sum(map(len, parts))), *parts]
 
 
-def encode_chunk(message: pb.UploadRequest, data: memoryview) -> bytes:
+def encode_chunk(message: Chunk, data: memoryview) -> bytes:
     return b"".join([*field(1, [data]), message.SerializeToString()])
-
-
-def around_download(output: int, offset: int, size: int) -> tuple[bytes, bytes]:
-    """What comes before and after the data of a DownloadResponse. Padding gives all full chunks one length."""
-    return _numbered(_DATA_TAG, size), _numbered(_OUTPUT_TAG, output, 5) + _numbered(_OFFSET_TAG, offset, 9)
 
 
 def decode_chunk(kind: type[Chunk], raw: bytes) -> tuple[Chunk, memoryview]:
@@ -45,14 +39,10 @@ def decode_chunk(kind: type[Chunk], raw: bytes) -> tuple[Chunk, memoryview]:
     return message, memoryview(message.data)
 
 
-def _numbered(tag: int, number: int, width: int = 1) -> bytes:
-    """A tag and a varint of at least `width` bytes."""
+def _numbered(tag: int, number: int) -> bytes:
+    """A tag and a varint."""
     encoded = [tag]
-    while number > 0x7F or len(encoded) < width:
+    while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)
         number >>= 7
     return bytes([*encoded, number])
-
-
-FRAME_BYTES = CHUNK_BYTES + sum(map(len, around_download(0, 0, CHUNK_BYTES)))
-"""The length of a DownloadResponse with a full chunk."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from clsched import ops
 from clsched.errors import Error, InvalidArgument, brief
-from clsched.graph.graph import Graph, Node, node_label
+from clsched.graph.graph import Node, node_label
 from clsched.tensor import TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
@@ -51,14 +51,14 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
         raise InvalidArgument(f"a server cannot run the operator {op.name}")
 
 
-def decode_graph(job: pb.Job, inputs: Sequence[TensorInfo]) -> Graph:
+def decode_nodes(serialized: Sequence[bytes], inputs: int) -> list[Node]:
     nodes = []
-    for number, node in enumerate(job.nodes):
+    for number, node in enumerate(map(pb.Node.FromString, serialized)):
         try:
-            nodes.append(Node(_decode_op(node), tuple(node.operands) or (len(inputs) + number - 1,), node.name))
+            nodes.append(Node(_decode_op(node), tuple(node.operands) or (inputs + number - 1,), node.name))
         except Error as error:
             raise error.within(node_label(number, node.name)) from None
-    return Graph(tuple(inputs), tuple(nodes), output_values(job))
+    return nodes
 
 
 def output_values(job: pb.Job) -> tuple[int, ...]:

@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 
 
-class Turnstile:
-    """Lets one caller through for each turn of the loop.
+class Pacer:
+    """Lets one chunk be handled in each turn of the loop. Await `turn` before each.
 
     Handling a chunk holds the loop for half a millisecond. An urgent job needs several turns, and with sixteen
     transfers in each it would wait tens of milliseconds.

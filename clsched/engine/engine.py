@@ -1,0 +1,85 @@
+"""The devices, the tensors and the clients of one server, and the door by which jobs come in."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from clsched.device import Device
+from clsched.engine.job import Job, Resources
+from clsched.engine.planner import Planner
+from clsched.engine.quota import Quotas
+from clsched.engine.spec import JobSpec
+from clsched.errors import AlreadyExists, Error, InvalidArgument, Unavailable
+from clsched.limits import Limits
+from clsched.queue.trace import Trace
+from clsched.queue.worker import Worker
+from clsched.store.clients import Clients
+from clsched.store.tensors import Store
+
+
+class Engine:
+    """Owned by the event loop's thread."""
+
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        limits: Limits,
+        lease_seconds: float,
+        trace: Trace | None = None,
+        on_all_lost: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.workers = [Worker(number, device, trace, self._device_lost) for number, device in enumerate(devices)]
+        self.clients, self.store = Clients(limits, lease_seconds), Store()
+        self.planner = Planner(self.workers, limits)
+        self.draining = False
+        self.jobs: dict[Job, None] = {}
+        """Those that have not ended, oldest first."""
+        self._resources = Resources(self.clients, self.store, self.planner, Quotas(len(devices)))
+        self._serials = itertools.count(1)
+        self._on_all_lost = on_all_lost
+
+    def submit(self, spec: JobSpec, on_end: Callable[[Job], None] = lambda job: None) -> Job:
+        """Accepts a job, or raises and holds nothing. Close the job when its reply has left, or never will."""
+        if self.draining:
+            raise Unavailable("the server is shutting down", "DRAINING")
+        if spec.client.ended:
+            raise Unavailable("the client's lease has ended; call again for a new one", "LEASE_EXPIRED")
+        if spec.id in spec.client.jobs:
+            raise AlreadyExists(f"job {spec.id} is unfinished")
+        if not spec.sources:
+            raise InvalidArgument("the job has no input")
+        if spec.timeout_seconds is not None and math.isnan(spec.timeout_seconds):
+            raise InvalidArgument("the timeout is not a number")
+
+        def ended(job: Job) -> None:
+            del self.jobs[job]
+            on_end(job)
+
+        job = Job(self._resources, spec, spec.id or -next(self._serials), ended)
+        self.jobs[job] = None
+        return job
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new jobs, and gives those that were accepted that long to end and have their replies sent."""
+        self.draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.clients.quiet()
+
+    async def close(self, error: Error) -> None:
+        """Ends every job, waits until the devices have finished with them, and frees every tensor."""
+        self.draining = True
+        self.clients.end_all(error)
+        for job in list(self.jobs):
+            await job.ended()
+        self.store.clear()
+        await self.planner.close()
+
+    def _device_lost(self, worker: Worker) -> None:
+        for job in reversed(self.jobs):
+            if job.runs_on(worker):
+                job.abort(worker.loss())
+        if all(worker.lost for worker in self.workers):
+            self._on_all_lost()

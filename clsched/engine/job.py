@@ -1,0 +1,258 @@
+"""A job from its acceptance to its end. One Job owns its state, its error and everything that it holds.
+
+One task runs `Job._live`, and nothing else takes or gives back anything in the job's name:
+
+| What | Held by | From | Until |
+|---|---|---|---|
+| Resident inputs, shared regions | Their Source or Sink | `Job.__init__` | `_finish` |
+| The plan | The Planner, for the job | `_prepare` | `_finish` |
+| The tenant's quota | The Quotas, for the job | `_run` | `_finish` |
+| Buffers: inputs, results, workspace | The DeviceJob | `execute` | `DeviceJob.close`, once the device is idle |
+| A buffer that is to be kept | A Block, held by the Transaction | `DeviceJob.keep` | `_finish`; then its tensor's |
+| The bytes of the reply | The Sinks | `execute` | `Job.close`, which the submitter calls |
+
+Sources, sinks and calls only ever borrow a buffer, and can reach it only through the DeviceJob's steps. A stopped
+DeviceJob starts no more steps, and `_live` waits for those in flight before it frees anything. So whatever happens to
+the call that brought a job, no buffer is reused while a device may still touch it.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+from clsched.engine.execution import device_job, execute
+from clsched.engine.planner import Planner
+from clsched.engine.plans import DevicePlan, Planned
+from clsched.engine.quota import Quotas
+from clsched.engine.spec import JobSpec, Sink
+from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
+from clsched.limits import format_size
+from clsched.queue.admission import Ticket
+from clsched.queue.device_job import DeviceJob
+from clsched.queue.fairness import Flow
+from clsched.queue.worker import Worker
+from clsched.store.clients import Clients
+from clsched.store.tensors import Store, Transaction
+from clsched.tasks import together
+from clsched.tensor import TensorInfo
+
+
+class State(Enum):
+    ACCEPTED = auto()
+    """Its task has not begun."""
+    WORKING = auto()
+    """It is being planned, waits for memory, or runs. Only in this state is its task ever cancelled, and only once."""
+    ENDING = auto()
+    """Its outcome is settled, but its last steps may still be on a device."""
+    ENDED = auto()
+
+
+class Times(NamedTuple):
+    """Seconds from a job's arrival to its first command, and that its commands took on the devices."""
+
+    queued: float = 0.0
+    upload: float = 0.0
+    kernel: float = 0.0
+    download: float = 0.0
+
+
+class Resources(NamedTuple):
+    """What all jobs draw on."""
+
+    clients: Clients
+    store: Store
+    planner: Planner
+    quotas: Quotas
+
+
+class Job:
+    """Made by `Engine.submit`. It ends exactly once, in a later turn of the loop, and then calls `on_end`."""
+
+    def __init__(self, resources: Resources, spec: JobSpec, job_id: int, on_end: Callable[["Job"], None]) -> None:
+        client = spec.client
+        resources.clients.add_job(client, job_id, self, spec.request_bytes)
+        self.id, self.client, self.priority = job_id, client, spec.priority
+        self.label = f"{client.id}/{abs(job_id)}"
+        self.state = State.ACCEPTED
+        self.error: Error | None = None
+        """The first thing that went wrong."""
+        self.sinks: Sequence[Sink] = spec.sinks
+        self.results: tuple[TensorInfo, ...] = ()
+        """The outputs' metadata, once it is planned. Likewise `need`, the device memory that it reserves."""
+        self.need = self.reply_bytes = 0
+        self.arrived, self.times = time.monotonic(), Times()
+        self._resources, self._transaction = resources, Transaction(resources.store, client)
+        self._device_jobs: list[DeviceJob] = []
+        self._closed = False
+        self._cleanups: list[Callable[[], None]] = []  # `_finish` calls them in reverse.
+        for endpoint in (*spec.sources, *spec.sinks):
+            endpoint.open()
+            self._cleanups.append(endpoint.close)
+        loop = asyncio.get_running_loop()
+        if (seconds := spec.timeout_seconds) is not None:
+            error = DeadlineExceeded(f"the job did not finish within its timeout of {seconds:g} s")
+            self._cleanups.append(loop.call_later(seconds, self.abort, error).cancel)
+            self.error = error if seconds <= 0 else None
+        self._task = loop.create_task(self._live(spec, on_end))
+
+    @property
+    def quick(self) -> bool:
+        """Whether it took a single step on each of its devices."""
+        return bool(self._device_jobs) and all(job.ticket.quick for job in self._device_jobs)
+
+    def runs_on(self, worker: Worker) -> bool:
+        return any(job.worker is worker for job in self._device_jobs)
+
+    async def ended(self) -> None:
+        """Returns when the job has ended, well or not. Cancelling this does not cancel the job."""
+        if self.state is not State.ENDED:
+            await asyncio.wait([self._task])
+
+    async def succeeded(self) -> None:
+        """Likewise, but raises the job's error."""
+        await self.ended()
+        if self.error:
+            raise type(self.error)(str(self.error), self.error.reason)
+
+    def abort(self, error: Error) -> None:
+        """Ends the job as soon as its devices allow. Does nothing if it is ending already."""
+        if self.error or self.state in (State.ENDING, State.ENDED):
+            return
+        self.error = error
+        for job in self._device_jobs:
+            job.stop(error)
+        if self.state is State.WORKING:
+            self._task.cancel()
+
+    def close(self, error: Error | None = None) -> None:
+        """The submitter has sent the reply, or never will. A job that has not ended is aborted."""
+        self._closed = True
+        if self.state is State.ENDED:
+            self._drop_reply()
+        else:
+            self.abort(error or Cancelled("the job's call was cancelled or broke off"))
+
+    async def _live(self, spec: JobSpec, on_end: Callable[["Job"], None]) -> None:
+        try:
+            if not self.error:
+                self.state = State.WORKING
+                planned = await self._prepare(spec)
+                if not spec.dry_run:
+                    await self._run(spec, planned)
+        except asyncio.CancelledError:
+            self.error = self.error or Cancelled("the server stopped the job")
+        except Exception as error:
+            self.error = self.error or typed(error, job=self.label)
+        self.state = State.ENDING
+        try:
+            for job in self._device_jobs:
+                job.stop(self.error)
+            for job in self._device_jobs:
+                await job.idle()
+        finally:
+            self._finish(spec)
+            on_end(self)
+
+    async def _prepare(self, spec: JobSpec) -> Planned:
+        """Plans the job, and refuses it if it could never run."""
+        client, (clients, _, planner, _) = self.client, self._resources
+        for source in spec.sources:
+            await source.inspect()
+        planned = await planner.acquire(spec)
+        self._cleanups.append(partial(planner.release, planned))
+        self.results, reply_bytes = planned.plan.results, 0
+        for sink, info in zip(spec.sinks, self.results, strict=True):
+            sink.prepare(info, self._transaction)
+            reply_bytes += info.nbytes * sink.inline
+        if self._transaction.claims:
+            self._cleanups.append(self._transaction.close)
+            self._transaction.reserve()
+
+        flow, limits = Flow(self.priority, client.tenant.name, client.id), client.tenant.limits
+        self._device_jobs = [device_job(spec, plan, flow, self.label) for plan in planned.devices]
+        self.need = sum([job.ticket.need for job in self._device_jobs])
+        limits.check("tenant_memory", self.need, "the bytes that the job needs")
+        if spec.dry_run:
+            for job in self._device_jobs:
+                if job.ticket.need > job.worker.policy.memory.room:
+                    raise job.worker.shortage(job.ticket.need)
+        elif reply_bytes > limits.inline_result_bytes:
+            raise ResourceExhausted(
+                f"a result of {format_size(reply_bytes)} is over the limit "
+                f"inline_result_bytes={limits.inline_result_bytes}; fetch it with Download",
+                "LIMIT_INLINE_RESULT_BYTES",
+            )
+        else:
+            clients.buffer(client, reply_bytes)
+            self.reply_bytes = reply_bytes
+        return planned
+
+    async def _run(self, spec: JobSpec, planned: Planned) -> None:
+        tenant, quotas, jobs = self.client.tenant, self._resources.quotas, self._device_jobs
+        if quotas.binds(tenant):
+            ticket = Ticket(jobs[0].ticket.flow, self.need, keeps=0, quick=self.quick)
+            self._cleanups.append(partial(quotas.release, tenant, ticket))
+            await quotas.acquire(tenant, ticket)
+        if len(jobs) == 1:
+            await jobs[0].admit()
+            await execute(jobs[0], spec, planned.devices[0], planned.source_shift, lambda: None)
+        else:
+            await self._run_on_several(spec, planned)
+
+    async def _run_on_several(self, spec: JobSpec, planned: Planned) -> None:
+        """No device's memory is held while another's is awaited, since two such jobs could deadlock.
+
+        An output may overwrite an input in the caller's memory. Placement gives all such inputs to one device, so the
+        others start only when that one has read them.
+        """
+        inputs_read, unfinished = asyncio.Event(), len(planned.devices)
+        if not any(source.borrowed for source in spec.sources):
+            inputs_read.set()
+
+        async def run(job: DeviceJob, plan: DevicePlan) -> None:
+            nonlocal unfinished
+            if not any(spec.sources[n].borrowed for n in plan.inputs):
+                await inputs_read.wait()
+            await job.admit()
+            await execute(job, spec, plan, planned.source_shift, inputs_read.set)
+            if unfinished := unfinished - 1:
+                job.stop()
+                await job.idle()
+                job.close()
+
+        await together(map(run, self._device_jobs, planned.devices))
+
+    def _finish(self, spec: JobSpec) -> None:
+        """Gives everything back. A step that fails is logged, and keeps none of the others from being taken."""
+        self.times = _times(self.arrived, self._device_jobs)
+        if not self.error and not spec.dry_run and self._transaction.claims:
+            try:
+                self._transaction.commit()
+            except Exception as error:
+                self.error = typed(error, job=self.label)
+        # The reservations go last. Waiting jobs are judged then, and must see the memory of replaced tensors as free.
+        for cleanup in (*reversed(self._cleanups), *[job.close for job in self._device_jobs]):
+            try:
+                cleanup()
+            except Exception as error:
+                typed(error, job=self.label)
+        self._cleanups.clear()
+        self.state, self.error = State.ENDED, self.error and self.error.with_traceback(None)
+        if self._closed:
+            self._drop_reply()
+        self._resources.clients.remove_job(self.client, self.id, spec.request_bytes)
+
+    def _drop_reply(self) -> None:
+        self._resources.clients.unbuffer(self.client, self.reply_bytes)
+        self.reply_bytes, self.sinks = 0, ()
+
+
+def _times(arrived: float, jobs: Sequence[DeviceJob]) -> Times:
+    first, upload, kernel, download = time.monotonic(), 0, 0, 0
+    for job in jobs:
+        first, stage_ns = min(first, job.account.first_command or first), job.account.stage_ns
+        upload, kernel, download = upload + stage_ns[0], kernel + stage_ns[1], download + stage_ns[2]
+    return Times(first - arrived, upload / 1e9, kernel / 1e9, download / 1e9)

@@ -1,0 +1,109 @@
+"""What goes into the engine: a job's description, and the two protocols by which data gets in and out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from clsched.device import Buffer
+from clsched.graph.graph import Graph, Node
+from clsched.queue.block import Block
+from clsched.queue.device_job import DeviceJob
+from clsched.queue.fairness import Priority
+from clsched.store.clients import Client
+from clsched.store.tensors import Resident, Transaction
+from clsched.tensor import TensorInfo
+
+
+class Endpoint:
+    """A source or a sink. It serves one job, and never owns a buffer that the job passes to it."""
+
+    def open(self) -> None:
+        """Takes hold of whatever must outlast the job. It is called as the job is accepted, and must not fail."""
+
+    def close(self) -> None:
+        """Lets go of that. It is called once, when no device works for the job any more."""
+
+
+class Source(Endpoint, ABC):
+    """Where an input comes from."""
+
+    info: TensorInfo
+    """It is known once `inspect` has returned."""
+    block: Block | None = None
+    """Device memory that holds the input already. A job on that device reads it in place, and calls no `fill`."""
+    data: bytes | None = None
+    """The input's bytes, if they are at hand. A small job then uploads them itself, in the step that it computes in."""
+    borrowed = False
+    """Whether `fill` reads the caller's own memory, which a sink of the same job may write to."""
+    transposed = False
+    """Whether `fill` writes the input with its axes reversed, for the device to put right."""
+
+    async def inspect(self) -> None:
+        """Finds out `info`, if that takes I/O."""
+
+    @abstractmethod
+    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
+        """Writes every byte of the buffer."""
+
+
+class Sink(Endpoint, ABC):
+    """Where an output goes."""
+
+    resident = False
+    """Whether the output stays on the device."""
+    inline = False
+    """Whether the output goes in the reply. A small job then sets `data` itself, and calls no `drain`."""
+    data: bytes | None = None
+
+    @property
+    def tensor(self) -> Resident | None:
+        """What a job that has succeeded left resident."""
+        return None
+
+    def prepare(self, info: TensorInfo, transaction: Transaction) -> None:
+        """Checks that it can take this output, before the job has any device memory."""
+
+    @abstractmethod
+    async def drain(self, job: DeviceJob, buffer: Buffer) -> None:
+        """Reads all of the buffer, or takes it over with `job.keep`."""
+
+
+class Recipe(NamedTuple):
+    """A graph's nodes and outputs, not yet built. Building them can take far more time and memory than they came in."""
+
+    key: Hashable
+    """It is equal only for recipes whose nodes are equal, apart from `offset`."""
+    build: Callable[[], Sequence[Node]]
+    """It may be called on any thread, or not at all."""
+    outputs: tuple[int, ...]
+    node_count: int
+    argument_bytes: int
+    """The size of the nodes' arguments, at a byte or more for each index."""
+    offset: int | None = None
+    """The offset of the first node, if that is a Restride, and the only reader of the only input.
+
+    One plan then serves every offset, as a viewer needs that steps through a volume.
+    """
+
+    @staticmethod
+    def of(graph: Graph) -> "Recipe":
+        return Recipe(graph.nodes, lambda: graph.nodes, graph.outputs, len(graph.nodes), 0)
+
+
+class JobSpec(NamedTuple):
+    client: Client
+    recipe: Recipe
+    sources: Sequence[Source]
+    """One for each input of the graph."""
+    sinks: Sequence[Sink]
+    """One for each output."""
+    priority: Priority = "normal"
+    timeout_seconds: float | None = None
+    device: str = ""
+    """A device's position, kind or part of its name."""
+    id: int | None = None
+    """The client's own number for the job."""
+    request_bytes: int = 0
+    """The host memory that the recipe and the sources hold."""
+    dry_run: bool = False
+    """Whether the job ends once it has been checked and planned."""

@@ -1,0 +1,140 @@
+"""From a job's message to the engine's description of it. The description refers to no message afterwards."""
+
+from collections.abc import Callable, Hashable, Sequence
+from enum import Flag, auto
+from functools import partial
+
+from clsched.engine.sinks import InlineSink, KeepSink, SharedSink
+from clsched.engine.sources import FileSource, InlineSource, ResidentSource, SharedSource
+from clsched.engine.spec import JobSpec, Recipe, Sink, Source
+from clsched.engine.streams import Streams
+from clsched.errors import InvalidArgument
+from clsched.limits import Limits
+from clsched.queue.fairness import Priority
+from clsched.service.core import Core
+from clsched.store.clients import Client
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.graphs import decode_nodes, output_values
+from clsched.wire.tensors import decode_info
+
+PRIORITIES: dict[int, Priority] = {
+    pb.PRIORITY_UNSPECIFIED: "normal",
+    pb.PRIORITY_LOW: "low",
+    pb.PRIORITY_NORMAL: "normal",
+    pb.PRIORITY_HIGH: "high",
+}
+_OPERANDS_PER_NODE = 4  # On average.
+_SHORT_NODES, _SHORT_NODE_BYTES = 8, 512  # Only such a graph is searched for a view that may move.
+_DEFAULT_OUTPUTS = [pb.Output()]
+
+
+class Mode(Flag):
+    """What the call that brought a job can do for it."""
+
+    UNARY = 0
+    UPLOADS = auto()
+    DOWNLOADS = auto()
+    VALIDATE = auto()
+    PIPELINE = UPLOADS | DOWNLOADS
+
+
+def decode_job(
+    core: Core, client: Client, message: pb.Job, mode: Mode, on_started: Callable[[], None]
+) -> tuple[JobSpec, Streams | None]:
+    """The streams are there if any input or output has one, and then `on_started` is theirs."""
+    if (priority := PRIORITIES.get(message.priority)) is None:
+        raise InvalidArgument(f"there is no priority {message.priority}")
+    if mode is Mode.PIPELINE and not message.id:
+        raise InvalidArgument("the job needs an id")
+    if (size := message.ByteSize()) > core.limits.graph_nodes:  # A smaller message holds no more than that of anything.
+        _check_counts(message, core.limits)
+
+    streams = None
+    sources: list[Source] = []
+    for number, given in enumerate(message.inputs):
+        if (kind := given.WhichOneof("source")) != "streamed":
+            sources.append(_source(core, client, number, given, kind, mode))
+        elif mode & (Mode.UPLOADS | Mode.VALIDATE):
+            streams = streams or Streams(core.limits.stall_seconds, on_started)
+            sources.append(streams.source(number, decode_info(given.streamed)))
+        else:
+            raise InvalidArgument("a job with streamed inputs goes in an Upload or a Pipeline call")
+    sinks: list[Sink] = []
+    for number, output in enumerate(message.outputs or _DEFAULT_OUTPUTS):
+        if (kind := output.WhichOneof("sink") or ("streamed" if mode is Mode.DOWNLOADS else None)) != "streamed":
+            sinks.append(_sink(core, client, output, kind))
+        elif mode & (Mode.DOWNLOADS | Mode.VALIDATE):
+            streams = streams or Streams(core.limits.stall_seconds, on_started)
+            sinks.append(streams.sink(number))
+        else:
+            raise InvalidArgument("a job with streamed outputs goes in a Download or a Pipeline call")
+
+    timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
+    job_id = message.id if mode is Mode.PIPELINE else None
+    recipe = _recipe(message, len(sources))
+    spec = JobSpec(
+        client, recipe, sources, sinks, priority, timeout, message.device, job_id, size, mode is Mode.VALIDATE
+    )
+    return spec, streams
+
+
+def _check_counts(message: pb.Job, limits: Limits) -> None:
+    for what in ("nodes", "inputs", "outputs"):
+        limits.check("graph_nodes", len(getattr(message, what)), f"the graph's {what}")
+    operands = sum(len(node.operands) for node in message.nodes)
+    limits.check("graph_nodes", operands // _OPERANDS_PER_NODE, "a quarter of the graph's operands")
+
+
+def _source(core: Core, client: Client, number: int, message: pb.Input, kind: str | None, mode: Mode) -> Source:
+    match kind:
+        case "resident":
+            ref = message.resident
+            return ResidentSource(core.engine.store.readable(client, ref.id, ref.name, ref.server_run))
+        case "inline":
+            info, data = decode_info(message.inline.info), message.inline.data
+            if len(data) != info.nbytes and (data or mode is not Mode.VALIDATE):
+                raise InvalidArgument(
+                    f"input {number} has {len(data)} bytes, but {info} takes {info.nbytes}", "BAD_LENGTH"
+                )
+            return InlineSource(info, data)
+        case "shared":
+            place = message.shared.place
+            region = core.shared_memory().find(client, place.region)
+            return SharedSource(decode_info(message.shared.info), region, place.offset)
+        case "file":
+            file = message.file
+            return FileSource(core.files, client.tenant, file.path, file.key if file.HasField("key") else None)
+    raise InvalidArgument(f"input {number} has no source, or one that this server does not know")
+
+
+def _sink(core: Core, client: Client, message: pb.Output, kind: str | None) -> Sink:
+    match kind:
+        case "keep":
+            keep = message.keep
+            ttl = keep.ttl_seconds if keep.HasField("ttl_seconds") else None
+            return KeepSink(keep.name, tensor_id=keep.id, replace=keep.replace, ttl_seconds=ttl)
+        case "shared":
+            return SharedSink(core.shared_memory().find(client, message.shared.region), message.shared.offset)
+    return InlineSink()
+
+
+def _recipe(message: pb.Job, inputs: int) -> Recipe:
+    """The nodes stay serialized until a plan is made: parsed, a list of indices takes eight times the memory."""
+    nodes, outputs = message.nodes, output_values(message)
+    serialized = tuple([node.SerializeToString() for node in nodes])
+    key: Hashable = serialized
+    offset = None
+    if inputs == 1 and 0 < len(nodes) <= _SHORT_NODES and len(serialized[0]) <= _SHORT_NODE_BYTES:
+        first = nodes[0]
+        if first.HasField("restride") and _only_reader(first, nodes[1:], outputs):
+            view = first.restride
+            quantization = view.quantization.SerializeToString() if view.HasField("quantization") else None
+            key = (*view.sizes,), (*view.strides,), (*view.shape,), quantization, first.name, serialized[1:]
+            offset = view.offset
+    build = partial(decode_nodes, serialized, inputs)
+    return Recipe(key, build, outputs, len(serialized), sum(map(len, serialized)), offset)
+
+
+def _only_reader(first: pb.Node, others: Sequence[pb.Node], outputs: tuple[int, ...]) -> bool:
+    """Whether the first node reads value 0 and nothing else, and nothing else reads that."""
+    return first.operands in ([], [0]) and 0 not in outputs and not any(0 in node.operands for node in others)

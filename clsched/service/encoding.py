@@ -1,0 +1,39 @@
+"""From the engine's results to messages."""
+
+import asyncio
+
+from clsched.engine.job import Job
+from clsched.store.tensors import Resident
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.chunks import Parts, field
+from clsched.wire.tensors import encode_info
+
+
+def encode_result(job: Job, *, with_infos: bool) -> Parts:
+    """A JobResult, with its data spliced in: the protobuf runtime would copy that three more times."""
+    parts: Parts = []
+    for sink, info in zip(job.sinks, job.results, strict=True):
+        output: Parts = [] if sink.data is None else field(pb.OutputResult.DATA_FIELD_NUMBER, [sink.data])
+        if (tensor := sink.tensor) or with_infos:
+            message = pb.OutputResult()
+            if tensor:
+                encode_tensor(tensor, message.kept)
+            if with_infos:
+                encode_info(info, message.info)
+            output.append(message.SerializeToString())
+        parts += field(pb.JobResult.OUTPUTS_FIELD_NUMBER, output)
+    queued, upload, kernel, download = job.times
+    times = pb.JobTimes(queued_seconds=queued, upload_seconds=upload, kernel_seconds=kernel, download_seconds=download)
+    return parts + field(pb.JobResult.TIMES_FIELD_NUMBER, [times.SerializeToString()])
+
+
+def result_message(job: Job) -> pb.JobResult:
+    return pb.JobResult.FromString(b"".join(encode_result(job, with_infos=True)))
+
+
+def encode_tensor(tensor: Resident, message: pb.Tensor) -> None:
+    message.ref.id, message.ref.name, message.ref.server_run = tensor.id, tensor.name, tensor.store.server_run
+    encode_info(tensor.info, message.info)
+    message.device = tensor.block.worker.number
+    if tensor.expiry:
+        message.ttl_seconds = max(0.0, tensor.expiry.when() - asyncio.get_running_loop().time())

@@ -1,0 +1,245 @@
+"""The engine on a real device, with no gRPC."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from clsched import Flip, Graph, Permute, Take, TensorInfo
+from clsched.device import Buffer, open_devices
+from clsched.engine import planner
+from clsched.engine.engine import Engine
+from clsched.engine.job import State
+from clsched.engine.sinks import InlineSink, KeepSink
+from clsched.engine.sources import InlineSource, ResidentSource
+from clsched.engine.spec import JobSpec, Recipe, Source
+from clsched.errors import Cancelled, Internal, ResourceExhausted
+from clsched.limits import MIB, Limits
+from clsched.queue.policy import Lane
+from clsched.store.clients import Tenant
+from clsched.store.tensors import Transaction
+from clsched.tasks import together
+from tests.arrays import noise
+from tests.servers import eventually, held
+
+ARRAY, LARGE = noise((30, 20)), noise((1024, 1024))
+
+
+class Rig:
+    def __init__(self, device):
+        self.device, self.engine, self.ended = device, Engine([device], Limits(), 1000), []
+        self.client = self.join("a")
+
+    def join(self, name, tenant=None):
+        return self.engine.clients.enter(tenant or Tenant(name, Limits()), True, name, "")
+
+    def submit(self, op, source, sink, client=None, recipe=None, **options):
+        source = (
+            InlineSource(TensorInfo(source.shape, source.dtype), source.tobytes())
+            if isinstance(source, np.ndarray)
+            else source
+        )
+        recipe = recipe or Recipe.of(Graph.of(op, [source.info]))
+        return self.engine.submit(
+            JobSpec(client or self.client, recipe, [source], [sink], **options), self.ended.append
+        )
+
+    async def keep(self, array, name="kept", **options):
+        job = self.submit(Flip(()), array, sink := KeepSink(name, **options))
+        await job.succeeded()
+        job.close()
+        return sink.tensor
+
+    def assert_nothing_held(self):
+        engine, memory = self.engine, self.engine.workers[0].policy.memory
+        assert (self.device.pool.used, memory.reserved, memory.resident, memory.deleted) == (0, 0, 0, 0)
+        assert (engine.clients.jobs, engine.clients.buffered, len(engine.jobs)) == (0, 0, 0)
+        assert (self.client.tenant.memory, self.client.tenant.tensors) == (0, 0)
+        assert not any(lane.held_bytes for lane in engine.planner.lanes.values())
+        assert len(self.ended) == len(set(self.ended))
+
+
+class Stalled(Source):
+    """An input whose bytes never come."""
+
+    def __init__(self, nbytes):
+        self.info, self.filling, self.closes = TensorInfo((nbytes,), "u1"), asyncio.Event(), 0
+
+    async def fill(self, job, buffer):
+        self.filling.set()
+        await asyncio.Event().wait()
+
+    def close(self):
+        self.closes += 1
+
+
+@pytest.fixture
+async def rig():
+    (device, *_) = await open_devices(memory=16 * MIB)
+    rig = Rig(device)
+    yield rig
+    jobs = [*rig.ended, *rig.engine.jobs]
+    await rig.engine.close(Cancelled("the test is over"))
+    for job in jobs:
+        job.close()
+    rig.assert_nothing_held()
+    await device.close()
+
+
+@pytest.mark.parametrize("array", [ARRAY, LARGE])
+async def test_a_description_goes_in_and_a_result_comes_out(rig, array):
+    job = rig.submit(Permute((1, 0)), ResidentSource(await rig.keep(array)), sink := InlineSink())
+    await job.succeeded()
+    assert (job.state, job.quick, sink.data) == (State.ENDED, array is ARRAY, array.T.tobytes())
+
+
+@pytest.mark.parametrize("turns", range(12))
+async def test_a_job_that_is_aborted_at_any_moment_ends_once_with_the_first_error(rig, turns):
+    with held(rig.device):
+        job = rig.submit(Permute((1, 0)), LARGE, KeepSink("never"))
+        for _ in range(turns**2):
+            await asyncio.sleep(0)
+        for error in (first := Cancelled("first"), Cancelled("second")):
+            job.abort(error)
+            await asyncio.sleep(0)
+    await job.ended()
+    assert (rig.ended, job.error) == ([job], first)
+    rig.assert_nothing_held()
+
+
+async def test_buffers_outlive_an_aborted_job_until_the_device_has_finished(rig):
+    with held(rig.device, Lane.UPLOAD):
+        job = rig.submit(Permute((1, 0)), LARGE, InlineSink())
+        await eventually(lambda: rig.engine.workers[0].bytes_uploaded)
+        job.close()
+        await eventually(lambda: job.state is State.ENDING)
+        assert rig.device.pool.used == 2 * LARGE.nbytes
+    await job.ended()
+    rig.assert_nothing_held()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fails"),
+    [
+        (Transaction, "commit", True),
+        (InlineSource, "close", False),
+        (KeepSink, "drain", True),
+        (Buffer, "release", False),
+    ],
+)
+async def test_an_unexpected_exception_as_a_job_ends_costs_no_answer_and_no_memory(
+    rig, monkeypatch, owner, name, fails
+):
+    original = getattr(owner, name)
+
+    def broken(*arguments):
+        monkeypatch.undo()
+        if not fails:
+            original(*arguments)
+        raise RuntimeError("unforeseen")
+
+    monkeypatch.setattr(owner, name, broken)
+    job = rig.submit(Permute((1, 0)), ARRAY, KeepSink("result"))
+    await job.ended()
+    assert (rig.ended, isinstance(job.error, Internal), len(rig.engine.store)) == ([job], fails, not fails)
+    await rig.keep(ARRAY)
+
+
+async def test_running_out_of_host_memory_is_named(rig):
+    job = rig.submit(None, ARRAY, InlineSink(), recipe=Recipe("key", lambda: bytes(1 << 60), (0,), 1, 0))
+    with pytest.raises(ResourceExhausted, match="host memory"):
+        await job.succeeded()
+
+
+async def test_an_urgent_read_that_fits_passes_a_stalled_upload_on_a_full_device(rig):
+    tensors = [await rig.keep(noise((MIB // 4,), "u1"), f"t{n}") for n in range(61)]
+    stalled = Stalled(MIB // 4)
+    rig.submit(Flip(()), stalled, KeepSink("stalled"), priority="low")
+    await stalled.filling.wait()
+    for priority in ("high", "normal"):
+        await rig.submit(Flip((0,)), ResidentSource(tensors[0]), InlineSink(), priority=priority).succeeded()
+
+
+async def test_replacements_that_fit_one_at_a_time_all_succeed(rig):
+    array = noise((6 * MIB,), "u1")
+    tensor = await rig.keep(array)
+    for job in [rig.submit(Flip((0,)), array[:1], InlineSink())] + [
+        rig.engine.submit(
+            JobSpec(
+                rig.client,
+                Recipe.of(Graph((tensor.info,), (), (0,))),
+                [InlineSource(tensor.info, array.tobytes())],
+                [KeepSink("kept", replace=True)],
+            ),
+            rig.ended.append,
+        )
+        for _ in range(3)
+    ]:
+        await job.succeeded()
+
+
+async def test_a_tenants_running_jobs_stay_within_its_quota_and_leave_the_rest_to_others(rig):
+    tenant, sources = Tenant("bounded", Limits(tenant_memory=5 * MIB)), [Stalled(MIB) for _ in range(6)]
+    jobs = [rig.submit(Flip((0,)), source, InlineSink(), rig.join(str(n), tenant)) for n, source in enumerate(sources)]
+    await together(source.filling.wait() for source in sources[:2])
+    await rig.keep(noise((5 * MIB,), "u1"))
+    await rig.submit(Flip((0,)), ARRAY, InlineSink(), jobs[0].client, priority="high").succeeded()
+    assert [source.filling.is_set() for source in sources] == [True] * 2 + [False] * 4
+    jobs[2].close()
+    jobs[0].close()
+    await sources[3].filling.wait()
+    assert [source.closes for source in sources] == [1, 0, 1, 0, 0, 0]
+
+
+async def test_queued_jobs_are_planned_only_as_host_memory_allows(rig, monkeypatch):
+    monkeypatch.setattr(planner, "_LANE_BYTES", 6 * MIB)
+    source, built, jobs = await rig.keep(np.arange(200, dtype="u1")), [], []
+    hog = rig.submit(Flip(()), stalled := Stalled(7 * MIB + MIB // 2 + MIB // 4), KeepSink("hog"))
+    await stalled.filling.wait()
+
+    def gather(seed, **options):
+        indices = np.random.default_rng(seed).integers(0, 200, 600_000)
+
+        def build():
+            built.append(threading.current_thread())
+            return Graph.of(Take(indices), [source.info]).nodes
+
+        recipe = Recipe(seed, build, (1,), 1, len(indices))
+        return rig.submit(None, ResidentSource(source), sink := InlineSink(), recipe=recipe, **options), sink, indices
+
+    with held(rig.device):
+        jobs = [gather(seed) for seed in range(5)]
+        await eventually(lambda: len(rig.engine.workers[0].accounts) == 2)
+        await rig.submit(Flip((0,)), ARRAY, InlineSink(), priority="high").succeeded()
+        assert len(built) == 1
+        jobs.pop(1)[0].close()
+    hog.close()
+    for job, sink, indices in jobs:
+        await job.succeeded()
+        assert sink.data == indices.astype("u1").tobytes()
+    assert len(built) == 4
+    assert threading.current_thread() not in built
+
+
+async def test_together_passes_on_a_cancellation_that_comes_while_it_cleans_up():
+    cleaning, finish = asyncio.Event(), asyncio.Event()
+
+    async def slow_to_stop():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cleaning.set()
+            await finish.wait()
+
+    async def failing():
+        raise ValueError
+
+    task = asyncio.create_task(together([slow_to_stop(), failing()]))
+    await cleaning.wait()
+    task.cancel()
+    await asyncio.sleep(0)
+    assert not task.done()
+    finish.set()
+    await asyncio.wait([task])
+    assert task.cancelled()
