@@ -275,8 +275,8 @@ def shares(backlogs, pops):
         for _ in range(count):
             queue.push(Flow(*flow), flow, cost)
     for _ in range(pops):
-        flow, cost = queue.pop(lambda item: True)
-        served[flow] += cost
+        flow = queue.pop()
+        served[flow] += backlogs[flow][1]
     return [served[flow] for flow in backlogs]
 
 
@@ -300,7 +300,7 @@ def test_a_client_that_waits_for_each_answer_catches_up():
         if away == 0:
             for last in (False,) * 9 + (True,):
                 queue.push(Flow("normal", "", "shallow"), "last" if last else "shallow", 1)
-        item, _ = queue.pop(lambda item: True)
+        item = queue.pop()
         served[item == "deep"] += 1
         away = 6 if item == "last" else away - 1
     assert abs(served[True] - served[False]) < 30

@@ -47,6 +47,7 @@ class Pool:
     def __init__(self, context: cl.Context, capacity: int, largest: int, max_idle: int) -> None:
         self.capacity, self.largest = capacity, largest
         self.used = self.idle = 0
+        self.empty = Buffer(self, None, 0)
         self._context, self._max_idle = context, max_idle
         self._on_host = bool(context.devices[0].type & cl.device_type.CPU)
         self._by_size: dict[int, dict[int, cl.Buffer]] = defaultdict(dict)
@@ -81,7 +82,8 @@ class Pool:
         self.used -= size
         self.idle += size
         self._by_size[size][id(block)], self._by_age[id(block)] = block, size
-        self.trim(self._max_idle)
+        if self.idle > self._max_idle or len(self._by_age) > _MAX_IDLE_BLOCKS:
+            self.trim(self._max_idle)
 
     def trim(self, idle_bytes: int) -> None:
         """Gives the oldest idle blocks back to the driver."""

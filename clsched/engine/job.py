@@ -6,7 +6,7 @@ One task runs `Job._live`, and nothing else takes or gives back anything in the 
 |---|---|---|---|
 | Resident inputs, shared regions | Their Source or Sink | `Job.__init__` | `_finish` |
 | The plan | The Planner, for the job | `_prepare` | `_finish` |
-| The tenant's quota | The Quotas, for the job | `_run` | `_finish` |
+| The tenant's quota | The Quotas, for the job | `_prepare` | `_finish` |
 | Buffers: inputs, results, workspace | The DeviceJob | `execute` | `DeviceJob.close`, once the device is idle |
 | A buffer that is to be kept | A Block, held by the Transaction | `DeviceJob.keep` | `_finish`; then its tensor's |
 | The bytes of the reply | The Sinks | `execute` | `Job.close`, which the submitter calls |
@@ -18,12 +18,12 @@ the call that brought a job, no buffer is reused while a device may still touch 
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from clsched.engine.execution import device_job, execute
+from clsched.engine.execution import execute
 from clsched.engine.planner import Planner
 from clsched.engine.plans import DevicePlan, Planned
 from clsched.engine.quota import Quotas
@@ -53,10 +53,10 @@ class State(Enum):
 class Times(NamedTuple):
     """Seconds from a job's arrival to its first command, and that its commands took on the devices."""
 
-    queued: float = 0.0
-    upload: float = 0.0
-    kernel: float = 0.0
-    download: float = 0.0
+    queued: float
+    upload: float
+    kernel: float
+    download: float
 
 
 class Resources(NamedTuple):
@@ -83,7 +83,11 @@ class Job:
         self.results: tuple[TensorInfo, ...] = ()
         """The outputs' metadata, once it is planned. Likewise `need`, the device memory that it reserves."""
         self.need = self.reply_bytes = 0
-        self.arrived, self.times = time.monotonic(), Times()
+        self.quick = False
+        """Whether it is a single step on each of its devices."""
+        self.arrived = time.monotonic()
+        self.times: Times
+        """It is there once the job has ended."""
         self._resources, self._transaction = resources, Transaction(resources.store, client)
         self._device_jobs: list[DeviceJob] = []
         self._closed = False
@@ -99,9 +103,8 @@ class Job:
         self._task = loop.create_task(self._live(spec, on_end))
 
     @property
-    def quick(self) -> bool:
-        """Whether it took a single step on each of its devices."""
-        return bool(self._device_jobs) and all(job.ticket.quick for job in self._device_jobs)
+    def kept(self) -> bool:
+        return bool(self._transaction.claims)
 
     def runs_on(self, worker: Worker) -> bool:
         return any(job.worker is worker for job in self._device_jobs)
@@ -157,50 +160,48 @@ class Job:
             on_end(self)
 
     async def _prepare(self, spec: JobSpec) -> Planned:
-        """Plans the job, and refuses it if it could never run."""
-        client, (clients, _, planner, _) = self.client, self._resources
+        """Plans the job, refuses it if it could never run, and waits for its tenant's quota."""
+        client, (clients, _, planner, quotas) = self.client, self._resources
         for source in spec.sources:
             await source.inspect()
         planned = await planner.acquire(spec)
         self._cleanups.append(partial(planner.release, planned))
-        self.results, reply_bytes = planned.plan.results, 0
+        self.results = planned.plan.results
         for sink, info in zip(spec.sinks, self.results, strict=True):
             sink.prepare(info, self._transaction)
-            reply_bytes += info.nbytes * sink.inline
-        if self._transaction.claims:
+        if planned.plan.keeps:
             self._cleanups.append(self._transaction.close)
             self._transaction.reserve()
 
         flow, limits = Flow(self.priority, client.tenant.name, client.id), client.tenant.limits
-        self._device_jobs = [device_job(spec, plan, flow, self.label) for plan in planned.devices]
-        self.need = sum([job.ticket.need for job in self._device_jobs])
+        self.quick = True
+        for plan in planned.devices:
+            self._device_jobs.append(plan.new_job(flow, self.label))
+            self.need, self.quick = self.need + plan.need, self.quick and plan.quick
         limits.check("tenant_memory", self.need, "the bytes that the job needs")
         if spec.dry_run:
-            for job in self._device_jobs:
-                if job.ticket.need > job.worker.policy.memory.room:
-                    raise job.worker.shortage(job.ticket.need)
-        elif reply_bytes > limits.inline_result_bytes:
+            for plan in planned.devices:
+                if plan.need > plan.worker.policy.memory.room:
+                    raise plan.worker.shortage(plan.need)
+            return planned
+        if (reply_bytes := planned.plan.reply_bytes) > limits.inline_result_bytes:
             raise ResourceExhausted(
                 f"a result of {format_size(reply_bytes)} is over the limit "
                 f"inline_result_bytes={limits.inline_result_bytes}; fetch it with Download",
                 "LIMIT_INLINE_RESULT_BYTES",
             )
-        else:
-            clients.buffer(client, reply_bytes)
-            self.reply_bytes = reply_bytes
+        clients.buffer(client, reply_bytes)
+        self.reply_bytes = reply_bytes
+        if quotas.binds(client.tenant):
+            ticket = Ticket(flow, self.need, keeps=0, quick=self.quick)
+            self._cleanups.append(partial(quotas.release, client.tenant, ticket))
+            await quotas.acquire(client.tenant, ticket)
         return planned
 
-    async def _run(self, spec: JobSpec, planned: Planned) -> None:
-        tenant, quotas, jobs = self.client.tenant, self._resources.quotas, self._device_jobs
-        if quotas.binds(tenant):
-            ticket = Ticket(jobs[0].ticket.flow, self.need, keeps=0, quick=self.quick)
-            self._cleanups.append(partial(quotas.release, tenant, ticket))
-            await quotas.acquire(tenant, ticket)
-        if len(jobs) == 1:
-            await jobs[0].admit()
-            await execute(jobs[0], spec, planned.devices[0], planned.source_shift, lambda: None)
-        else:
-            await self._run_on_several(spec, planned)
+    def _run(self, spec: JobSpec, planned: Planned) -> Awaitable[None]:
+        if len(planned.devices) > 1:
+            return self._run_on_several(spec, planned)
+        return execute(self._device_jobs[0], spec, planned.devices[0], planned.source_shift)
 
     async def _run_on_several(self, spec: JobSpec, planned: Planned) -> None:
         """No device's memory is held while another's is awaited, since two such jobs could deadlock.
@@ -216,7 +217,6 @@ class Job:
             nonlocal unfinished
             if not any(spec.sources[n].borrowed for n in plan.inputs):
                 await inputs_read.wait()
-            await job.admit()
             await execute(job, spec, plan, planned.source_shift, inputs_read.set)
             if unfinished := unfinished - 1:
                 job.stop()
@@ -234,7 +234,7 @@ class Job:
             except Exception as error:
                 self.error = typed(error, job=self.label)
         # The reservations go last. Waiting jobs are judged then, and must see the memory of replaced tensors as free.
-        for cleanup in (*reversed(self._cleanups), *[job.close for job in self._device_jobs]):
+        for cleanup in reversed([job.close for job in self._device_jobs] + self._cleanups):
             try:
                 cleanup()
             except Exception as error:

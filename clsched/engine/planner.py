@@ -35,7 +35,8 @@ class Lane:
         self.thread = ThreadPoolExecutor(1, "clsched-plan")
         self.turn = asyncio.Lock()
         self.held_bytes = 0
-        self.released = asyncio.Event()
+        self.released: asyncio.Event | None = None
+        """It is there while the job whose turn it is waits for room."""
 
     def has_room(self, nbytes: int) -> bool:
         return not self.held_bytes or self.held_bytes + nbytes <= _LANE_BYTES
@@ -81,7 +82,7 @@ class Planner:
         # Only one job of each client and priority queues for the lane, so that they take turns.
         async with self._flow_turns.setdefault((lane, spec.client, spec.priority), asyncio.Lock()), lane.turn:
             while not (planned := self._from_cache(key, spec, workers)) and not lane.has_room(peak):
-                lane.released.clear()
+                lane.released = asyncio.Event()
                 await lane.released.wait()
             if planned:
                 return self._hold(planned, lane)
@@ -94,32 +95,31 @@ class Planner:
         if not use.jobs:
             del self._uses[planned.plan]
             use.lane.held_bytes -= use.nbytes
-            use.lane.released.set()
+            if released := use.lane.released:
+                use.lane.released = None
+                released.set()
 
     async def close(self) -> None:
         for lane in self.lanes.values():
             await asyncio.to_thread(lane.thread.shutdown, cancel_futures=True)
 
     def _cached(self, key: Hashable, spec: JobSpec) -> Plan | None:
-        if (entry := self._cache.get(key)) is None or entry[0].shift_for(spec) is None:
-            return None
-        self._cache.move_to_end(key)
-        return entry[0]
+        entry = self._cache.get(key)
+        return entry[0] if entry and entry[0].shift_for(spec) is not None else None
 
     def _from_cache(self, key: Hashable, spec: JobSpec, workers: Sequence[Worker]) -> Planned | None:
-        if (plan := self._cached(key, spec)) is None:
-            return None
         try:
-            devices = [plan.by_share[share] for share in plan.shares_for(spec, workers)]
+            plan, _ = self._cache[key]
+            devices = [plan.by_share[share] for share in plan.shares(workers)]
         except KeyError:
             return None
-        return Planned(plan, devices, plan.shift_for(spec) or 0)
+        self._cache.move_to_end(key)
+        return None if (shift := plan.shift_for(spec)) is None else Planned(plan, devices, shift)
 
     def _make(self, spec: JobSpec, plan: Plan | None, workers: Sequence[Worker]) -> tuple[Plan, list[DevicePlan]]:
         """Blocks, and changes nothing, so it may run on any thread."""
         plan = plan or Plan(spec, self._limits)
-        shares = plan.shares_for(spec, workers)
-        return plan, [plan.by_share.get(share) or DevicePlan(plan.graph, share) for share in shares]
+        return plan, [plan.by_share.get(share) or DevicePlan(plan.graph, share, spec) for share in plan.shares(workers)]
 
     def _adopt(self, key: Hashable, spec: JobSpec, lane: Lane, plan: Plan, devices: list[DevicePlan]) -> Planned:
         for device_plan in devices:

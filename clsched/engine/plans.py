@@ -4,36 +4,69 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from clsched.device.memory import footprint
-from clsched.engine.spec import JobSpec
+from clsched.engine.spec import JobSpec, Source
 from clsched.graph.graph import Graph, Node, scale_count
 from clsched.kernels.layout import WIDEST
-from clsched.limits import Limits
+from clsched.limits import CHUNK_BYTES, MIB, Limits
 from clsched.ops import Permute, Restride
-from clsched.queue.placement import Share, place
-from clsched.queue.worker import Worker
+from clsched.queue.admission import Ticket
+from clsched.queue.device_job import DeviceJob
+from clsched.queue.fairness import Flow
+from clsched.queue.placement import Share, expected_seconds, place
+from clsched.queue.worker import Account, Worker
 from clsched.tensor import TensorInfo
 
 BYTES_PER_VALUE = 1024
 """About what the Python objects of one node take."""
 
+_URGENT_BYTES = 32 * MIB
+_QUICK_TRANSFERS = 16
 _BYTES_PER_SCALE = 48
 _BYTES_PER_ARGUMENT_BYTE = 9  # An index of one byte is kept as it came, and as an int64.
 
 
 class DevicePlan:
-    """A share of a graph, configured for its device. Making one blocks."""
+    """A share of a graph, configured for its device, and what a job that runs it asks of that device."""
 
-    def __init__(self, graph: Graph, share: Share) -> None:
-        self.worker, self.inputs, self.outputs = share
-        self.graph = graph
-        self.computed = [n for n in share.outputs if graph.outputs[n] >= len(graph.inputs)]
-        """The other outputs are bare inputs, and take those inputs' buffers."""
+    def __init__(self, graph: Graph, share: Share, spec: JobSpec) -> None:
+        """Blocks. It uses only those facts of the job that are in its `plan_key`."""
+        self.share, self.worker, self.inputs = share, share.worker, share.inputs
         for n in share.inputs:
             self.worker.pool.check(graph.inputs[n].nbytes)
-        self.operator = self.worker.device.configure_values(graph, [graph.outputs[n] for n in self.computed])
-        sizes = [*(info.nbytes for info in self.operator.results), self.operator.workspace()]
-        self.need = sum(map(footprint, sizes))
-        """The memory of its results and its workspace."""
+        values = {n: graph.outputs[n] for n in share.outputs}
+        computed = [n for n, value in values.items() if value >= len(graph.inputs)]
+        self.operator = self.worker.device.configure_values(graph, [values[n] for n in computed])
+        self.outputs = values | {n: position for position, n in enumerate(computed, len(graph.inputs))}
+        """Each output's place among the inputs' buffers and then the results'. A bare input is not copied."""
+        self.filled = {n: graph.inputs[n].nbytes for n in share.inputs if _home(spec.sources[n]) is not self.worker}
+        """The sizes of the inputs that are not resident on this device."""
+
+        allocated = self.filled | dict(enumerate((info.nbytes for info in self.operator.results), len(graph.inputs)))
+        kept = {self.outputs[n] for n in share.outputs if spec.sinks[n].resident}
+        self.need = sum(map(footprint, [*allocated.values(), self.operator.workspace()]))
+        self.keeps = sum(footprint(allocated.get(place, 0)) for place in kept)
+
+        sent = [n for n in share.outputs if not spec.sinks[n].resident]
+        self.transferred = sum(self.filled.values()) + sum(graph.values[values[n]].nbytes for n in sent)
+        self.short = self.transferred + self.operator.cost <= _URGENT_BYTES
+        """A longer job of high priority takes the ordinary queues, or it would block the urgent one."""
+        self.quick = (
+            all(spec.sources[n].data is not None for n in self.filled)
+            and all(spec.sinks[n].inline for n in sent)
+            and self.transferred <= CHUNK_BYTES
+            and len(self.filled) + len(sent) <= _QUICK_TRANSFERS
+            and len(self.operator.windows) <= 1
+            and self.operator.cost <= _URGENT_BYTES
+        )
+        """Whether it is a single step. That step gives the `replies`, and the other outputs are `drained`."""
+        self.replies = sent if self.quick else []
+        self.drained = [n for n in share.outputs if not self.quick or spec.sinks[n].resident]
+
+    def new_job(self, flow: Flow, label: str) -> DeviceJob:
+        """Nothing is reserved or allocated yet."""
+        account = Account(label, expected_seconds(self.worker, self.transferred, self.operator.cost))
+        ticket = Ticket(flow, self.need, self.keeps, self.quick)
+        return DeviceJob(self.worker, ticket, account, urgent=self.short and flow.priority == "high")
 
 
 class Plan:
@@ -49,6 +82,9 @@ class Plan:
             limits.check("tensor_bytes", value.nbytes, "the bytes of a tensor")
         self.graph = _from_stored_order(graph, [n for n, source in enumerate(spec.sources) if source.transposed])
         self.results = graph.results
+        self.keeps = any(sink.resident for sink in spec.sinks)
+        self.reply_bytes = sum(info.nbytes for info, sink in zip(self.results, spec.sinks, strict=True) if sink.inline)
+        self._homes = [_home(source) for source in spec.sources]
         self.by_share: dict[Share, DevicePlan] = {}
         self.host_bytes = (
             BYTES_PER_VALUE * (len(graph.values) + len(graph.outputs))
@@ -56,7 +92,8 @@ class Plan:
             + _BYTES_PER_ARGUMENT_BYTE * recipe.argument_bytes
         )
         self._offset, self._shifts = recipe.offset or 0, range(1)
-        if recipe.offset is not None and isinstance(view := graph.nodes[0].op, Restride) and view.selection.view.size:
+        movable = recipe.offset is not None and self.graph is graph
+        if movable and isinstance(view := graph.nodes[0].op, Restride) and view.selection.view.size:
             extent = view.selection.view.extent()
             self._shifts = range(-extent.start, graph.inputs[0].size - extent.stop + 1)
 
@@ -65,13 +102,12 @@ class Plan:
         shift = (spec.recipe.offset or 0) - self._offset
         return shift * self.graph.inputs[0].dtype.itemsize if shift in self._shifts else None
 
-    def shares_for(self, spec: JobSpec, workers: Sequence[Worker]) -> list[Share]:
-        homes = [source.block.worker if source.block else None for source in spec.sources]
-        return place(self.graph, homes, workers, any(sink.resident for sink in spec.sinks))
+    def shares(self, workers: Sequence[Worker]) -> list[Share]:
+        """Where a job should run now."""
+        return place(self.graph, self._homes, workers, self.keeps)
 
     def add(self, device_plan: DevicePlan) -> None:
-        share = Share(device_plan.worker, device_plan.inputs, device_plan.outputs)
-        if self.by_share.setdefault(share, device_plan) is device_plan:
+        if self.by_share.setdefault(device_plan.share, device_plan) is device_plan:
             self.host_bytes += BYTES_PER_VALUE + device_plan.operator.host_bytes
 
 
@@ -85,9 +121,19 @@ class Planned(NamedTuple):
 
 def plan_key(spec: JobSpec) -> Hashable:
     """All that a plan depends on. Kernels are chosen by a view's alignment, but not by the rest of its offset."""
-    recipe, inputs = spec.recipe, [(source.info, source.transposed) for source in spec.sources]
-    alignment = None if recipe.offset is None else recipe.offset * inputs[0][0].dtype.itemsize % WIDEST
-    return recipe.key, recipe.outputs, alignment, *inputs
+    recipe, sources = spec.recipe, spec.sources
+    key: list[Hashable] = [recipe.key, recipe.outputs]
+    key.append(None if recipe.offset is None else recipe.offset * sources[0].info.dtype.itemsize % WIDEST)
+    for source in sources:
+        info = source.info
+        key += info.shape, info.dtype, info.quantization, source.transposed, source.data is None, _home(source)
+    for sink in spec.sinks:
+        key += sink.resident, sink.inline
+    return tuple(key)
+
+
+def _home(source: Source) -> Worker | None:
+    return source.block.worker if source.block else None
 
 
 def _from_stored_order(graph: Graph, transposed: list[int]) -> Graph:

@@ -35,6 +35,6 @@ class Quotas:
 
     def _grant(self, tenant: Tenant) -> None:
         # Nothing is resident in a quota, so no ticket is ever refused.
-        for ticket, _ in self._admissions[tenant].decisions():
-            if not self._granted[ticket].done():
-                self._granted[ticket].set_result(None)
+        while decision := self._admissions[tenant].decide():
+            if not (granted := self._granted[decision[0]]).done():
+                granted.set_result(None)

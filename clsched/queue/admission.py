@@ -24,9 +24,10 @@ times, the oldest job of a priority stands first until it has started.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import chain
 
 from clsched.queue.fairness import Flow, Priority
 
@@ -135,15 +136,16 @@ class Admission:
         self._to_keep -= nbytes
         self.resident += nbytes
 
-    def decisions(self) -> Iterator[tuple[Ticket, bool]]:
-        """Each ticket that can now be admitted (True), or never could be (False). Those are forgotten."""
-        while any(self._competing.values()) and (decision := self._next()):
-            ticket, admitted = decision
-            if admitted:
-                self._admit(ticket)
-            else:
-                self.remove(ticket)
-            yield decision
+    def decide(self) -> tuple[Ticket, bool] | None:
+        """A ticket that is admitted now (True), or that never could be and is forgotten (False), if there is one."""
+        if not any(self._competing.values()) or not (decision := self._next()):
+            return None
+        ticket, admitted = decision
+        if admitted:
+            self._admit(ticket)
+        else:
+            self.remove(ticket)
+        return decision
 
     def _next(self) -> tuple[Ticket, bool] | None:
         room, free = self.room, self.capacity - self.resident - self.reserved
@@ -163,14 +165,11 @@ class Admission:
         # Nothing runs, so what is in the way is deleted memory that waiting jobs use. Only running one can free it.
         return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), (blocked.ticket, False))
 
-    def _in_order(self) -> Iterator[Ticket]:
-        if max(self._overtakes.values()) >= _MAX_OVERTAKES:
-            overdue = [
-                next(iter(self._competing[p])) for p, count in self._overtakes.items() if count >= _MAX_OVERTAKES
-            ]
-            yield from sorted(overdue, key=lambda ticket: ticket.age)
-        for tickets in self._competing.values():
-            yield from tickets
+    def _in_order(self) -> Iterable[Ticket]:
+        if max(self._overtakes.values()) < _MAX_OVERTAKES:
+            return chain(*self._competing.values())
+        overdue = [next(iter(self._competing[p])) for p in _RANKS if self._overtakes[p] >= _MAX_OVERTAKES]
+        return chain(sorted(overdue, key=lambda ticket: ticket.age), *self._competing.values())
 
     def _admit(self, ticket: Ticket) -> None:
         backlog = self._backlogs[ticket.backlog_key]

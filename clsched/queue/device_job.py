@@ -159,6 +159,7 @@ class DeviceJob:
         downloads: Sequence[Buffer],
     ) -> "asyncio.Future[list[bytes]]":
         """Uploads, computes and downloads on one queue. The uploads together fit in a slot, as do the downloads."""
+        parts: list[memoryview] = []
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             end = 0
@@ -170,18 +171,17 @@ class DeviceJob:
             self.worker.bytes_uploaded += end
             for window in operator.windows:
                 operator.enqueue(window, pack, queue, stages[1], source_shift)
-            for buffer, part in zip(downloads, parts(slot), strict=True):
+            end = 0  # The downloads reuse the uploads' part of the slot, which is safe in an in-order queue.
+            for buffer in downloads:
+                start, end = end, end + buffer.nbytes
+                parts.append(slot[start:end])
                 if buffer.nbytes:
-                    self._read(queue, buffer, 0, part, stages)
+                    self._read(queue, buffer, 0, parts[-1], stages)
 
-        def parts(slot: memoryview) -> list[memoryview]:
-            """The downloads reuse the uploads' part of the slot, which is safe in an in-order queue."""
-            end = 0
-            return [slot[end : (end := end + buffer.nbytes)] for buffer in downloads]
-
-        transferred = sum([len(data) for _, data in uploads] + [buffer.nbytes for buffer in downloads])
-        cost = LAUNCH_COST + operator.cost + _BUS_COST * transferred
-        return self._step(Lane.COMPUTE, cost, enqueue, lambda slot: list(map(bytes, parts(slot))))
+        cost = LAUNCH_COST + operator.cost
+        for buffer in (*downloads, *dict(uploads)):
+            cost += _BUS_COST * buffer.nbytes
+        return self._step(Lane.COMPUTE, cost, enqueue, lambda slot: list(map(bytes, parts)))
 
     def _read(self, queue: CommandQueue, buffer: Buffer, offset: int, host: memoryview, stages: Stages) -> None:
         stages[2].append(queue.read(buffer, offset, host))

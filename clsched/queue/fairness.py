@@ -3,14 +3,12 @@
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Priority = Literal["high", "normal", "low"]
 
-WEIGHTS = {"high": 256, "normal": 16, "low": 1}
-
+_SLOWDOWNS = {"high": 1, "normal": 16, "low": 256}  # The inverse of their weights.
 _REMEMBERED = 256  # How many idle children of one level keep their credit or debt.
 
 
@@ -44,47 +42,57 @@ class FairQueue(Generic[T]):
     def __len__(self) -> int:
         return self._length
 
-    def push(self, flow: Flow, item: T, cost: int) -> None:
-        self._length += 1
-        if self._level == len(flow):
-            self._items.append((item, cost))
-            return
-        key = flow[self._level]
-        if key not in self._busy:
-            # A newcomer, or a priority that was idle, is owed the least possible: its first item goes next.
-            start = self._now - 1
-            if key in self._idle:
-                child = self._idle.pop(key)
-                start = max(child._finish, start - (self._credit if self._level else 0))
-            else:
-                child = FairQueue(self._credit, self._level + 1)
-            self._busy[key] = child
-            heapq.heappush(self._turns, (start, next(self._ties), key))
-        self._busy[key].push(flow, item, cost)
+    def push(self, flow: Flow, item: T, cost: int) -> bool:
+        """Gives whether the flow had no items, and so whether the next item may now be another."""
+        queue = self
+        for key in flow:
+            queue._length += 1
+            queue = queue._busy[key] if key in queue._busy else queue._activate(key)
+        queue._length += 1
+        queue._items.append((item, cost))
+        return queue._length == 1
 
     def peek(self) -> tuple[T, bool]:
         """The next item, and whether its flow is owed service: it has had less than those that never left."""
-        if self._items:
-            return self._items[0][0], False
-        start, _, key = self._turns[0]
-        item, owed = self._busy[key].peek()
-        return item, owed or start < self._now
+        queue, owed = self, False
+        while not queue._items:
+            start, _, key = queue._turns[0]
+            owed = owed or start < queue._now
+            queue = queue._busy[key]
+        return queue._items[0][0], owed
 
-    def pop(self, wanted: Callable[[T], bool]) -> tuple[T, int]:
-        """The next item, and what its flow was charged: its cost, or nothing if it is no longer wanted."""
+    def pop(self, *, charged: bool = True) -> T:
+        """The next item. Its flow is not charged for one that is dropped."""
+        return self._pop(charged)[0]
+
+    def _pop(self, charged: bool) -> tuple[T, int]:
         self._length -= 1
         if self._items:
             item, cost = self._items.popleft()
-            return item, cost if wanted(item) else 0
-        start, _, key = heapq.heappop(self._turns)
+            return item, cost * charged
+        start, _, key = self._turns[0]
         child = self._busy[key]
-        item, cost = child.pop(wanted)
-        self._now = max(self._now, start)
-        child._finish = start + cost * (1 if self._level else WEIGHTS["high"] // WEIGHTS[key])
+        item, cost = child._pop(charged)
+        if start > self._now:
+            self._now = start
+        child._finish = start + (cost if self._level else cost * _SLOWDOWNS[key])
         if child._length:
-            heapq.heappush(self._turns, (child._finish, next(self._ties), key))
+            heapq.heapreplace(self._turns, (child._finish, next(self._ties), key))
         else:
+            heapq.heappop(self._turns)
             self._idle[key] = self._busy.pop(key)
             if len(self._idle) > _REMEMBERED:
                 del self._idle[next(iter(self._idle))]
         return item, cost
+
+    def _activate(self, key: str) -> "FairQueue[T]":
+        # A newcomer, or a priority that was idle, is owed the least possible: its first item goes next.
+        start = self._now - 1
+        if key in self._idle:
+            child = self._idle.pop(key)
+            start = max(child._finish, start - (self._credit if self._level else 0))
+        else:
+            child = FairQueue(self._credit, self._level + 1)
+        self._busy[key] = child
+        heapq.heappush(self._turns, (start, next(self._ties), key))
+        return child

@@ -71,8 +71,10 @@ class Policy:
 
     def offer(self, step: Step) -> None:
         lane = self.lanes[step.lane]
-        if lane.backlog or not self._try_start(step, owed=False):
-            lane.backlog.push(step.ticket.flow, step, step.cost)
+        # With no backlog, there is nobody to be fair to.
+        if not lane.backlog and self._try_start(step, owed=False):
+            return
+        if lane.backlog.push(step.ticket.flow, step, step.cost):
             self._start_backlog(lane.backlog)
 
     def step_ended(self, step: Step) -> None:
@@ -114,7 +116,8 @@ class Policy:
         self._admit()
 
     def _admit(self) -> None:
-        for ticket, admitted in self.memory.decisions():
+        while decision := self.memory.decide():
+            ticket, admitted = decision
             if admitted:
                 ticket.state = State.RUNNING
                 self.orders.append((Order.ADMIT, ticket))
@@ -126,7 +129,7 @@ class Policy:
             step, owed = backlog.peek()
             if not self._try_start(step, owed=owed):
                 return
-            backlog.pop(_wanted)
+            backlog.pop(charged=_wanted(step))
 
     def _try_start(self, step: Step, *, owed: bool) -> bool:
         """Gives False if the step must wait. One whose job has ended is dropped."""

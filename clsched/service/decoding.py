@@ -1,6 +1,6 @@
 """From a job's message to the engine's description of it. The description refers to no message afterwards."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from functools import partial
 
@@ -24,7 +24,7 @@ PRIORITIES: dict[int, Priority] = {
     pb.PRIORITY_HIGH: "high",
 }
 _OPERANDS_PER_NODE = 4  # On average.
-_SHORT_NODES, _SHORT_NODE_BYTES = 8, 512  # Only such a graph is searched for a view that may move.
+_SHORT_NODES = 8  # Only such a graph is searched for a view that may move.
 _DEFAULT_OUTPUTS = [pb.Output()]
 
 
@@ -49,9 +49,10 @@ def decode_job(
     if (size := message.ByteSize()) > core.limits.graph_nodes:  # A smaller message holds no more than that of anything.
         _check_counts(message, core.limits)
 
+    # Slicing a repeated field is several times as quick as iterating over it.
     streams = None
     sources: list[Source] = []
-    for number, given in enumerate(message.inputs):
+    for number, given in enumerate(message.inputs[:]):
         if (kind := given.WhichOneof("source")) != "streamed":
             sources.append(_source(core, client, number, given, kind, mode))
         elif mode & (Mode.UPLOADS | Mode.VALIDATE):
@@ -60,7 +61,7 @@ def decode_job(
         else:
             raise InvalidArgument("a job with streamed inputs goes in an Upload or a Pipeline call")
     sinks: list[Sink] = []
-    for number, output in enumerate(message.outputs or _DEFAULT_OUTPUTS):
+    for number, output in enumerate(message.outputs[:] or _DEFAULT_OUTPUTS):
         if (kind := output.WhichOneof("sink") or ("streamed" if mode is Mode.DOWNLOADS else None)) != "streamed":
             sinks.append(_sink(core, client, output, kind))
         elif mode & (Mode.DOWNLOADS | Mode.VALIDATE):
@@ -120,21 +121,20 @@ def _sink(core: Core, client: Client, message: pb.Output, kind: str | None) -> S
 
 def _recipe(message: pb.Job, inputs: int) -> Recipe:
     """The nodes stay serialized until a plan is made: parsed, a list of indices takes eight times the memory."""
-    nodes, outputs = message.nodes, output_values(message)
-    serialized = tuple([node.SerializeToString() for node in nodes])
-    key: Hashable = serialized
+    nodes, outputs = message.nodes[:], output_values(message)
+    key = serialized = tuple([node.SerializeToString() for node in nodes])
     offset = None
-    if inputs == 1 and 0 < len(nodes) <= _SHORT_NODES and len(serialized[0]) <= _SHORT_NODE_BYTES:
-        first = nodes[0]
-        if first.HasField("restride") and _only_reader(first, nodes[1:], outputs):
-            view = first.restride
-            quantization = view.quantization.SerializeToString() if view.HasField("quantization") else None
-            key = (*view.sizes,), (*view.strides,), (*view.shape,), quantization, first.name, serialized[1:]
-            offset = view.offset
-    build = partial(decode_nodes, serialized, inputs)
-    return Recipe(key, build, outputs, len(serialized), sum(map(len, serialized)), offset)
+    if inputs == 1 and 0 < len(nodes) <= _SHORT_NODES and _starts_with_its_only_view(nodes, outputs):
+        first = pb.Node.FromString(serialized[0])
+        offset, first.restride.offset = first.restride.offset, 0
+        key = first.SerializeToString(), *serialized[1:]
+    return Recipe(
+        key, partial(decode_nodes, serialized, inputs), outputs, len(nodes), sum(map(len, serialized)), offset
+    )
 
 
-def _only_reader(first: pb.Node, others: Sequence[pb.Node], outputs: tuple[int, ...]) -> bool:
-    """Whether the first node reads value 0 and nothing else, and nothing else reads that."""
-    return first.operands in ([], [0]) and 0 not in outputs and not any(0 in node.operands for node in others)
+def _starts_with_its_only_view(nodes: Sequence[pb.Node], outputs: tuple[int, ...]) -> bool:
+    """Whether the first node is a Restride, and nothing else reads value 0. The graph checks what the first reads."""
+    if 0 in outputs or not nodes[0].HasField("restride"):
+        return False
+    return len(nodes) == 1 or not any(0 in node.operands for node in nodes[1:])

@@ -22,8 +22,8 @@ def encode_result(job: Job, *, with_infos: bool) -> Parts:
                 encode_info(info, message.info)
             output.append(message.SerializeToString())
         parts += field(pb.JobResult.OUTPUTS_FIELD_NUMBER, output)
-    queued, upload, kernel, download = job.times
-    times = pb.JobTimes(queued_seconds=queued, upload_seconds=upload, kernel_seconds=kernel, download_seconds=download)
+    times = pb.JobTimes()
+    times.queued_seconds, times.upload_seconds, times.kernel_seconds, times.download_seconds = job.times
     return parts + field(pb.JobResult.TIMES_FIELD_NUMBER, [times.SerializeToString()])
 
 

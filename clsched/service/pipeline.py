@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from functools import partial
-from typing import NamedTuple
 
 from clsched.engine.job import Job
 from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable, typed
@@ -22,11 +21,8 @@ from clsched.wire.status import to_failure
 _JOBS_PER_TURN = 32  # Of the event loop. It also lets the first replies leave while the other jobs start.
 
 
-class _Update(NamedTuple):
-    job_id: int
-    ended: Job | None = None
-    refusal: Error | None = None
-    """With neither this nor `ended`, the job has started."""
+_Update = tuple[int, Job | Error | None]
+"""A job's id, with the job if it has ended, the error if it was refused, or None if it has started."""
 
 
 class Pipeline:
@@ -72,7 +68,7 @@ class Pipeline:
             raise InvalidArgument(
                 f"{len(request.jobs)} jobs in one message are over the limit of {MAX_JOBS_PER_MESSAGE}"
             )
-        for count, message in enumerate(request.jobs, 1):
+        for count, message in enumerate(request.jobs[:], 1):
             self._submit(message)
             if count % _JOBS_PER_TURN == 0:
                 await asyncio.sleep(0)
@@ -83,10 +79,10 @@ class Pipeline:
     def _submit(self, message: pb.Job) -> None:
         core, client = self._call.core, self._call.client
         try:
-            on_started = partial(self._post, _Update(message.id))
+            on_started = partial(self._post, message.id, None)
             job, streams = submit(core, client, message, Mode.PIPELINE, self._ended, on_started)
         except Error as error:
-            self._post(_Update(message.id, refusal=error.with_traceback(None)))
+            self._post(message.id, error.with_traceback(None))
             return
         self._unfinished.add(job)
         self._unclosed[job] = None
@@ -96,10 +92,10 @@ class Pipeline:
     def _ended(self, job: Job) -> None:
         self._call.core.streaming.pop((job.client, job.id), None)
         self._unfinished.remove(job)
-        self._post(_Update(job.id, job))
+        self._post(job.id, job)
 
-    def _post(self, update: _Update) -> None:
-        self._outbox.append(update)
+    def _post(self, job_id: int, news: Job | Error | None) -> None:
+        self._outbox.append((job_id, news))
         self._wake.set()
 
     async def _write(self) -> None:
@@ -117,12 +113,12 @@ class Pipeline:
         answered: list[Job] = []
         size = 0
         for _ in range(min(len(self._outbox), MAX_JOBS_PER_MESSAGE)):
-            if job := self._outbox[0].ended:
+            if isinstance(job := self._outbox[0][1], Job):
                 if size and size + job.reply_bytes > CHUNK_BYTES:
                     break
                 size += job.reply_bytes
                 answered.append(job)
-            response += field(pb.PipelineResponse.UPDATES_FIELD_NUMBER, _encode(self._outbox.popleft()))
+            response += field(pb.PipelineResponse.UPDATES_FIELD_NUMBER, _encode(*self._outbox.popleft()))
         await self._call.write(b"".join(response))
         self._room.set()
         for job in answered:
@@ -133,15 +129,15 @@ class Pipeline:
             self._call.core.spinner.expect(self._pause)
 
 
-def _encode(update: _Update) -> Parts:
-    job_id, job, error = update
+def _encode(job_id: int, news: Job | Error | None) -> Parts:
     message = pb.JobUpdate(job_id=job_id)
-    if job and not (error := job.error):
+    error = news.error if isinstance(news, Job) else news
+    if isinstance(news, Job) and not error:
         try:
-            result = encode_result(job, with_infos=False)
+            result = encode_result(news, with_infos=False)
             return [message.SerializeToString(), *field(pb.JobUpdate.RESULT_FIELD_NUMBER, result)]
         except Exception as cause:  # It must not cost the call's other jobs their answers.
-            error = typed(cause, job=job.label)
+            error = typed(cause, job=news.label)
     if error:
         message.failure.CopyFrom(to_failure(error))
     else:

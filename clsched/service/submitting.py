@@ -29,7 +29,7 @@ def submit(
         on_end(job)
         if core.metrics:
             core.metrics.job_ended(job.priority, job.error, time.monotonic() - job.arrived, job.times.queued)
-        routine = job.quick and not job.error and not any(sink.resident for sink in job.sinks)
+        routine = job.quick and not job.error and not job.kept
         if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
             _log(level, job.label, client, job.error, time.monotonic() - job.arrived)
 

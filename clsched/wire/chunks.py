@@ -4,6 +4,7 @@ The protobuf runtime copies a bytes field when it is set, serialized, parsed and
 of both chunk messages, is spliced in front of the other fields, and sliced off again.
 """
 
+from functools import lru_cache
 from typing import TypeVar
 
 from clsched.wire import clsched_pb2 as pb
@@ -39,6 +40,7 @@ def decode_chunk(kind: type[Chunk], raw: bytes) -> tuple[Chunk, memoryview]:
     return message, memoryview(message.data)
 
 
+@lru_cache(1024)
 def _numbered(tag: int, number: int) -> bytes:
     """A tag and a varint."""
     encoded = [tag]

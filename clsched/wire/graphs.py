@@ -63,7 +63,7 @@ def decode_nodes(serialized: Sequence[bytes], inputs: int) -> list[Node]:
 
 def output_values(job: pb.Job) -> tuple[int, ...]:
     last = len(job.inputs) + len(job.nodes) - 1
-    return tuple([output.value if output.HasField("value") else last for output in job.outputs]) or (last,)
+    return tuple([output.value if output.HasField("value") else last for output in job.outputs[:]]) or (last,)
 
 
 def _decode_op(node: pb.Node) -> ops.Operator:
