@@ -1,4 +1,28 @@
-"""The tables of gpu_tiles.cl: where a tile's source rows go in local memory, and its destination rows."""
+"""The tables of gpu_tiles.cl: where a tile's source rows go in local memory, and its destination rows.
+
+A work-group copies one box of the layout. It loads the box's *source rows* into local memory as they lie, in *chunks*
+of 16 bytes. Then it writes the box's *destination rows* in *words*, finding each element in local memory at the sum of
+a term for its row and a term for its *column*. The kernel does no arithmetic on shapes: all of that is in tables.
+
+For example, transposing float32[4096, 4096] with a box of 64 x 64 elements gives these parameters:
+
+| Parameter | Value | Why |
+|---|---|---|
+| `chunks` | 1,024 entries | 64 source rows of 256 bytes. Chunk 17 is 16,384 + 16 bytes into the source |
+| `columns` | 64 entries | Column c is source row c, at 256 c in local memory, plus a *skew* of 16 (c // 4) |
+| `rows` | 64 entries | Row r is 16,384 r bytes into the destination, and 4 r bytes into each source row |
+| `lanes` | 16 | A row is 16 words of 4 elements, and a work-item keeps to one word of each of its rows |
+| `rows_per_pass` | 16 | 256 work-items over 16 lanes, so each work-item writes 4 rows |
+| `edges` | 0 | Every row is whole, aligned words |
+
+Lane k reads columns 4 k to 4 k + 3. Without the skew those would be 1,024 bytes from the next lane's, in the same bank.
+
+If the destination's rows were 4,099 elements long, most would start inside a 32-byte sector. Then `edges` is 1: the box
+grows by an *overlap* of 7 columns, and each tile writes from the first sector that starts in its own 64 columns to the
+first that starts in the next tile's. `faster` and `along` let it tell from its number whether it is the first or the
+last along a row, since only those write the elements outside whole sectors. `columns` is there in 4 copies, each
+starting one column later, so that the terms of any word are one aligned load.
+"""
 
 import math
 from itertools import takewhile
@@ -31,6 +55,7 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
     pitches, skew, local_bytes = _stack_rows(layout, box, span + slack, stacked, cut, word)
     assert local_bytes <= room
 
+    # Table entries hold a global offset above their low 16 bits, and a local offset in those.
     def local(numbers: list[int]) -> Array:
         """The local offsets of the box's positions along some axes."""
         table = offsets((box[a], pitches[a]) for a in numbers)
