@@ -4,6 +4,7 @@ What a new request costs: planning as a graph grows, a new shape against its rep
 """
 
 import asyncio
+import itertools
 import random
 import statistics
 import time
@@ -57,6 +58,22 @@ async def new_shapes(address: str, process: psutil.Process) -> None:
                 report(f"the server's memory after {number + 1} shapes", format_size(process.memory_info().rss))
 
 
+async def new_transpositions(address: str) -> None:
+    """Whole reads, each of a shape that the server has not seen."""
+    async with connect(address) as client:
+        for dtype, mib in itertools.product((np.uint8, np.float32), (2, 4, 8, 16, 32)):
+            array = noise((mib * MIB // np.dtype(dtype).itemsize,), f"u{np.dtype(dtype).itemsize}")
+            flat, times = await client.put(array), []
+            for rows in random.sample(range(300, 3000), 15):
+                count = len(array) // rows * rows
+                expression, out = flat[:count].reshape(rows, -1).T, np.ones((count // rows, rows), array.dtype)
+                times.append([(await timed(expression.read(out=out)))[0] for _ in range(2)])
+            check(out, array[:count].reshape(rows, -1).T)
+            first, repeat = np.median(times, axis=0) * 1e3
+            measure = f"a new transposition of {mib} MiB of {np.dtype(dtype)}"
+            report(measure, f"{first:.2f} ms", f"its repeat {repeat:.2f} ms", first / repeat)
+
+
 def main() -> None:
     for shape in (chain, diamonds):
         few, many = (min(planning_seconds(shape(nodes)) for _ in range(3)) for nodes in (400, 4000))
@@ -71,6 +88,7 @@ def main() -> None:
     start = time.perf_counter()
     with server() as served:
         report("from starting a server to `listening`, with a warm cache", f"{time.perf_counter() - start:.2f} s")
+        asyncio.run(new_transpositions(served.address))
         asyncio.run(new_shapes(*served))
 
 

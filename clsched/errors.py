@@ -94,7 +94,8 @@ def exhaustion(error: BaseException, who: str = "the server") -> ResourceExhaust
     code = error.errno if isinstance(error, OSError) else None
     if code in (errno.EMFILE, errno.ENFILE):
         return ResourceExhausted(f"{who} has run out of file descriptors; raise `ulimit -n`", "OUT_OF_DESCRIPTORS")
-    if code == errno.ENOMEM or isinstance(error, MemoryError):
+    no_stack = isinstance(error, RuntimeError) and "can't start new thread" in str(error)
+    if code == errno.ENOMEM or isinstance(error, MemoryError) or no_stack:
         return ResourceExhausted(f"{who} has run out of host memory or of address space", "OUT_OF_MEMORY")
     return None
 

@@ -25,6 +25,7 @@ DTYPES: dict[str, DType] = {
         *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
         *(np.float16, np.float32, np.float64, np.complex64, np.complex128),
         *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+        *(ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz),
     )
 }
 DTYPE_NAMES: dict[DType, str] = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clsched.compute import Compute, Counting, Reduction
 from clsched.tensor import Array, Shape
 
 
@@ -44,6 +45,15 @@ class View(NamedTuple):
         """Whether the view stays inside a buffer of `size` elements."""
         extent = self.extent()
         return 0 in self.shape or (extent.start >= 0 and extent.stop <= size)
+
+    def may_repeat(self) -> bool:
+        """False only if no two of its elements lie in one place."""
+        reach = 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+        return False
 
     def narrow(self, axis: int, start: int, size: int) -> "View":
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
@@ -130,19 +140,38 @@ class Walk(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """The one thing that devices execute: dst[i] = src[i], for two views of one shape.
+    """The one thing that devices execute: dst[i] = compute(src[i]), for two views of one shape.
 
-    With `origins`, an (n, 2) array, the copy is repeated n times, with each row added to the two offsets.
+    With `origins`, an array of n rows, the copy is repeated n times, with each row added to the offsets of `src`, `dst`
+    and, if it has one, `terms`.
     """
 
     src: View
     dst: View
     itemsize: int
+    """That of the destination."""
     origins: Array | None = None
+    compute: Compute | None = None
+    """For a reduction, `src` has the first element of each block. For counting, its shape is ()."""
+    terms: View | None = None
+    """Which of a conversion's pairs of terms each element takes, if it has several."""
+
+    @property
+    def src_itemsize(self) -> int:
+        return self.compute.source.itemsize if self.compute else self.itemsize
+
+    @property
+    def read(self) -> View:
+        """All that it reads, for one origin."""
+        if isinstance(self.compute, Reduction | Counting):
+            shape, strides = self.compute.block
+            return View(self.src.shape + shape, self.src.strides + strides, self.src.offset)
+        return self.src
 
     @property
     def nbytes(self) -> int:
-        return self.src.size * self.itemsize * (1 if self.origins is None else len(self.origins))
+        """The bytes that it writes."""
+        return self.dst.size * self.itemsize * (1 if self.origins is None else len(self.origins))
 
 
 def offsets(axes: Iterable[tuple[int, int]]) -> Array:

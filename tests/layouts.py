@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from clsched.device import open_devices
-from clsched.kernels import Tables, gpu, launches
+from clsched.kernels import Tables, gpu, gpu_shapes, launches
 from clsched.view import Copy, View
 
 GUARD = 64
@@ -58,7 +58,8 @@ def check_copy(device, copy, rng):
         )
         dst[...] = src
 
-    with mock.patch.object(gpu, "SMALL_BYTES", 1024):  # or only copies of megabytes would reach the tiles
+    # Otherwise only copies of megabytes would reach the tiles, and their search.
+    with mock.patch.object(gpu, "FEW_ELEMENTS", 256), mock.patch.object(gpu_shapes, "SEARCHED_BYTES", 20_000):
         planned = launches(copy, device.program.target, tables)
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     src, dst, table_buffer = (cl.Buffer(device.context, flags, hostbuf=data) for data in (source, result, tables.data))

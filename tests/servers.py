@@ -82,7 +82,7 @@ class Running:
         engine, memory = self.engine, self.worker.policy.memory
         await eventually(lambda: not (self.worker.pool.used or engine.clients.jobs or engine.clients.buffered))
         assert (memory.resident, memory.reserved, memory.deleted, len(engine.store)) == (0, 0, 0, 0)
-        assert not any(lane.held_bytes for lane in engine.planner.lanes.values())
+        assert not any(budget.held_bytes for budget in engine.planner.budgets.values())
         assert all(len(queue.slots) == 16 for queue in self.worker.device.queues)
 
 

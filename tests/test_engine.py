@@ -6,16 +6,16 @@ import threading
 import numpy as np
 import pytest
 
-from clsched import Flip, Graph, Permute, Take, TensorInfo
+from clsched import Flip, Graph, Histogram, Permute, Take, TensorInfo, Tile
 from clsched.device import Buffer, open_devices
-from clsched.engine import planner
 from clsched.engine.engine import Engine
-from clsched.engine.job import State
+from clsched.engine.job import Phase
 from clsched.engine.sinks import InlineSink, KeepSink
 from clsched.engine.sources import InlineSource, ResidentSource
 from clsched.engine.spec import JobSpec, Recipe, Source
 from clsched.errors import Cancelled, Internal, ResourceExhausted
 from clsched.limits import MIB, Limits
+from clsched.queue import worker
 from clsched.queue.policy import Lane
 from clsched.store.clients import Tenant
 from clsched.store.tensors import Transaction
@@ -56,7 +56,7 @@ class Rig:
         assert (self.device.pool.used, memory.reserved, memory.resident, memory.deleted) == (0, 0, 0, 0)
         assert (engine.clients.jobs, engine.clients.buffered, len(engine.jobs)) == (0, 0, 0)
         assert (self.client.tenant.memory, self.client.tenant.tensors) == (0, 0)
-        assert not any(lane.held_bytes for lane in engine.planner.lanes.values())
+        assert not any(budget.held_bytes for budget in engine.planner.budgets.values())
         assert len(self.ended) == len(set(self.ended))
 
 
@@ -91,7 +91,7 @@ async def rig():
 async def test_a_description_goes_in_and_a_result_comes_out(rig, array):
     job = rig.submit(Permute((1, 0)), ResidentSource(await rig.keep(array)), sink := InlineSink())
     await job.succeeded()
-    assert (job.state, job.quick, sink.data) == (State.ENDED, array is ARRAY, array.T.tobytes())
+    assert (job.phase, job.quick, sink.data) == (Phase.ENDED, array is ARRAY, array.T.tobytes())
 
 
 @pytest.mark.parametrize("turns", range(12))
@@ -113,7 +113,7 @@ async def test_buffers_outlive_an_aborted_job_until_the_device_has_finished(rig)
         job = rig.submit(Permute((1, 0)), LARGE, InlineSink())
         await eventually(lambda: rig.engine.workers[0].bytes_uploaded)
         job.close()
-        await eventually(lambda: job.state is State.ENDING)
+        await eventually(lambda: job.phase is Phase.ENDING)
         assert rig.device.pool.used == 2 * LARGE.nbytes
     await job.ended()
     rig.assert_nothing_held()
@@ -161,22 +161,39 @@ async def test_an_urgent_read_that_fits_passes_a_stalled_upload_on_a_full_device
         await rig.submit(Flip((0,)), ResidentSource(tensors[0]), InlineSink(), priority=priority).succeeded()
 
 
-async def test_replacements_that_fit_one_at_a_time_all_succeed(rig):
-    array = noise((6 * MIB,), "u1")
-    tensor = await rig.keep(array)
-    for job in [rig.submit(Flip((0,)), array[:1], InlineSink())] + [
-        rig.engine.submit(
-            JobSpec(
-                rig.client,
-                Recipe.of(Graph((tensor.info,), (), (0,))),
-                [InlineSource(tensor.info, array.tobytes())],
-                [KeepSink("kept", replace=True)],
-            ),
-            rig.ended.append,
-        )
-        for _ in range(3)
-    ]:
+async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_reads(rig):
+    array = noise((3 * MIB,), "u1")
+    info = TensorInfo(array.shape, array.dtype)
+
+    def replace():
+        sources, sinks = [InlineSource(info, array.tobytes()) for _ in "ab"], [KeepSink(n, replace=True) for n in "ab"]
+        spec = JobSpec(rig.client, Recipe.of(Graph((info, info), (), (0, 1))), sources, sinks)
+        return rig.engine.submit(spec, rig.ended.append)
+
+    jobs = [replace() for _ in range(6)]
+    while jobs[-1].phase is not Phase.ENDED:
+        rig.submit(Flip((0,)), ARRAY[0], InlineSink())
+        await asyncio.sleep(0)
+        while len(rig.engine.jobs) > 100:
+            await asyncio.sleep(0)
+    assert [job.error for job in jobs] == [None] * 6
+
+
+@pytest.mark.parametrize("holder_ends", [True, False])
+async def test_a_job_waits_a_while_for_deleted_memory_that_another_still_uses(rig, monkeypatch, holder_ends):
+    monkeypatch.setattr(worker, "_STUCK_SECONDS", 1000 if holder_ends else 0)
+    holder = ResidentSource(tensor := await rig.keep(noise((6 * MIB,), "u1")))
+    holder.open()
+    rig.engine.store.remove(tensor)
+    job = rig.submit(Tile((12 * MIB,)), ARRAY[0, :1].view("u1")[:1], KeepSink("large"))
+    if holder_ends:
+        await eventually(lambda: rig.engine.workers[0].policy.memory.stuck)
+        holder.close()
         await job.succeeded()
+    else:
+        with pytest.raises(ResourceExhausted, match="deleted tensors leave 10 MiB"):
+            await job.succeeded()
+        holder.close()
 
 
 async def test_a_tenants_running_jobs_stay_within_its_quota_and_leave_the_rest_to_others(rig):
@@ -192,34 +209,55 @@ async def test_a_tenants_running_jobs_stay_within_its_quota_and_leave_the_rest_t
     assert [source.closes for source in sources] == [1, 0, 1, 0, 0, 0]
 
 
-async def test_queued_jobs_are_planned_only_as_host_memory_allows(rig, monkeypatch):
-    monkeypatch.setattr(planner, "_LANE_BYTES", 6 * MIB)
-    source, built, jobs = await rig.keep(np.arange(200, dtype="u1")), [], []
-    hog = rig.submit(Flip(()), stalled := Stalled(7 * MIB + MIB // 2 + MIB // 4), KeepSink("hog"))
-    await stalled.filling.wait()
+def gather(rig, source, count, seed, built, **options):
+    indices = np.random.default_rng(seed).integers(0, 200, count)
 
-    def gather(seed, **options):
-        indices = np.random.default_rng(seed).integers(0, 200, 600_000)
+    def build():
+        built.append(threading.current_thread())
+        return Graph.of(Take(indices), [source.info]).nodes
 
-        def build():
-            built.append(threading.current_thread())
-            return Graph.of(Take(indices), [source.info]).nodes
+    recipe, sink = Recipe((count, seed), build, (1,), 1, count), InlineSink()
+    return rig.submit(None, ResidentSource(source), sink, recipe=recipe, **options), sink, indices
 
-        recipe = Recipe(seed, build, (1,), 1, len(indices))
-        return rig.submit(None, ResidentSource(source), sink := InlineSink(), recipe=recipe, **options), sink, indices
 
+async def test_queued_jobs_are_planned_only_as_host_memory_allows_and_hold_up_no_other_client(rig):
+    source, built, other = await rig.keep(np.arange(200, dtype="u1")), [], rig.join("b", rig.client.tenant)
     with held(rig.device):
-        jobs = [gather(seed) for seed in range(5)]
-        await eventually(lambda: len(rig.engine.workers[0].accounts) == 2)
-        await rig.submit(Flip((0,)), ARRAY, InlineSink(), priority="high").succeeded()
-        assert len(built) == 1
+        jobs = [gather(rig, source, 100_000, seed, built) for seed in range(5)]
+        await eventually(lambda: len(rig.engine.workers[0].accounts) == 1)
+        jobs += [gather(rig, source, count, 0, built, client=other) for count in (3, 5000, 90_000)]
+        await eventually(lambda: len(rig.engine.workers[0].accounts) == 4)
+        assert len(built) == 4
         jobs.pop(1)[0].close()
-    hog.close()
     for job, sink, indices in jobs:
         await job.succeeded()
         assert sink.data == indices.astype("u1").tobytes()
-    assert len(built) == 4
+    assert len(built) == 7
     assert threading.current_thread() not in built
+
+
+async def test_jobs_that_share_a_cached_plan_do_not_starve_a_larger_one(rig):
+    source, other = await rig.keep(np.arange(200, dtype="u1")), rig.join("b", rig.client.tenant)
+    await gather(rig, source, 200_000, 0, [])[0].succeeded()
+    jobs = [gather(rig, source, 200_000, 0, [])[0] for _ in range(2)]
+    large, *_ = gather(rig, source, 600_000, 0, [], client=other)
+    while large.phase is not Phase.ENDED:
+        jobs.append(gather(rig, source, 200_000, 0, [])[0])
+        await jobs[0].succeeded()
+        jobs.pop(0).close()
+    assert not large.error
+
+
+async def test_plans_that_are_far_larger_than_their_requests_are_counted_too(rig):
+    source = await rig.keep(noise((100,), "u4"))
+    with held(rig.device):
+        jobs = [
+            rig.submit(Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source), KeepSink(f"h{n}")) for n in range(4)
+        ]
+        await eventually(lambda: any(budget._waiting for budget in rig.engine.planner.budgets.values()))
+        assert len(rig.engine.workers[0].accounts) < len(jobs)
+    for job in jobs:
+        await job.succeeded()
 
 
 async def test_together_passes_on_a_cancellation_that_comes_while_it_cleans_up():

@@ -58,15 +58,16 @@ async def test_a_pause_of_the_server_costs_no_lease_and_stalls_no_upload(spawn):
     assert not expired(server)
 
 
-async def test_a_flood_of_calls_slows_the_lease_clock_but_does_not_stop_it(start, monkeypatch):
-    server = await start(lease_seconds=1000)
+@pytest.mark.parametrize(("load", "ticks"), [(0, 11 + 3), (1, 11)])
+async def test_a_flood_of_calls_delays_a_lease_for_a_while_but_steady_calls_do_not(start, monkeypatch, load, ticks):
+    server = await start(lease_seconds=100)
     await server.stub.RenewLease(pb.RenewLeaseRequest(), metadata=as_client("waiting"))
     monkeypatch.setattr(clients, "_LULL_SECONDS", 1000)
-    ticks = 0
-    while len(server.engine.clients):
+    monkeypatch.setattr(clients, "_FLOODED_LOAD", load)
+    for _ in range(ticks):
+        assert len(server.engine.clients) == 1
         server.engine.clients._tick()
-        ticks += 1
-    assert 100 < ticks < 300
+    assert len(server.engine.clients) == 0
 
 
 async def test_a_burst_of_calls_waits(address):

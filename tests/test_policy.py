@@ -133,7 +133,8 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def a_job_waits_only_while_another_runs(self):
-        assert self.holding or all(other.state is State.ENDED for other in self.tickets)
+        stuck = self.policy.memory.stuck and self.deleted
+        assert self.holding or stuck or all(other.state is State.ENDED for other in self.tickets)
 
     @invariant()
     def a_jobs_kernels_are_on_one_queue(self):
@@ -150,8 +151,10 @@ class Machine(RuleBasedStateMachine):
             )
 
     def teardown(self):
-        while self.in_flight or self.holding:
-            if self.in_flight:
+        while self.in_flight or self.holding or self.policy.memory.stuck:
+            if stuck := self.policy.memory.stuck:
+                self.policy.waited_in_vain(stuck)
+            elif self.in_flight:
                 self.policy.step_ended(self.in_flight.pop())
             else:
                 self.policy.end(self.holding[0])

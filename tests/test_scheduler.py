@@ -62,7 +62,7 @@ async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
     for large in (False, True):
-        server.engine.planner.lanes[False, large].thread.submit(release.wait)
+        server.engine.planner.threads[False, large].submit(release.wait)
     try:
         backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))
         await eventually(lambda: server.engine.clients.jobs == 8)

@@ -1,6 +1,6 @@
 """python -m benchmarks.kernels SUITE... [--json FILE] [--chart FILE]
 
-A score is the time of a plain device copy of the result's size, over the case's time.
+A score is the time of a plain device copy with the same traffic, over the case's time.
 """
 
 import argparse
@@ -27,17 +27,26 @@ def main() -> None:
 
     device = asyncio.run(open_devices(args.device))[0]
     suites = {Path(suite).stem: cases.load(suite, 4 if device.kind == "cpu" else 1) for suite in args.suites}
-    rig = Rig(device, [case for suite in suites.values() for case in suite])
+    graphs = [case.graph for suite in suites.values() for case in suite]
+    rig = Rig(device, max(info.nbytes for graph in graphs for info in (*graph.inputs, *graph.results)))
     rivals = {name: peer for name, peer in peers.installed(rig.gpu).items() if name in (args.peers or name).split(",")}
     scores: Scores = {name: {} for name in suites}
     for name, suite in suites.items():
         for case in suite:
-            copy = rig.copy_seconds(case.graph.results[0].nbytes)
+            copy = rig.copy_seconds(case.copy_bytes)
             row = {"clsched": copy / rig.own_seconds(case)}
-            row |= {who: copy / rig.peer_seconds(case, who, peer) for who, peer in rivals.items() if case.layout}
+            for who, peer in rivals.items() if case.call else ():
+                try:
+                    row[who] = copy / rig.peer_seconds(case, peer)
+                except NotImplementedError:
+                    continue
+                except Exception as error:
+                    print(f"{who} is left out of {case.name}: {str(error)[:100]!r}")
             print(*(f"{who} {score:.2f} " for who, score in row.items()), case.name, flush=True)
             for who, score in row.items():
                 scores[name].setdefault(who, {})[case.name] = round(score, 4)
+            if args.json:
+                args.json.write_text(json.dumps({"device": device.name, "scores": scores}, indent=1))
 
     print(f"\n{device.name}: geometric mean / worst case")
     for name, libraries in scores.items():
@@ -48,8 +57,6 @@ def main() -> None:
         own, *others = libraries.values()
         if leads := [own[case] / score for other in others for case, score in other.items()]:
             print(f"{name}: every case is at least {min(leads):.2f} times the best peer")
-    if args.json:
-        args.json.write_text(json.dumps({"device": device.name, "scores": scores}, indent=1))
     if args.chart:
         chart(device.name, scores, args.chart)
 

@@ -13,16 +13,25 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.kernels.peers import Call
 from clsched import (
+    AsType,
     ConcatLayer,
+    Downsample,
     Graph,
+    Histogram,
     Index,
     InputLayer,
+    Max,
+    Mean,
+    Min,
     OperatorLayer,
     PadLayer,
     PermuteLayer,
+    Rescale,
     StackLayer,
     Stream,
+    Sum,
     TakeLayer,
 )
 
@@ -32,8 +41,24 @@ class Case:
     name: str
     graph: Graph
     expected: Callable[[np.ndarray], np.ndarray]
-    layout: tuple[tuple[slice, ...], tuple[int, ...]] | None = None
-    """The index and the axes, for a case that the peers can run too."""
+    """For a case that computes, it is what the operator is applied to."""
+    call: Call | None = None
+    """For a case that the peers can run too."""
+    constant: float = 0
+    """The share of the source that is one value."""
+
+    @property
+    def computes(self) -> bool:
+        return bool(self.call and self.call.op)
+
+    @property
+    def copy_bytes(self) -> int:
+        """The size of a plain copy with the same traffic."""
+        written = self.graph.results[0].nbytes
+        return (self.graph.inputs[0].nbytes + written) // 2 if self.computes else written
+
+
+_OPERATORS = {op.name: op for op in (AsType, Rescale, Min, Max, Sum, Mean, Downsample, Histogram)}
 
 
 def load(suite: str, shrink: int) -> list[Case]:
@@ -46,12 +71,17 @@ def load(suite: str, shrink: int) -> list[Case]:
 
 
 def _layout_case(entry: dict[str, Any], shrink: int) -> Case:
-    """An entry stands for x[index].transpose(axes), made contiguous."""
+    """An entry stands for x[index].transpose(axes).op(**args), made contiguous."""
     shape = (max(2, entry["shape"][0] // shrink), *entry["shape"][1:])
-    index = tuple(slice(*bounds) for bounds in entry["index"] or ())
-    axes = tuple(entry["axes"] or range(len(shape)))
+    index = tuple(slice(*bounds) for bounds in entry.get("index") or ())
+    axes, op, args = tuple(entry["axes"] or range(len(shape))), entry.get("op"), dict(entry.get("args", {}))
+    if isinstance(args.get("axis"), list):
+        args["axis"] = tuple(args["axis"])
     stream = Stream() << InputLayer(shape, entry["dtype"]) << OperatorLayer(Index(index)) << PermuteLayer(axes)
-    return Case(entry["name"], stream.finalize(), lambda x: x[index].transpose(axes), (index, axes))
+    if op:
+        stream << OperatorLayer(_OPERATORS[op](**args))
+    call = Call(index, axes, op, args)
+    return Case(entry["name"], stream.finalize(), lambda x: x[index].transpose(axes), call, entry.get("constant", 0))
 
 
 def _random(seed: int) -> Iterator[dict[str, Any]]:

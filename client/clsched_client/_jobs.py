@@ -15,7 +15,7 @@ from clsched.limits import CHUNK_BYTES
 from clsched.tasks import together, wait_out
 from clsched.tensor import Array, raw_bytes
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.graphs import encode_op
+from clsched.wire.operators import encode_op
 from clsched.wire.pacer import Pacer
 from clsched.wire.tensors import encode_info
 from clsched_client._arrays import wire_bytes

@@ -1,11 +1,12 @@
 """Lazy tensors: everything that the asynchronous and the synchronous ones have in common."""
 
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from clsched import ops
 from clsched.errors import InvalidArgument, brief
@@ -15,14 +16,19 @@ from clsched.graph.planner import plan
 from clsched.tensor import DType, Quantization, Shape, integer, integers, normal_axis
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._leaves import Handle
+from clsched_client._numpy import ArrayFunction
 
 Axes = int | Sequence[int]
+
+_VALUES = numbers.Number, np.generic, np.ndarray, list, tuple
 
 
 class Lazy:
     """Operators check their arguments at once and run nothing. The arguments are NumPy's unless stated."""
 
     __slots__ = ("__weakref__", "_expression", "_session")
+    __array_function__ = ArrayFunction()
+    __hash__ = object.__hash__
 
     def __init__(self, session: Any, expression: Expression) -> None:
         self._session, self._expression = session, expression
@@ -164,6 +170,51 @@ class Lazy:
     def unstack(self, axis: int = 0) -> list[Self]:
         return [self._with(part) for part in compound.unstack(self._expression, axis)]
 
+    def patches(self, origins: ArrayLike, shape: Sequence[int]) -> Self:
+        """The stack of the boxes of that shape that start at each row of `origins`, a host array of n x rank."""
+        return self._apply(ops.Patches(origins, shape))
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Where NumPy's is undefined, a float saturates to the integer's range, and NaN gives 0."""
+        return self._apply(ops.AsType(dtype))
+
+    def view(self, dtype: DTypeLike) -> Self:
+        """The same bytes as another dtype, with no quantization."""
+        return self._apply(ops.ViewAs(dtype))
+
+    def rescale(self, scale: ArrayLike, offset: ArrayLike = 0, *, dtype: DTypeLike = "float32") -> Self:
+        """x * scale + offset. Both are numbers, or arrays that broadcast along one axis. An integer saturates."""
+        return self._apply(ops.Rescale(scale, offset, dtype=dtype))
+
+    def quantize(self, quantization: Quantization, dtype: DTypeLike) -> Self:
+        """ONNX's QuantizeLinear."""
+        return self._apply(ops.Quantize(quantization, dtype))
+
+    def dequantize(self, dtype: DTypeLike = "float32") -> Self:
+        """ONNX's DequantizeLinear."""
+        return self._apply(ops.Dequantize(dtype))
+
+    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
+        return self._apply(ops.Min(axis, keepdims=keepdims))
+
+    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
+        return self._apply(ops.Max(axis, keepdims=keepdims))
+
+    def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
+        return self._apply(ops.Sum(axis, keepdims=keepdims))
+
+    def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
+        return self._apply(ops.Mean(axis, keepdims=keepdims))
+
+    def downsample(self, factors: Axes, method: Literal["mean", "min", "max", "stride"] = "mean") -> Self:
+        """TensorStore's. There is a factor for each axis, or one number for all."""
+        given: Any = [factors] * self.ndim if isinstance(factors, numbers.Integral) else factors
+        return self._apply(ops.Downsample(given, method))
+
+    def histogram(self, bins: int, range: Sequence[float]) -> Self:
+        """The counts of `np.histogram`, as int64."""
+        return self._apply(ops.Histogram(bins, range))
+
     def explain(self) -> str:
         """Prints and gives the launches, the bytes moved and the workspace of the job that would compute this."""
         outputs = [self._expression] if self._expression.op else []
@@ -184,6 +235,13 @@ class Lazy:
     def __contains__(self, value: object) -> bool:
         """Reads the tensor. Without this, Python would compare the value with lazy rows, and always say no."""
         return value in np.asarray(self)
+
+    def __eq__(self, other: object) -> Any:
+        """Reads the tensor, to compare it with numbers or an array. Tensors equal only themselves, as lists need."""
+        return np.asarray(self) == other if isinstance(other, _VALUES) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other if isinstance(other, _VALUES) else NotImplemented
 
     def __repr__(self) -> str:
         if handle := self._handle:

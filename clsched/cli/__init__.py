@@ -15,7 +15,7 @@ def application() -> typer.Typer:
     from clsched.cli import bench, demo, serve, status, tensors
 
     app = typer.Typer(
-        help="Slices, permutes and reshapes tensors on OpenCL devices, and serves them over gRPC.",
+        help="Slices, permutes, converts and reduces tensors on OpenCL devices, and serves them over gRPC.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -1,17 +1,14 @@
 """The options that say which server a command talks to."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
+from clsched.cli.options import Command, with_options
 from clsched.service.settings import Settings
 from clsched_client import TLS, sync
-
-Command = Callable[..., None]
 
 
 class Remote(NamedTuple):
@@ -47,19 +44,6 @@ def _remote(
 
 
 def with_remote(*, embedded: bool) -> Callable[[Command], Command]:
-    """Gives a command those options, and passes it a Remote first. `embedded` is what no --server stands for."""
+    """Gives a command those options, as its argument `remote`. `embedded` is what no --server stands for."""
 
-    def decorate(command: Command) -> Command:
-        server, *others = inspect.signature(_remote).parameters.values()
-        added = [server.replace(default=None if embedded else Settings().listen[0]), *others]
-        parameters = [*list(inspect.signature(command).parameters.values())[1:], *added]
-
-        @functools.wraps(command)
-        def wrapper(**arguments: Any) -> None:
-            command(_remote(**{parameter.name: arguments.pop(parameter.name) for parameter in added}), **arguments)
-
-        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return wrapper
-
-    return decorate
+    return with_options(remote=_remote, defaults={"server": None if embedded else Settings().listen[0]})

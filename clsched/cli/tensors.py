@@ -1,19 +1,18 @@
 """The commands that move tensors between files and a server."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from clsched.cli.options import with_options
 from clsched.cli.readers import Box, open_all, open_one
 from clsched.cli.remote import Remote, with_remote
+from clsched.cli.steps import Steps
 from clsched.cli.terminal import printable, progress_bar, show, table
 from clsched.cli.writers import check_writable, write
-from clsched.errors import InvalidArgument, brief
 from clsched.graph.expression import Expression
 from clsched.limits import format_size
-from clsched.ops import Index
 from clsched.ops.selection import IndexItem
 from clsched.ops.slicing import spelled_out
 from clsched.store.formats import choose
@@ -23,33 +22,21 @@ from clsched_client import sync
 Input = Annotated[Path, Argument(help=".npy or .safetensors; with the formats extra, NIfTI, TIFF or Zarr.")]
 Output = Annotated[Path, Option("--output", "-o", help=".npy, .safetensors or, for a plane, .png.")]
 Key = Annotated[str | None, Option(help="Which of the file's tensors.")]
-IndexText = Annotated[str | None, Option(help='A NumPy index, such as "::2, :, ::-1". Applied first.')]
-Axes = Annotated[str | None, Option(help="Axes, such as 2,0,1. Applied second.")]
-Sizes = Annotated[str | None, Option(help="Sizes, such as 8,-1. Applied last.")]
-Pattern = Annotated[str | None, Option(help='For the last two, einops: "n (h a) c -> n c h a, a=2".')]
 
 
 @with_remote(embedded=True)
-def run(
-    remote: Remote,
-    file: Input,
-    output: Output,
-    key: Key = None,
-    index: IndexText = None,
-    permute: Axes = None,
-    reshape: Sizes = None,
-    rearrange: Pattern = None,
-) -> None:
-    """Slice, permute and reshape a file's tensor. Runs an embedded server unless --server is given."""
+@with_options(steps=Steps)
+def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = None) -> None:
+    """Slice, reduce, convert and permute a file's tensor. Runs an embedded server unless --server is given."""
     stored = open_one(file, key)
-    whole, items = sync.Tensor(None, Expression(stored.info)), Index.parse(index or "").items
-    draft = _transformed(whole[items], permute, reshape, rearrange)
+    whole, items = sync.Tensor(None, Expression(stored.info)), steps.items
+    draft = steps.after_index(whole[items])
     check_writable(output, draft.shape, draft.dtype)  # before a device takes its seconds to open
     # A small part is cut out on the host, so that only what is wanted is read and sent.
     box, items = _cut_out(items, whole.shape) if 4 * whole[items].size < whole.size else ((), items)
     with remote.connect() as client:
         source = client.tensor(stored.read_for(client, box))
-        _save(_transformed(source[items], permute, reshape, rearrange), output, key)
+        _save(steps.after_index(source[items]), output, key)
 
 
 @with_remote(embedded=False)
@@ -76,18 +63,11 @@ def put(
 
 
 @with_remote(embedded=False)
-def get(
-    remote: Remote,
-    name: str,
-    output: Output,
-    index: IndexText = None,
-    permute: Axes = None,
-    reshape: Sizes = None,
-    rearrange: Pattern = None,
-) -> None:
+@with_options(steps=Steps)
+def get(remote: Remote, steps: Steps, name: str, output: Output) -> None:
     """Write a resident tensor, or a part of it, to a file."""
     with remote.connect() as client:
-        _save(_transformed(client.get(name)[Index.parse(index or "").items], permute, reshape, rearrange), output, name)
+        _save(steps.after_index(client.get(name)[steps.items]), output, name)
 
 
 @with_remote(embedded=False)
@@ -106,22 +86,6 @@ def rm(remote: Remote, names: list[str]) -> None:
             tensor.delete()
 
 
-def _transformed(tensor: sync.Tensor, permute: str | None, reshape: str | None, rearrange: str | None) -> sync.Tensor:
-    if rearrange is not None and (permute, reshape) != (None, None):
-        raise InvalidArgument("give --rearrange, or --permute and --reshape, but not both")
-    if permute is not None:
-        tensor = tensor.permute(_integers("--permute", permute))
-    if reshape is not None:
-        tensor = tensor.reshape(_integers("--reshape", reshape))
-    if rearrange is not None:
-        pattern, *settings = rearrange.split(",")
-        sizes = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", setting) for setting in settings]
-        if not all(sizes):
-            raise InvalidArgument(f"--rearrange: write each size after the pattern as name=2, not {brief(settings)}")
-        tensor = tensor.rearrange(pattern, **{size[1]: int(size[2]) for size in sizes if size})
-    return tensor
-
-
 def _cut_out(items: tuple[IndexItem, ...], shape: Shape) -> tuple[Box, tuple[IndexItem, ...]]:
     """A valid index in two steps: a box with just its elements, and what is left to do to that."""
     box: list[slice] = []
@@ -137,13 +101,6 @@ def _cut_out(items: tuple[IndexItem, ...], shape: Shape) -> tuple[Box, tuple[Ind
             box.append(slice(low, high + 1, abs(span.step)))
             rest.append(slice(None, None, 1 if span.step > 0 else -1))
     return tuple(box), tuple(rest)
-
-
-def _integers(option: str, text: str) -> list[int]:
-    try:
-        return [int(word) for word in text.strip("()[] ").replace(",", " ").split()]
-    except ValueError:
-        raise InvalidArgument(f"{option}: {brief(text)} is not a list of integers, such as 2,0,1") from None
 
 
 def _save(tensor: sync.Tensor, output: Path, key: str | None) -> None:

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
+from clsched.compute import Conversion
 from clsched.device.memory import Buffer, Pool
 from clsched.device.program import Program
 from clsched.device.queues import CommandQueue, Event, failure
 from clsched.errors import Internal, InvalidArgument
 from clsched.graph.plan import Plan, Role, Slot
 from clsched.kernels import Launch, Tables, launches
-from clsched.kernels.layout import ceil_div
+from clsched.kernels.layout import ceil_div, round_up
 from clsched.ops import TensorPack
 from clsched.tensor import TensorInfo
 from clsched.view import Copy
@@ -60,10 +61,19 @@ class ConfiguredOperator:
         tables = Tables(plan.constants)
         self.windows: list[Window] = []
         """To be enqueued in this order, on one queue."""
+        scratch = round_up(plan.workspace_bytes, 256)  # Each copy may use what lies after the plan's own workspace.
         for source, target, copy in plan.moves:
             _check_bounds(copy, sizes[source.role][source.number], sizes[target.role][target.number])
-            for launch in launches(copy, program.target, tables):
-                self._add(Dispatch(launch, range(launch.units), source, target), window_cost)
+            if copy.compute and copy.compute.needs_float64 and not program.target.float64:
+                raise InvalidArgument("the job works in float64, which this device does not have", "NO_FLOAT64")
+            planned = launches(copy, program.target, tables)
+            program.prepare(planned)
+            for launch in planned:
+                dispatch = _in_scratch(Dispatch(launch, range(launch.units), source, target), scratch)
+                self._add(dispatch, window_cost)
+                if launch.scratch_end:
+                    self._workspace_bytes = max(self._workspace_bytes, scratch + launch.scratch_end)
+        pool.check(self._workspace_bytes, "the graph's workspace")
         self._tables = pool.read_only(tables.data) if tables.data else None
         self.host_bytes = len(tables.data) + 1024 * sum(len(window.dispatches) for window in self.windows)
         """About how much memory it holds, outside the pool."""
@@ -115,7 +125,7 @@ class ConfiguredOperator:
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch
-        per_window = ceil_div(launch.units, ceil_div(launch.cost, window_cost))
+        per_window = ceil_div(launch.units, ceil_div(launch.cost or 1, window_cost))
         for start in range(0, launch.units, per_window):
             dispatch = whole._replace(units=whole.units[start : start + per_window])
             cost = LAUNCH_COST + launch.cost * len(dispatch.units) // launch.units
@@ -150,10 +160,23 @@ class ConfiguredOperator:
             raise InvalidArgument("a buffer that the operator writes may stand in the pack only once")
 
 
+def _in_scratch(dispatch: Dispatch, start: int) -> Dispatch:
+    """Points a launch that reads or writes scratch memory at the part of the workspace that serves as that."""
+    launch, units, source, target = dispatch
+    if launch.reads_scratch:
+        launch, source = launch._replace(src_start=start + launch.src_start), Slot(Role.WORKSPACE)
+    if launch.scratch_end:
+        launch, target = launch._replace(dst_start=start + launch.dst_start), Slot(Role.WORKSPACE)
+    return Dispatch(launch, units, source, target)
+
+
 def _check_bounds(copy: Copy, src_bytes: int, dst_bytes: int) -> None:
     """The last line of defence: a kernel checks nothing, and on a CPU it runs inside this process."""
-    for side, (view, nbytes) in enumerate(((copy.src, src_bytes), (copy.dst, dst_bytes))):
+    sides = [(copy.read, copy.src_itemsize, src_bytes), (copy.dst, copy.itemsize, dst_bytes)]
+    if copy.terms and isinstance(copy.compute, Conversion):
+        sides.append((copy.terms, 2 * copy.compute.precision.itemsize, len(copy.compute.terms)))
+    for side, (view, itemsize, nbytes) in enumerate(sides):
         extent = view.extent()
         low, high = (0, 0) if copy.origins is None else (copy.origins[:, side].min(), copy.origins[:, side].max())
-        if extent.start + low < 0 or (extent.stop + high) * copy.itemsize > nbytes:
+        if extent.start + low < 0 or (extent.stop + high) * itemsize > nbytes:
             raise Internal(f"a planned view reaches outside its buffer of {nbytes} bytes", "OUT_OF_BOUNDS")

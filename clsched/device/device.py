@@ -69,7 +69,10 @@ class Device:
         self._slot_permits = asyncio.Semaphore(STAGING_SLOTS)
 
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
-        """Plans an operator for sources like `src`, or a whole graph. Compiles nothing, and may run on any thread."""
+        """Plans an operator for sources like `src`, or a whole graph. It may run on any thread.
+
+        On a GPU it compiles nothing. On a CPU, the first use of a kernel that computes takes a second to build it.
+        """
         sources = (src,) if isinstance(src, TensorInfo) else tuple(src)
         graph = op if isinstance(op, Graph) else Graph.of(op, sources)
         if sources and graph.inputs != sources:
@@ -81,7 +84,7 @@ class Device:
         for value in values:
             self.pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
         planned = plan(graph, values)
-        self.pool.check(planned.workspace_bytes, "the graph's workspace")
+        self.pool.check(planned.workspace_bytes, "the graph's workspace")  # Before a window is listed for all of it.
         results = tuple(graph.values[value] for value in values)
         return ConfiguredOperator(graph.inputs, results, planned, self.program, self.pool, self.window_cost)
 
@@ -143,7 +146,7 @@ def _build(context: cl.Context, family: Family) -> Program:
     (device,) = context.devices
     group = 1 if family == "cpu" else min(_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
     ampere = "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 8
-    program = Program(context, Target(family, group, device.local_mem_size, prefetch_hint=ampere))
+    program = Program(context, Target(family, group, device.local_mem_size, ampere, "cl_khr_fp64" in device.extensions))
     while program.largest_group < program.target.group_size:  # known only once the kernels are compiled
         program = Program(context, program.target._replace(group_size=program.largest_group))
     return program

@@ -11,12 +11,13 @@ _FLAGS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 
 
 def run(device: Device) -> None:
-    """Launches and checks every kernel, which also makes PoCL generate its code. Blocks."""
+    """Launches and checks every kernel that moves bits, which also makes PoCL generate its code. Blocks."""
     program, context, queue, tables = device.program, device.context, device.compute, Tables()
     tests = list(samples(program.target, tables))
     noise = np.random.default_rng().integers(0, 256, 1 << 15, np.uint8)
     src, dst, table_buffer = (cl.Buffer(context, _FLAGS, hostbuf=data) for data in (noise, noise, tables.data))
-    for (view, _, size, _), launch in tests:
+    for copy, launch in tests:
+        view, size = copy.src, copy.itemsize
         expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
         result = np.empty(expected.nbytes, np.uint8)
         cl.enqueue_fill_buffer(queue.raw, dst, bytes(1), 0, noise.nbytes)

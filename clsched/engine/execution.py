@@ -11,30 +11,34 @@ from clsched.tasks import together
 
 
 async def execute(
-    job: DeviceJob, spec: JobSpec, plan: DevicePlan, source_shift: int, on_filled: Callable[[], None] | None = None
+    device_job: DeviceJob,
+    spec: JobSpec,
+    plan: DevicePlan,
+    source_shift: int,
+    on_filled: Callable[[], None] | None = None,
 ) -> None:
-    """Every buffer is allocated by `job`, or borrowed from a source that holds its block."""
-    await job.admit()
+    """Every buffer is allocated by the DeviceJob, or borrowed from a source that holds its block."""
+    await device_job.admit()
     sources, sinks, operator = spec.sources, spec.sinks, plan.operator
     # The inputs of another device's share stay empty here, since no kernel of this plan reads them.
-    inputs: list[Buffer] = [job.worker.pool.empty] * len(sources)
+    inputs: list[Buffer] = [device_job.worker.pool.empty] * len(sources)
     for n in plan.inputs:
         block = None if n in plan.filled else sources[n].block
-        inputs[n] = job.borrow(block) if block else job.allocate(sources[n].info.nbytes)
-    results = [job.allocate(info.nbytes) for info in operator.results]
-    pack = TensorPack(inputs, results, job.allocate(nbytes) if (nbytes := operator.workspace()) else None)
+        inputs[n] = device_job.borrow(block) if block else device_job.allocate(sources[n].info.nbytes)
+    results = [device_job.allocate(info.nbytes) for info in operator.results]
+    pack = TensorPack(inputs, results, device_job.allocate(nbytes) if (nbytes := operator.workspace()) else None)
     buffers = inputs + results
 
     if plan.quick:
         uploads = [(inputs[n], sources[n].data or b"") for n in plan.filled]
         downloads = [buffers[plan.outputs[n]] for n in plan.replies]
-        replies = await job.all_in_one_step(uploads, operator, pack, source_shift, downloads)
+        replies = await device_job.all_in_one_step(uploads, operator, pack, source_shift, downloads)
         for n, data in zip(plan.replies, replies, strict=True):
             sinks[n].data = data
     else:
-        await together(sources[n].fill(job, inputs[n]) for n in plan.filled)
+        await together(sources[n].fill(device_job, inputs[n]) for n in plan.filled)
         if on_filled:
             on_filled()
-        await job.compute(operator, pack, source_shift)
+        await device_job.compute(operator, pack, source_shift)
     if plan.drained:
-        await together(sinks[n].drain(job, buffers[plan.outputs[n]]) for n in plan.drained)
+        await together(sinks[n].drain(device_job, buffers[plan.outputs[n]]) for n in plan.drained)

@@ -1,19 +1,22 @@
 """A job from its acceptance to its end. One Job owns its state, its error and everything that it holds.
 
-One task runs `Job._live`, and nothing else takes or gives back anything in the job's name:
+One task runs `Job._live`. Only it, and the tasks that it awaits, take or give back anything in the job's name:
 
 | What | Held by | From | Until |
 |---|---|---|---|
 | Resident inputs, shared regions | Their Source or Sink | `Job.__init__` | `_finish` |
-| The plan | The Planner, for the job | `_prepare` | `_finish` |
+| The plan | The Planner's budgets, for the job | `_prepare` | `_finish` |
 | The tenant's quota | The Quotas, for the job | `_prepare` | `_finish` |
-| Buffers: inputs, results, workspace | The DeviceJob | `execute` | `DeviceJob.close`, once the device is idle |
+| Buffers: inputs, results, workspace | The DeviceJob | `execute` | Its device is idle: `DeviceJob.close` |
 | A buffer that is to be kept | A Block, held by the Transaction | `DeviceJob.keep` | `_finish`; then its tensor's |
 | The bytes of the reply | The Sinks | `execute` | `Job.close`, which the submitter calls |
 
 Sources, sinks and calls only ever borrow a buffer, and can reach it only through the DeviceJob's steps. A stopped
 DeviceJob starts no more steps, and `_live` waits for those in flight before it frees anything. So whatever happens to
 the call that brought a job, no buffer is reused while a device may still touch it.
+
+On several devices, each DeviceJob but the last is closed as soon as it has finished. A resident input on another device
+is read through a DeviceJob of its own, which allocates nothing and ends inside `ResidentSource.fill`.
 """
 
 import asyncio
@@ -40,11 +43,11 @@ from clsched.tasks import together
 from clsched.tensor import TensorInfo
 
 
-class State(Enum):
+class Phase(Enum):
     ACCEPTED = auto()
     """Its task has not begun."""
     WORKING = auto()
-    """It is being planned, waits for memory, or runs. Only in this state is its task ever cancelled, and only once."""
+    """It is being planned, waits for memory, or runs. Only in this phase is its task ever cancelled, and only once."""
     ENDING = auto()
     """Its outcome is settled, but its last steps may still be on a device."""
     ENDED = auto()
@@ -76,7 +79,7 @@ class Job:
         resources.clients.add_job(client, job_id, self, spec.request_bytes)
         self.id, self.client, self.priority = job_id, client, spec.priority
         self.label = f"{client.id}/{abs(job_id)}"
-        self.state = State.ACCEPTED
+        self.phase = Phase.ACCEPTED
         self.error: Error | None = None
         """The first thing that went wrong."""
         self.sinks: Sequence[Sink] = spec.sinks
@@ -107,11 +110,11 @@ class Job:
         return bool(self._transaction.claims)
 
     def runs_on(self, worker: Worker) -> bool:
-        return any(job.worker is worker for job in self._device_jobs)
+        return any(device_job.worker is worker for device_job in self._device_jobs)
 
     async def ended(self) -> None:
         """Returns when the job has ended, well or not. Cancelling this does not cancel the job."""
-        if self.state is not State.ENDED:
+        if self.phase is not Phase.ENDED:
             await asyncio.wait([self._task])
 
     async def succeeded(self) -> None:
@@ -122,18 +125,18 @@ class Job:
 
     def abort(self, error: Error) -> None:
         """Ends the job as soon as its devices allow. Does nothing if it is ending already."""
-        if self.error or self.state in (State.ENDING, State.ENDED):
+        if self.error or self.phase in (Phase.ENDING, Phase.ENDED):
             return
         self.error = error
-        for job in self._device_jobs:
-            job.stop(error)
-        if self.state is State.WORKING:
+        for device_job in self._device_jobs:
+            device_job.stop(error)
+        if self.phase is Phase.WORKING:
             self._task.cancel()
 
     def close(self, error: Error | None = None) -> None:
         """The submitter has sent the reply, or never will. A job that has not ended is aborted."""
         self._closed = True
-        if self.state is State.ENDED:
+        if self.phase is Phase.ENDED:
             self._drop_reply()
         else:
             self.abort(error or Cancelled("the job's call was cancelled or broke off"))
@@ -141,7 +144,7 @@ class Job:
     async def _live(self, spec: JobSpec, on_end: Callable[["Job"], None]) -> None:
         try:
             if not self.error:
-                self.state = State.WORKING
+                self.phase = Phase.WORKING
                 planned = await self._prepare(spec)
                 if not spec.dry_run:
                     await self._run(spec, planned)
@@ -149,12 +152,12 @@ class Job:
             self.error = self.error or Cancelled("the server stopped the job")
         except Exception as error:
             self.error = self.error or typed(error, job=self.label)
-        self.state = State.ENDING
+        self.phase = Phase.ENDING
         try:
-            for job in self._device_jobs:
-                job.stop(self.error)
-            for job in self._device_jobs:
-                await job.idle()
+            for device_job in self._device_jobs:
+                device_job.stop(self.error)
+            for device_job in self._device_jobs:
+                await device_job.idle()
         finally:
             self._finish(spec)
             on_end(self)
@@ -165,11 +168,11 @@ class Job:
         for source in spec.sources:
             await source.inspect()
         planned = await planner.acquire(spec)
-        self._cleanups.append(partial(planner.release, planned))
+        self._cleanups += planned.releases
         self.results = planned.plan.results
         for sink, info in zip(spec.sinks, self.results, strict=True):
             sink.prepare(info, self._transaction)
-        if planned.plan.keeps:
+        if planned.plan.keeps_tensors:
             self._cleanups.append(self._transaction.close)
             self._transaction.reserve()
 
@@ -210,18 +213,18 @@ class Job:
         others start only when that one has read them.
         """
         inputs_read, unfinished = asyncio.Event(), len(planned.devices)
-        if not any(source.borrowed for source in spec.sources):
+        if not any(source.reads_caller for source in spec.sources):
             inputs_read.set()
 
-        async def run(job: DeviceJob, plan: DevicePlan) -> None:
+        async def run(device_job: DeviceJob, plan: DevicePlan) -> None:
             nonlocal unfinished
-            if not any(spec.sources[n].borrowed for n in plan.inputs):
+            if not any(spec.sources[n].reads_caller for n in plan.inputs):
                 await inputs_read.wait()
-            await execute(job, spec, plan, planned.source_shift, inputs_read.set)
+            await execute(device_job, spec, plan, planned.source_shift, inputs_read.set)
             if unfinished := unfinished - 1:
-                job.stop()
-                await job.idle()
-                job.close()
+                device_job.stop()
+                await device_job.idle()
+                device_job.close()
 
         await together(map(run, self._device_jobs, planned.devices))
 
@@ -234,13 +237,13 @@ class Job:
             except Exception as error:
                 self.error = typed(error, job=self.label)
         # The reservations go last. Waiting jobs are judged then, and must see the memory of replaced tensors as free.
-        for cleanup in reversed([job.close for job in self._device_jobs] + self._cleanups):
+        for cleanup in reversed([device_job.close for device_job in self._device_jobs] + self._cleanups):
             try:
                 cleanup()
             except Exception as error:
                 typed(error, job=self.label)
         self._cleanups.clear()
-        self.state, self.error = State.ENDED, self.error and self.error.with_traceback(None)
+        self.phase, self.error = Phase.ENDED, self.error and self.error.with_traceback(None)
         if self._closed:
             self._drop_reply()
         self._resources.clients.remove_job(self.client, self.id, spec.request_bytes)
@@ -252,7 +255,7 @@ class Job:
 
 def _times(arrived: float, jobs: Sequence[DeviceJob]) -> Times:
     first, upload, kernel, download = time.monotonic(), 0, 0, 0
-    for job in jobs:
-        first, stage_ns = min(first, job.account.first_command or first), job.account.stage_ns
+    for device_job in jobs:
+        first, stage_ns = min(first, device_job.account.first_command or first), device_job.account.stage_ns
         upload, kernel, download = upload + stage_ns[0], kernel + stage_ns[1], download + stage_ns[2]
     return Times(first - arrived, upload / 1e9, kernel / 1e9, download / 1e9)

@@ -1,7 +1,9 @@
 """Gets each job its plan: from a bounded cache, or made on a thread once there is host memory for it.
 
-A plan can be fifty times the size of its request, and lives as long as its job waits. So a job that would take its
-lane past `_LANE_BYTES` waits unplanned, and holds only its request. A plan that is larger than that runs alone.
+A plan can be fifty times the size of its request, and lives as long as its job waits. So it is counted before it is
+made, by an estimate, and a job that does not fit waits unplanned. Each priority has one budget for ordinary plans and
+one for large ones, of which a tenant may hold half and a client a quarter. The smallest plans are not counted, and so
+never wait: the limits on jobs bound them.
 """
 
 import asyncio
@@ -9,101 +11,92 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack
+from functools import partial
 
-from clsched.engine.plans import BYTES_PER_VALUE, DevicePlan, Plan, Planned, plan_key
+from clsched.engine.budget import PlanBudget
+from clsched.engine.plans import BYTES_PER_VALUE, DevicePlan, JobPlan, Planned, plan_key
 from clsched.engine.spec import JobSpec
 from clsched.graph.graph import scale_count
-from clsched.kernels.gpu import SMALL_BYTES
+from clsched.kernels.gpu_shapes import SEARCHED_BYTES
 from clsched.limits import KIB, MIB, Limits
 from clsched.queue.placement import eligible
 from clsched.queue.worker import Worker
 
 _CACHE_BYTES = 32 * MIB
-_LANE_BYTES = 32 * MIB
+_UNCOUNTED_BYTES, _ORDINARY_BYTES = 32 * KIB, 4 * MIB  # Of one plan.
+_ORDINARY_BUDGET, _LARGE_BUDGET = 16 * MIB, 32 * MIB
 
 # What planning takes at its peak, for each value of the graph and each byte of its arguments.
 _PEAK_BYTES_PER_VALUE, _PEAK_BYTES_PER_ARGUMENT_BYTE = 2 * BYTES_PER_VALUE, 64
-_LARGE_VALUES, _LARGE_ARGUMENT_BYTES = 64, 48 * KIB  # A graph under both is planned within tens of milliseconds.
+_SLOW_VALUES, _SLOW_ARGUMENT_BYTES = 64, 48 * KIB  # A graph under both is planned within tens of milliseconds.
 _TRIVIAL_ARGUMENT_BYTES = 256
-
-
-class Lane:
-    """A planning thread, and the memory of the unfinished jobs that went through it."""
-
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "clsched-plan")
-        self.turn = asyncio.Lock()
-        self.held_bytes = 0
-        self.released: asyncio.Event | None = None
-        """It is there while the job whose turn it is waits for room."""
-
-    def has_room(self, nbytes: int) -> bool:
-        return not self.held_bytes or self.held_bytes + nbytes <= _LANE_BYTES
-
-
-@dataclass(slots=True)
-class _Use:
-    """A plan is counted once, however many jobs share it."""
-
-    lane: Lane
-    nbytes: int = 0
-    jobs: int = 0
 
 
 class Planner:
     """Owned by the event loop's thread."""
 
     def __init__(self, workers: Sequence[Worker], limits: Limits) -> None:
-        self.lanes = {(urgent, large): Lane() for urgent in (False, True) for large in (False, True)}
-        """A small graph never waits for large ones, nor an urgent one for a backlog."""
+        kinds = [(high, slow) for high in (False, True) for slow in (False, True)]
+        self.threads = {kind: ThreadPoolExecutor(1, "clsched-plan") for kind in kinds}
+        """By whether the priority is high and whether planning is slow, so that neither waits behind the other kind."""
+        self.budgets: weakref.WeakValueDictionary[Hashable, PlanBudget] = weakref.WeakValueDictionary()
+        """Each lasts as long as a job holds it or waits for it."""
         self._workers, self._limits = workers, limits
-        self._cache: OrderedDict[Hashable, tuple[Plan, int]] = OrderedDict()  # With the bytes that it counts for.
+        self._cache: OrderedDict[Hashable, tuple[JobPlan, int]] = OrderedDict()  # With the bytes that it counts for.
         self._cached_bytes = 0
-        self._uses: dict[Plan, _Use] = {}
-        self._flow_turns: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._turns: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def acquire(self, spec: JobSpec) -> Planned:
-        """Pair with `release`. It does not suspend if the plan is cached or trivial."""
-        recipe, key, workers = spec.recipe, plan_key(spec), eligible(self._workers, spec.device)
-        values = len(spec.sources) + recipe.node_count + len(spec.sinks)
-        large = values >= _LARGE_VALUES or recipe.argument_bytes >= _LARGE_ARGUMENT_BYTES
-        lane = self.lanes[spec.priority == "high", large]
-        if planned := self._from_cache(key, spec, workers):
-            return self._hold(planned, lane)
-
-        peak = _PEAK_BYTES_PER_VALUE * values + _PEAK_BYTES_PER_ARGUMENT_BYTE * recipe.argument_bytes
-        plan = self._cached(key, spec)
-        if not large and lane.has_room(peak) and _builds_at_once(spec):
-            plan = plan or Plan(spec, self._limits)
-            if _configures_at_once(plan, workers):
-                return self._adopt(key, spec, lane, *self._make(spec, plan, workers))
-
-        # Only one job of each client and priority queues for the lane, so that they take turns.
-        async with self._flow_turns.setdefault((lane, spec.client, spec.priority), asyncio.Lock()), lane.turn:
-            while not (planned := self._from_cache(key, spec, workers)) and not lane.has_room(peak):
-                lane.released = asyncio.Event()
-                await lane.released.wait()
+        """Call the result's `releases` at the job's end. A small plan that is cached or trivial comes at once."""
+        key, workers = plan_key(spec), eligible(self._workers, spec.device)
+        planned = self._from_cache(key, spec, workers)
+        needed = 0 if planned else _estimate(spec)
+        while True:
             if planned:
-                return self._hold(planned, lane)
-            made = lane.thread.submit(self._make, spec, plan or self._cached(key, spec), workers)
-            return self._adopt(key, spec, lane, *await asyncio.wrap_future(made))
-
-    def release(self, planned: Planned) -> None:
-        use = self._uses[planned.plan]
-        use.jobs -= 1
-        if not use.jobs:
-            del self._uses[planned.plan]
-            use.lane.held_bytes -= use.nbytes
-            if released := use.lane.released:
-                use.lane.released = None
-                released.set()
+                if (needed := planned.plan.host_bytes) <= _UNCOUNTED_BYTES:
+                    return planned
+                budgets = self._budgets(spec, needed)
+                if all(budget.admits(planned.plan) for budget in budgets):
+                    return _counted(planned, budgets)
+                planned = None  # It is not held while the job waits, so it may have to be made again.
+            with ExitStack() as reservations:
+                budgets = self._budgets(spec, needed) if needed > _UNCOUNTED_BYTES else []
+                for budget in budgets:
+                    await budget.reserve(needed)
+                    reservations.callback(budget.unreserve, needed)
+                planned = await self._plan(key, spec, workers)
+                if planned.plan.host_bytes <= needed:
+                    return _counted(planned, budgets)
 
     async def close(self) -> None:
-        for lane in self.lanes.values():
-            await asyncio.to_thread(lane.thread.shutdown, cancel_futures=True)
+        for thread in self.threads.values():
+            await asyncio.to_thread(thread.shutdown, cancel_futures=True)
 
-    def _cached(self, key: Hashable, spec: JobSpec) -> Plan | None:
+    def _budgets(self, spec: JobSpec, nbytes: int) -> list[PlanBudget]:
+        """The narrowest comes first, so that a job which waits for its own client's share holds up no other."""
+        large, client = nbytes > _ORDINARY_BYTES, spec.client
+        limit = _LARGE_BUDGET if large else _ORDINARY_BUDGET
+        shares = [(client, 4), (client.tenant, 2), (None, 1)] if client.tenant.name else [(client, 4), (None, 1)]
+        return [self.budgets.setdefault((owner, spec.priority, large), PlanBudget(limit // n)) for owner, n in shares]
+
+    async def _plan(self, key: Hashable, spec: JobSpec, workers: Sequence[Worker]) -> Planned:
+        if planned := self._from_cache(key, spec, workers):
+            return planned
+        slow = _values(spec) >= _SLOW_VALUES or spec.recipe.argument_bytes >= _SLOW_ARGUMENT_BYTES
+        plan = self._cached(key, spec)
+        if not slow and _is_trivial(spec):
+            plan = plan or JobPlan(spec, self._limits)
+            if not plan.graph.nodes or all(info.nbytes <= SEARCHED_BYTES for info in plan.results):
+                return self._adopt(key, spec, *self._make(spec, plan, workers))
+        # Only one job of each client and priority queues for a thread, so that they take turns.
+        async with self._turns.setdefault((spec.client, spec.priority, slow), asyncio.Lock()):
+            if planned := self._from_cache(key, spec, workers):
+                return planned
+            made = self.threads[spec.priority == "high", slow].submit(self._make, spec, plan, workers)
+            return self._adopt(key, spec, *await asyncio.wrap_future(made))
+
+    def _cached(self, key: Hashable, spec: JobSpec) -> JobPlan | None:
         entry = self._cache.get(key)
         return entry[0] if entry and entry[0].shift_for(spec) is not None else None
 
@@ -116,12 +109,12 @@ class Planner:
         self._cache.move_to_end(key)
         return None if (shift := plan.shift_for(spec)) is None else Planned(plan, devices, shift)
 
-    def _make(self, spec: JobSpec, plan: Plan | None, workers: Sequence[Worker]) -> tuple[Plan, list[DevicePlan]]:
+    def _make(self, spec: JobSpec, plan: JobPlan | None, workers: Sequence[Worker]) -> tuple[JobPlan, list[DevicePlan]]:
         """Blocks, and changes nothing, so it may run on any thread."""
-        plan = plan or Plan(spec, self._limits)
+        plan = plan or JobPlan(spec, self._limits)
         return plan, [plan.by_share.get(share) or DevicePlan(plan.graph, share, spec) for share in plan.shares(workers)]
 
-    def _adopt(self, key: Hashable, spec: JobSpec, lane: Lane, plan: Plan, devices: list[DevicePlan]) -> Planned:
+    def _adopt(self, key: Hashable, spec: JobSpec, plan: JobPlan, devices: list[DevicePlan]) -> Planned:
         for device_plan in devices:
             plan.add(device_plan)
         if replaced := self._cache.pop(key, None):
@@ -131,17 +124,24 @@ class Planner:
             self._cached_bytes += plan.host_bytes
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1][1]
-        return self._hold(Planned(plan, devices, plan.shift_for(spec) or 0), lane)
-
-    def _hold(self, planned: Planned, lane: Lane) -> Planned:
-        use = self._uses.get(planned.plan) or self._uses.setdefault(planned.plan, _Use(lane))
-        use.jobs += 1
-        use.lane.held_bytes += planned.plan.host_bytes - use.nbytes
-        use.nbytes = planned.plan.host_bytes
-        return planned
+        return Planned(plan, devices, plan.shift_for(spec) or 0)
 
 
-def _builds_at_once(spec: JobSpec) -> bool:
+def _counted(planned: Planned, budgets: list[PlanBudget]) -> Planned:
+    for budget in budgets:
+        budget.hold(planned.plan)
+    return planned._replace(releases=[partial(budget.release, planned.plan) for budget in budgets])
+
+
+def _values(spec: JobSpec) -> int:
+    return len(spec.sources) + spec.recipe.node_count + len(spec.sinks)
+
+
+def _estimate(spec: JobSpec) -> int:
+    return _PEAK_BYTES_PER_VALUE * _values(spec) + _PEAK_BYTES_PER_ARGUMENT_BYTE * spec.recipe.argument_bytes
+
+
+def _is_trivial(spec: JobSpec) -> bool:
     """Whether the graph is at most one view, which is quicker to build than to hand to a thread."""
     recipe = spec.recipe
     return (
@@ -149,9 +149,3 @@ def _builds_at_once(spec: JobSpec) -> bool:
         and recipe.argument_bytes <= _TRIVIAL_ARGUMENT_BYTES
         and not scale_count([source.info for source in spec.sources])
     )
-
-
-def _configures_at_once(plan: Plan, workers: Sequence[Worker]) -> bool:
-    """Choosing a GPU's tile, as a large copy needs, would hold up the event loop."""
-    tiled = bool(plan.graph.nodes) and any(info.nbytes > SMALL_BYTES for info in plan.results)
-    return not tiled or all(worker.device.kind == "cpu" for worker in workers)

@@ -1,6 +1,6 @@
 """What a job's recipe becomes: a graph, and its shares configured for their devices. Plans hold no tensors."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from clsched.device.memory import footprint
@@ -69,7 +69,7 @@ class DevicePlan:
         return DeviceJob(self.worker, ticket, account, urgent=self.short and flow.priority == "high")
 
 
-class Plan:
+class JobPlan:
     """Many jobs may use one at once. Only the event loop's thread changes it."""
 
     def __init__(self, spec: JobSpec, limits: Limits) -> None:
@@ -82,7 +82,7 @@ class Plan:
             limits.check("tensor_bytes", value.nbytes, "the bytes of a tensor")
         self.graph = _from_stored_order(graph, [n for n, source in enumerate(spec.sources) if source.transposed])
         self.results = graph.results
-        self.keeps = any(sink.resident for sink in spec.sinks)
+        self.keeps_tensors = any(sink.resident for sink in spec.sinks)
         self.reply_bytes = sum(info.nbytes for info, sink in zip(self.results, spec.sinks, strict=True) if sink.inline)
         self._homes = [_home(source) for source in spec.sources]
         self.by_share: dict[Share, DevicePlan] = {}
@@ -104,7 +104,7 @@ class Plan:
 
     def shares(self, workers: Sequence[Worker]) -> list[Share]:
         """Where a job should run now."""
-        return place(self.graph, self._homes, workers, self.keeps)
+        return place(self.graph, self._homes, workers, self.keeps_tensors)
 
     def add(self, device_plan: DevicePlan) -> None:
         if self.by_share.setdefault(device_plan.share, device_plan) is device_plan:
@@ -114,9 +114,11 @@ class Plan:
 class Planned(NamedTuple):
     """A plan as one job uses it."""
 
-    plan: Plan
+    plan: JobPlan
     devices: list[DevicePlan]
     source_shift: int
+    releases: Sequence[Callable[[], None]] = ()
+    """Each gives back what the plan counts for in one budget."""
 
 
 def plan_key(spec: JobSpec) -> Hashable:

@@ -6,13 +6,19 @@ from clsched.queue.admission import Admission, Ticket
 from clsched.store.clients import Tenant
 from clsched.tensor import MAX_BYTES
 
+_URGENT_SHARE = 16
+
 
 class Quotas:
-    """A quota is handed out by the same rules as a device's memory. Owned by the event loop's thread."""
+    """A quota is handed out by the same rules as a device's memory. Owned by the event loop's thread.
+
+    A job holds its part while it waits for a device too. So that this cannot hold up an urgent read, small jobs of high
+    priority draw on a sixteenth more, which is theirs alone.
+    """
 
     def __init__(self, devices: int) -> None:
         self._devices = devices
-        self._admissions: dict[Tenant, Admission] = {}
+        self._admissions: dict[tuple[Tenant, int], Admission] = {}
         self._granted: dict[Ticket, asyncio.Future[None]] = {}
 
     @staticmethod
@@ -21,20 +27,26 @@ class Quotas:
 
     async def acquire(self, tenant: Tenant, ticket: Ticket) -> None:
         """The ticket needs no more than the whole quota. Pair with `release`, even if the wait is cancelled."""
-        if tenant not in self._admissions:
-            self._admissions[tenant] = Admission(tenant.limits.tenant_memory, self._devices)
         granted = self._granted[ticket] = asyncio.get_running_loop().create_future()
-        self._admissions[tenant].add(ticket)
-        self._grant(tenant)
+        (admission := self._admission(tenant, ticket)).add(ticket)
+        self._grant(admission)
         await granted
 
     def release(self, tenant: Tenant, ticket: Ticket) -> None:
         del self._granted[ticket]
-        self._admissions[tenant].remove(ticket)
-        self._grant(tenant)
+        (admission := self._admission(tenant, ticket)).remove(ticket)
+        self._grant(admission)
 
-    def _grant(self, tenant: Tenant) -> None:
+    def _admission(self, tenant: Tenant, ticket: Ticket) -> Admission:
+        capacity = tenant.limits.tenant_memory
+        if ticket.flow.priority == "high" and ticket.need <= capacity // _URGENT_SHARE:
+            capacity //= _URGENT_SHARE
+        if (tenant, capacity) not in self._admissions:
+            self._admissions[tenant, capacity] = Admission(capacity, self._devices)
+        return self._admissions[tenant, capacity]
+
+    def _grant(self, admission: Admission) -> None:
         # Nothing is resident in a quota, so no ticket is ever refused.
-        while decision := self._admissions[tenant].decide():
+        while decision := admission.decide():
             if not (granted := self._granted[decision[0]]).done():
                 granted.set_result(None)

@@ -15,9 +15,9 @@ from clsched.tensor import TensorInfo
 class InlineSink(Sink):
     inline = True
 
-    async def drain(self, job: DeviceJob, buffer: Buffer) -> None:
+    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
         offsets = range(0, buffer.nbytes, CHUNK_BYTES)
-        chunks = [await job.download(buffer, at, min(CHUNK_BYTES, buffer.nbytes - at), bytes) for at in offsets]
+        chunks = [await device_job.download(buffer, at, min(CHUNK_BYTES, buffer.nbytes - at), bytes) for at in offsets]
         self.data = b"".join(chunks)
 
 
@@ -41,8 +41,8 @@ class KeepSink(Sink):
         self._claim = Claim(*self._terms, info)
         transaction.claims.append(self._claim)
 
-    async def drain(self, job: DeviceJob, buffer: Buffer) -> None:
-        self._claim.block = job.keep(buffer)
+    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        self._claim.block = device_job.keep(buffer)
 
 
 class SharedSink(Sink):
@@ -58,8 +58,8 @@ class SharedSink(Sink):
     def prepare(self, info: TensorInfo, transaction: Transaction) -> None:
         self._region.check_span(self._offset, info)
 
-    async def drain(self, job: DeviceJob, buffer: Buffer) -> None:
-        view = self._region.views[job.worker][self._offset :]
-        await job.in_pieces(
-            buffer.nbytes, lambda at, size: job.download_into(buffer, at, view[at : at + size]), PIECE_BYTES
+    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        view = self._region.views[device_job.worker][self._offset :]
+        await device_job.in_pieces(
+            buffer.nbytes, lambda at, size: device_job.download_into(buffer, at, view[at : at + size]), PIECE_BYTES
         )

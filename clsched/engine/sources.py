@@ -23,9 +23,11 @@ class InlineSource(Source):
     def __init__(self, info: TensorInfo, data: bytes) -> None:
         self.info, self.data = info, data
 
-    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
+    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         data = memoryview(self.data)
-        await job.in_pieces(len(data), lambda offset, size: job.upload(buffer, offset, data[offset : offset + size]))
+        await device_job.in_pieces(
+            len(data), lambda offset, size: device_job.upload(buffer, offset, data[offset : offset + size])
+        )
 
 
 class ResidentSource(Source):
@@ -42,17 +44,17 @@ class ResidentSource(Source):
     def close(self) -> None:
         self.block.release()
 
-    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
+    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         """Brings the tensor from another device. The two share no context, so it goes through the host."""
-        reader = job.beside(self.block.worker)
+        reader = device_job.beside(self.block.worker)
 
         async def move(offset: int, size: int) -> None:
             data = await reader.download(self.block.buffer, offset, size, bytes)
-            await job.upload(buffer, offset, memoryview(data))
+            await device_job.upload(buffer, offset, memoryview(data))
 
         try:
             await reader.admit()
-            await job.in_pieces(buffer.nbytes, move)
+            await device_job.in_pieces(buffer.nbytes, move)
         finally:
             reader.stop()
             try:
@@ -62,7 +64,7 @@ class ResidentSource(Source):
 
 
 class SharedSource(Source):
-    borrowed = True
+    reads_caller = True
 
     def __init__(self, info: TensorInfo, region: Region, offset: int) -> None:
         region.check_span(offset, info)
@@ -74,10 +76,12 @@ class SharedSource(Source):
     def close(self) -> None:
         self._region.release()
 
-    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
-        view = self._region.views[job.worker][self._offset :]
-        await job.in_pieces(
-            buffer.nbytes, lambda at, size: job.upload(buffer, at, view[at : at + size], pinned=True), PIECE_BYTES
+    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        view = self._region.views[device_job.worker][self._offset :]
+        await device_job.in_pieces(
+            buffer.nbytes,
+            lambda at, size: device_job.upload(buffer, at, view[at : at + size], pinned=True),
+            PIECE_BYTES,
         )
 
 
@@ -91,13 +95,13 @@ class FileSource(Source):
         self._stored = await asyncio.to_thread(self._root.find, self._tenant, self._path, self._key)
         self.info, self.transposed = self._stored.entry.info, self._stored.entry.fortran_order
 
-    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
+    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         async def move(offset: int, size: int) -> None:
             slab = await asyncio.to_thread(self._root.read, self._stored, offset, size)
 
             async def upload(start: int) -> None:
-                await job.upload(buffer, offset + start, slab[start : start + CHUNK_BYTES])
+                await device_job.upload(buffer, offset + start, slab[start : start + CHUNK_BYTES])
 
             await together(map(upload, range(0, size, CHUNK_BYTES)))
 
-        await job.in_pieces(buffer.nbytes, move, _SLAB_BYTES)
+        await device_job.in_pieces(buffer.nbytes, move, _SLAB_BYTES)

@@ -33,7 +33,7 @@ class Source(Endpoint, ABC):
     """Device memory that holds the input already. A job on that device reads it in place, and calls no `fill`."""
     data: bytes | None = None
     """The input's bytes, if they are at hand. A small job then uploads them itself, in the step that it computes in."""
-    borrowed = False
+    reads_caller = False
     """Whether `fill` reads the caller's own memory, which a sink of the same job may write to."""
     transposed = False
     """Whether `fill` writes the input with its axes reversed, for the device to put right."""
@@ -42,7 +42,7 @@ class Source(Endpoint, ABC):
         """Finds out `info`, if that takes I/O."""
 
     @abstractmethod
-    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
+    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         """Writes every byte of the buffer."""
 
 
@@ -64,8 +64,8 @@ class Sink(Endpoint, ABC):
         """Checks that it can take this output, before the job has any device memory."""
 
     @abstractmethod
-    async def drain(self, job: DeviceJob, buffer: Buffer) -> None:
-        """Reads all of the buffer, or takes it over with `job.keep`."""
+    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        """Reads all of the buffer, or takes it over with `device_job.keep`."""
 
 
 class Recipe(NamedTuple):

@@ -26,12 +26,12 @@ _CHECKS_PER_STALL = 8
 _MAX_GAPS = 4096
 
 
-class Closed(Exception):
+class StreamClosed(Exception):
     """The job ended before the chunk could be moved. Its own error tells why."""
 
 
 class _Loan(NamedTuple):
-    job: DeviceJob
+    device_job: DeviceJob
     buffer: Buffer
 
 
@@ -106,7 +106,9 @@ class Streams:
         stream.cover(offset, offset + len(data))
         await self._until(lambda: stream.loan is not None)
         assert stream.loan
-        await self._move(stream, stream.loan, len(data), stream.loan.job.upload(stream.loan.buffer, offset, data))
+        await self._move(
+            stream, stream.loan, len(data), stream.loan.device_job.upload(stream.loan.buffer, offset, data)
+        )
 
     def end_upload(self) -> None:
         for stream in self.inputs.values():
@@ -128,7 +130,7 @@ class Streams:
         if stream.claimed == loan.buffer.nbytes:
             self._ready.popleft()
             self._output_claimed()
-        step = loan.job.download(loan.buffer, offset, size, partial(copy_out, stream.number, offset))
+        step = loan.device_job.download(loan.buffer, offset, size, partial(copy_out, stream.number, offset))
         return await self._move(stream, loan, size, step)
 
     def close(self) -> None:
@@ -163,7 +165,7 @@ class Streams:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             if self._closed:
-                raise Closed
+                raise StreamClosed
             self._changed.clear()
             await self._changed.wait()
 
@@ -186,7 +188,7 @@ class Streams:
 
 
 class _StreamedSource(Source):
-    borrowed = True
+    reads_caller = True  # The client reads its array while the job runs, and writes the job's other streams as well.
 
     def __init__(self, streams: Streams, stream: _Input, info: TensorInfo) -> None:
         self._streams, self._stream, self.info = streams, stream, info
@@ -194,8 +196,8 @@ class _StreamedSource(Source):
     def close(self) -> None:
         self._streams.close()
 
-    async def fill(self, job: DeviceJob, buffer: Buffer) -> None:
-        await self._streams.lend(self._stream, _Loan(job, buffer))
+    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        await self._streams.lend(self._stream, _Loan(device_job, buffer))
 
 
 class _StreamedSink(Sink):
@@ -205,8 +207,8 @@ class _StreamedSink(Sink):
     def close(self) -> None:
         self._streams.close()
 
-    async def drain(self, job: DeviceJob, buffer: Buffer) -> None:
-        await self._streams.lend(self._stream, _Loan(job, buffer))
+    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        await self._streams.lend(self._stream, _Loan(device_job, buffer))
 
 
 def stalled(seconds: float) -> Error:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from clsched.errors import Error
 from clsched.graph.graph import Graph, Node
-from clsched.ops import Operator, Restride, Selection, ViewOperator
+from clsched.ops import AsType, Operator, Rescale, Restride, Selection, ViewOperator
 from clsched.tensor import TensorInfo
+
+_MAX_PASSED = 4  # So that a long chain of views and conversions is still built in linear time.
 
 
 class Expression:
@@ -35,9 +37,29 @@ def apply(op: Operator, operands: Sequence[Expression], name: str = "") -> Expre
         info = TensorInfo(selection.shape, operand.info.dtype, selection.quantization)
     except Error as error:
         raise error.within(op.name) from None
+    # The view goes in front of conversions that treat all elements alike. Then only what it keeps is ever computed,
+    # even where the conversion cannot fuse with what comes before it, and one plan serves all of its offsets.
+    conversions: list[Expression] = []
+    while (
+        len(conversions) < _MAX_PASSED
+        and info.size <= operand.info.size
+        and not info.quantization
+        and _is_uniform(operand)
+    ):
+        conversions.append(operand)
+        (operand,) = operand.operands
+    viewed = TensorInfo(info.shape, operand.info.dtype) if conversions else info
     if isinstance(operand.op, Restride) and (folded := operand.op.then(selection)):
-        return Expression(info, folded, operand.operands, name or operand.name)
-    return Expression(info, Restride(selection), (operand,), name)
+        result = Expression(viewed, folded, operand.operands, name or operand.name)
+    else:
+        result = Expression(viewed, Restride(selection), (operand,), name)
+    for step in reversed(conversions):
+        result = Expression(TensorInfo(info.shape, step.info.dtype), step.op, (result,), step.name)
+    return result
+
+
+def _is_uniform(step: Expression) -> bool:
+    return isinstance(step.op, AsType) or (isinstance(step.op, Rescale) and not step.op.shape)
 
 
 class Flattened(NamedTuple):

@@ -1,41 +1,59 @@
-"""Values that exist only as a recipe, and how views are pushed through them.
+"""Values that exist only as a recipe, and how operators are pushed through them.
 
 A value that has not been written anywhere is a list of pieces. Each says which elements of some buffer belong at which
-positions of the value. An operator's part is fused in two moves: `pull` keeps what the part reads, and `place` sends
-it where the part writes. Both give None where strides cannot express the result; the planner then writes the operand
-out, after which they always succeed.
+positions of the value, and what is computed on the way. An operator's part is fused in two moves: one of the functions
+here keeps what the part reads, and `place` sends it where the part writes. All give None where a piece cannot express
+the result; the planner then writes the operand out, after which they always succeed.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from clsched.tensor import Array
+from clsched.compute import Block, Compute, Conversion, Counting, Reduction
+from clsched.tensor import Array, Shape
 from clsched.view import Leg, View, Walk, coalesce
 
-_MAX_FRAGMENTS = 8  # that a view may cut one piece into; past this, one more pass is the cheaper way
+_MAX_FRAGMENTS = 8  # That a view may cut one piece into. Past this, one more pass is the cheaper way.
 
-_Span = tuple[int, int]  # (first, count) along one leg of a walk
+_Span = tuple[int, int]  # It is (first, count) along one leg of a walk.
 
 
 class Piece(NamedTuple):
-    """value[dst[i]] = buffer[src[i] + table[lookup[i]]]. The strides of `dst` are positive and descend."""
+    """value[dst[i]] = compute(buffer[src[i] + table[lookup[i]]]). The strides of `dst` are positive and descend."""
 
     buffer: int
     dst: View
     src: View
     lookup: View
     table: Array | None = None
+    compute: Compute | None = None
+    terms: View | None = None
+    """Which of a conversion's pairs of terms each element takes, if it has several."""
 
     @staticmethod
-    def of(buffer: int, src: View) -> "Piece":
+    def of(buffer: int, src: View, compute: Compute | None = None) -> "Piece":
         """A whole value that is one view of a buffer."""
         (src,) = coalesce(src)
-        return Piece(buffer, View.contiguous(src.shape), src, View(src.shape, (0,) * len(src.shape)))
+        return Piece(buffer, View.contiguous(src.shape), src, View(src.shape, (0,) * len(src.shape)), None, compute)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """All have one shape, and whatever is done to the axes of one is done to all."""
+        return (self.dst, self.src, self.lookup, self.terms) if self.terms else (self.dst, self.src, self.lookup)
+
+    def with_views(self, views: Sequence[View]) -> "Piece":
+        return Piece(self.buffer, views[0], views[1], views[2], self.table, self.compute, *views[3:])
 
     def coalesced(self) -> "Piece":
-        dst, src, lookup = coalesce(self.dst, self.src, self.lookup)
-        return Piece(self.buffer, dst, src, lookup, self.table)
+        return self.with_views(coalesce(*self.views))
+
+    def split(self, shape: Shape) -> "Piece":
+        """The same piece, with some of its axes split."""
+        views = [view.reshape(shape) for view in self.views]
+        assert all(views), "splitting axes is always a view"
+        return self.with_views(views)  # type: ignore[arg-type]
 
 
 def pull(pieces: list[Piece], size: int, view: View) -> list[Piece] | None:
@@ -43,8 +61,8 @@ def pull(pieces: list[Piece], size: int, view: View) -> list[Piece] | None:
     (view,) = coalesce(view)
     if view.strides == (1,) and view.size == size:
         return pieces
-    if len(pieces) == 1 and (flat := pieces[0]).table is None and flat.src.strides == (1,):  # a value as it lies
-        return [Piece.of(flat.buffer, View(view.shape, view.strides, flat.src.offset + view.offset))]
+    if len(pieces) == 1 and (flat := pieces[0]).table is None and not flat.terms and flat.src.strides == (1,):
+        return [Piece.of(flat.buffer, View(view.shape, view.strides, flat.src.offset + view.offset), flat.compute)]
     pulled = []
     for piece in pieces:
         if (fragments := _pull_piece(piece, size, view)) is None:
@@ -59,21 +77,100 @@ def place(pieces: list[Piece], view: View) -> list[Piece] | None:
     for piece in pieces:
         if (dst := piece.dst.through(view)) is None:
             return None
-        src, lookup = piece.src.reshape(dst.shape), piece.lookup.reshape(dst.shape)
-        assert src and lookup, "splitting axes is always a view"
-        placed.append(Piece(piece.buffer, dst, src, lookup, piece.table))
+        placed.append(piece.split(dst.shape)._replace(dst=dst))
     return placed
 
 
-def pick(pieces: list[Piece], shape: tuple[int, ...], axis: int, positions: Array) -> list[Piece] | None:
-    """The given positions along one axis of a value of this shape."""
-    if len(pieces) != 1 or pieces[0].table is not None or (src := pieces[0].src.reshape(shape)) is None:
+def pick(pieces: list[Piece], shape: Shape, axis: int, origins: Array, box: Shape) -> list[Piece] | None:
+    """Boxes of a value of this shape, stacked along a new axis at position `axis`. Each row of `origins` starts one.
+
+    `origins` has columns only for the axes from `axis` on that it needs. The boxes start at 0 on the others.
+    """
+    if len(pieces) != 1 or (piece := pieces[0]).table is not None:
         return None
-    shape = (*shape[:axis], len(positions), *shape[axis + 1 :])
-    along = tuple(int(a == axis) for a in range(len(shape)))
-    rest = View(shape, tuple(0 if a == axis else stride for a, stride in enumerate(src.strides)), src.offset)
-    table = positions * src.strides[axis]
-    return [Piece(pieces[0].buffer, View.contiguous(shape), rest, View(shape, along), table).coalesced()]
+    src, terms = piece.src.reshape(shape), piece.terms and piece.terms.reshape(shape)
+    if src is None or (piece.terms and terms is None):
+        return None
+    stacked, moved = (*box[:axis], len(origins), *box[axis:]), slice(axis, axis + origins.shape[1])
+
+    def repeated(view: View, start: int = 0) -> View:
+        return View(stacked, (*view.strides[:axis], 0, *view.strides[axis:]), view.offset + start)
+
+    if terms:
+        starts = origins @ terms.strides[moved]
+        if (starts != starts[0]).any():
+            return None
+        terms = repeated(terms, int(starts[0]))
+    lookup = View(stacked, tuple(int(a == axis) for a in range(len(stacked))))
+    table = (origins @ src.strides[moved]).astype("i8", copy=False)
+    return [
+        Piece(piece.buffer, View.contiguous(stacked), repeated(src), lookup, table, piece.compute, terms).coalesced()
+    ]
+
+
+def convert(pieces: list[Piece], conversion: Conversion, terms: View | None) -> list[Piece] | None:
+    """`terms` says which pair of terms each element of the value takes."""
+    converted = []
+    for piece in pieces:
+        earlier = piece.compute
+        merged = earlier.then(conversion) if isinstance(earlier, Conversion) else None if earlier else conversion
+        if merged is None:
+            return None
+        if terms:
+            if (own := piece.dst.through(terms)) is None:
+                return None
+            piece = piece.split(own.shape)._replace(terms=own)
+        converted.append(piece._replace(compute=merged))
+    return converted
+
+
+def reduce(pieces: list[Piece], view: View, reduced: int, compute: Reduction | Counting) -> list[Piece] | None:
+    """The piece in which each element comes from one block: the last `reduced` axes of `view` of the value."""
+    if len(pieces) != 1 or (piece := pieces[0]).table is not None:
+        return None
+    if piece.compute:
+        fuses = isinstance(piece.compute, Conversion) and isinstance(compute, Reduction)
+        if not fuses or (merged := compute.after(piece.compute)) is None:  # type: ignore[union-attr,arg-type]
+            return None
+        compute = merged
+    if (src := view.through(piece.src)) is None:
+        return None
+    # `through` may split axes but never merges them, so the block is still some last axes.
+    results, kept = math.prod(view.shape[: len(view.shape) - reduced]), 0
+    while math.prod(src.shape[:kept]) < results:
+        kept += 1
+    block = Block(src.shape[kept:], src.strides[kept:])
+    return [
+        Piece.of(piece.buffer, View(src.shape[:kept], src.strides[:kept], src.offset), compute._replace(block=block))
+    ]
+
+
+def resize(pieces: list[Piece], old_bytes: int, new_bytes: int) -> list[Piece] | None:
+    """The same bytes, counted in elements of another size."""
+    resized = []
+    for piece in pieces:
+        if piece.compute:
+            return None
+        dst, src, lookup = piece.views
+        table = None if piece.table is None else piece.table * old_bytes
+        in_bytes = [
+            View((*v.shape, old_bytes), (*(s * old_bytes for s in v.strides), 1), v.offset * old_bytes)
+            for v in (dst, src)
+        ]
+        dst, src, lookup = coalesce(*in_bytes, View((*lookup.shape, old_bytes), (*lookup.strides, 0), lookup.offset))
+        if new_bytes > 1:
+            if (dst.strides[-1:], src.strides[-1:], lookup.strides[-1:]) != ((1,), (1,), (0,)):
+                return None
+            steps = dst.shape[-1], dst.offset, src.offset, *dst.strides[:-1], *src.strides[:-1]
+            if math.gcd(*steps) % new_bytes or (table is not None and (table % new_bytes).any()):
+                return None
+            shape = (*dst.shape[:-1], dst.shape[-1] // new_bytes)
+            dst, src = (
+                View(shape, (*(s // new_bytes for s in v.strides[:-1]), 1), v.offset // new_bytes) for v in (dst, src)
+            )
+            lookup = lookup._replace(shape=shape)
+        resized.append(Piece(piece.buffer, dst, src, lookup, None if table is None else table // new_bytes).coalesced())
+    return resized
 
 
 def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
@@ -105,14 +202,14 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
         return None
 
     relative = Walk(tuple(start - first for start, first in zip(walk.start, corner, strict=True)), walk.legs)
-    src, lookup = (relative.over((*v.strides, 0)[: len(grid)], v.offset) for v in (piece.src, piece.lookup))
+    walked = [relative.over((*v.strides, 0)[: len(grid)], v.offset) for v in piece.views[1:]]
     fragments = []
     for choice in product(*choices):
-        views = [View.contiguous(src.shape), src, lookup]
+        views = [View.contiguous(walked[0].shape), *walked]
         for number, span in zip(order, sum(choice, ()), strict=True):
             if span[1] != walk.legs[number].size:
                 views = [v.narrow(number, *span) for v in views]
-        fragments.append(Piece(piece.buffer, views[0], views[1], views[2], piece.table).coalesced())
+        fragments.append(piece.with_views(coalesce(*views)))
     return fragments
 
 

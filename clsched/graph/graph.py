@@ -47,7 +47,7 @@ class Graph:
                 sources = [values[operand] for operand in node.operands]
                 scales = _count_scales(scales, sources)
                 values.append(node.op.validate(sources))
-                scales = _count_scales(scales, values[-1:])
+                scales = _count_scales(scales + node.op.table_entries(sources), values[-1:])
             except Error as error:
                 raise error.within(node_label(number, node.name)) from None
         for output in self.outputs:
@@ -97,7 +97,9 @@ def _count_scales(count: int, infos: Sequence[TensorInfo]) -> int:
     """Per-axis values are copied from node to node, which a small request could use to fill a server's memory."""
     count += scale_count(infos)
     if count > _MAX_SCALES:
-        raise ResourceExhausted(f"the graph handles more than {_MAX_SCALES} per-axis scales, which is the limit")
+        raise ResourceExhausted(
+            f"the graph handles more than {_MAX_SCALES} per-axis scales, bins and MiB to reduce, which is the limit"
+        )
     return count
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from clsched.compute import Conversion, Counting, Formula, Reduction
 from clsched.limits import format_size
 from clsched.view import Copy
 
@@ -37,7 +38,7 @@ class Plan:
 
     @property
     def bytes_moved(self) -> int:
-        """The bytes written. As many are read."""
+        """The bytes written."""
         return sum(move.copy.nbytes for move in self.moves)
 
     def __str__(self) -> str:
@@ -46,6 +47,17 @@ class Plan:
             times = "" if copy.origins is None else f"{len(copy.origins)} x "
             lines.append(
                 f"{number:3}. {source} -> {target}: {times}{list(copy.src.shape)} with strides "
-                f"{list(copy.src.strides)} -> {list(copy.dst.strides)}, {format_size(copy.nbytes)}"
+                f"{list(copy.src.strides)} -> {list(copy.dst.strides)}, {format_size(copy.nbytes)}{_computed(copy)}"
             )
         return "\n".join(lines)
+
+
+def _computed(copy: Copy) -> str:
+    match copy.compute:
+        case Conversion(source, result, formula):
+            return f", {'cast' if formula is Formula.NONE else formula.name.lower()} {source} to {result}"
+        case Reduction(method, source, _, _, block):
+            return f", {method} of {source}{list(block.shape)}"
+        case Counting(source, _, _, block):
+            return f", histogram of {source}{list(block.shape)}"
+    return ""

@@ -9,7 +9,8 @@ from itertools import compress
 
 import numpy as np
 
-from clsched.graph.fusion import Piece, pick, place, pull
+from clsched.compute import Compute, Conversion, Counting, Reduction
+from clsched.graph.fusion import Piece, convert, pick, place, pull, reduce, resize
 from clsched.graph.graph import Graph, Node
 from clsched.graph.plan import Move, Plan, Role, Slot
 from clsched.ops import Part
@@ -55,10 +56,11 @@ class _Planner:
     def plan(self) -> Plan:
         uses = Counter(operand for node in self.nodes.values() for operand in node.operands)
         for number, node in self.nodes.items():
-            value = self.values[number] = self._fuse(node, self.graph.values[number])
+            value = self._fuse(number, node)
             weight = sum(1 if piece.table is None else 1 + len(piece.table) // 1024 for piece in value.pieces)
             readers = uses[number] + len(self.unwritten[number])
-            if weight > 1 and weight * readers > _FUSION_BUDGET and (readers > 1 or value.age > _MAX_AGE):
+            costly = weight > 1 and weight * readers > _FUSION_BUDGET and (readers > 1 or value.age > _MAX_AGE)
+            if costly or (readers > 1 and _reduces(value.pieces)):
                 self._write(number)
         for number in self.outputs:
             while self.unwritten[number]:
@@ -67,26 +69,35 @@ class _Planner:
         constants = b"".join(bits * (_CONSTANT_BYTES // len(bits)) for bits in self.constants)
         return Plan(moves, workspace_bytes, constants)
 
-    def _fuse(self, node: Node, info: TensorInfo) -> _Value:
-        value = _Value(info, [])
+    def _fuse(self, number: int, node: Node) -> _Value:
+        info = self.graph.values[number]
+        value = self.values[number] = _Value(info, [])
         for part in node.op.parts([self.values[n].info for n in node.operands], info) if info.size else ():
             if 0 in part.src.shape:
                 continue
             if isinstance(part.source, bytes):
                 position = self.constants.setdefault(part.source, len(self.constants))
                 source = View((), (), position * _CONSTANT_BYTES // len(part.source))
-                pieces = _through(part, [Piece.of(len(self.graph.inputs), source)], 1)
+                constant = _Value(TensorInfo((), info.dtype), [Piece.of(len(self.graph.inputs), source)])
+                pieces = _through(part, constant, info)
             else:
                 operand = self.values[node.operands[part.source]]
-                if (pieces := _through(part, operand.pieces, operand.info.size)) is None:
+                if (pieces := _through(part, operand, info)) is None:
                     self._write(node.operands[part.source])
-                    pieces = _through(part, operand.pieces, operand.info.size)
+                    pieces = _through(part, operand, info)
                 value.age = max(value.age, operand.age + 1 if len(operand.pieces) > 1 else 0)
             assert pieces is not None, "every part fuses with a value that is written out"
-            value.pieces += pieces
+            if isinstance(
+                part.compute, Counting
+            ):  # It adds to the zeros of the parts before it, so those must be there.
+                (piece,), target = pieces, self._write(number)
+                copy = Copy(piece.src, View.contiguous(info.shape), info.dtype.itemsize, compute=piece.compute)
+                self.moves.append(Move(self.slots[piece.buffer], target, copy))
+            else:
+                value.pieces += pieces
         return value
 
-    def _write(self, number: int) -> None:
+    def _write(self, number: int) -> Slot:
         """Writes a value to an output that awaits it, or else to a temporary. From then on it is read from there."""
         value = self.values[number]
         if self.unwritten[number]:
@@ -96,17 +107,37 @@ class _Planner:
             self.temporaries.append(value.info.nbytes)
         self.moves += [Move(self.slots[b], target, copy) for b, copy in _batch(value.pieces, value.info.dtype.itemsize)]
         value.pieces, value.age = self._whole(target, value.info), 0
+        return target
 
     def _whole(self, slot: Slot, info: TensorInfo) -> list[Piece]:
         self.slots.append(slot)
         return [Piece.of(len(self.slots) - 1, View((info.size,), (1,)))] if info.size else []
 
 
-def _through(part: Part, pieces: list[Piece], size: int) -> list[Piece] | None:
-    read = pick(pieces, part.src.shape, *part.picks) if part.picks else pull(pieces, size, part.src)
+def _through(part: Part, operand: _Value, result: TensorInfo) -> list[Piece] | None:
+    """The pieces of the result that a part gives, or None if its operand must be written out first."""
+    read = _read(part, operand, result.dtype.itemsize)
     if read is not None and not part.picks and any(map(_outgrows_table, read)):
         return None
     return read if read is None or part.dst is None else place(read, part.dst)
+
+
+def _read(part: Part, operand: _Value, itemsize: int) -> list[Piece] | None:
+    pieces, info = operand.pieces, operand.info
+    if isinstance(part.compute, Conversion):
+        return convert(pieces, part.compute, part.terms)
+    if part.compute:
+        return reduce(pieces, part.src, part.reduced, part.compute)
+    if itemsize != info.dtype.itemsize:
+        return resize(pieces, info.dtype.itemsize, itemsize)
+    # A reduction is never computed twice for the same element.
+    if _reduces(pieces) and (part.picks or part.src.may_repeat()):
+        return None
+    return pick(pieces, part.src.shape, *part.picks) if part.picks else pull(pieces, info.size, part.src)
+
+
+def _reduces(pieces: list[Piece]) -> bool:
+    return any(isinstance(piece.compute, Reduction) for piece in pieces)
 
 
 def _outgrows_table(piece: Piece) -> bool:
@@ -129,26 +160,27 @@ def _live_and_shared(graph: Graph, wanted: Sequence[int]) -> tuple[dict[int, Nod
 
 
 def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
-    """One copy for all the pieces that differ only in where they start."""
-    if len(pieces) == 1 and (only := pieces[0]).table is None:
-        yield only.buffer, Copy(only.src, only.dst, itemsize)
-        return
-    groups: dict[tuple[int, View, View], list[Array | list[tuple[int, int]]]] = defaultdict(list)
+    """One copy for all the pieces that differ only in where they start. Reductions have one each."""
+    groups: dict[tuple[int, Compute | None, tuple[View, ...]], list[Array]] = defaultdict(list)
     for piece in pieces:
+        if piece.table is None and (len(pieces) == 1 or isinstance(piece.compute, Reduction)):
+            yield piece.buffer, Copy(piece.src, piece.dst, itemsize, None, piece.compute, piece.terms)
+            continue
+        views = [piece.src, piece.dst, *piece.views[3:]]
         looked_up = [axis for axis, stride in enumerate(piece.lookup.strides) if stride]
         regular = [axis for axis, stride in enumerate(piece.lookup.strides) if not stride]
-        src, dst = coalesce(*(view.permute(regular)._replace(offset=0) for view in (piece.src, piece.dst)))
         if piece.table is None:
-            groups[piece.buffer, src, dst].append([(piece.src.offset, piece.dst.offset)])
+            starts = np.array([[view.offset for view in views]])
         else:
-            starts, targets, rows = (
-                _positions(view.permute(looked_up)) for view in (piece.src, piece.dst, piece.lookup)
-            )
-            groups[piece.buffer, src, dst].append(np.stack([starts + piece.table[rows], targets], axis=1))
-    for (buffer, src, dst), starts_of_pieces in groups.items():
-        origins = np.concatenate(starts_of_pieces)
-        src, dst = src._replace(offset=int(origins[0, 0])), dst._replace(offset=int(origins[0, 1]))
-        yield buffer, Copy(src, dst, itemsize, origins - origins[0] if len(origins) > 1 else None)
+            starts = np.stack([_positions(view.permute(looked_up)) for view in views], axis=1)
+            starts[:, 0] += piece.table[_positions(piece.lookup.permute(looked_up))]
+        shapes = coalesce(*(view.permute(regular)._replace(offset=0) for view in views))
+        groups[piece.buffer, piece.compute, shapes].append(starts)
+    for (buffer, compute, shapes), starts_of_pieces in groups.items():
+        origins = np.concatenate(starts_of_pieces) if len(starts_of_pieces) > 1 else starts_of_pieces[0]
+        src, dst, *terms = (view._replace(offset=at) for view, at in zip(shapes, origins[0].tolist(), strict=True))
+        origins -= origins[0].copy()
+        yield buffer, Copy(src, dst, itemsize, origins if len(origins) > 1 else None, compute, *terms)
 
 
 def _positions(view: View) -> Array:
@@ -183,6 +215,7 @@ def _lay_out(moves: list[Move], temporaries: list[int]) -> tuple[tuple[Move, ...
 
     settled = []
     for source, target, copy in moves:
-        (source, src), (target, dst) = settle(source, copy.src, copy.itemsize), settle(target, copy.dst, copy.itemsize)
+        source, src = settle(source, copy.src, copy.src_itemsize)
+        target, dst = settle(target, copy.dst, copy.itemsize)
         settled.append(Move(source, target, copy._replace(src=src, dst=dst)))
     return tuple(settled), starts[-1]

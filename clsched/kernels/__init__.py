@@ -1,6 +1,16 @@
 """From a copy to OpenCL source and launch geometry. Pure: nothing here touches a device."""
 
-from clsched.kernels.families import launches, program_source, samples
+from clsched.kernels.families import launches, samples
 from clsched.kernels.layout import Launch, Tables, Target
+from clsched.kernels.programs import computing_kernels, computing_source, copying_source
 
-__all__ = ["Launch", "Tables", "Target", "launches", "program_source", "samples"]
+__all__ = [
+    "Launch",
+    "Tables",
+    "Target",
+    "computing_kernels",
+    "computing_source",
+    "copying_source",
+    "launches",
+    "samples",
+]

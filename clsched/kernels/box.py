@@ -13,12 +13,12 @@ _PAGE_BYTES = 4096
 
 def grow(layout: Layout, fits: Callable[[Box], bool], line_bytes: int) -> Box:
     """Doubles the run in the destination and the run in the source by turns, for as long as the box fits."""
-    orders = range(len(layout.axes)), layout.source_order()
+    sides = (range(len(layout.axes)), layout.itemsize), (layout.source_order(), layout.src_itemsize)
 
     def box_for(runs: Sequence[int]) -> Box:
         box = [1] * len(layout.axes)
-        for order, run_bytes in zip(orders, runs, strict=True):
-            cover(box, layout, order, run_bytes, line_bytes)
+        for (order, itemsize), run_bytes in zip(sides, runs, strict=True):
+            cover(box, layout, order, itemsize, run_bytes, line_bytes)
         return box
 
     low, high, best = 0, 36, [1] * len(layout.axes)
@@ -31,9 +31,9 @@ def grow(layout: Layout, fits: Callable[[Box], bool], line_bytes: int) -> Box:
     return best
 
 
-def cover(box: Box, layout: Layout, order: Sequence[int], run_bytes: int, line_bytes: int) -> None:
+def cover(box: Box, layout: Layout, order: Sequence[int], itemsize: int, run_bytes: int, line_bytes: int) -> None:
     """Widens the box along axes in the given order, until they make a run of about `run_bytes`."""
-    run = layout.itemsize
+    run = itemsize
     for a in order:
         size, wanted = layout.axes[a].size, ceil_div(run_bytes, run)
         if 2 * size > 3 * wanted:

@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from clsched.kernels.box import Box, cover, destination_run, grow, tile_axes
+from clsched.kernels.formats import pack_conversion
 from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, round_up
 from clsched.tensor import Array
 from clsched.view import offsets
 
-_LINE_BYTES = 64
+_LINE_BYTES, _LANES = 64, 16
 _TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache
 _RUN_BYTES, _MAX_SOURCE_ROWS = 384, 256  # of a transposed tile; each source row is on a page of its own
 _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
@@ -18,6 +19,8 @@ _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for w
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
+    if layout.conversion:
+        return convert(layout, target, tables)
     if layout.row_bytes >= 2 * WIDEST:
         return rows(layout, target, tables)
     return blocks(layout, target, tables) or shuffles(layout, target, tables) or gather(layout, target, tables)
@@ -52,8 +55,8 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
             taken.append(chain.pop(0))
 
     box = [1] * len(axes)
-    cover(box, layout, along_dst, min(_RUN_BYTES, _MAX_SOURCE_ROWS * size), _LINE_BYTES)
-    cover(box, layout, along_src, _TILE_BYTES // math.prod(box), _LINE_BYTES)
+    cover(box, layout, along_dst, size, min(_RUN_BYTES, _MAX_SOURCE_ROWS * size), _LINE_BYTES)
+    cover(box, layout, along_src, size, _TILE_BYTES // math.prod(box), _LINE_BYTES)
     src_count, dst_count = (math.prod(box[a] for a in side) for side in (along_dst, along_src))
     pitch = round_up(src_count * size, _LINE_BYTES) | _LINE_BYTES  # an odd number of lines spreads rows over the cache
     strip_bytes = pitch * min(dst_count, _LINE_BYTES // size)
@@ -107,6 +110,29 @@ def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
     packed = tables.pack(_grid(layout, box), layout.origins, *fields)
     cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
     return Launch(f"gather_{layout.itemsize}", *packed, layout.src_start, layout.dst_start, cost=cost)
+
+
+def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
+    assert layout.conversion
+    size, src_size = layout.itemsize, layout.src_itemsize
+    box = grow(layout, lambda box: math.prod(box) * max(size, src_size) <= 2 * _GATHER_BYTES, _LINE_BYTES)
+    run = destination_run(layout, box)
+    inner, outer = (list(zip(box, layout.axes, strict=True))[part] for part in (slice(run), slice(run, None)))
+    columns, terms = offsets((n, axis.src) for n, axis in inner), offsets((n, axis.term) for n, axis in inner)
+    contiguous = len(columns) >= _LANES and bool((np.diff(columns) == src_size).all())
+    # A short row is still gathered as a whole vector. The tables of a long one are left out if they are not read.
+    padded = np.minimum(np.arange(max(len(columns), _LANES)), len(columns) - 1)
+    table = _row_table(layout, box, run)
+    packed = tables.pack(
+        _grid(layout, box), layout.origins,
+        pack_conversion(layout.conversion, tables),
+        table, offsets((n, axis.term) for n, axis in outer).astype(np.uint32), len(table),
+        0 if contiguous else columns[padded], terms[padded].astype(np.uint32) if terms.any() else 0, len(columns),
+        int(contiguous), int(terms.any()), *divmod(layout.axes[0].dst, 1 << 32)[::-1],
+        first_term=layout.first_term,
+    )  # fmt: skip
+    cost = layout.count * max(size, src_size, 2 if contiguous else 8, 64 // len(columns))
+    return Launch(f"convert_{src_size}_to_{size}", *packed, layout.src_start, layout.dst_start, cost=cost)
 
 
 def _grid(layout: Layout, box: Box, *, source_first: bool = False) -> list[Stride]:

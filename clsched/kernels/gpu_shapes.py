@@ -1,7 +1,9 @@
 """The shape of a GPU tile: what a box comes to in source chunks and destination rows, and which box is cheapest."""
 
 import math
-from collections.abc import Iterator
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -12,6 +14,12 @@ SECTOR_BYTES = 32
 """The least that a GPU's memory system moves."""
 
 LINE_BYTES = 128
+
+SEARCHED_BYTES = 64 << 20
+"""A smaller copy takes less time on the device than a full search for its tile would on the host."""
+
+WEIGHTS = (1, 170, 10, 0.16, 8, 20, 120)
+"""Those of `TileShape.cost_terms`, fitted to an H100 by benchmarks/kernels/fit.py."""
 
 _ROW_BYTES = 256  # a very long destination row is cut into rows of this length, which share the columns' table
 _HALO_SHARE = 3  # a tile loads at most this fraction of the next one
@@ -80,8 +88,8 @@ class TileShape(NamedTuple):
         local_bytes = WIDEST * (self.chunks + self.source_rows * (1 + (self.slack > 0)) + 4)
         return self.chunks <= max_chunks and local_bytes <= max_local
 
-    def cost(self, layout: Layout) -> float:
-        """Ranks the shapes for one copy. The weights are a fit to the times of 500 layouts on an H100.
+    def cost_terms(self, layout: Layout) -> list[float]:
+        """What the whole copy has of each thing that takes time. `WEIGHTS` says how much time.
 
         A ragged run of the destination ends inside a cache line, and a ragged row inside a word.
         """
@@ -91,10 +99,9 @@ class TileShape(NamedTuple):
         runs = math.prod(self.box[destination_run(layout, self.box) :])
         ragged_runs = runs if elements * layout.itemsize // runs % LINE_BYTES else 0
         ragged_rows = rows / strides[self.cut].steps if self.overlap else 0 if self.aligned else rows
-        per_tile = 170 + self.chunks + 10 * self.source_rows + 0.16 * elements + 8 * rows
-        per_tile += 20 * ragged_runs + 120 * ragged_rows
-        per_tile *= 1 + max(0, self.chunks - 1024) / 8000  # the last round of loads is worth a little less
-        return per_tile * math.prod(stride.steps for stride in strides)
+        # The last round of loads is worth a little less.
+        tiles = math.prod(stride.steps for stride in strides) * (1 + max(0, self.chunks - 1024) / 8000)
+        return [tiles * n for n in (self.chunks, 1, self.source_rows, elements, rows, ragged_runs, ragged_rows)]
 
     def lowest(self, layout: Layout) -> int:
         return _lowest(layout, self.box, self.spanned)
@@ -103,33 +110,43 @@ class TileShape(NamedTuple):
         return Stride(layout.axes[a], self.box[a], self.box[a] - self.overlap * (a == self.cut))
 
 
-def cheapest(layout: Layout, max_chunks: int, max_local: int) -> TileShape:
-    return min(_candidates(layout, max_chunks, max_local), key=lambda shape: shape.cost(layout))
+def ranked(layout: Layout, max_chunks: int, max_local: int) -> list[TileShape]:
+    """The shapes that are worth trying, cheapest first."""
+    if layout.nbytes <= SEARCHED_BYTES and (
+        shape := next(_candidates(layout, (_ROW_BYTES,), max_chunks, max_local), None)
+    ):
+        return [shape]
+    shapes = _candidates(layout, _DESTINATION_RUNS, max_chunks, max_local)
+    return sorted(shapes, key=lambda shape: sum(map(operator.mul, WEIGHTS, shape.cost_terms(layout))))
 
 
-def _candidates(layout: Layout, max_chunks: int, max_local: int) -> Iterator[TileShape]:
+def _candidates(layout: Layout, runs: Sequence[int], max_chunks: int, max_local: int) -> Iterator[TileShape]:
     """For each length of destination run, the two longest source runs that fit."""
     seen = []
-    for run in _DESTINATION_RUNS:
+    for run in runs:
         base = [1] * len(layout.axes)
-        cover(base, layout, range(len(base)), run, SECTOR_BYTES)
+        cover(base, layout, range(len(base)), layout.itemsize, run, SECTOR_BYTES)
         if base in seen:
             continue
         seen.append(base)
         shape_for = cache(partial(_widened, layout, tuple(base)))
+        # The first `low` source runs fit. The search starts where they would if each position were a row of its own.
         low, high = 0, len(_SOURCE_RUNS) + 1
+        probe, step = max(bisect_right(_SOURCE_RUNS, WIDEST * max_chunks // math.prod(base)), 1), 1
         while high - low > 1:
-            middle = (low + high) // 2
-            fits = shape_for(_SOURCE_RUNS[middle - 1]).fits(max_chunks, max_local)
-            low, high = (middle, high) if fits else (low, middle)
-        yield from (shape for shape in map(shape_for, _SOURCE_RUNS[:low][-2:]) if shape.fits(max_chunks, max_local))
+            fits = shape_for(_SOURCE_RUNS[probe - 1]).fits(max_chunks, max_local)
+            low, high = (probe, high) if fits else (low, probe)
+            probe, step = probe + (step if fits else -step), 2 * step
+            probe = probe if low < probe < high else (low + high) // 2
+        shapes = map(shape_for, _SOURCE_RUNS[:low][:-3:-1])
+        yield from (shape for shape in shapes if shape.fits(max_chunks, max_local))
 
 
 def _widened(layout: Layout, base: tuple[int, ...], source_run: int) -> TileShape:
     """Ending source rows on whole chunks makes tiles overlap, so it is done only as far as the rows are aligned."""
 
     def ending_on(line_bytes: int) -> TileShape:
-        cover(box := list(base), layout, layout.source_order(), source_run, line_bytes)
+        cover(box := list(base), layout, layout.source_order(), layout.src_itemsize, source_run, line_bytes)
         return TileShape.of(layout, box)
 
     shape = ending_on(WIDEST)
@@ -142,7 +159,7 @@ def _lowest(layout: Layout, box: Box, spanned: list[int]) -> int:
 
 
 def _source_row(layout: Layout, box: Box) -> tuple[int, list[int]]:
-    span, spanned = layout.itemsize, []
+    span, spanned = layout.src_itemsize, []
     for a in layout.source_order():
         stride = abs(layout.axes[a].src)
         if box[a] > 1 and stride > span + max(WIDEST, span // 8):

@@ -2,7 +2,7 @@
 
 A work-group copies one box of the layout. It loads the box's *source rows* into local memory as they lie, in *chunks*
 of 16 bytes. Then it writes the box's *destination rows* in *words*, finding each element in local memory at the sum of
-a term for its row and a term for its *column*. The kernel does no arithmetic on shapes: all of that is in tables.
+an offset for its row and an offset for its *column*. The kernel does no arithmetic on shapes: all of that is in tables.
 
 For example, transposing float32[4096, 4096] with a box of 64 x 64 elements gives these parameters:
 
@@ -21,16 +21,19 @@ If the destination's rows were 4,099 elements long, most would start inside a 32
 grows by an *overlap* of 7 columns, and each tile writes from the first sector that starts in its own 64 columns to the
 first that starts in the next tile's. `faster` and `along` let it tell from its number whether it is the first or the
 last along a row, since only those write the elements outside whole sectors. `columns` is there in 4 copies, each
-starting one column later, so that the terms of any word are one aligned load.
+starting one column later, so that the offsets of any word are one aligned load.
 """
 
 import math
+from collections import Counter
+from functools import lru_cache
 from itertools import takewhile
 
 import numpy as np
 
 from clsched.kernels.box import Box, tile_axes
-from clsched.kernels.gpu_shapes import SECTOR_BYTES, cheapest, per_word
+from clsched.kernels.formats import pack_conversion
+from clsched.kernels.gpu_shapes import SECTOR_BYTES, TileShape, per_word, ranked
 from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, ceil_div, divisor, round_up
 from clsched.tensor import Array
 from clsched.view import offsets
@@ -40,20 +43,48 @@ LOADS = 5
 
 _WARP = _BANKS = 32
 _NARROWEST_BYTES = 64  # that a warp writes to one row
-_SWEEP_READS = 4  # what loading a column's terms costs, in reads of local memory
+_SWEEP_READS = 4  # what loading a column's offsets costs, in reads of local memory
 _NEAR_TILES = 256  # tiles further apart than this no longer find each other's lines in the cache
-_MAX_LOCAL_BYTES = (32 << 10) - 64  # the columns' terms are shorts
+_MAX_LOCAL_BYTES = (32 << 10) - 64  # the columns' offsets are shorts
+
+
+def limits(target: Target) -> tuple[int, int]:
+    """The chunks, and the bytes of local memory, that a tile may take."""
+    return LOADS * target.group_size, min(target.local_bytes, _MAX_LOCAL_BYTES)
 
 
 def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
+    """A shape's own estimate of its local memory may be a little low, and then the next is tried with less."""
+    max_chunks, max_local = limits(target)
+    while not (launch := launch_of(layout, _cheapest(layout, max_chunks, max_local), target, tables)):
+        max_local = max_local * 7 // 8
+    return launch
+
+
+def _cheapest(layout: Layout, max_chunks: int, max_local: int) -> TileShape:
+    """Of its origins, a shape depends only on their alignment. So a new batch of patches needs no new search."""
+    if layout.origins is None:
+        return ranked(layout, max_chunks, max_local)[0]
+    src, dst = (math.gcd(SECTOR_BYTES, int(np.bitwise_or.reduce(layout.origins[:, side]))) for side in (0, 1))
+    conversion = layout.conversion and layout.conversion._replace(terms=b"")
+    bare = Layout(layout.axes, layout.itemsize, layout.src_start % src, layout.dst_start % dst, None, conversion)
+    return _cheapest_for_origins(bare, src, dst, len(layout.origins), max_chunks, max_local)  # type: ignore[arg-type]
+
+
+@lru_cache(64)
+def _cheapest_for_origins(layout: Layout, src: int, dst: int, count: int, max_chunks: int, max_local: int) -> TileShape:
+    return ranked(layout._replace(origins=np.broadcast_to([src, dst], (count, 2))), max_chunks, max_local)[0]
+
+
+def launch_of(layout: Layout, shape: TileShape, target: Target, tables: Tables) -> Launch | None:
+    """It is None if the shape does not fit in local memory."""
     size, axes, word = layout.itemsize, layout.axes, per_word(layout.itemsize)
-    room = min(target.local_bytes, _MAX_LOCAL_BYTES)
-    shape = cheapest(layout, LOADS * target.group_size, room)
     box, cut, length, overlap, aligned, spanned, span, slack, _ = shape
     lowest = shape.lowest(layout)
     stacked = [a for a in range(len(box)) if a not in spanned and box[a] > 1]
     pitches, skew, local_bytes = _stack_rows(layout, box, span + slack, stacked, cut, word)
-    assert local_bytes <= room
+    if local_bytes > limits(target)[1]:
+        return None
 
     # Table entries hold a global offset above their low 16 bits, and a local offset in those.
     def local(numbers: list[int]) -> Array:
@@ -71,22 +102,31 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
     per_step = axes[cut].dst // size
     columns = local(list(range(cut + 1)))[: (length + overlap) * per_step]
     pitch = round_up(len(columns), word)
-    shifted = columns.take(np.arange(1 if aligned else word)[:, None] + np.arange(pitch), mode="clip")
+    shifts = np.arange(1 if aligned else word)[:, None] + np.arange(pitch)
 
     # Neighbouring rows are neighbours in the source, so the rows of one warp fall in different banks.
     starts = np.minimum(np.arange(0, box[cut] - overlap, length), box[cut] - length - overlap)
-    rows = np.array([-lowest])
+    rows, row_terms = np.array([-lowest]), np.zeros(1, np.int64)
     for a in layout.source_order():
         if a >= cut:
-            rows = (
-                (starts if a == cut else np.arange(box[a]))[:, None] * ((axes[a].dst << 16) + pitches[a]) + rows
-            ).ravel()
+            positions = (starts if a == cut else np.arange(box[a]))[:, None]
+            rows = (positions * ((axes[a].dst << 16) + pitches[a]) + rows).ravel()
+            if layout.conversion:
+                row_terms = (positions * axes[a].term + row_terms).ravel()
     words = max(1, (round_up(length * per_step, SECTOR_BYTES // size) if overlap else len(columns)) // word)
     lanes = _lanes(words, rows & 0xFFFF, columns[::word], word * size, target.group_size)
     per_pass = target.group_size // lanes
     if not aligned:  # a work-item's rows are to be aligned alike
-        passes = rows[: len(rows) // per_pass * per_pass].reshape(-1, per_pass)
-        passes[:] = passes[np.argsort((passes[:, 0] >> 16) % SECTOR_BYTES, kind="stable")]
+        whole = len(rows) // per_pass * per_pass
+        order = np.argsort((rows[:whole:per_pass] >> 16) % SECTOR_BYTES, kind="stable")
+        for table in (rows, row_terms) if layout.conversion else (rows,):
+            table[:whole] = table[:whole].reshape(-1, per_pass)[order].ravel()
+
+    converting: tuple[bytes | Array | int, ...] = ()
+    if layout.conversion:
+        terms = offsets((box[a], axes[a].term) for a in range(cut + 1))[: len(columns)].astype(np.uint32)
+        column_terms = (terms.take(shifts, mode="clip"), 1) if terms.any() else (0, 0)
+        converting = pack_conversion(layout.conversion, tables), row_terms.astype(np.uint32), *column_terms
 
     grid = [shape.stride(layout, a) for a in tile_axes(layout, box, source_first=False)]
     if len(grid) > 1 and grid[0].steps > max(_NEAR_TILES, grid[1].steps):
@@ -94,17 +134,17 @@ def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
     along = shape.stride(layout, cut)
     faster = math.prod(stride.steps for stride in takewhile(along.__ne__, grid))
     packed_grid, fields, count = tables.pack(
-        grid, layout.origins,
+        grid, layout.origins, *converting,
         chunks, len(chunks),
-        np.pad(rows, (0, per_pass + 1)), len(rows),
-        shifted.astype(np.int16), len(columns), pitch, length * per_step,
+        np.concatenate([rows, np.zeros(per_pass + 1, np.int64)]), len(rows),
+        columns.take(shifts, mode="clip").astype(np.int16), len(columns), pitch, length * per_step,
         *divisor(lanes), per_pass,
         0 if aligned else 1 if overlap else 2, *divisor(faster), *divisor(along.steps),
+        first_term=layout.first_term,
     )  # fmt: skip
     cost = max(layout.nbytes, count * span * len(source_rows))
-    return Launch(
-        f"tiles_{size}", packed_grid, fields, count, layout.src_start + lowest, layout.dst_start, local_bytes, cost
-    )
+    name = f"tiles_{layout.src_itemsize}_to_{size}" if layout.conversion else f"tiles_{size}"
+    return Launch(name, packed_grid, fields, count, layout.src_start + lowest, layout.dst_start, local_bytes, cost)
 
 
 def _lanes(words: int, rows: Array, columns: Array, word_bytes: int, group_size: int) -> int:
@@ -114,10 +154,12 @@ def _lanes(words: int, rows: Array, columns: Array, word_bytes: int, group_size:
     rows in a warp, which pays where the words of one row fall in the same banks, as in an image of four channels.
     """
 
+    first_rows, first_columns = rows[:_WARP].tolist(), columns[:_WARP].tolist()
+
     def time(lanes: int) -> tuple[int, int]:
-        row, lane = np.divmod(np.arange(_WARP), lanes)
-        read = np.unique((rows.take(row, mode="clip") + columns.take(lane, mode="clip")) // 4)
-        conflicts, sweeps = int(np.bincount(read % _BANKS).max()), ceil_div(words, lanes)
+        places = [row + column for row in first_rows[: ceil_div(_WARP, lanes)] for column in first_columns[:lanes]]
+        read = {place // 4 for place in places[:_WARP]}
+        conflicts, sweeps = max(Counter([word % _BANKS for word in read]).values()), ceil_div(words, lanes)
         return sweeps * (_SWEEP_READS + ceil_div(len(rows), group_size // lanes) * conflicts), -lanes
 
     fewest = min(words, _NARROWEST_BYTES // word_bytes, group_size)

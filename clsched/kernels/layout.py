@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from clsched.compute import Conversion
 from clsched.tensor import Array
 from clsched.view import Copy, View, coalesce
 
@@ -25,6 +26,7 @@ class Target(NamedTuple):
     group_size: int
     local_bytes: int
     prefetch_hint: bool = False
+    float64: bool = True
 
 
 class Launch(NamedTuple):
@@ -38,12 +40,16 @@ class Launch(NamedTuple):
     local_bytes: int = 0
     cost: int = 0
     """The bytes that a plain copy would write in about the same time."""
+    reads_scratch: bool = False
+    scratch_end: int = 0
+    """If it is not 0, the launch writes to the copy's scratch memory, up to this byte, and not to its destination."""
 
 
 class Axis(NamedTuple):
     size: int
     src: int
     dst: int
+    term: int = 0
 
 
 class Layout(NamedTuple):
@@ -54,11 +60,16 @@ class Layout(NamedTuple):
     src_start: int
     dst_start: int
     origins: Array | None
+    conversion: Conversion | None = None
+    """With one, `itemsize` is the destination's, and the origins may have a third column for the terms."""
+    first_term: int = 0
 
     @staticmethod
     def of(copy: Copy) -> "Layout":
         """Merges axes, and widens the element as far as alignment allows."""
         order = sorted(range(len(copy.dst.shape)), key=lambda a: -copy.dst.strides[a])
+        if isinstance(copy.compute, Conversion):
+            return _converting(copy, copy.compute, order)
         src, dst = coalesce(copy.src.permute(order), copy.dst.permute(order))
         size = copy.itemsize
         axes = [Axis(n, s * size, d * size) for n, s, d in zip(src.shape, src.strides, dst.strides, strict=True)][::-1]
@@ -71,6 +82,10 @@ class Layout(NamedTuple):
         return layout._replace(
             axes=(row, *axes[1:]) if row.size > 1 or len(axes) < 2 else tuple(axes[1:]), itemsize=wide
         )
+
+    @property
+    def src_itemsize(self) -> int:
+        return self.conversion.source.itemsize if self.conversion else self.itemsize
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -98,6 +113,17 @@ class Layout(NamedTuple):
         return sorted(range(len(self.axes)), key=lambda a: abs(self.axes[a].src))
 
 
+def _converting(copy: Copy, conversion: Conversion, order: list[int]) -> Layout:
+    terms = copy.terms or View(copy.src.shape, (0,) * len(order))
+    src, dst, terms = coalesce(*(view.permute(order) for view in (copy.src, copy.dst, terms)))
+    sizes = copy.src_itemsize, copy.itemsize, 1
+    strides = zip(src.shape, src.strides, dst.strides, terms.strides, strict=True)
+    axes = [Axis(n, s * sizes[0], d * sizes[1], t) for n, s, d, t in strides][::-1] or [Axis(1, *sizes[:2])]
+    origins = None if copy.origins is None else copy.origins * sizes[: copy.origins.shape[1]]
+    starts = src.offset * sizes[0], dst.offset * sizes[1]
+    return Layout(tuple(axes), copy.itemsize, *starts, origins, conversion, terms.offset)
+
+
 def indexable(copy: Copy) -> Iterator[Copy]:
     """Halves a copy along its longest axis until 32-bit indices can count each part."""
     if copy.nbytes // copy.itemsize <= _MAX_ELEMENTS:
@@ -108,8 +134,14 @@ def indexable(copy: Copy) -> Iterator[Copy]:
         halves = [copy._replace(origins=half) for half in np.array_split(copy.origins, 2)]
     else:
         axis, cut = copy.src.shape.index(size), 1 << (size - 1).bit_length() - 1
-        views: list[list[View]] = [[v.narrow(axis, *span) for v in copy[:2]] for span in ((0, cut), (cut, size - cut))]
-        halves = [copy._replace(src=src, dst=dst) for src, dst in views]
+        halves = [
+            copy._replace(
+                src=copy.src.narrow(axis, *span),
+                dst=copy.dst.narrow(axis, *span),
+                terms=copy.terms and copy.terms.narrow(axis, *span),
+            )
+            for span in ((0, cut), (cut, size - cut))
+        ]
     for half in halves:
         yield from indexable(half)
 
@@ -146,12 +178,17 @@ class Tables:
         self.data = bytearray(constants)
 
     def pack(
-        self, grid: Sequence[Stride], origins: Array | None, *fields: int | Array, listed_at: int | None = None
+        self,
+        grid: Sequence[Stride],
+        origins: Array | None,
+        *fields: int | bytes | Array,
+        listed_at: int | None = None,
+        first_term: int = 0,
     ) -> tuple[bytes, bytes, int]:
         """A launch's Grid, its kernel's own struct, and how many places the grid has.
 
-        An array among the fields becomes a table, and stands in the struct as its offset. The origins are the grid's
-        slowest axis, or number `listed_at`.
+        An array among the fields becomes a table, and stands in the struct as its offset. Bytes stand there as they
+        are. The origins are the grid's slowest axis, or number `listed_at`.
         """
         axes: list[Stride | Array] = [stride for stride in grid if stride.steps > 1]
         if origins is not None:
@@ -159,30 +196,37 @@ class Tables:
         if len(axes) > GRID_RANK:
             axes[GRID_RANK - 1 :] = [_listed(axes[GRID_RANK - 1 :])]
         rows = [
-            (a.axis.src, a.axis.dst, *divisor(a.steps), a.step, a.axis.size - a.extent)
+            (a.axis.src, a.axis.dst, *divisor(a.steps), a.step, a.axis.size - a.extent, a.axis.term % (1 << 32))
             if isinstance(a, Stride)
-            else (0, 0, *divisor(len(a)), 0, self._append(a))
+            else (0, 0, *divisor(len(a)), 0, self.append(a[:, :2]), self._append_terms(a[:, 2:]))
             for a in axes
         ]
         packed = b"".join(_AXIS.pack(*row) for row in rows).ljust(GRID_RANK * _AXIS.size, b"\0")
-        own = struct.pack(f"={len(fields)}I", *(f if isinstance(f, int) else self._append(f) for f in fields))
-        return packed + struct.pack("=I4x", len(rows)), own, math.prod(row[2] for row in rows)
+        own = [f if isinstance(f, bytes) else _UINT.pack(f if isinstance(f, int) else self.append(f)) for f in fields]
+        return packed + struct.pack("=2I", len(rows), first_term), b"".join(own), math.prod(row[2] for row in rows)
 
-    def _append(self, table: Array) -> int:
+    def append(self, table: Array) -> int:
+        """Gives the table's offset, which is aligned for any vector."""
+        self.data += bytes(-len(self.data) % _TABLE_ALIGNMENT)
         start = len(self.data)
-        self.data += table.tobytes() + bytes(-table.nbytes % WIDEST)
+        self.data += table.tobytes()
         return start
 
+    def _append_terms(self, terms: Array) -> int:
+        """An offset of 0 means that there are none, and the places' own table comes before this one."""
+        return self.append(terms.astype(np.uint32)) if terms.any() else 0
 
-_AXIS = struct.Struct("=2q5I4x")
+
+_AXIS, _UINT = struct.Struct("=2q6I"), struct.Struct("=I")
+_TABLE_ALIGNMENT = 32
 
 
 def _listed(axes: list[Stride | Array]) -> Array:
-    """The (src, dst) places of several axes of a grid, as one."""
-    places = np.zeros((1, 2), np.int64)
+    """The (src, dst, term) places of several axes of a grid, as one."""
+    places = np.zeros((1, 3), np.int64)
     for axis in axes:
         if isinstance(axis, Stride):
             positions = np.minimum(np.arange(axis.steps) * axis.step, axis.axis.size - axis.extent)
             axis = np.outer(positions, axis.axis[1:])
-        places = (axis[:, None] + places).reshape(-1, 2)
+        places = (np.pad(axis, ((0, 0), (0, 3 - axis.shape[1])))[:, None] + places).reshape(-1, 3)
     return places

@@ -1,4 +1,4 @@
-"""Operators whose result is put together from several copies: concatenate, pad and take."""
+"""Operators whose result is put together from several copies: concatenate, pad, take and patches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clsched.errors import BadIndex, InvalidArgument, brief
-from clsched.ops.base import Operator, Part, mixed_axis
-from clsched.tensor import Array, DType, Quantization, Shape, TensorInfo, integer, normal_axis
+from clsched.ops.base import Operator, Part, Picks, mixed_axis
+from clsched.tensor import Array, DType, Quantization, Shape, TensorInfo, integer, integers, normal_axis
 from clsched.view import View
 
 
@@ -140,13 +140,8 @@ class Take(Operator):
     axis: int
 
     def __init__(self, indices: ArrayLike, axis: int = 0) -> None:
-        try:
-            array = np.asarray(indices)
-        except ValueError:
-            array = np.asarray(None)
-        if array.size and (array.dtype.kind not in "iu" or array.max() >= 1 << 63):
-            raise BadIndex(f"take: indices must be an array of integers, not {brief(indices)}")
-        vars(self).update(data=array.astype("<i8").tobytes(), shape=array.shape, axis=integer("take: axis", axis))
+        array = _integer_array("take: indices", indices)
+        vars(self).update(data=array.tobytes(), shape=array.shape, axis=integer("take: axis", axis))
 
     @property
     def indices(self) -> Array:
@@ -169,4 +164,62 @@ class Take(Operator):
     def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
         shape = sources[0].shape
         axis = self.axis % len(shape)
-        return [Part(0, View.contiguous(shape), picks=(axis, self.indices % shape[axis]))]
+        picks = Picks(axis, (self.indices % shape[axis])[:, None], (*shape[:axis], 1, *shape[axis + 1 :]))
+        return [Part(0, View.contiguous(shape), picks=picks)]
+
+
+@dataclass(frozen=True, init=False)
+class Patches(Operator):
+    """The stack of the boxes of one shape that start at each row of `origins`, an array of n x rank integers."""
+
+    data: bytes = field(repr=False)
+    """The origins as little-endian int64."""
+    count: int
+    shape: Shape
+
+    def __init__(self, origins: ArrayLike, shape: Sequence[int]) -> None:
+        shape, array = integers("patches: shape", shape), _integer_array("patches: origins", origins)
+        if array.shape != (0,) and array.shape[1:] != (len(shape),):
+            raise InvalidArgument(
+                f"patches: origins of shape {brief(array.shape)} must be n x {len(shape)} for shape {brief(shape)}"
+            )
+        vars(self).update(data=array.tobytes(), count=len(array), shape=shape)
+
+    @property
+    def origins(self) -> Array:
+        return np.frombuffer(self.data, "<i8").reshape(self.count, len(self.shape))
+
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        (source,) = sources
+        origins, quantization = self.origins, source.quantization
+        if len(self.shape) != source.ndim or not all(
+            0 <= n <= m for n, m in zip(self.shape, source.shape, strict=True)
+        ):
+            raise BadIndex(f"a patch of shape {brief(self.shape)} does not fit in shape {source.shape}")
+        if (outside := ((origins < 0) | (origins > np.subtract(source.shape, self.shape))).any(axis=1)).any():
+            number = int(outside.argmax())
+            raise BadIndex(
+                f"patch {number}, of shape {self.shape} at {tuple(origins[number].tolist())}, "
+                f"reaches outside shape {source.shape}"
+            )
+        if quantization and (axis := quantization.axis) is not None:
+            start = int(origins[0, axis]) if self.count else 0
+            if (origins[:, axis] != start).any():
+                raise mixed_axis(axis, "cut at different places")
+            quantization = quantization.picked(slice(start, start + self.shape[axis]), axis + 1)
+        return TensorInfo((self.count, *self.shape), source.dtype, quantization)
+
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
+        if not self.shape:
+            return [Part(0, View(result.shape, (0,)))]
+        return [Part(0, View.contiguous(sources[0].shape), picks=Picks(0, self.origins, self.shape))]
+
+
+def _integer_array(what: str, values: ArrayLike) -> Array:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.asarray(None)
+    if array.size and (array.dtype.kind not in "iu" or array.max() >= 1 << 63):
+        raise BadIndex(f"{what} must be an array of integers, not {brief(values)}")
+    return array.astype("<i8", copy=False)

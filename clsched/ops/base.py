@@ -7,9 +7,19 @@ from dataclasses import fields
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
+from clsched.compute import Compute
 from clsched.errors import Error, InvalidArgument, brief
-from clsched.tensor import Array, TensorInfo, integer, integers
+from clsched.tensor import Array, DType, Shape, TensorInfo, integer, integers
 from clsched.view import View
+
+
+class Picks(NamedTuple):
+    """Boxes of a source, stacked along a new axis at position `axis`."""
+
+    axis: int
+    origins: Array
+    """A row for each box, with its start on the axes from `axis` on. It starts at 0 on those that have no column."""
+    box: Shape
 
 
 class Part(NamedTuple):
@@ -18,10 +28,16 @@ class Part(NamedTuple):
     source: int | bytes
     """Which operand `src` is a view of, or the bits of one constant element."""
     src: View
+    """If nothing is computed, it counts in elements of the result's size, whatever the operand's."""
     dst: View | None = None
     """A view of the result, or None for all of it."""
-    picks: tuple[int, Array] | None = None
-    """An axis of `src`, and the positions to take along it."""
+    picks: Picks | None = None
+    """What to take of `src`, which is then the whole operand."""
+    compute: Compute | None = None
+    terms: View | None = None
+    """For a conversion: which pair of terms each element takes. `src` is then the whole operand."""
+    reduced: int = 0
+    """For a reduction or counting: how many of the last axes of `src` make up a block."""
 
 
 class Operator(ABC):
@@ -31,7 +47,7 @@ class Operator(ABC):
     name: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
-        cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+        cls.name = vars(cls).get("name") or re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
         for name, convert in self._conversions():
@@ -68,6 +84,22 @@ class Operator(ABC):
     @abstractmethod
     def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
         """The copies that together write each element of a validated, non-empty result once."""
+
+    def table_entries(self, sources: Sequence[TensorInfo]) -> int:
+        """About how many numbers its plan holds that its arguments do not. A graph bounds their sum."""
+        return 0
+
+
+def check_real(dtype: DType) -> None:
+    if dtype.kind == "c":
+        raise InvalidArgument(f"the tensor is {dtype}, and must be real; view gives its parts as floats", "BAD_DTYPE")
+
+
+def check_plain(source: TensorInfo) -> None:
+    """Refuses a tensor whose elements are not the real numbers that they stand for."""
+    check_real(source.dtype)
+    if source.quantization:
+        raise InvalidArgument("the tensor is quantized; dequantize it, or view it as its stored values", "QUANTIZED")
 
 
 def mixed_axis(axis: int, how: str) -> InvalidArgument:

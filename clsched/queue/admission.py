@@ -93,7 +93,7 @@ class Admission:
         self.capacity, self._devices = capacity, devices
         self.resident = 0
         self.deleted = 0
-        """The part of `resident` that has been deleted, and is freed when the jobs that use it have ended."""
+        """The part of `resident` that jobs use and no tensor owns, being deleted or yet to be committed."""
         self.reserved = 0
         self.running: set[Ticket] = set()
         self._to_keep = self._slow_running = self._clock = 0
@@ -110,6 +110,11 @@ class Admission:
     def projected_room(self) -> int:
         """The room that will be left if all jobs, waiting or running, succeed, and nothing is deleted meanwhile."""
         return self.room - self._to_keep
+
+    @property
+    def stuck(self) -> Ticket | None:
+        """The first ticket that waits although nothing runs, for deleted memory that jobs still use."""
+        return None if self.running or not self._backlogs else next(iter(self._in_order()), None)
 
     def add(self, ticket: Ticket) -> None:
         backlog = self._backlogs[ticket.backlog_key]
@@ -160,10 +165,10 @@ class Admission:
             if ticket.need + headroom <= free and (blocked is None or blocked.lets_pass(ticket)):
                 return ticket, True
             blocked = blocked or _Blocked(ticket, self.running, room)
-        if self.running or blocked is None:
+        if self.running:
             return None
         # Nothing runs, so what is in the way is deleted memory that waiting jobs use. Only running one can free it.
-        return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), (blocked.ticket, False))
+        return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), None)
 
     def _in_order(self) -> Iterable[Ticket]:
         if max(self._overtakes.values()) < _MAX_OVERTAKES:

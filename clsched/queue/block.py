@@ -14,10 +14,11 @@ class Block:
     __slots__ = ("_deleted", "_jobs", "_tensors", "buffer", "worker")
 
     def __init__(self, worker: Worker, buffer: Buffer) -> None:
-        """Its maker calls `hold` at once."""
+        """Its maker calls `hold` at once. Until a tensor has it, it counts as deleted: it may replace as much."""
         self.worker, self.buffer = worker, buffer
         self._tensors = self._jobs = 0
-        self._deleted = False
+        self._deleted = True
+        worker.policy.deleted(footprint(buffer.nbytes))
 
     def hold(self) -> None:
         self._jobs += 1

@@ -101,6 +101,12 @@ class Policy:
             self.memory.remove(ticket)
             self._admit()
 
+    def waited_in_vain(self, ticket: Ticket) -> None:
+        """The ticket has been stuck for long enough to conclude that the jobs in its way are waiting for it."""
+        self.memory.remove(ticket)
+        self._refuse(ticket)
+        self._admit()
+
     def kept(self, ticket: Ticket, nbytes: int) -> None:
         """That much of a running ticket's memory is now resident."""
         self.memory.keep(ticket, nbytes)

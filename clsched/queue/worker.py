@@ -27,6 +27,7 @@ Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
 """Enqueues a step's work, with a staging slot to use, and appends each event to its stage."""
 
 _KERNEL_STAGE = 1
+_STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
 _TRANSFER_BUDGET = 32 * MIB
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
 
@@ -73,6 +74,7 @@ class Worker:
         self.jobs = self.bytes_uploaded = self.bytes_downloaded = self.kernel_ns = 0
         self._trace, self._on_lost = trace, on_lost
         self._loop = asyncio.get_running_loop()
+        self._stuck_timer: asyncio.TimerHandle | None = None
         self._probe: asyncio.Future[bool] | None = None
 
     def submit(self, ticket: Ticket, account: Account) -> None:
@@ -129,16 +131,28 @@ class Worker:
                 account.error = self.shortage(subject.need)
             if account.changed and not account.changed.done():
                 account.changed.set_result(None)
+        if not self._stuck_timer and (ticket := self.policy.memory.stuck):
+            self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, ticket)
 
     def loss(self) -> Unavailable:
         return Unavailable(f"device {self.number} ({self.device.name}) is lost", "DEVICE_LOST")
 
     def shortage(self, need: int) -> ResourceExhausted:
-        room, total = format_size(self.policy.memory.room), format_size(self.pool.capacity)
+        memory = self.policy.memory
+        holders, left = (
+            ("resident", memory.room) if need > memory.room else ("resident and deleted", memory.room - memory.deleted)
+        )
         message = (
-            f"the job needs {format_size(need)} of memory, and resident tensors leave {room} of the device's {total}"
+            f"the job needs {format_size(need)} of memory, and {holders} tensors leave {format_size(left)} "
+            f"of the device's {format_size(self.pool.capacity)}"
         )
         return ResourceExhausted(message, "OUT_OF_MEMORY")
+
+    def _give_up(self, ticket: Ticket) -> None:
+        self._stuck_timer = None
+        if ticket is self.policy.memory.stuck:
+            self.policy.waited_in_vain(ticket)
+        self.obey()
 
     def _start(self, command: _Command) -> None:
         queue, account = self.device.queues[command.lane], self.accounts[command.ticket]

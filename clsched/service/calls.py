@@ -31,7 +31,7 @@ class Call:
     async def read(self) -> bytes | None:
         """The next message, or None at the end. A client's cancellation looks like the end too."""
         raw = await self._context.read()
-        self.client.silent_ticks = 0
+        self.client.heard()
         return None if raw is grpc.aio.EOF else raw
 
     async def parse(self, kind: type[M], raw: bytes) -> M:

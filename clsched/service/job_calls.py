@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from clsched.engine.job import Job
-from clsched.engine.streams import Closed, Streams
+from clsched.engine.streams import StreamClosed, Streams
 from clsched.errors import Cancelled, Error, InvalidArgument, NotFound
 from clsched.service.calls import Call
 from clsched.service.decoding import Mode
@@ -97,7 +97,7 @@ async def _ending_on_error(
     try:
         try:
             yield
-        except Closed:
+        except StreamClosed:
             await job.succeeded()
             raise
     except BaseException as error:

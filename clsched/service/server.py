@@ -63,6 +63,7 @@ _OPTIONS = [
 ]
 _LAST_WRITES_SECONDS = 2
 _MAX_WATCHES = 256
+_REFUSALS = 1 << 15  # Calls past the limit stay open while they are told so. Only past these does gRPC itself refuse.
 
 
 class _Health(health.aio.HealthServicer):  # type: ignore[misc]
@@ -104,7 +105,7 @@ class Server:
             grpc.aio.server(
                 interceptors=gates,
                 options=options,
-                maximum_concurrent_rpcs=min(2 * (limits.calls + _MAX_WATCHES), 1 << 30),
+                maximum_concurrent_rpcs=min(2 * limits.calls + _REFUSALS, 1 << 30),
             )
         ]
 

@@ -16,7 +16,8 @@ SHARED_PREFIX = "shared/"
 _MAX_ID_LENGTH = 64
 _TICKS_PER_LEASE = 10
 _LULL_SECONDS = 0.02  # A server that takes no new call for this long has none waiting.
-_FLOODED_TICK = 0.05  # What a tick without such a lull counts for.
+_FLOODED_LOAD = 0.3  # Nor has one whose event loop works less than this share of the time.
+_FLOOD_SECONDS = 30  # About how long the most calls that can wait take to be served.
 
 
 @dataclass(eq=False)
@@ -54,8 +55,9 @@ class Client:
     """A caller that gives no id is known by its connection, and only while it has calls or jobs."""
     may_publish: bool
     calls: int = 0
-    silent_ticks: float = 0
-    """Anything that is heard from the client sets this back to 0."""
+    silent_ticks: int = 0
+    excused_seconds: float = 0
+    """Of its silence, while the server was flooded."""
     ended: bool = False
     jobs: dict[int, Abortable] = field(default_factory=dict)
     """By id. Jobs that came without one have negative numbers."""
@@ -66,13 +68,16 @@ class Client:
     resources: set[Abortable] = field(default_factory=set)
     """What else ends with the lease: unnamed tensors, shared regions and Pipeline calls."""
 
+    def heard(self) -> None:
+        self.silent_ticks = self.excused_seconds = 0
+
 
 class Clients:
     """Owned by the event loop's thread.
 
     A lease must run out only if the client was silent, and not because the server could not listen. So it is counted
     in ticks of a timer, and not in seconds: a pause of any length is one tick. And while calls pour in without a lull,
-    a renewal may be waiting among them, so such ticks count for little.
+    a renewal may be waiting among them, so such ticks do not count, up to `_FLOOD_SECONDS`.
     """
 
     def __init__(self, limits: Limits, lease_seconds: float) -> None:
@@ -82,7 +87,7 @@ class Clients:
         self._known: dict[tuple[Tenant, bool, bool, str], Client] = {}
         self._emptied = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._last_call, self._had_lull = 0.0, True
+        self._last_call, self._had_lull, self._tick_began = 0.0, True, 0.0
 
     def __len__(self) -> int:
         return len(self._known)
@@ -97,7 +102,7 @@ class Clients:
         self._last_call = time.monotonic()
         key = tenant, may_publish, client_id is not None, client_id or peer
         if client := self._known.get(key):
-            client.silent_ticks = 0
+            client.heard()
         if limited:
             self._limits.check("calls", self.calls + 1, "the server's open calls")
             tenant.check_share("calls")
@@ -185,15 +190,21 @@ class Clients:
         self._had_lull |= time.monotonic() - self._last_call >= _LULL_SECONDS
 
     def _schedule_tick(self) -> None:
+        self._tick_began = time.thread_time()
         self._timer = asyncio.get_running_loop().call_later(self.lease_seconds / _TICKS_PER_LEASE, self._tick)
 
     def _tick(self) -> None:
         self._note_lull()
-        ticks, self._had_lull, self._timer = 1 if self._had_lull else _FLOODED_TICK, False, None
+        seconds = self.lease_seconds / _TICKS_PER_LEASE
+        flooded = not self._had_lull and time.thread_time() - self._tick_began >= _FLOODED_LOAD * seconds
+        self._had_lull, self._timer = False, None
         if leased := [client for client in self._known.values() if client.leased]:
             self._schedule_tick()
         for client in leased:
-            client.silent_ticks += ticks
+            if flooded and client.excused_seconds < _FLOOD_SECONDS:
+                client.excused_seconds += seconds
+            else:
+                client.silent_ticks += 1
             if client.silent_ticks >= _TICKS_PER_LEASE + 1:  # The first tick may have come at once.
                 log.info("lease ran out", extra={"tenant": client.tenant.name, "client": client.id})
                 self.end(client, Cancelled("the client's lease ran out", "LEASE_EXPIRED"))

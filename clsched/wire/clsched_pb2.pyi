@@ -182,7 +182,7 @@ class JobTimes(_message.Message):
     def __init__(self, queued_seconds: _Optional[float] = ..., upload_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take")
+    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take", "patches", "astype", "view", "rescale", "quantize", "dequantize", "min", "max", "sum", "mean", "downsample", "histogram")
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RESTRIDE_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +203,18 @@ class Node(_message.Message):
     CONCATENATE_FIELD_NUMBER: _ClassVar[int]
     PAD_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    ASTYPE_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    RESCALE_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    DEQUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    DOWNSAMPLE_FIELD_NUMBER: _ClassVar[int]
+    HISTOGRAM_FIELD_NUMBER: _ClassVar[int]
     operands: _containers.RepeatedScalarFieldContainer[int]
     name: str
     restride: Restride
@@ -223,7 +235,19 @@ class Node(_message.Message):
     concatenate: Concatenate
     pad: Pad
     take: Take
-    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ...) -> None: ...
+    patches: Patches
+    astype: ToDtype
+    view: ToDtype
+    rescale: Rescale
+    quantize: Quantize
+    dequantize: ToDtype
+    min: Reduce
+    max: Reduce
+    sum: Reduce
+    mean: Reduce
+    downsample: Downsample
+    histogram: Histogram
+    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., astype: _Optional[_Union[ToDtype, _Mapping]] = ..., view: _Optional[_Union[ToDtype, _Mapping]] = ..., rescale: _Optional[_Union[Rescale, _Mapping]] = ..., quantize: _Optional[_Union[Quantize, _Mapping]] = ..., dequantize: _Optional[_Union[ToDtype, _Mapping]] = ..., min: _Optional[_Union[Reduce, _Mapping]] = ..., max: _Optional[_Union[Reduce, _Mapping]] = ..., sum: _Optional[_Union[Reduce, _Mapping]] = ..., mean: _Optional[_Union[Reduce, _Mapping]] = ..., downsample: _Optional[_Union[Downsample, _Mapping]] = ..., histogram: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
 
 class Restride(_message.Message):
     __slots__ = ("sizes", "strides", "offset", "shape", "quantization")
@@ -405,6 +429,76 @@ class Take(_message.Message):
     axis: int
     indices_shape: Reshape
     def __init__(self, indices: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ..., indices_shape: _Optional[_Union[Reshape, _Mapping]] = ...) -> None: ...
+
+class Patches(_message.Message):
+    __slots__ = ("origins", "shape", "count")
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    origins: _containers.RepeatedScalarFieldContainer[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    count: int
+    def __init__(self, origins: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ...) -> None: ...
+
+class ToDtype(_message.Message):
+    __slots__ = ("dtype",)
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    def __init__(self, dtype: _Optional[str] = ...) -> None: ...
+
+class Rescale(_message.Message):
+    __slots__ = ("scales", "offsets", "shape", "dtype")
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    scales: _containers.RepeatedScalarFieldContainer[float]
+    offsets: _containers.RepeatedScalarFieldContainer[float]
+    shape: Reshape
+    dtype: str
+    def __init__(self, scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., shape: _Optional[_Union[Reshape, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class Quantize(_message.Message):
+    __slots__ = ("quantization", "dtype")
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    quantization: Quantization
+    dtype: str
+    def __init__(self, quantization: _Optional[_Union[Quantization, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class Reduce(_message.Message):
+    __slots__ = ("axes", "keepdims")
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    KEEPDIMS_FIELD_NUMBER: _ClassVar[int]
+    axes: Axes
+    keepdims: bool
+    def __init__(self, axes: _Optional[_Union[Axes, _Mapping]] = ..., keepdims: bool = ...) -> None: ...
+
+class Axes(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Downsample(_message.Message):
+    __slots__ = ("factors", "method")
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    factors: _containers.RepeatedScalarFieldContainer[int]
+    method: str
+    def __init__(self, factors: _Optional[_Iterable[int]] = ..., method: _Optional[str] = ...) -> None: ...
+
+class Histogram(_message.Message):
+    __slots__ = ("bins", "low", "high", "range_dtype")
+    BINS_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    RANGE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    bins: int
+    low: float
+    high: float
+    range_dtype: str
+    def __init__(self, bins: _Optional[int] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., range_dtype: _Optional[str] = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()

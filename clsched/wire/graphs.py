@@ -1,8 +1,9 @@
-"""Operators and graphs to and from messages."""
+"""Graphs' nodes from their messages."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ import numpy as np
 from clsched import ops
 from clsched.errors import Error, InvalidArgument, brief
 from clsched.graph.graph import Node, node_label
-from clsched.tensor import TensorInfo
+from clsched.tensor import Array, Shape, TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.tensors import decode_quantization, encode_quantization, short
+from clsched.wire.tensors import decode_dtype, decode_quantization, short
 
 _MAX_TEXT = 1024  # of an index or an einops pattern
 
@@ -22,33 +23,9 @@ _PLAIN: dict[str, Any] = {
     op.name: op
     for op in (
         *(ops.Slice, ops.StridedSlice, ops.Permute, ops.Reshape, ops.Flip, ops.Squeeze, ops.ExpandDims, ops.Broadcast),
-        *(ops.Tile, ops.ChannelShuffle, ops.SpaceToDepth, ops.DepthToSpace, ops.Concatenate),
+        *(ops.Tile, ops.ChannelShuffle, ops.SpaceToDepth, ops.DepthToSpace, ops.Concatenate, ops.Downsample),
     )
 }
-
-
-def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
-    """Takes the operators that expressions hold, in which every view has become a Restride."""
-    if isinstance(op, ops.Restride):
-        (view, shape, quantization), message = op.selection, node.restride
-        message.sizes.extend(view.shape)
-        message.strides.extend(view.strides)
-        message.offset = 0 if 0 in shape else view.offset
-        message.shape.extend(shape)
-        if quantization:
-            encode_quantization(quantization, message.quantization)
-    elif isinstance(op, ops.Concatenate):
-        node.concatenate.axis = op.axis
-    elif isinstance(op, ops.Pad):
-        node.pad.SetInParent()
-        for widths, values in op.sides(source):
-            node.pad.axes.add(before=widths[0], after=widths[1], before_value=values[0], after_value=values[1])
-    elif isinstance(op, ops.Take):
-        node.take.indices.extend(op.indices.tolist())
-        node.take.axis = op.axis
-        node.take.indices_shape.CopyFrom(pb.Reshape(shape=op.shape))
-    else:
-        raise InvalidArgument(f"a server cannot run the operator {op.name}")
 
 
 def decode_nodes(serialized: Sequence[bytes], inputs: int) -> list[Node]:
@@ -118,13 +95,52 @@ def _pad(message: pb.Pad) -> ops.Operator:
 
 
 def _take(message: pb.Take) -> ops.Operator:
-    indices = np.fromiter(message.indices, np.int64, len(message.indices))
-    if message.HasField("indices_shape"):
-        shape = TensorInfo(short("take: indices_shape", message.indices_shape.shape), np.int64).shape
-        if math.prod(shape) != len(indices):
-            raise InvalidArgument(f"take: {len(indices)} indices do not fill shape {brief(shape)}")
-        indices = indices.reshape(shape)
-    return ops.Take(indices, message.axis)
+    shape = short("take: indices_shape", message.indices_shape.shape) if message.HasField("indices_shape") else None
+    return ops.Take(_array("take", "indices", message.indices, np.int64, shape), message.axis)
+
+
+def _patches(message: pb.Patches) -> ops.Operator:
+    shape = short("patches: shape", message.shape)
+    count = message.count if message.HasField("count") else len(message.origins) // max(len(shape), 1)
+    return ops.Patches(_array("patches", "origins", message.origins, np.int64, (count, len(shape))), shape)
+
+
+def _rescale(message: pb.Rescale) -> ops.Operator:
+    shape = short("rescale: shape", message.shape.shape) if message.HasField("shape") else None
+    terms = [
+        _array("rescale", what, values, np.float64, shape)
+        if shape is not None or len(values) > 1
+        else (*values, usual)[0]
+        for what, values, usual in (("scales", message.scales, 1), ("offsets", message.offsets, 0))
+    ]
+    return ops.Rescale(*terms, dtype=decode_dtype(message.dtype or "float32"))
+
+
+def _quantize(message: pb.Quantize) -> ops.Operator:
+    if (quantization := decode_quantization(message)) is None:
+        raise InvalidArgument("quantize: it needs a quantization")
+    return ops.Quantize(quantization, decode_dtype(message.dtype))
+
+
+def _reduce(kind: type[ops.Reducer], message: pb.Reduce) -> ops.Operator:
+    axes = short(f"{kind.name}: axes", message.axes.axes) if message.HasField("axes") else None
+    return kind(axes, keepdims=message.keepdims)
+
+
+def _histogram(message: pb.Histogram) -> ops.Operator:
+    ends: Any = message.low, message.high
+    if message.range_dtype:
+        with np.errstate(all="ignore"):
+            ends = np.array(ends).astype(decode_dtype(message.range_dtype))
+    return ops.Histogram(message.bins, ends)
+
+
+def _array(operator: str, what: str, values: Sequence[float], dtype: type, shape: Shape | None) -> Array:
+    """With no shape it is a list."""
+    array: Array = np.fromiter(values, dtype, len(values))
+    if shape is not None and math.prod(TensorInfo(shape, dtype).shape) != len(array):
+        raise InvalidArgument(f"{operator}: {len(array)} {what} do not fill shape {brief(shape)}")
+    return array if shape is None else array.reshape(shape)
 
 
 def _text(what: str, text: str) -> str:
@@ -139,4 +155,12 @@ _DECODERS: dict[str, Callable[[Any], ops.Operator]] = {
     "rearrange": _rearrange,
     "pad": _pad,
     "take": _take,
+    "patches": _patches,
+    "astype": lambda message: ops.AsType(decode_dtype(message.dtype)),
+    "view": lambda message: ops.ViewAs(decode_dtype(message.dtype)),
+    "dequantize": lambda message: ops.Dequantize(decode_dtype(message.dtype or "float32")),
+    "rescale": _rescale,
+    "quantize": _quantize,
+    **{kind.name: partial(_reduce, kind) for kind in (ops.Min, ops.Max, ops.Sum, ops.Mean)},
+    "histogram": _histogram,
 }

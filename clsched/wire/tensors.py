@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from clsched.errors import InvalidArgument, brief
-from clsched.tensor import DTYPE_NAMES, DTYPES, MAX_RANK, Quantization, TensorInfo
+from clsched.tensor import DTYPE_NAMES, DTYPES, MAX_RANK, DType, Quantization, TensorInfo
 from clsched.wire import clsched_pb2 as pb
 
 T = TypeVar("T")
@@ -28,9 +28,14 @@ def encode_info(info: TensorInfo, message: pb.TensorInfo) -> None:
         encode_quantization(info.quantization, message.quantization)
 
 
+def decode_dtype(name: str) -> DType:
+    if (dtype := DTYPES.get(name)) is None:
+        raise InvalidArgument(f"unknown dtype {brief(name)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE")
+    return dtype
+
+
 def decode_info(message: pb.TensorInfo) -> TensorInfo:
-    if (dtype := DTYPES.get(message.dtype)) is None:
-        raise InvalidArgument(f"unknown dtype {brief(message.dtype)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE")
+    dtype = decode_dtype(message.dtype)
     return TensorInfo(short("a shape", message.shape), dtype, decode_quantization(message))
 
 
@@ -41,7 +46,7 @@ def encode_quantization(quantization: Quantization, message: pb.Quantization) ->
         message.axis = quantization.axis
 
 
-def decode_quantization(holder: pb.TensorInfo | pb.Restride) -> Quantization | None:
+def decode_quantization(holder: pb.TensorInfo | pb.Restride | pb.Quantize) -> Quantization | None:
     if not holder.HasField("quantization"):
         return None
     message = holder.quantization

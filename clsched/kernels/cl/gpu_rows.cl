@@ -7,19 +7,6 @@ typedef struct {    // the grid is over the rows
     uint row_words, last_bytes, count;
 } Rows;
 
-// Bytes [shift, shift + 16) of the 32 bytes low, high.
-static inline uint4 funnel(uint4 low, uint4 high, uint shift) {
-    if (shift & 8) {
-        low = (uint4)(low.zw, high.xy);
-        high.xy = high.zw;
-    }
-    if (shift & 4) {
-        low = (uint4)(low.yzw, high.x);
-        high.x = high.y;
-    }
-    return convert_uint4(upsample((uint4)(low.yzw, high.x), low) >> (ulong4)(shift % 4 * 8));
-}
-
 static inline void store_part(global uchar *to, uint part, int at, int begin, int end) {
     if (at >= begin && at + 4 <= end) {
         *(global uint *)(to + at) = part;

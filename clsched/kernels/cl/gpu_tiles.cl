@@ -2,15 +2,22 @@
 // shape, the alignment, and the signs and sizes of the strides.
 //
 // Load: each source row of the box is copied as it lies, in aligned 16-byte chunks. Rows are laid out in local memory
-// at addresses congruent to their global ones, modulo 16, so an element's local address is a sum of one term per axis.
+// at addresses congruent to their global ones, modulo 16, so an element's local address is a sum of one offset per axis.
 // Store: a work-item builds aligned words of a destination row, finding each element at rows[row] + columns[column].
-// It keeps to one column, whose terms stay in registers for as long as the rows' alignment stays the same.
+// It keeps to one column, whose offsets stay in registers for as long as the rows' alignment stays the same.
 // Edges: memory is written in sectors of 32 bytes, and one that two tiles share costs several whole ones. So where rows
 // are unaligned, a tile loads a little of the next one along them, and writes from one sector's start to another's.
 // Only the outermost tiles then have elements outside whole words, which they store one by one.
+//
+// With a SOURCE_SIZE it converts too. The box then holds the source's elements, and a word is converted as it is built.
 
-#if SIZE == 1
+#ifndef TILES_SHARED
+#define TILES_SHARED
 typedef struct {
+#ifdef SOURCE_SIZE
+    Conversion conversion;
+    uint row_terms, column_terms, vary;  // Tables like `rows` and `columns`, and whether the second is there.
+#endif
     uint chunks, chunk_count;    // table of global offset << 16 | local offset, of one byte in each source chunk
     uint rows, row_count;        // table of the destination rows, likewise; one more pass of it can be read
     uint columns, column_count;  // table of local offsets, as shorts: PER_WORD copies, each starting one column later
@@ -20,18 +27,6 @@ typedef struct {
     uint edges;                  // 0: none, 1: in the first and last tile along a row, 2: in every tile
     Divisor faster, along;       // the tiles of the grid's axes before the one that rows go along, and of that one
 } Tiles;
-
-// Loads an aligned word. NVIDIA's cards from Ampere on are asked to bring its neighbours into the cache too: another
-// work-group will want them shortly, and memory serves 256 bytes at once much faster than in pieces.
-static inline uint4 load_ahead(global const uchar *from) {
-#if PREFETCH_HINT
-    uint x, y, z, w;
-    asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
-    return (uint4)(x, y, z, w);
-#else
-    return *(global const uint4 *)from;
-#endif
-}
 
 static inline void load_tile(global const long *restrict chunks, uint count, global const uchar *restrict src, long start,
                       local uint4 *box) {
@@ -57,21 +52,45 @@ static inline void load_tile(global const long *restrict chunks, uint count, glo
 #define PER_WORD 1
 #endif
 #define PER_SECTOR (32 / SIZE)
-#define AT(k) (*(local const ELEMENT *)(row + terms[k]))
+#define AT(k) (*(local const ELEMENT *)(row + offsets[k]))
 
-static inline void SIZED(load_terms)(int *terms, global const short *restrict columns) {
+static inline void SIZED(load_offsets)(int *offsets, global const short *restrict columns) {
 #if PER_WORD == 8
-    vstore8(convert_int8(*(global const short8 *)columns), 0, terms);
+    vstore8(convert_int8(*(global const short8 *)columns), 0, offsets);
 #elif PER_WORD == 4
-    vstore4(convert_int4(*(global const short4 *)columns), 0, terms);
+    vstore4(convert_int4(*(global const short4 *)columns), 0, offsets);
 #elif PER_WORD == 2
-    vstore2(convert_int2(*(global const short2 *)columns), 0, terms);
+    vstore2(convert_int2(*(global const short2 *)columns), 0, offsets);
 #else
-    terms[0] = columns[0];
+    offsets[0] = columns[0];
 #endif
 }
 
-static inline void SIZED(store_word)(global uchar *to, local const uchar *row, const int *terms) {
+#ifdef SOURCE_SIZE
+#define ROW_TERM(r) (place.term + TABLE(uint, tile.row_terms)[r])
+#define STORE_WORD(to, row, r, column) SIZED(convert_word)(to, row, offsets, &tile, tables, ROW_TERM(r), column)
+#define STORE_ONE(to, row, r, column) \
+    to = SIZED(convert_one)(row + columns[column], &tile, tables, ROW_TERM(r) + (tile.vary ? TABLE(uint, tile.column_terms)[column] : 0))
+
+INLINE void SIZED(convert_word)(global uchar *to, local const uchar *row, const int *offsets, const Tiles *tile,
+                                global const uchar *tables, uint row_term, uint column) {
+    LANES(SOURCE_LANE) bits;
+    EACH_LANE(k) bits.at[k] = *(local const SOURCE_ELEMENT *)(row + offsets[k]);
+    V(uint) term = row_term;
+    if (tile->vary) term += *(global const V(uint) *)(TABLE(uint, tile->column_terms) + column);
+    OWN(store_lanes)(to, OWN(convert)(bits.all, &tile->conversion, tables, term, tile->vary));
+}
+
+// The compiler drops the work of all lanes but the first.
+INLINE LANE SIZED(convert_one)(local const uchar *from, const Tiles *tile, global const uchar *tables, uint term) {
+    const V(SOURCE_LANE) bits = *(local const SOURCE_ELEMENT *)from;
+    return OWN(convert)(bits, &tile->conversion, tables, term, false).s0;
+}
+#else
+#define STORE_WORD(to, row, r, column) SIZED(store_word)(to, row, offsets)
+#define STORE_ONE(to, row, r, column) to = *(local const ELEMENT *)(row + columns[column])
+
+static inline void SIZED(store_word)(global uchar *to, local const uchar *row, const int *offsets) {
 #if SIZE == 1
     *(global uint2 *)to = (uint2)(AT(0) | AT(1) << 8 | AT(2) << 16 | (uint)AT(3) << 24,
                                   AT(4) | AT(5) << 8 | AT(6) << 16 | (uint)AT(7) << 24);
@@ -86,6 +105,7 @@ static inline void SIZED(store_word)(global uchar *to, local const uchar *row, c
     *(global uint4 *)to = AT(0);
 #endif
 }
+#endif
 
 kernel void SIZED(tiles)(ARGUMENTS(Tiles tile), local uint4 *scratch) {
     const uint index = first + get_group_id(0), item = get_local_id(0);
@@ -106,8 +126,8 @@ kernel void SIZED(tiles)(ARGUMENTS(Tiles tile), local uint4 *scratch) {
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint column = first_column; column + PER_WORD <= span; column += lanes * PER_WORD) {
-        int terms[PER_WORD];
-        uint terms_head = PER_SECTOR;
+        int offsets[PER_WORD];
+        uint offsets_head = PER_SECTOR;
         long next = first_entry;
 #pragma unroll 1
         for (uint r = first_row; r < tile.row_count; r += pass) {
@@ -118,11 +138,12 @@ kernel void SIZED(tiles)(ARGUMENTS(Tiles tile), local uint4 *scratch) {
             const uint end = tails || !tile.edges ? tile.column_count
                                                   : tile.own_columns + (ahead - tile.own_columns) % PER_SECTOR;
             if (head + column + PER_WORD > end) continue;
-            if (head != terms_head) {
-                SIZED(load_terms)(terms, columns + (head % PER_WORD * tile.columns_pitch + (head & -PER_WORD) + column));
-                terms_head = head;
+            const uint first_offset = head % PER_WORD * tile.columns_pitch + (head & -PER_WORD) + column;
+            if (head != offsets_head) {
+                SIZED(load_offsets)(offsets, columns + first_offset);
+                offsets_head = head;
             }
-            SIZED(store_word)(dst + start + (head + column) * SIZE, box + (ushort)entry, terms);
+            STORE_WORD(dst + start + (head + column) * SIZE, box + (ushort)entry, r, first_offset);
         }
     }
 
@@ -134,11 +155,13 @@ kernel void SIZED(tiles)(ARGUMENTS(Tiles tile), local uint4 *scratch) {
         const uint tail = tile.column_count - (tile.column_count - head) % PER_WORD + k;
         global ELEMENT *to = (global ELEMENT *)(dst + start);
         local const uchar *row = box + (ushort)entry;
-        if (heads && k < head) to[k] = *(local const ELEMENT *)(row + columns[k]);
-        if (tails && tail < tile.column_count) to[tail] = *(local const ELEMENT *)(row + columns[tail]);
+        if (heads && k < head) STORE_ONE(to[k], row, slot / PER_WORD, k);
+        if (tails && tail < tile.column_count) STORE_ONE(to[tail], row, slot / PER_WORD, tail);
     }
 }
 
 #undef PER_WORD
 #undef PER_SECTOR
 #undef AT
+#undef STORE_WORD
+#undef STORE_ONE

@@ -1,0 +1,109 @@
+"""The options that say what `run` and `get` do to a tensor. They apply in the order in which they stand here."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+from typer import Option
+
+from clsched.errors import InvalidArgument, brief
+from clsched.ops import Index
+from clsched.ops.selection import IndexItem
+from clsched.tensor import native_dtype
+from clsched_client import sync
+
+T = TypeVar("T")
+
+_Text = str | None
+
+
+@dataclass(frozen=True)
+class Steps:
+    index: Annotated[_Text, Option(help='A NumPy index, such as "::2, :, ::-1". Applied first.')] = None
+    downsample: Annotated[_Text, Option(help="Factors, such as 2 or 1,4,4; then perhaps :min, :max or :stride.")] = None
+    min: Annotated[_Text, Option(help="Axes to take the least value along, such as 0 or 1,2; or all.")] = None
+    max: Annotated[_Text, Option(help="The same for the greatest value: a maximum projection.")] = None
+    sum: Annotated[_Text, Option(help="The same for the sum.")] = None
+    mean: Annotated[_Text, Option(help="The same for the mean.")] = None
+    window: Annotated[_Text, Option(help="LOW,HIGH: maps that range to all of an integer --dtype, or to 0,1.")] = None
+    rescale: Annotated[_Text, Option(help="SCALE or SCALE,OFFSET: x * SCALE + OFFSET.")] = None
+    dtype: Annotated[_Text, Option(help="The result's. By default uint8 for --window, float32 for --rescale.")] = None
+    histogram: Annotated[_Text, Option(help="BINS,LOW,HIGH: gives the counts.")] = None
+    permute: Annotated[_Text, Option(help="Axes, such as 2,0,1.")] = None
+    reshape: Annotated[_Text, Option(help="Sizes, such as 8,-1. Applied last.")] = None
+    rearrange: Annotated[_Text, Option(help='For the last two, einops: "n (h a) c -> n c h a, a=2".')] = None
+
+    @property
+    def items(self) -> tuple[IndexItem, ...]:
+        return Index.parse(self.index or "").items
+
+    def after_index(self, tensor: sync.Tensor) -> sync.Tensor:
+        return self._arranged(self._converted(self._reduced(tensor)))
+
+    def _reduced(self, tensor: sync.Tensor) -> sync.Tensor:
+        if self.downsample is not None:
+            text, _, method = self.downsample.partition(":")
+            factors: Any = _numbers("--downsample", text, int, "2 or 1,4,4")
+            tensor = tensor.downsample(factors[0] if len(factors) == 1 else factors, method.strip() or "mean")  # type: ignore[arg-type]
+        given = {name: text for name in ("min", "max", "sum", "mean") if (text := getattr(self, name)) is not None}
+        if len(given) > 1:
+            raise InvalidArgument("give only one of --min, --max, --sum and --mean")
+        for name, text in given.items():
+            axes = None if text.strip() == "all" else _numbers(f"--{name}", text, int, "0,2, or all")
+            tensor = getattr(tensor, name)(axes)
+        return tensor
+
+    def _converted(self, tensor: sync.Tensor) -> sync.Tensor:
+        if tensor.quantization and (self.window, self.rescale, self.dtype, self.histogram) != (None,) * 4:
+            tensor = tensor.dequantize()
+        if self.window is not None:
+            if self.rescale is not None:
+                raise InvalidArgument("give --window or --rescale, but not both")
+            low, high = _numbers("--window", self.window, float, "-160,240", (2,))
+            if not -np.inf < low < high < np.inf:
+                raise InvalidArgument(f"--window: {brief(self.window)} must be two finite numbers in rising order")
+            dtype = native_dtype(self.dtype or "uint8")
+            least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+            scale = (most - least) / (high - low)
+            tensor = tensor.rescale(scale, least - low * scale, dtype=dtype)
+        elif self.rescale is not None:
+            terms = _numbers("--rescale", self.rescale, float, "0.5,-10", (1, 2))
+            tensor = tensor.rescale(*terms, dtype=self.dtype or "float32")
+        elif self.dtype is not None:
+            tensor = tensor.astype(self.dtype)
+        if self.histogram is not None:
+            bins, *ends = _numbers("--histogram", self.histogram, float, "256,0,4096", (3,))
+            tensor = tensor.histogram(int(bins) if bins.is_integer() else bins, ends)  # type: ignore[arg-type]
+        return tensor
+
+    def _arranged(self, tensor: sync.Tensor) -> sync.Tensor:
+        if self.rearrange is not None and (self.permute, self.reshape) != (None, None):
+            raise InvalidArgument("give --rearrange, or --permute and --reshape, but not both")
+        if self.permute is not None:
+            tensor = tensor.permute(_numbers("--permute", self.permute, int, "2,0,1"))
+        if self.reshape is not None:
+            tensor = tensor.reshape(_numbers("--reshape", self.reshape, int, "2,0,1"))
+        if self.rearrange is not None:
+            pattern, *settings = self.rearrange.split(",")
+            sizes = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", setting) for setting in settings]
+            if not all(sizes):
+                raise InvalidArgument(
+                    f"--rearrange: write each size after the pattern as name=2, not {brief(settings)}"
+                )
+            tensor = tensor.rearrange(pattern, **{size[1]: int(size[2]) for size in sizes if size})
+        return tensor
+
+
+def _numbers(option: str, text: str, kind: Callable[[str], T], example: str, counts: tuple[int, ...] = ()) -> list[T]:
+    try:
+        numbers = [kind(word) for word in text.strip("()[] ").replace(",", " ").split()]
+    except ValueError:
+        what = "integers" if kind is int else "numbers"
+        raise InvalidArgument(f"{option}: {brief(text)} is not a list of {what}, such as {example}") from None
+    if counts and len(numbers) not in counts:
+        raise InvalidArgument(
+            f"{option}: {brief(text)} must be {' or '.join(map(str, counts))} numbers, as in {example}"
+        )
+    return numbers

@@ -1,0 +1,71 @@
+"""Dtypes and conversions as the structs of lanes.cl and conversion.cl."""
+
+import struct
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from clsched.compute import FLOAT32, FLOAT64, Conversion, Formula, is_float8, is_integer
+from clsched.kernels.layout import Tables
+from clsched.tensor import Array, DType
+
+_BOOLEAN, _UNSIGNED, _SIGNED, _SMALL_FLOAT, _HALF_FLOAT, _BRAIN_FLOAT, _POWER_OF_TWO, _PLAIN_FLOAT = range(8)
+_KINDS = {"float16": _HALF_FLOAT, "bfloat16": _BRAIN_FLOAT, "float8_e8m0fnu": _POWER_OF_TWO}
+
+
+def bits_of(value: object, dtype: DType) -> int:
+    return int(np.asarray(value).astype(dtype).view(f"u{dtype.itemsize}"))
+
+
+def values_of(bits: Array, dtype: DType) -> Array:
+    return bits.astype(f"u{dtype.itemsize}").view(dtype)
+
+
+@cache
+def pack_format(dtype: DType) -> bytes:
+    width = 8 * dtype.itemsize
+    if is_integer(dtype):
+        sign = 1 << width - 1 if dtype.kind == "i" and width <= 16 else 0
+        kind = {"b": _BOOLEAN, "u": _UNSIGNED, "i": _SIGNED}[dtype.kind]
+        return struct.pack("=8I", kind, sign, 0, 0, bits_of((1 << 23) + sign, FLOAT32), 0, 0, 0)
+    if width > 16:
+        return struct.pack("=8I", _PLAIN_FLOAT, *[0] * 7)
+    info, infinity = ml_dtypes.finfo(dtype), np.asarray(np.inf).astype(dtype)
+    return struct.pack(
+        "=8I",
+        _KINDS.get(dtype.name, _SMALL_FLOAT),
+        1 << width - 1,
+        32 - width,
+        23 - info.nmant,
+        max(126 + info.minexp, 0) << 23,
+        bits_of(info.max, dtype),
+        bits_of(infinity, dtype) if np.isinf(infinity) else 0,
+        bits_of(np.nan, dtype),
+    )
+
+
+def pack_conversion(conversion: Conversion, tables: Tables) -> bytes:
+    working = FLOAT64 if conversion.needs_float64 else FLOAT32
+    terms = np.frombuffer(conversion.terms, conversion.precision).astype(working)
+    return b"".join(
+        [
+            pack_format(conversion.source),
+            pack_format(conversion.result),
+            struct.pack("=3I", list(Formula).index(conversion.formula), working == FLOAT64, conversion.saturates),
+            *(limit.tobytes().ljust(8, b"\0") for limit in _limits(conversion.result, working)),
+            struct.pack("=3I", tables.append(terms), max(len(terms) // 2 - 1, 0), 0),
+        ]
+    )
+
+
+def _limits(result: DType, working: DType) -> Array:
+    """The least and the greatest value of the working precision that the result can hold."""
+    if is_float8(result):
+        return np.array([ml_dtypes.finfo(result).min, ml_dtypes.finfo(result).max], result).astype(working)
+    if result.kind not in "iu":
+        return np.zeros(2, working)
+    limits = np.array([np.iinfo(result).min, np.iinfo(result).max], object).astype(working)
+    if int(limits[1]) > np.iinfo(result).max:
+        limits[1] = np.nextafter(limits[1], working.type(0))
+    return limits
