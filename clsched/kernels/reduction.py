@@ -41,7 +41,7 @@ _WIDE_BYTES = 256  # Memory serves a run of this length at nearly its full speed
 _GPU_DEPTH, _CPU_DEPTH = 128, 1000  # The steps of one part. A folded value's int holds 2^15 elements of 16 bits.
 _GPU_TILES = 2048  # Enough to fill the largest cards several times.
 _FEW_MEMBERS = 8  # One work-item combines these faster than several could.
-_MODE = 0
+_NEAR_BYTES = 64 << 10  # Rows further apart are on pages of their own, and a CPU follows only a few of those at once.
 _MAX_STEPS = 1 << 31
 
 
@@ -274,10 +274,12 @@ class _Tile:
 
         reach = (1 + sum((axis.size - 1) * axis.src for axis in axes)) * size
         in_a_row = len(members) == 1 and np.array_equal(owners, np.arange(len(owners)) * ((result.itemsize << 16) + 1))
-        # Along a row of the source the next bytes come next. Otherwise it is the same slot in the next batch.
-        ahead = (
-            _PREFETCH_BYTES if ragged in spanned or self.steps < 2 * SHORT_BATCH or _MODE else SHORT_BATCH * inner.src
-        )
+        batch, ahead = SHORT_BATCH, _PREFETCH_BYTES
+        if ragged in spanned:  # The steps go along a row of the source, so they are one stream.
+            batch = _LONG_BATCH
+        elif self.steps >= 2 * SHORT_BATCH:  # Each step is a stream, and what comes next is the next batch.
+            batch = SHORT_BATCH if inner.src <= _NEAR_BYTES else 2
+            ahead = batch * inner.src
         small = is_integer(result) and result == self.source and 1 < divide_by < 1 << 31 - 8 * min(size, 3)
         _, fields, _ = tables.pack(
             [], None,
@@ -286,7 +288,7 @@ class _Tile:
             pack_format(self.source), pack_format(result),
             *divisor(tiles), *divisor(inner.size), *(divisor(divide_by) if small else (0, 0, 0)),
             self.steps, self.depth, layers,
-            _LONG_BATCH if ragged in spanned else SHORT_BATCH,
+            batch,
             np.pad(slots, (0, self.slots - len(slots))), len(slots),
             int(math.gcd(*moves) % WIDEST == 0), fold.bit_length() - 1,
             members.astype(np.uint32), len(members), owners, len(owners), passes, len(passes),

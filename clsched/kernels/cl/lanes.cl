@@ -32,7 +32,7 @@
 #define CONVERT_4 CONVERT_VECTOR
 #define CONVERT_8 CONVERT_VECTOR
 #define CONVERT_16 CONVERT_VECTOR
-#define CALL(macro, ...) macro(__VA_ARGS__)
+#define CALL(macro, type, x) macro(type, x)
 
 #define TO(type, x) CALL(GLUE(CONVERT_, WIDTH), V(type), x)  // The same value.
 #define AS(type, x) GLUE(as_, V(type))(x)                    // The same bits.
