@@ -16,7 +16,7 @@ from benchmarks.harness import check, noise, report, server, timed
 from clsched.limits import KIB, MIB
 from clsched_client import connect
 
-ROUNDS, PROCESSES = 12, 3
+ROUNDS, PROCESSES = 8, 3
 ARRAY = noise((16 * MIB,))
 _offsets = itertools.count(0, 977)
 

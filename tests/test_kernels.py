@@ -9,6 +9,7 @@ import pytest
 from clsched.device import open_devices
 from clsched.kernels import Tables, Target, launches
 from clsched.kernels.layout import divisor
+from clsched.kernels.programs import computing_kernels
 from clsched.view import Copy, View
 from tests.layouts import check_copy, check_random_copies, random_copy
 
@@ -22,7 +23,7 @@ def device(request):
 
 def test_random_copies_reach_every_kernel_and_touch_nothing_else(device):
     used = check_random_copies(device, 1, [500, 5000, 50_000, 400_000] * 200)
-    assert set(used) == set(device.program.kernels)
+    assert set(used) == set(device.program.kernels) - set(computing_kernels(device.program.target))
 
 
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8])

@@ -24,16 +24,22 @@ from clsched.kernels.layout import Axis, Layout
 RUNS = 6
 
 
-def tiled_layouts(suites: list[str], target: Target) -> list[Layout]:
-    layouts = [Layout.of(plan(case.graph).moves[0].copy) for suite in suites for case in cases.load(suite, 1)]
-    return [layout for layout in layouts if gpu.choose(layout, target, Tables()).kernel.startswith("tiles")]
+def tiled_layouts(suites: list[str], target: Target) -> list[tuple[Layout, int]]:
+    """Each comes with the size of the larger of its two buffers."""
+    layouts = []
+    for graph in (case.graph for suite in suites for case in cases.load(suite, 1)):
+        layout = Layout.of(plan(graph).moves[0].copy)
+        if gpu.choose(layout, target, Tables()).kernel.startswith("tiles"):
+            layouts.append((layout, max(graph.inputs[0].nbytes, graph.results[0].nbytes)))
+    return layouts
 
 
 def measure(path: Path, suites: list[str]) -> None:
     device = asyncio.run(open_devices("gpu"))[0]
-    rig, target, records = Rig(device, 1 << 30), device.program.target, []
+    layouts = tiled_layouts(suites, target := device.program.target)
+    rig, records = Rig(device, max(size for _, size in layouts)), []
     seconds_per_byte = rig.copy_seconds(224 << 20) / (224 << 20)
-    for layout in tiled_layouts(suites, target):
+    for layout, _ in layouts:
         times = []
         for shape in gpu_shapes.ranked(layout, *gpu_tiles.limits(target)):
             if launch := gpu_tiles.launch_of(layout, shape, target, tables := Tables()):

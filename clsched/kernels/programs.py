@@ -9,7 +9,7 @@ from clsched.kernels.gpu import CONVERT_WORDS
 from clsched.kernels.gpu_shapes import per_word
 from clsched.kernels.gpu_tiles import LOADS
 from clsched.kernels.layout import GRID_RANK, WIDEST, Target
-from clsched.kernels.reduction import SHORT_BATCH, REDUCE_LOADS
+from clsched.kernels.reduction import REDUCE_LOADS, SHORT_BATCH
 
 ELEMENTS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
@@ -62,7 +62,8 @@ def _converting(target: Target) -> Iterator[tuple[str, list[str]]]:
 
 def _reducing(target: Target) -> Iterator[tuple[str, list[str]]]:
     for size in _SIZES:
-        yield f"histogram_{size}", [_section("histogram.cl", **_sized(str(size), size, 1))]
+        terms = _sized(str(size), size, WIDEST // size)
+        yield f"histogram_{size}", [_section("floats.cl", WIDTH=WIDEST // size), _section("histogram.cl", **terms)]
         width = WIDEST // size if target.family == "gpu" else 16
         for method, name in _METHODS.items():
             if target.float64 or (method, size) != ("float_sum", 8):

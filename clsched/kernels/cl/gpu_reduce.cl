@@ -28,36 +28,35 @@ INLINE void SIZED(put_aside)(local VALUE *values, uint slot, V(SUM) sum, V(SUM) 
     }
 }
 
-kernel void SIZED(reduce)(ARGUMENTS(Reduce tile), local uint4 *scratch) {
-    local VALUE *values = (local VALUE *)scratch;
-    const uint index = first + get_group_id(0), item = get_local_id(0), part = quotient(index, tile.tiles);
-    const long slot = TABLE(long, tile.slots)[item];
-    const Place place = LOCATE(index - part * tile.tiles.value);
-    const long start = place.src + (slot >> 16);
+// Takes one slot through the steps of a part. `aligned` is a constant: a slot that is not needs two words for each step,
+// and so has half as many steps in flight. More registers would cost more in occupancy than they gain.
+INLINE void SIZED(walk)(global const uchar *src, global const uchar *tables, const Reduce *r, uint part, long start,
+                        long slot, local VALUE *values, const bool aligned) {
+    const int batch = aligned ? REDUCE_LOADS : REDUCE_LOADS / 2;
     const uint usual_bytes = (uchar)(slot >> 8) * SIZE, last_bytes = (uchar)slot * SIZE;
-    const uint4 flip = as_uint4((ulong2)tile.flip), neutral = as_uint4((ulong2)tile.neutral);
+    const uint4 flip = as_uint4((ulong2)r->flip), neutral = as_uint4((ulong2)r->neutral);
 
-    const uint begin = part * tile.depth, depth = min(tile.depth, tile.steps - begin), count = depth * tile.layers;
-    uint outer = quotient(begin, tile.inner), inner = begin - outer * tile.inner.value;
-    long at = locate(&tile.outer, tables, outer, start, 0).src + inner * tile.step_bytes;
-    uint layer_end = depth, own_slot = item;
+    const uint begin = part * r->depth, depth = min(r->depth, r->steps - begin), count = depth * r->layers;
+    uint outer = quotient(begin, r->inner), inner = begin - outer * r->inner.value;
+    long at = locate(&r->outer, tables, outer, start, 0).src + inner * r->step_bytes;
+    uint layer_end = depth, own_slot = get_local_id(0);
     V(SUM) sum, extra;
-    SIZED(restart)(&sum, &extra, &tile);
-    for (uint done = 0; done < count; done += REDUCE_LOADS) {
+    SIZED(restart)(&sum, &extra, r);
+    for (uint done = 0; done < count; done += batch) {
         uint4 low[REDUCE_LOADS], high[REDUCE_LOADS];
         uint notes[REDUCE_LOADS];  // Each is the bytes that count, times 16, plus the shift.
-#define EACH_STEP _Pragma("unroll") for (int s = 0; s < REDUCE_LOADS; s++) if (done + s < count)
+#define EACH_STEP _Pragma("unroll") for (int s = 0; s < REDUCE_LOADS; s++) if (s < batch && done + s < count)
         EACH_STEP {
-            if (inner == tile.inner.value) inner = 0, at = locate(&tile.outer, tables, ++outer, start, 0).src;
-            const uint bytes = ++inner == tile.inner.value ? last_bytes : usual_bytes, shift = at & 15;
+            if (inner == r->inner.value) inner = 0, at = locate(&r->outer, tables, ++outer, start, 0).src;
+            const uint bytes = ++inner == r->inner.value ? last_bytes : usual_bytes, shift = aligned ? 0 : at & 15;
             notes[s] = bytes << 4 | shift;
             // A word that holds none of those bytes may lie outside the buffer.
-            low[s] = bytes ? load_ahead(src + (at & ~15L)) : 0;
-            high[s] = shift + bytes > 16 ? *(global const uint4 *)(src + (at & ~15L) + 16) : 0;
-            at += tile.step_bytes;
+            low[s] = bytes ? load_ahead(src + at - shift) : 0;
+            high[s] = !aligned && shift + bytes > 16 ? *(global const uint4 *)(src + at - shift + 16) : 0;
+            at += r->step_bytes;
         }
         EACH_STEP {
-            uint4 word = tile.aligned ? low[s] : funnel(low[s], high[s], notes[s] & 15);
+            uint4 word = aligned ? low[s] : funnel(low[s], high[s], notes[s] & 15);
             if (notes[s] >> 4 < usual_bytes) word = cut_off(word, notes[s] >> 4, neutral);
             if (METHOD == GREATEST) word ^= flip;
 #if SIZE == 8
@@ -67,15 +66,25 @@ kernel void SIZED(reduce)(ARGUMENTS(Reduce tile), local uint4 *scratch) {
             LANES(LANE) x;
             EACH_LANE(k) x.at[k] = parts[k * SIZE / 4] << (SHIFT - k * SIZE % 4 * 8);
 #endif
-            SIZED(accumulate)(&sum, &extra, x.all, &tile);
+            SIZED(accumulate)(&sum, &extra, x.all, r);
             if (done + s + 1 == layer_end) {
-                SIZED(put_aside)(values, own_slot, sum, extra, 1 << tile.fold_shift);
-                SIZED(restart)(&sum, &extra, &tile);
+                SIZED(put_aside)(values, own_slot, sum, extra, 1 << r->fold_shift);
+                SIZED(restart)(&sum, &extra, r);
                 layer_end += depth, own_slot += GROUP;
             }
         }
 #undef EACH_STEP
     }
+}
+
+kernel void SIZED(reduce)(ARGUMENTS(Reduce tile), local uint4 *scratch) {
+    local VALUE *values = (local VALUE *)scratch;
+    const uint index = first + get_group_id(0), item = get_local_id(0), part = quotient(index, tile.tiles);
+    const long slot = TABLE(long, tile.slots)[item];
+    const Place place = LOCATE(index - part * tile.tiles.value);
+    const long start = place.src + (slot >> 16);
+    if (tile.aligned) SIZED(walk)(src, tables, &tile, part, start, slot, values, true);
+    else SIZED(walk)(src, tables, &tile, part, start, slot, values, false);
 
     const uint sharers = 1 << tile.sharers, sharer = item & (sharers - 1), owner = item >> tile.sharers;
     const bool owns = owner < tile.owner_count;

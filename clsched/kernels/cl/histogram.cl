@@ -19,6 +19,7 @@ typedef struct {  // The grid is over the rows.
     float low, scale, offset, margin;  // The estimate is sure if it is within `margin` of a whole number.
 } Histogram;
 
+#define EVERY_LANE ((1u << WIDTH) - 1)
 #if GROUP == 1
 #define INCREMENT(counter) (*(counter))++
 #else
@@ -26,25 +27,34 @@ typedef struct {  // The grid is over the rows.
 #endif
 #endif
 
-INLINE uint SIZED(slot)(LANE bits, const Histogram *h, global const uchar *tables) {
+// Gives the estimated slots, and in `errors` how far each estimate is from that whole number.
+INLINE V(uint) SIZED(estimate)(V(LANE) bits, const Histogram *h, V(float) *errors) {
 #if SIZE == 1
+    *errors = 0;
     return bits;
 #else
 #if SIZE == 2
-    const float x = decode_1(bits, &h->from, SIZE);
+    const V(float) x = WIDE(decode)(bits, &h->from, SIZE);
 #elif SIZE == 4
-    const float x = h->from.kind == SIGNED ? (float)(int)bits : h->from.kind == UNSIGNED ? (float)bits : as_float(bits);
+    const V(float) x = h->from.kind == SIGNED ? TO(float, AS(int, bits)) : h->from.kind == UNSIGNED ? TO(float, bits) : AS(float, bits);
 #else
-    float x = h->from.kind == SIGNED ? (float)(long)bits : (float)bits;
+    V(float) x = h->from.kind == SIGNED ? TO(float, AS(long, bits)) : TO(float, bits);
 #if FLOAT64
-    if (h->from.kind == PLAIN_FLOAT) x = as_double(bits);
+    if (h->from.kind == PLAIN_FLOAT) x = TO(float, AS(double, bits));
 #endif
 #endif
-    const float unbounded = (x - h->low) * h->scale + h->offset, estimate = CLAMP(unbounded, 0.0f, (float)h->edge_count);
-    const float shifted = estimate + 0x1p23f, error = estimate - (shifted - 0x1p23f);
-    const uint slot = as_uint(shifted) & 0xFFFF;
-    if (as_float(as_uint(error) & 0x7FFFFFFF) <= h->margin) return slot;
+    const V(float) unbounded = (x - h->low) * h->scale + h->offset;
+    const V(float) estimate = CLAMP(unbounded, ALL(float, 0), ALL(float, h->edge_count)), shifted = estimate + 0x1p23f;
+    *errors = estimate - (shifted - 0x1p23f);
+    return AS(uint, shifted) & 0xFFFFu;
+#endif
+}
 
+INLINE bool SIZED(is_sure)(float error, const Histogram *h) {
+    return SIZE == 1 || as_float(as_uint(error) & 0x7FFFFFFF) <= h->margin;
+}
+
+static inline uint SIZED(exact_slot)(LANE bits, uint slot, float error, const Histogram *h, global const uchar *tables) {
     const LANE sign = (LANE)1 << (8 * SIZE - 1);
     const LANE key = h->from.kind == UNSIGNED ? bits : h->from.kind > SIGNED && bits & sign ? bits ^ (2 * sign - 1) : bits ^ sign;
     uint low = h->margin < 0 ? 0 : slot - (error < 0), high = h->margin < 0 ? h->edge_count : low + 1;
@@ -54,7 +64,6 @@ INLINE uint SIZED(slot)(LANE bits, const Histogram *h, global const uchar *table
         else high = middle;
     }
     return low;
-#endif
 }
 
 kernel void SIZED(histogram)(ARGUMENTS(Histogram given), local uint4 *scratch) {
@@ -71,32 +80,42 @@ kernel void SIZED(histogram)(ARGUMENTS(Histogram given), local uint4 *scratch) {
     const long row_bytes = 16L * h.row_words + h.last_bytes;
     for (uint base = begin + item; base < end; base += 2 * GROUP) {
         uint4 words[2];
-        bool whole[2];
+        uint lanes[2];  // A bit for each element of the word that is inside the row.
 #pragma unroll
         for (int w = 0; w < 2; w++) {
             const uint index = base + w * GROUP, row = quotient(index, h.words);
-            whole[w] = false;
+            lanes[w] = 0;
             if (index >= end) continue;
             const long start = LOCATE(row).src, at = (start & ~15L) + 16L * (index - row * h.words.value);
-            whole[w] = at >= start && at + 16 <= start + row_bytes;
-            if (whole[w]) {
-                words[w] = *(global const uint4 *)(src + at);
-                continue;
-            }
-#pragma unroll 1
-            for (long p = at > start ? at : start; p < at + 16 && p < start + row_bytes; p += SIZE) {
-                INCREMENT(counters + (SIZED(slot)(*(global const ELEMENT *)(src + p), &h, tables) << h.copies | (item & mask)));
-            }
+            const long before = start - at, until = before + row_bytes;
+            if (before <= 0 && until >= 16) lanes[w] = EVERY_LANE;
+            else if (until > 0) lanes[w] = ((1 << (until < 16 ? until : 16) / SIZE) - 1) & ~0u << (before > 0 ? before : 0) / SIZE;
+            if (lanes[w]) words[w] = *(global const uint4 *)(src + at);
         }
 #pragma unroll
         for (int w = 0; w < 2; w++) {
-            if (!whole[w]) continue;
+            if (!lanes[w]) continue;
             const uint parts[4] = {words[w].x, words[w].y, words[w].z, words[w].w};
-#pragma unroll
-            for (int k = 0; k < 16 / SIZE; k++) {
+            LANES(LANE) bits;
+            EACH_LANE(k) {
                 const ulong shifted = SIZE == 8 ? (ulong)parts[(2 * k + 1) % 4] << 32 | parts[2 * k % 4] : parts[k * SIZE / 4] >> k * SIZE % 4 * 8;
-                INCREMENT(counters + (SIZED(slot)((ELEMENT)shifted, &h, tables) << h.copies | ((GROUP == 1 ? k : item) & mask)));
+                bits.at[k] = (ELEMENT)shifted;
             }
+            LANES(float) errors;
+            const LANES(uint) slots = {SIZED(estimate)(bits.all, &h, &errors.all)};
+            bool sure = lanes[w] == EVERY_LANE;
+            EACH_LANE(k) sure &= SIZED(is_sure)(errors.at[k], &h);
+#define COUNT(slot) INCREMENT(counters + ((slot) << h.copies) + ((GROUP == 1 ? k : item) & mask))
+            if (sure) {
+                EACH_LANE(k) COUNT(slots.at[k]);
+                continue;
+            }
+            EACH_LANE(k) {
+                if (!(lanes[w] >> k & 1)) continue;
+                const uint slot = slots.at[k];
+                COUNT(SIZED(is_sure)(errors.at[k], &h) ? slot : SIZED(exact_slot)(bits.at[k], slot, errors.at[k], &h, tables));
+            }
+#undef COUNT
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
