@@ -78,3 +78,18 @@ def test_what_keeps_a_command_from_starting_is_said_in_a_line(spawn, tmp_path):
 def test_bad_flags(flags, cause):
     with pytest.raises(SystemExit, match=cause):
         main(["serve", *flags])
+
+
+def test_converting_and_reducing_flags(clsched, tmp_path):
+    array, source, out = noise((4, 6, 8), "uint16") >> 8, tmp_path / "in.npy", tmp_path / "out.npy"
+    np.save(source, array)
+    for flags, expected in (
+        (["--max", "0", "--window", "0,255", "--permute", "1,0"], array.max(0).astype("u1").T),
+        (["--index", "1", "--downsample", "2:stride", "--dtype", "float16"], array[1, ::2, ::2].astype("f2")),
+        (["--sum", "all"], np.asarray(array.sum())),
+        (["--rescale", "0.5,-1"], array.astype("f4") / 2 - 1),
+        (["--histogram", "4,0,256"], np.histogram(array, 4, (0, 256))[0]),
+    ):
+        clsched("run", source, "-o", out, *flags)
+        assert_same(np.load(out), expected)
+    assert "--window: '5' must be 2 numbers" in clsched("run", source, "-o", out, "--window", "5")

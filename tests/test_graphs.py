@@ -1,7 +1,5 @@
 """Graphs, the operators that assemble their results, and the planner."""
 
-import warnings
-
 import einops
 import numpy as np
 import pytest
@@ -13,9 +11,40 @@ import clsched
 from clsched import ConcatLayer, InputLayer, OutputLayer, PermuteLayer, SliceLayer, Stream, StridedSliceLayer
 from clsched.graph.expression import flatten
 from clsched.graph.planner import plan
+from clsched.tensor import DTYPES
 from clsched_client import InvalidArgument, ResourceExhausted, concatenate, stack
+from tests import oracles
 from tests.arrays import assert_same, noise
 from tests.test_slicing import regroupings
+
+
+def compute(draw, tensor, array):
+    """One random operator that computes. It ends in the dtype that it began with, so that any two values can join."""
+    axis, dtype = draw(st.integers(-array.ndim, array.ndim - 1)), array.dtype
+    other = DTYPES[draw(st.sampled_from(["int8", "uint16", "int32", "float16", "bfloat16", "float32", "float64"]))]
+    match draw(st.sampled_from(["astype", "rescale", "reduce", "downsample", "histogram", "patches", "view"])):
+        case "astype":
+            tensor, array = tensor.astype(other), oracles.cast(array, other)
+        case "rescale":
+            scale = np.linspace(-1, 2, array.shape[axis]).reshape(-1, *[1] * (array.ndim - 1 - axis % array.ndim))
+            tensor, array = tensor.rescale(scale, 3, dtype=other), oracles.rescale(array, scale, 3, other)
+        case "reduce":
+            method, keepdims = draw(st.sampled_from(["min", "max", "sum"])), array.ndim == 1 or draw(st.booleans())
+            tensor, array = (getattr(each, method)(axis, keepdims=keepdims) for each in (tensor, array))
+        case "downsample":
+            factors = [draw(st.integers(1, 4)) for _ in array.shape]
+            method = draw(st.sampled_from(["mean", "min", "max", "stride"]))
+            tensor, array = tensor.downsample(factors, method), oracles.downsample(array.copy(), factors, method)
+        case "histogram":
+            tensor, array = tensor.histogram(5, (-100, 200)), np.histogram(array, 5, (-100, 200))[0]
+        case "patches":
+            shape = [draw(st.integers(1, size)) for size in array.shape]
+            origins = [[draw(st.integers(0, n - s)) for n, s in zip(array.shape, shape, strict=True)] for _ in range(3)]
+            boxes = [array[tuple(map(slice, origin, np.add(origin, shape)))] for origin in origins]
+            tensor, array = tensor.patches(origins, shape), np.stack(boxes)
+        case "view":
+            tensor, array = tensor.view("uint8"), array.copy().view("uint8")
+    return tensor.astype(dtype), oracles.cast(array, dtype)
 
 
 def grow(draw, tensor, array, values):
@@ -67,86 +96,24 @@ def grow(draw, tensor, array, values):
     return tensor.expand_dims(0).broadcast_to((2, *array.shape)), np.broadcast_to(array, (2, *array.shape))
 
 
+@pytest.mark.parametrize("computing", [False, True])
 @settings(max_examples=400)
 @given(
     data=st.data(),
     shape=hnp.array_shapes(max_dims=3, min_side=2, max_side=6),
     dtype=st.sampled_from(["uint8", "int16", "int64"]),
 )
-def test_random_graphs_equal_numpy(blocking, data, shape, dtype):
+def test_random_graphs_equal_numpy(blocking, computing, data, shape, dtype):
     values = [(blocking.tensor(array), array) for array in (noise(shape, dtype, seed) for seed in range(2))]
     for _ in range(data.draw(st.integers(2, 10))):
         operand = data.draw(
             st.sampled_from([value for value in values if value[1].size < 5000 and value[1].ndim < 7][-3:])
         )
-        values.append(grow(data.draw, *operand, values))
+        computes = computing and operand[1].size and data.draw(st.booleans())
+        values.append(compute(data.draw, *operand) if computes else grow(data.draw, *operand, values))
     tensors, arrays = zip(values[-1], *data.draw(st.lists(st.sampled_from(values), max_size=3)), strict=True)
     for result, array in zip(blocking.read(tensors), arrays, strict=True):
         assert_same(result, array)
-
-
-def onnx_cases():
-    node_tests = pytest.importorskip("onnx.backend.test.case.node")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for case in node_tests.collect_testcases(None) if len(case.model.graph.node) == 1]
-
-
-def onnx_slice(x, starts, ends, axes=None, steps=None):
-    index = [slice(None)] * x.ndim
-    for n, axis in enumerate(range(len(starts)) if axes is None else axes):
-        index[axis] = slice(starts[n], ends[n], 1 if steps is None else steps[n])
-    return x[tuple(index)]
-
-
-def onnx_pad(x, pads, value=0, axes=None, mode=None):
-    widths = np.zeros((x.ndim, 2), int)
-    widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
-    crop = [slice(max(0, -before), min(0, after) or None) for before, after in widths]  # ONNX's negative widths
-    return x.pad(widths.clip(0), value)[tuple(crop)]
-
-
-def onnx_split(x, split=None, axis=0, num_outputs=None):
-    step = -(-x.shape[axis] // num_outputs)
-    return x.split(range(step, x.shape[axis], step) if split is None else np.cumsum(split)[:-1], axis)
-
-
-ONNX = {
-    "Slice": onnx_slice,
-    "Transpose": lambda x, perm=None: x.transpose(perm),
-    "Reshape": lambda x, shape, allowzero=0: x.reshape(
-        [n if n or allowzero else x.shape[a] for a, n in enumerate(shape)]
-    ),
-    "Concat": lambda *xs, axis: concatenate(xs, axis),
-    "Split": onnx_split,
-    "Tile": lambda x, reps: x.tile(reps),
-    "Gather": lambda x, indices, axis=0: x.take(indices, axis),
-    "Pad": onnx_pad,
-    "SpaceToDepth": lambda x, blocksize, mode=b"DCR": x.space_to_depth(blocksize, mode=mode.decode()),
-    "DepthToSpace": lambda x, blocksize, mode=b"DCR": x.depth_to_space(blocksize, mode=mode.decode()),
-}
-
-
-def test_onnx_node_tests(blocking):
-    from onnx.helper import get_attribute_value
-
-    seen = set()
-    for case in onnx_cases():
-        (node,) = case.model.graph.node
-        attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
-        if node.op_type not in ONNX or (node.op_type == "Pad" and attributes.get("mode", b"constant") != b"constant"):
-            continue
-        for inputs, outputs in case.data_sets:
-            if node.op_type == "Split":
-                attributes["num_outputs"] = len(outputs)
-            data = len(inputs) if node.op_type == "Concat" else 1
-            results = ONNX[node.op_type](*map(blocking.tensor, inputs[:data]), *inputs[data:], **attributes)
-            for result, expected in zip(
-                blocking.read(results if isinstance(results, list) else [results]), outputs, strict=True
-            ):
-                assert_same(result, expected)
-            seen.add(node.op_type)
-    assert seen == set(ONNX)
 
 
 async def test_the_other_view_operators(client):

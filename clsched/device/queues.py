@@ -40,10 +40,11 @@ class CommandQueue:
         self.name = name
         self._poll_seconds = _CPU_POLL_SECONDS if context.devices[0].type & cl.device_type.CPU else _POLL_SECONDS
         self.raw = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        self._staging = Pinned(context, STAGING_SLOTS * CHUNK_BYTES)
+        self._staging = Pinned(context, STAGING_SLOTS * CHUNK_BYTES + 1)
         whole = memoryview(self._staging.bytes)
         self.slots = [whole[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n in range(STAGING_SLOTS)]
         """Free pinned staging slots. Pop one for a transfer, and append it again when that has completed."""
+        self._beacon = whole[-1:], cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(1))
         # Dropping a transfer's event waits for it while holding the GIL, so events are kept here until they complete.
         self._pending: deque[tuple[Sequence[Event], Completion]] = deque()
         self._polling = self._waiting = self._closed = False
@@ -63,15 +64,23 @@ class CommandQueue:
         assert buffer.raw
         return cl.enqueue_copy(self.raw, host, buffer.raw, src_offset=offset, is_blocking=False)
 
-    def watch(self, events: Sequence[Event], completion: Completion) -> None:
+    def beacon(self) -> Event:
+        """A read of one byte, which tells promptly that the commands before it have ended.
+
+        NVIDIA reports a kernel's end only once the kernels enqueued before it on all queues have ended too.
+        """
+        return cl.enqueue_copy(self.raw, *self._beacon, is_blocking=False)
+
+    def watch(self, events: Sequence[Event], completion: Completion, *, poll: bool = True) -> None:
         """Calls `completion` in a later turn of the loop, once the events, the latest on this queue, have ended.
 
-        By then the host may read what the commands wrote. `completion` must not raise.
+        By then the host may read what the commands wrote. `completion` must not raise. Polling answers sooner,
+        but a loop that never sleeps keeps the interpreter's lock from gRPC's thread, which delays every call.
         """
         self._pending.append((events, completion))
         if not self._polling:
             self._polling = True
-            asyncio.get_running_loop().call_soon(self._poll, None)
+            asyncio.get_running_loop().call_soon(self._flush, self._poll_seconds * poll)
 
     async def wait(self, events: Sequence[Event]) -> None:
         """Awaits the events. Commands cannot be stopped, so a cancellation takes effect only when they have ended."""
@@ -93,12 +102,13 @@ class CommandQueue:
             self.raw.finish()
             self._staging.close()
 
-    def _poll(self, until: float | None) -> None:
+    def _flush(self, poll_seconds: float) -> None:
+        with contextlib.suppress(cl.Error):  # the events will report it
+            self.raw.flush()
+        self._poll(time.perf_counter() + poll_seconds)
+
+    def _poll(self, until: float) -> None:
         loop, pending = asyncio.get_running_loop(), self._pending
-        if until is None:
-            until = time.perf_counter() + self._poll_seconds
-            with contextlib.suppress(cl.Error):  # the events will report it
-                self.raw.flush()
         self._polling = False  # a completion that enqueues more work starts a new poll, with its flush
         self._reap()
         if not pending or self._polling:
@@ -110,13 +120,18 @@ class CommandQueue:
             self._awaited.put((pending[0][0], loop))
 
     def _reap(self) -> None:
-        # Steps may end as fast as completions enqueue more, so this takes only those that are pending now.
-        for _ in range(len(self._pending)):
-            events, completion = self._pending[0]
+        # Steps may end as fast as completions enqueue more, so this takes only those that have ended now.
+        statuses: list[int] = []
+        succeeded: list[Event] = []
+        for events, _ in self._pending:
             if (status := _settled_status(events)) is None:
-                return
-            self._pending.popleft()
-            completion(failure(status, f"a command on the {self.name} queue") if status < 0 else None)
+                break
+            statuses.append(status)
+            succeeded += () if status else events[-1:]
+        unseen = _synchronize(succeeded)
+        for status in statuses:
+            code, completion = status or unseen, self._pending.popleft()[1]
+            completion(failure(code, f"a command on the {self.name} queue") if code else None)
 
     def _woken(self) -> None:
         self._waiting = False
@@ -127,39 +142,55 @@ class CommandQueue:
         while awaited := self._awaited.get():
             events, loop = awaited
             with contextlib.suppress(cl.Error):  # the cause is read from the event's status
-                cl.wait_for_events(events)
+                cl.wait_for_events([event for event in events if _is_needed(event, events)])
             del awaited, events
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._woken)
 
 
+def _is_needed(event: Event, events: Sequence[Event]) -> bool:
+    """A kernel has ended if a later command has, whatever its own event says. A transfer's event must say so itself."""
+    return event is events[-1] or isinstance(event, cl.NannyEvent)
+
+
 def _settled_status(events: Sequence[Event]) -> int | None:
     """None while any of the commands has not ended. Otherwise 0 for success, or a failure's negative code."""
     worst = 0
-    for event in reversed(events):  # NVIDIA may report a later command as complete before an earlier one.
+    for event in reversed(events):
         try:
             status: int = event.command_execution_status
         except cl.Error as error:
             status = -abs(error.code)
-        if status > 0:
+        if status > 0 and (worst or _is_needed(event, events)):
             return None
         worst = min(worst, status)
-    # Reading a status is no synchronization point in OpenCL, so the host might not yet see what a command wrote.
-    # Waiting is one, and returns at once here.
-    try:
-        if events and not worst:
-            cl.wait_for_events(events)
-    except cl.Error as error:
-        return -abs(error.code)
     return worst
 
 
-def span_ns(events: Sequence[Event]) -> tuple[Any, Any] | None:
-    """When some completed commands started and ended, on the device's clock, if the driver can tell."""
+def _synchronize(completed: Sequence[Event]) -> int:
+    """Lets the host see what these commands, and those before them on their queue, wrote. Gives 0, or an error's code.
+
+    Reading a status is no synchronization point in OpenCL. Waiting is one, and returns at once here.
+    """
+    try:
+        if completed:
+            cl.wait_for_events(completed)
+    except cl.Error as error:
+        return -abs(error.code)
+    return 0
+
+
+def span_ns(events: Sequence[Event], last: Event) -> tuple[Any, Any] | None:
+    """When some completed commands started and ended, on the device's clock, if the driver can tell.
+
+    For kernels whose end it has not yet reported, this is how long the step's `last` command waited for them.
+    """
     try:
         return events[0].get_profiling_info(_START), events[-1].get_profiling_info(_END)
     except cl.Error:
-        return None
+        with contextlib.suppress(cl.Error):
+            return last.get_profiling_info(cl.profiling_info.QUEUED), last.get_profiling_info(_START)
+    return None
 
 
 def failure(code: int, what: str) -> Error:

@@ -103,7 +103,7 @@ class Planner:
     def _from_cache(self, key: Hashable, spec: JobSpec, workers: Sequence[Worker]) -> Planned | None:
         try:
             plan, _ = self._cache[key]
-            devices = [plan.by_share[share] for share in plan.shares(workers)]
+            devices = plan.placed(workers)
         except KeyError:
             return None
         self._cache.move_to_end(key)

@@ -92,6 +92,7 @@ class JobPlan:
             + _BYTES_PER_ARGUMENT_BYTE * recipe.argument_bytes
         )
         self._offset, self._shifts = recipe.offset or 0, range(1)
+        self._alone: dict[Worker, list[DevicePlan]] = {}  # With no choice of device, placement never changes.
         movable = recipe.offset is not None and self.graph is graph
         if movable and isinstance(view := graph.nodes[0].op, Restride) and view.selection.view.size:
             extent = view.selection.view.extent()
@@ -105,6 +106,14 @@ class JobPlan:
     def shares(self, workers: Sequence[Worker]) -> list[Share]:
         """Where a job should run now."""
         return place(self.graph, self._homes, workers, self.keeps_tensors)
+
+    def placed(self, workers: Sequence[Worker]) -> list[DevicePlan]:
+        """The plans of those shares. Raises KeyError if one has not been made."""
+        if len(workers) > 1:
+            return [self.by_share[share] for share in self.shares(workers)]
+        if (worker := workers[0]) not in self._alone:
+            self._alone[worker] = [self.by_share[share] for share in self.shares(workers)]
+        return self._alone[worker]
 
     def add(self, device_plan: DevicePlan) -> None:
         if self.by_share.setdefault(device_plan.share, device_plan) is device_plan:

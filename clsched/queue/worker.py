@@ -27,6 +27,7 @@ Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
 """Enqueues a step's work, with a staging slot to use, and appends each event to its stage."""
 
 _KERNEL_STAGE = 1
+_PASSING_LANES = Lane.URGENT, Lane.OVERTAKING
 _STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
 _TRANSFER_BUDGET = 32 * MIB
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
@@ -131,7 +132,7 @@ class Worker:
                 account.error = self.shortage(subject.need)
             if account.changed and not account.changed.done():
                 account.changed.set_result(None)
-        if not self._stuck_timer and (ticket := self.policy.memory.stuck):
+        if self.policy.memory.deleted and not self._stuck_timer and (ticket := self.policy.memory.stuck):
             self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, ticket)
 
     def loss(self) -> Unavailable:
@@ -161,6 +162,8 @@ class Worker:
         stages: Stages = ([], [], [])
         try:
             command.enqueue(queue, slot, stages)
+            if command.lane in _PASSING_LANES and stages[1] and not stages[2]:
+                stages[1].append(queue.beacon())
         except Exception as error:  # What was enqueued before the error must still be waited out.
             refusal = _reported(error, account)
 
@@ -170,7 +173,9 @@ class Worker:
             else:
                 self._complete(command, slot, stages, None)
 
-        queue.watch(stages[0] + stages[1] + stages[2], completed)
+        # A long step behind others keeps the device busy, so there is no hurry to see those end.
+        poll = command.cost < _MEASURABLE_COST or self.policy.lanes[command.lane].steps == 1
+        queue.watch(stages[0] + stages[1] + stages[2], completed, poll=poll)
 
     def _complete(self, command: _Command, slot: memoryview, stages: Stages, error: Error | None) -> None:
         ticket, account, future = command.ticket, self.accounts[command.ticket], command.future
@@ -190,7 +195,7 @@ class Worker:
 
     def _measure(self, command: _Command, account: Account, stages: Stages) -> None:
         for stage, events in enumerate(stages):
-            if events and (span := span_ns(events)):
+            if events and (span := span_ns(events, (stages[2] or events)[-1])):
                 start, end = span
                 account.stage_ns[stage] += end - start
                 if stage == _KERNEL_STAGE:

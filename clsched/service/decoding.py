@@ -26,6 +26,7 @@ PRIORITIES: dict[int, Priority] = {
 _OPERANDS_PER_NODE = 4  # On average.
 _SHORT_NODES = 8  # Only such a graph is searched for a view that may move.
 _DEFAULT_OUTPUTS = [pb.Output()]
+_parse_node = pb.Node.FromString
 
 
 class Mode(Flag):
@@ -125,7 +126,7 @@ def _recipe(message: pb.Job, inputs: int) -> Recipe:
     key = serialized = tuple([node.SerializeToString() for node in nodes])
     offset = None
     if inputs == 1 and 0 < len(nodes) <= _SHORT_NODES and _starts_with_its_only_view(nodes, outputs):
-        first = pb.Node.FromString(serialized[0])
+        first = _parse_node(serialized[0])
         offset, first.restride.offset = first.restride.offset, 0
         key = first.SerializeToString(), *serialized[1:]
     return Recipe(

@@ -8,12 +8,16 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
 from clsched.wire.tensors import encode_info
 
+# A message class is slow to look its attributes up, and these are needed for every job.
+_DATA = pb.OutputResult.DATA_FIELD_NUMBER
+_OUTPUTS, _TIMES = pb.JobResult.OUTPUTS_FIELD_NUMBER, pb.JobResult.TIMES_FIELD_NUMBER
+
 
 def encode_result(job: Job, *, with_infos: bool) -> Parts:
     """A JobResult, with its data spliced in: the protobuf runtime would copy that three more times."""
     parts: Parts = []
     for sink, info in zip(job.sinks, job.results, strict=True):
-        output: Parts = [] if sink.data is None else field(pb.OutputResult.DATA_FIELD_NUMBER, [sink.data])
+        output: Parts = [] if sink.data is None else field(_DATA, [sink.data])
         if (tensor := sink.tensor) or with_infos:
             message = pb.OutputResult()
             if tensor:
@@ -21,10 +25,10 @@ def encode_result(job: Job, *, with_infos: bool) -> Parts:
             if with_infos:
                 encode_info(info, message.info)
             output.append(message.SerializeToString())
-        parts += field(pb.JobResult.OUTPUTS_FIELD_NUMBER, output)
+        parts += field(_OUTPUTS, output)
     times = pb.JobTimes()
     times.queued_seconds, times.upload_seconds, times.kernel_seconds, times.download_seconds = job.times
-    return parts + field(pb.JobResult.TIMES_FIELD_NUMBER, [times.SerializeToString()])
+    return parts + field(_TIMES, [times.SerializeToString()])
 
 
 def result_message(job: Job) -> pb.JobResult:

@@ -19,7 +19,7 @@ from clsched.wire.chunks import Parts, field
 from clsched.wire.status import to_failure
 
 _JOBS_PER_TURN = 32  # Of the event loop. It also lets the first replies leave while the other jobs start.
-
+_UPDATES, _RESULT = pb.PipelineResponse.UPDATES_FIELD_NUMBER, pb.JobUpdate.RESULT_FIELD_NUMBER
 
 _Update = tuple[int, Job | Error | None]
 """A job's id, with the job if it has ended, the error if it was refused, or None if it has started."""
@@ -70,7 +70,8 @@ class Pipeline:
             )
         for count, message in enumerate(request.jobs[:], 1):
             self._submit(message)
-            if count % _JOBS_PER_TURN == 0:
+            # After the last one too, so that the device is at work while the next read is set up.
+            if count % _JOBS_PER_TURN == 0 or count == len(request.jobs):
                 await asyncio.sleep(0)
         for job_id in sorted(call.client.jobs.keys() & request.cancel, reverse=True) if request.cancel else ():
             call.client.jobs[job_id].abort(Cancelled("the job was cancelled"))
@@ -118,7 +119,7 @@ class Pipeline:
                     break
                 size += job.reply_bytes
                 answered.append(job)
-            response += field(pb.PipelineResponse.UPDATES_FIELD_NUMBER, _encode(*self._outbox.popleft()))
+            response += field(_UPDATES, _encode(*self._outbox.popleft()))
         await self._call.write(b"".join(response))
         self._room.set()
         for job in answered:
@@ -135,7 +136,7 @@ def _encode(job_id: int, news: Job | Error | None) -> Parts:
     if isinstance(news, Job) and not error:
         try:
             result = encode_result(news, with_infos=False)
-            return [message.SerializeToString(), *field(pb.JobUpdate.RESULT_FIELD_NUMBER, result)]
+            return [message.SerializeToString(), *field(_RESULT, result)]
         except Exception as cause:  # It must not cost the call's other jobs their answers.
             error = typed(cause, job=news.label)
     if error:
