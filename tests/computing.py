@@ -102,6 +102,10 @@ async def check_some(device, seed, count):
     for dtype, method in (("u1", "max"), ("i2", "mean"), ("f4", "sum"), ("i8", "mean")):
         for _ in range(5):
             await check_reduction(device, rng, named(dtype), method, count)
+    for dtype, method in (("u1", "max"), ("f4", "mean")):
+        array = oracles.sample((7, 20, 31), named(dtype), seed)
+        result = await run(device, array, clsched.Downsample((2, 2, 3), method))
+        oracles.assert_downsampled(result, array, (2, 2, 3), method)
     for dtype in ("u1", "f4"):
         for _ in range(2):
             await check_histogram(device, rng, named(dtype), count)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
-from scipy.optimize import least_squares
+from scipy.optimize import minimize
+from scipy.special import softmax
 
 from benchmarks.kernels import cases
 from benchmarks.kernels.rig import Rig
@@ -22,6 +23,7 @@ from clsched.kernels.gpu_shapes import TileShape
 from clsched.kernels.layout import Axis, Layout
 
 RUNS = 6
+SOFTNESS = 0.02
 
 
 def tiled_layouts(suites: list[str], target: Target) -> list[tuple[Layout, int]]:
@@ -58,7 +60,7 @@ def measure(path: Path, suites: list[str]) -> None:
 
 
 def fit(path: Path) -> None:
-    """Minimizes the error of each layout's times relative to each other, giving most weight to its fastest tiles."""
+    """Starts from the present weights, and maximizes the geometric mean of the chosen tiles' scores."""
     terms, scores = [], []
     for record in json.loads(path.read_text()):
         axes, *rest = record["layout"]
@@ -66,18 +68,13 @@ def fit(path: Path) -> None:
         terms.append(np.array([TileShape(*shape).cost_terms(layout) for shape, _ in record["times"]]) / layout.nbytes)
         scores.append(record["copy"] / np.array([seconds for _, seconds in record["times"]]))
 
-    def errors(weights: np.ndarray, layouts: range) -> np.ndarray:
-        parts = []
-        for n in layouts:
-            error, weight = np.log(terms[n] @ weights * scores[n]), (scores[n] / scores[n].max()) ** 4
-            parts.append(weight * (error - np.average(error, weights=weight**2)))
-        return np.concatenate(parts)
+    def loss(logs: np.ndarray, layouts: range) -> float:
+        """Tiles are chosen softly, by how near the cheapest each is, so that the loss has a slope."""
+        chosen = [softmax(-np.log(terms[n] @ np.exp(logs)) / SOFTNESS) @ np.log(scores[n]) for n in layouts]
+        return -float(np.mean(chosen))
 
     def fitted(layouts: range) -> np.ndarray:
-        start = np.array(gpu_shapes.WEIGHTS, float) + 1e-3
-        weights = least_squares(
-            errors, start, bounds=(0, np.inf), x_scale=start, args=(layouts,), loss="soft_l1", f_scale=0.03
-        ).x
+        weights = np.exp(minimize(loss, np.log(gpu_shapes.WEIGHTS), args=(layouts,), tol=1e-3).x)
         return weights / weights[0]
 
     def summary(name: str, chosen: list[float]) -> None:

@@ -6,10 +6,11 @@ from importlib.resources import files
 from itertools import product
 
 from clsched.kernels.gpu import CONVERT_WORDS
+from clsched.kernels.gpu_pooling import POOLING_LOADS
 from clsched.kernels.gpu_shapes import per_word
 from clsched.kernels.gpu_tiles import LOADS
 from clsched.kernels.layout import GRID_RANK, WIDEST, Target
-from clsched.kernels.reduction import REDUCE_LOADS, SHORT_BATCH
+from clsched.kernels.reduction_tile import REDUCE_LOADS, SHORT_BATCH
 
 ELEMENTS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
@@ -68,8 +69,9 @@ def _reducing(target: Target) -> Iterator[tuple[str, list[str]]]:
         for method, name in _METHODS.items():
             if target.float64 or (method, size) != ("float_sum", 8):
                 terms = _sized(f"{method}_{size}", size, width) | {"METHOD": name}
-                own = [_section(file, **terms) for file in ("reduction.cl", f"{target.family}_reduce.cl")]
-                yield f"reduce_{method}_{size}", [_section("floats.cl", WIDTH=width), *own]
+                shared = [_section("floats.cl", WIDTH=width), _section("reduction.cl", **terms)]
+                for kernel in ("reduce", "pooling") if target.family == "gpu" else ("reduce",):
+                    yield f"{kernel}_{method}_{size}", [*shared, _section(f"{target.family}_{kernel}.cl", **terms)]
 
 
 def _sized(variant: str, size: int, width: int) -> dict[str, object]:
@@ -81,6 +83,7 @@ def _program(target: Target, sections: list[str]) -> str:
         "GROUP": target.group_size,
         "LOADS": LOADS,
         "CONVERT_WORDS": CONVERT_WORDS,
+        "POOLING_LOADS": POOLING_LOADS,
         "REDUCE_LOADS": REDUCE_LOADS,
         "SHORT_BATCH": SHORT_BATCH,
         "GRID_RANK": GRID_RANK,

@@ -50,6 +50,7 @@ INLINE void SIZED(put_aside)(local VALUE *values, V(SUM) *sum, V(SUM) *extra, ui
 
 kernel void SIZED(reduce)(ARGUMENTS(Reduce given), local uint4 *scratch) {
     const Reduce tile = given;
+    const Arithmetic *r = &tile.arithmetic;
     const uint per_slot = WIDTH * PACKED;
     local VALUE *restrict values = (local VALUE *)scratch;
     local uchar *saved = (local uchar *)(values + per_slot * tile.slot_count);  // Each slot's sums, between batches.
@@ -78,7 +79,7 @@ kernel void SIZED(reduce)(ARGUMENTS(Reduce given), local uint4 *scratch) {
                 const long slot = TABLE(long, tile.slots)[n];
                 V(SUM) sum[PACKED], extra[PACKED];
                 local uchar *own = saved + n * (has_extra ? 2 : 1) * sizeof sum;
-                EACH_PACKED(p) SIZED(restart)(sum + p, extra + p, &tile);
+                EACH_PACKED(p) SIZED(restart)(sum + p, extra + p, r);
                 if (resumes) MOVE((uchar *)sum, own, sizeof sum);
                 if (resumes && has_extra) MOVE((uchar *)extra, own + sizeof sum, sizeof sum);
 #define ACCUMULATE(from, count)                                                                       \
@@ -86,9 +87,9 @@ kernel void SIZED(reduce)(ARGUMENTS(Reduce given), local uint4 *scratch) {
         V(LANE) x;                                                                                    \
         PREFETCH(from + tile.ahead);                                                                  \
         if (count == per_slot) MOVE((uchar *)&x, from, sizeof x);                                     \
-        else x = SIZED(load_part)(from, limit, count, tile.neutral);                                    \
-        if (METHOD == GREATEST) x ^= (LANE)tile.flip;                                                 \
-        EACH_PACKED(p) SIZED(accumulate)(sum + p, extra + p, x << (SHIFT - 8 * SIZE * p), &tile);     \
+        else x = SIZED(load_part)(from, limit, count, r->neutral);                                    \
+        if (METHOD == GREATEST) x ^= (LANE)r->flip;                                                   \
+        EACH_PACKED(p) SIZED(accumulate)(sum + p, extra + p, x << (SHIFT - 8 * SIZE * p), r);         \
     }
                 global const uchar *start = src + (slot >> 16);
                 for (uint s = 0; s < even; s++) ACCUMULATE(start + even_start + s * tile.step_bytes, (uchar)(slot >> 8))
@@ -109,12 +110,12 @@ kernel void SIZED(reduce)(ARGUMENTS(Reduce given), local uint4 *scratch) {
             global uchar *results = dst + place.dst + part * tile.part_bytes + (entry >> 16);
             local const VALUE *own = values + (ushort)entry;
             // The compiler makes vectors of these two loops.
-            if (tile.in_a_row && METHOD == INTEGER_SUM && SIZE <= 2 && tile.small_divisor.value) {
+            if (tile.in_a_row && METHOD == INTEGER_SUM && SIZE <= 2 && r->small_divisor.value) {
 #if METHOD == INTEGER_SUM && SIZE <= 2
-                for (long n = 0; n < tile.owner_count; n++) ((global ELEMENT *)results)[n] = small_mean(own[n], &tile);
+                for (long n = 0; n < tile.owner_count; n++) ((global ELEMENT *)results)[n] = small_mean(own[n], r);
 #endif
             } else if (tile.in_a_row && METHOD == GREATEST) {
-                for (long n = 0; n < tile.owner_count; n++) SIZED(finish)(results + n * SIZE, BEGIN(own[n]), &tile);
+                for (long n = 0; n < tile.owner_count; n++) SIZED(finish)(results + n * SIZE, BEGIN(own[n]), r);
             } else {
                 for (uint owner = 0; owner < tile.owner_count; owner++) {
                     const long place = TABLE(long, tile.owners)[owner];
@@ -124,7 +125,7 @@ kernel void SIZED(reduce)(ARGUMENTS(Reduce given), local uint4 *scratch) {
                         const TOTAL next = BEGIN(own[(ushort)place + members[m]]);
                         total = ADD_TOTALS(total, next);
                     }
-                    SIZED(finish)(results + (place >> 16), total, &tile);
+                    SIZED(finish)(results + (place >> 16), total, r);
                 }
             }
         }

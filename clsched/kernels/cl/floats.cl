@@ -29,7 +29,7 @@ INLINE V(float) WIDE(decode)(V(uint) bits, const Format *f, const int size) {
     return AS(float, bits == f->nan ? ALL(uint, 0x7FC00000) : x | (bits & f->sign) << f->sign_shift);
 }
 
-// Rounds to the nearest, and ties to even.
+// Rounds to the nearest, and ties to even. Only the low `size` bytes of the result count.
 INLINE V(uint) WIDE(encode)(V(float) x, const Format *f, const int size) {
     const V(uint) bits = AS(uint, x), magnitude = bits & 0x7FFFFFFFu;
     if (size == 2 && f->kind == BRAIN_FLOAT) {
@@ -50,13 +50,15 @@ INLINE V(uint) WIDE(encode)(V(float) x, const Format *f, const int size) {
         return code.all;
     }
 #endif
-    // Adding a power of two whose last place is the result's lets the adder round, subnormals included.
-    const uint least = f->rebias + 0x800000u;
-    const V(uint) bounded = magnitude < 0x60000000u ? magnitude : ALL(uint, 0x60000000);
+    // Adding a power of two whose last place is the result's lets the adder round, subnormals included. That power has
+    // no low bits of its own, so the sum's are the result's mantissa. `beyond` gets the code after the largest.
+    const uint least = f->rebias + 0x800000u, beyond = ((f->largest + 1) << f->shift) + f->rebias;
+    const V(uint) bounded = magnitude < beyond ? magnitude : ALL(uint, beyond);
     const V(uint) own = bounded & 0x7F800000u, exponent = own > least ? own : ALL(uint, least);
-    const V(uint) rounder = exponent + (f->shift << 23);
-    V(uint) code = AS(uint, AS(float, bounded) + AS(float, rounder)) - rounder + ((exponent - least) >> f->shift);
-    code = code <= f->largest ? code : ALL(uint, f->largest + 1);
-    code = magnitude > 0x7F800000u ? ALL(uint, f->nan) : code;
-    return code >= (uint)(f->nan == f->sign) ? code | (bits >> f->sign_shift & f->sign) : code;
+    const V(float) sum = AS(float, bounded) + AS(float, exponent) * as_float((127 + f->shift) << 23);
+    V(uint) code = AS(uint, sum) + (exponent >> f->shift) - (least >> f->shift);
+    code = x == x ? code : ALL(uint, f->nan);
+    V(uint) sign = bits >> f->sign_shift & f->sign;
+    if (f->nan == f->sign) sign = (code & (f->sign - 1)) != 0u ? sign : ALL(uint, 0);
+    return code | sign;
 }

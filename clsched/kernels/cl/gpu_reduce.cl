@@ -34,14 +34,14 @@ INLINE void SIZED(walk)(global const uchar *src, global const uchar *tables, con
                         long slot, local VALUE *values, const bool aligned) {
     const int batch = aligned ? REDUCE_LOADS : REDUCE_LOADS / 2;
     const uint usual_bytes = (uchar)(slot >> 8) * SIZE, last_bytes = (uchar)slot * SIZE;
-    const uint4 flip = as_uint4((ulong2)r->flip), neutral = as_uint4((ulong2)r->neutral);
+    const uint4 flip = as_uint4((ulong2)r->arithmetic.flip), neutral = as_uint4((ulong2)r->arithmetic.neutral);
 
     const uint begin = part * r->depth, depth = min(r->depth, r->steps - begin), count = depth * r->layers;
     uint outer = quotient(begin, r->inner), inner = begin - outer * r->inner.value;
     long at = locate(&r->outer, tables, outer, start, 0).src + inner * r->step_bytes;
     uint layer_end = depth, own_slot = get_local_id(0);
     V(SUM) sum, extra;
-    SIZED(restart)(&sum, &extra, r);
+    SIZED(restart)(&sum, &extra, &r->arithmetic);
     for (uint done = 0; done < count; done += batch) {
         uint4 low[REDUCE_LOADS], high[REDUCE_LOADS];
         uint notes[REDUCE_LOADS];  // Each is the bytes that count, times 16, plus the shift.
@@ -66,10 +66,10 @@ INLINE void SIZED(walk)(global const uchar *src, global const uchar *tables, con
             LANES(LANE) x;
             EACH_LANE(k) x.at[k] = parts[k * SIZE / 4] << (SHIFT - k * SIZE % 4 * 8);
 #endif
-            SIZED(accumulate)(&sum, &extra, x.all, r);
+            SIZED(accumulate)(&sum, &extra, x.all, &r->arithmetic);
             if (done + s + 1 == layer_end) {
                 SIZED(put_aside)(values, own_slot, sum, extra, 1 << r->fold_shift);
-                SIZED(restart)(&sum, &extra, r);
+                SIZED(restart)(&sum, &extra, &r->arithmetic);
                 layer_end += depth, own_slot += GROUP;
             }
         }
@@ -110,6 +110,6 @@ kernel void SIZED(reduce)(ARGUMENTS(Reduce tile), local uint4 *scratch) {
             const TOTAL other = ((local TOTAL *)scratch)[item ^ apart];
             total = ADD_TOTALS(total, other);
         }
-        if (owns && !sharer) SIZED(finish)(results + (entry >> 16), total, &tile);
+        if (owns && !sharer) SIZED(finish)(results + (entry >> 16), total, &tile.arithmetic);
     }
 }

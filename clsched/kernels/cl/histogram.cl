@@ -43,7 +43,11 @@ INLINE V(uint) SIZED(estimate)(V(LANE) bits, const Histogram *h, V(float) *error
     if (h->from.kind == PLAIN_FLOAT) x = TO(float, AS(double, bits));
 #endif
 #endif
+#if GROUP > 1  // The margin allows for either rounding.
+    const V(float) unbounded = fma(x - h->low, ALL(float, h->scale), ALL(float, h->offset));
+#else
     const V(float) unbounded = (x - h->low) * h->scale + h->offset;
+#endif
     const V(float) estimate = CLAMP(unbounded, ALL(float, 0), ALL(float, h->edge_count)), shifted = estimate + 0x1p23f;
     *errors = estimate - (shifted - 0x1p23f);
     return AS(uint, shifted) & 0xFFFFu;
@@ -69,7 +73,7 @@ static inline uint SIZED(exact_slot)(LANE bits, uint slot, float error, const Hi
 kernel void SIZED(histogram)(ARGUMENTS(Histogram given), local uint4 *scratch) {
     const Histogram h = given;
     local uint *counters = (local uint *)scratch;
-    const uint item = get_local_id(0), mask = (1 << h.copies) - 1;
+    const uint item = get_local_id(0), mask = (1 << h.copies) - 1, pitch = 4 << h.copies;
     for (uint n = item; n < h.slot_count << h.copies; n += GROUP) counters[n] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -104,8 +108,10 @@ kernel void SIZED(histogram)(ARGUMENTS(Histogram given), local uint4 *scratch) {
             LANES(float) errors;
             const LANES(uint) slots = {SIZED(estimate)(bits.all, &h, &errors.all)};
             bool sure = lanes[w] == EVERY_LANE;
-            EACH_LANE(k) sure &= SIZED(is_sure)(errors.at[k], &h);
-#define COUNT(slot) INCREMENT(counters + ((slot) << h.copies) + ((GROUP == 1 ? k : item) & mask))
+            if (h.margin < 0.5f) {  // Otherwise no value is near an edge, as with most integers.
+                EACH_LANE(k) sure &= SIZED(is_sure)(errors.at[k], &h);
+            }
+#define COUNT(slot) INCREMENT((local uint *)((local uchar *)(counters + ((GROUP == 1 ? k : item) & mask)) + (slot) * pitch))
             if (sure) {
                 EACH_LANE(k) COUNT(slots.at[k]);
                 continue;

@@ -1,4 +1,4 @@
-// The arithmetic of one reduction, for elements of SIZE bytes. reduction.py explains the tile, and its two phases.
+// The arithmetic of one reduction, for elements of SIZE bytes. reduction_tile.py explains the tile, and its two phases.
 //
 // METHOD is one of three. GREATEST serves min and max of every dtype: elements become unsigned keys, whose order is the
 // wanted one. INTEGER_SUM is exact. FLOAT_SUM carries each addition's rounding error along, so its error does not grow
@@ -10,19 +10,24 @@
 #define INTEGER_SUM 1
 #define FLOAT_SUM 2
 
-typedef struct {      // The grid is over the tiles of one part.
+typedef struct {
+    ulong divisor;   // 1, or for a mean the elements in a block.
+    ulong neutral;   // The bits of an element that changes nothing, repeated.
+    ulong flip;      // Repeated likewise. A key is the element's bits, less these, plus `rotation`.
+    ulong rotation;  // At the top of a lane. It takes NaNs past the end of the order to whichever end they belong.
+    Format from, to;
+    Divisor small_divisor;  // The same as `divisor`, if a mean's sum fits 31 bits.
+    uint result_size;
+} Arithmetic;
+
+typedef struct {  // The grid is over the tiles of one part.
+    Arithmetic arithmetic;
     Grid outer;       // The steps' axes after the first, and then the layers.
     long step_bytes;  // Along the first.
     long reach;       // The source's bytes, from its start.
     long ahead;       // On a CPU, how far to prefetch.
     long part_bytes;  // From one part's results to the next's.
-    ulong divisor;    // 1, or for a mean the elements in a block.
-    ulong neutral;    // The bits of an element that changes nothing, repeated.
-    ulong flip;       // Repeated likewise. A key is the element's bits, less these, plus `rotation`.
-    ulong rotation;   // At the top of a lane. It takes NaNs past the end of the order to whichever end they belong.
-    Format from, to;
     Divisor tiles, inner;       // The tiles of a part, and the steps along the first axis.
-    Divisor small_divisor;      // The same as `divisor`, if a mean's sum fits 31 bits.
     uint steps, depth, layers;  // The steps in all, and in one part.
     uint batch;                 // On a CPU, the steps that one slot takes before the next has its turn.
     uint slots, slot_count;     // Table of src offset << 16 | elements << 8 | elements at the first axis's last step.
@@ -33,7 +38,6 @@ typedef struct {      // The grid is over the tiles of one part.
     uint passes, pass_count;     // Table of what each pass adds to that.
     uint sharers;                // On a GPU, 2 to this power work-items share the members of one result.
     uint in_a_row;               // Whether a pass's results have one member each, and lie in a row like them.
-    uint result_size;
 } Reduce;
 
 INLINE void store_bits(global uchar *to, ulong bits, uint size) {
@@ -44,13 +48,13 @@ INLINE void store_bits(global uchar *to, ulong bits, uint size) {
 }
 
 // Moving signed elements up by an even number makes their sum unsigned, and rounds the same way.
-INLINE uint small_mean(int total, const Reduce *r) {
+INLINE uint small_mean(int total, const Arithmetic *r) {
     const uint count = r->small_divisor.value, sum = total + count * r->from.sign, mean = quotient(sum, r->small_divisor);
     return mean + (2 * (sum - mean * count) + (mean & 1) > count) - r->from.sign;
 }
 
 // Writes an exact sum, high * 2^32 + low, as the result wants it.
-static inline void finish_integer(global uchar *to, long high, ulong low, const Reduce *r) {
+static inline void finish_integer(global uchar *to, long high, ulong low, const Arithmetic *r) {
     if (r->to.kind <= SIGNED && r->divisor == 1) {
         store_bits(to, ((ulong)high << 32) + low, r->result_size);
         return;
@@ -127,7 +131,7 @@ static inline void finish_integer(global uchar *to, long high, ulong low, const 
 #endif
 
 // The elements have been flipped.
-INLINE void SIZED(accumulate)(V(SUM) *sum, V(SUM) *extra, V(LANE) x, const Reduce *r) {
+INLINE void SIZED(accumulate)(V(SUM) *sum, V(SUM) *extra, V(LANE) x, const Arithmetic *r) {
 #if METHOD == GREATEST
     // A negative float's magnitude counts downwards.
     const int top = 8 * sizeof(LANE) - 1;
@@ -158,12 +162,12 @@ INLINE void SIZED(accumulate)(V(SUM) *sum, V(SUM) *extra, V(LANE) x, const Reduc
 #endif
 }
 
-INLINE void SIZED(restart)(V(SUM) *sum, V(SUM) *extra, const Reduce *r) {
+INLINE void SIZED(restart)(V(SUM) *sum, V(SUM) *extra, const Arithmetic *r) {
     *sum = *extra = 0;
     if (METHOD == GREATEST) SIZED(accumulate)(sum, extra, ALL(LANE, r->neutral ^ r->flip), r);
 }
 
-INLINE void SIZED(finish)(global uchar *to, TOTAL total, const Reduce *r) {
+INLINE void SIZED(finish)(global uchar *to, TOTAL total, const Arithmetic *r) {
 #if METHOD == GREATEST
     LANE bits = (total - (LANE)r->rotation) ^ (LANE)r->flip;
     if (r->from.kind > SIGNED) bits ^= ((LANE)0 - (bits >> (8 * sizeof(LANE) - 1))) >> 1;

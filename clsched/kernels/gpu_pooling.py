@@ -1,0 +1,49 @@
+"""The tables of gpu_pooling.cl, and which reductions it takes."""
+
+import math
+
+import numpy as np
+
+from clsched.kernels.arithmetic import Arithmetic, SourceAxis
+from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, ceil_div
+from clsched.view import offsets
+
+POOLING_LOADS = 16
+"""The elements that a work-item has in flight."""
+
+MOST_MEMBERS = {1: 64, 2: 64, 4: 64, 8: 64}
+_MOST_APART_BYTES = 32  # Between neighbouring results' members. Further apart, each load would take its own sector.
+_MOST_OFFSET = (1 << 32) - 1
+
+
+def pooling(
+    axes: list[SourceAxis], arithmetic: Arithmetic, src_start: int, dst_start: int, target: Target, tables: Tables
+) -> Launch | None:
+    """It is None unless results have few members, and lie in the same order as those. Axes are innermost first."""
+    size, kept = arithmetic.source.itemsize, [axis for axis in axes if not axis.reduced]
+    count = math.prod(axis.size for axis in axes if axis.reduced)
+    if not kept or count > MOST_MEMBERS[size] or not 0 < kept[0].src * size <= _MOST_APART_BYTES:
+        return None
+    if abs(kept[0].dst) != min(abs(axis.dst) for axis in kept):
+        return None
+    room = places = target.group_size * WIDEST // size
+    grid, reach = [], 0
+    for axis in kept:
+        stride = max(axis.src * size, abs(axis.dst))
+        extent = ceil_div(axis.size, ceil_div(axis.size, min(room, (_MOST_OFFSET - reach) // stride + 1)))
+        grid.append(Stride(Axis(axis.size, axis.src * size, axis.dst), extent, extent))
+        room, reach = room // extent, reach + (extent - 1) * stride
+
+    sources, targets = (offsets((each.extent, each.axis[side]) for each in grid) for side in (1, 2))
+    lowest = int(targets.min())
+    # The places past the tile's end do its last result again.
+    sources, targets = (
+        np.pad(each, (0, places - len(each)), "edge").astype(np.uint32) for each in (sources, targets - lowest)
+    )
+    # Members that are far apart come first, so that the first loads bring in the lines that later ones need.
+    members = offsets((axis.size, axis.src * size) for axis in reversed(axes) if axis.reduced)
+    packed_grid, fields, tiles = tables.pack(grid, None, arithmetic.pack(), sources, targets, members, count)
+    cost = tiles * places * (count * size + arithmetic.result.itemsize) // 2
+    return Launch(
+        f"pooling_{arithmetic.method}_{size}", packed_grid, fields, tiles, src_start, dst_start + lowest, cost=cost
+    )
