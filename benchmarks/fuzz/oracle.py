@@ -1,4 +1,4 @@
-"""What a job's message means, in NumPy and einops alone."""
+"""What a job's message means, in NumPy, einops and TensorStore alone."""
 
 import itertools
 import math
@@ -7,13 +7,15 @@ import einops
 import numpy as np
 
 from benchmarks.fuzz.requests import RESIDENT
+from clsched.tensor import DTYPES
 from clsched.wire import clsched_pb2 as pb
+from tests import oracles
 
 _MAX_ELEMENTS = 1 << 20
 
 
 class Unknown(Exception):
-    """An input is some other tensor, or a value on the way is too large for NumPy, though the server fuses it away."""
+    """An input is some other tensor, a value on the way is too large for NumPy, or more than one result is right."""
 
 
 def evaluate(job: pb.Job, resident: np.ndarray) -> list[np.ndarray]:
@@ -81,10 +83,39 @@ def _apply(kind: str, op: object, operands: list[np.ndarray]) -> np.ndarray:
                 [np.frombuffer(v, x.dtype)[0] if v else 0 for v in (a.before_value, a.after_value)] for a in op.axes
             ]
             return np.pad(x, [(a.before, a.after) for a in op.axes], constant_values=values) if x.ndim else x
-    indices = np.array(op.indices, int)
-    return np.take(
-        x, indices.reshape(tuple(op.indices_shape.shape)) if op.HasField("indices_shape") else indices, op.axis
-    )
+        case "take":
+            shape = tuple(op.indices_shape.shape) if op.HasField("indices_shape") else -1
+            return np.take(x, np.array(op.indices, int).reshape(shape), op.axis)
+        case "patches":
+            count = op.count if op.HasField("count") else len(op.origins) // max(x.ndim, 1)
+            _bound([count, *op.shape])
+            origins = np.array(op.origins, int).reshape(count, x.ndim)
+            boxes = [x[tuple(map(slice, origin, origin + op.shape))] for origin in origins]
+            return np.array(boxes, x.dtype).reshape(count, *op.shape)
+        case "view":
+            return x.copy().view(DTYPES[op.dtype])
+    result = np.asarray(_compute(kind, op, x))
+    if (result != result).any():  # A NaN may have any payload.
+        raise Unknown
+    return result
+
+
+def _compute(kind: str, op: object, x: np.ndarray) -> np.ndarray:
+    whole = not oracles.is_float(x.dtype)
+    match kind:
+        case "astype":
+            return oracles.cast(x, DTYPES[op.dtype])
+        case "rescale":
+            terms = (np.array(values or [usual], float) for values, usual in ((op.scales, 1), (op.offsets, 0)))
+            shaped = (t.reshape(tuple(op.shape.shape)) if op.HasField("shape") else t.squeeze() for t in terms)
+            return oracles.rescale(x, *shaped, DTYPES[op.dtype or "float32"])
+        case "min" | "max" | "sum" if whole:
+            return getattr(np, kind)(x, tuple(op.axes.axes) if op.HasField("axes") else None, keepdims=op.keepdims)
+        case "downsample" if whole and x.size:
+            return oracles.downsample(x.copy(), np.minimum(op.factors, x.shape).tolist(), op.method or "mean")
+        case "histogram" if whole and x.dtype != bool and not op.range_dtype:
+            return np.histogram(x, op.bins, (op.low, op.high))[0]
+    raise Unknown
 
 
 def _item(item: pb.IndexItem) -> object:

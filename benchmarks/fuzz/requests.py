@@ -5,6 +5,7 @@ import random
 
 from google.protobuf.message import Message
 
+from clsched.tensor import DTYPES
 from clsched.wire import clsched_pb2 as pb
 
 RESIDENT = "fuzz"
@@ -93,6 +94,13 @@ def plausible_job(rng: random.Random) -> pb.Job:
         "concatenate": lambda: {"axis": rng.randrange(rank)},
         "pad": lambda: {"axes": [{"before": a, "after": b} for a, b in zip(few(0, 2), few(0, 2), strict=True)]},
         "take": lambda: {"indices": few(-1, 1, 4), "axis": rng.randrange(rank)},
+        "patches": lambda: {"origins": few(0, 1, 2 * rank), "shape": few(1, 2)},
+        **dict.fromkeys(("astype", "view", "dequantize"), lambda: {"dtype": rng.choice(list(DTYPES))}),
+        "rescale": lambda: {"scales": [rng.random()], "offsets": few(-9, 9, 1), "dtype": rng.choice(list(DTYPES))},
+        "quantize": lambda: {"quantization": {"scales": [0.5]}, "dtype": "int8"},
+        **dict.fromkeys(("min", "max", "sum", "mean"), lambda: {"axes": {"axes": few(-3, 2, 1)}, "keepdims": True}),
+        "downsample": lambda: {"factors": few(1, 3), "method": rng.choice(("mean", "min", "max", "stride"))},
+        "histogram": lambda: {"bins": rng.randint(1, 9), "high": rng.choice((256, 7e4))},
     }
     for number, kind in enumerate(rng.choices(list(makers), k=rng.randrange(4))):
         job.nodes.add(operands=[number] * 2 if kind == "concatenate" else [], **{kind: makers[kind]()})

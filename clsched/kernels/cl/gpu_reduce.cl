@@ -8,7 +8,8 @@
 
 // The word, with `filler` after its first `bytes` bytes.
 static inline uint4 cut_off(uint4 word, int bytes, uint4 filler) {
-    const int4 kept = clamp(8 * bytes - (int4)(0, 32, 64, 96), 0, 32);
+    // Oclgrind 21.10 clamps a vector of integers to garbage if the bounds are scalars.
+    const int4 kept = clamp(8 * bytes - (int4)(0, 32, 64, 96), (int4)0, (int4)32);
     return bitselect(filler, word, convert_uint4(((ulong4)1 << convert_ulong4(kept)) - 1));
 }
 #endif
