@@ -9,7 +9,10 @@ from clsched.tensor import MAX_BYTES, MAX_RANK
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 CHUNK_BYTES = MIB
-"""The most data that one message of a stream, and one staged transfer, holds."""
+"""The most data that one message of a stream holds."""
+
+PIECE_BYTES = 4 * MIB
+"""The most data that one frame of a direct connection holds."""
 
 _UNITS = {"": 1} | {
     prefix + infix: base**power for power, prefix in enumerate("kmgt", 1) for infix, base in (("", 1000), ("i", 1024))
@@ -37,6 +40,7 @@ class Limits:
     tenant_shared_arrays: int = 256
     tenant_shared_bytes: int = 16 * GIB
     stall_seconds: int = 20
+    direct_connections: int = 512
 
     def with_setting(self, setting: str) -> "Limits":
         """These limits with one `NAME=VALUE` applied."""

@@ -1,7 +1,7 @@
 """Running coroutines side by side, with none left behind."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -27,6 +27,28 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
         await wait_out(asyncio.gather(*tasks, return_exceptions=True))
         raise
+
+
+async def first(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Runs them until one returns or raises. The others end before this does."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await wait_out(asyncio.gather(*tasks, return_exceptions=True))
+    for task in tasks:
+        if task in done:
+            task.result()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """For a function that uses the caller's memory: a cancellation takes effect only when it has returned."""
+    result = asyncio.get_running_loop().run_in_executor(None, function)
+    result.add_done_callback(asyncio.Future.exception)
+    await wait_out(result)
+    return result.result()
 
 
 async def wait_out(future: "asyncio.Future[Any]") -> None:

@@ -65,7 +65,7 @@ def check_copy(device, copy, rng):
     src, dst, table_buffer = (cl.Buffer(device.context, flags, hostbuf=data) for data in (source, result, tables.data))
     for launch in planned:
         for units in filter(None, (range(launch.units // 3), range(launch.units // 3, launch.units))):
-            device.program.enqueue(device.compute, launch, units, src, 0, dst, table_buffer)
+            device.program.enqueue(device.compute, launch, units, src, 0, dst, 0, table_buffer)
     cl.enqueue_copy(device.compute.raw, result, dst)
     assert np.array_equal(result, expected), (planned[0].kernel, copy)
     return [launch.kernel for launch in planned]

@@ -84,6 +84,8 @@ class Running:
         assert (memory.resident, memory.reserved, memory.deleted, len(engine.store)) == (0, 0, 0, 0)
         assert not any(budget.held_bytes for budget in engine.planner.budgets.values())
         assert all(len(queue.slots) == 16 for queue in self.worker.device.queues)
+        pools = set(self.worker.staging.values())
+        await eventually(lambda: sum(len(pool.free) for pool in pools) == len(self.worker.device.pieces))
 
 
 @contextlib.contextmanager

@@ -42,11 +42,13 @@ async def test_a_live_client_keeps_its_lease_while_others_hold_every_call(spawn,
         assert_same(await tensor.read(), ARRAY)
 
 
-async def test_a_pause_of_the_server_costs_no_lease_and_stalls_no_upload(spawn):
-    server = spawn("--lease", "2", "--limit", "stall_seconds=2")
+@pytest.mark.parametrize("direct", ["127.0.0.1:0", "off"])
+async def test_a_pause_of_the_server_costs_no_lease_and_stalls_no_upload(spawn, direct):
+    server, paused = spawn("--lease", "2", "--limit", "stall_seconds=2", "--direct", direct), []
 
     def pause_once(moved, total):
-        if moved == MIB:
+        if not paused:
+            paused.append(moved)
             server.process.send_signal(signal.SIGSTOP)
             time.sleep(3)  # The pause itself, which must outlast the lease.
             server.process.send_signal(signal.SIGCONT)

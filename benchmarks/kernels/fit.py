@@ -48,7 +48,7 @@ def measure(path: Path, suites: list[str]) -> None:
                 on_device = device.pool.read_only(tables.data)
                 events = [
                     device.program.enqueue(
-                        device.compute, launch, range(launch.units), rig.src.raw, 0, rig.dst.raw, on_device
+                        device.compute, launch, range(launch.units), rig.src.raw, 0, rig.dst.raw, 0, on_device
                     )
                     for _ in range(RUNS)
                 ]

@@ -1,4 +1,4 @@
-"""Host arrays on their way in and out."""
+"""Arrays on their way in and out, on the host or on a CUDA card."""
 
 import sys
 from collections.abc import Iterator
@@ -6,26 +6,45 @@ from typing import Any
 
 import numpy as np
 
-from clsched.errors import InvalidArgument, ResourceExhausted, brief
-from clsched.limits import CHUNK_BYTES, format_size
+from clsched.errors import Internal, InvalidArgument, ResourceExhausted, brief
+from clsched.limits import format_size
 from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, native_dtype, raw_bytes
+from clsched_client._cuda_array import CudaArray
+from clsched_client._dlpack import CUDA, CUDA_MANAGED
+
+AnyArray = Array | CudaArray
 
 
-def as_array(data: Any) -> Array:
-    """A NumPy view of anything with `__array__` or host DLPack, PyTorch's bfloat16 and float8 included."""
+def as_array(data: Any) -> AnyArray:
+    """A view of anything with `__array__` or DLPack, PyTorch's bfloat16 and float8 included."""
+    if isinstance(data, CudaArray):
+        return data
     try:
         if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
             data, name = data.detach().resolve_conj().resolve_neg(), str(data.dtype).removeprefix("torch.")
+            if data.is_cuda:  # `__dlpack__` would refuse it on a thread whose current card is another.
+                return CudaArray._of(torch.to_dlpack(data))
             if name.startswith(("bfloat", "float8")):
                 bits = data.view(torch.int16 if data.element_size() == 2 else torch.uint8)
                 return np.asarray(bits.numpy()).view(DTYPES.get(name) or native_dtype(name))
+        elif hasattr(data, "__dlpack_device__") and _is_on_a_card(data):
+            return CudaArray._of(data.__dlpack__())
         return (
             np.from_dlpack(data) if hasattr(data, "__dlpack__") and not hasattr(data, "__array__") else np.asarray(data)
         )
     except InvalidArgument:
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        raise InvalidArgument(f"cannot take a {type(data).__name__} as an array in host memory: {error}") from None
+        raise InvalidArgument(
+            f"cannot take a {type(data).__name__} as an array in host or CUDA memory: {error}"
+        ) from None
+
+
+def _is_on_a_card(data: Any) -> bool:
+    try:
+        return data.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
+    except BufferError:  # JAX's arrays over several devices can be had only by `__array__`.
+        return False
 
 
 def to_torch(array: Array) -> Any:
@@ -40,7 +59,7 @@ def to_torch(array: Array) -> Any:
     )
 
 
-def destination(out: Any, info: TensorInfo) -> Array:
+def destination(out: Any, info: TensorInfo) -> AnyArray:
     if out is None:
         try:
             return np.empty(info.shape, info.dtype)
@@ -53,29 +72,64 @@ def destination(out: Any, info: TensorInfo) -> Array:
     array = as_array(out)
     if array.shape != info.shape or array.dtype != info.dtype:
         raise InvalidArgument(f"out is {array.dtype}{list(array.shape)}, but the result is {info}")
-    if (
-        not array.flags.c_contiguous
-        or not array.flags.writeable
-        or (array.size and not np.may_share_memory(array, as_array(out)))
-    ):
+    if isinstance(array, CudaArray):
+        usable = array._contiguous
+    else:  # An array that is made anew each time is a copy, which the caller would never see.
+        usable = (
+            array.flags.c_contiguous and array.flags.writeable and (not array.size or overlap(array, as_array(out)))
+        )
+    if not usable:
         raise InvalidArgument("out must be writable and C-contiguous")
     return array
 
 
-def wire_bytes(array: Array) -> memoryview:
-    """Row-major and little-endian. It is a copy only if the array is not that already."""
+def overlap(one: AnyArray, other: AnyArray) -> bool:
+    """It is True if they may share memory. A CUDA array here is contiguous."""
+    if isinstance(one, CudaArray) and isinstance(other, CudaArray):
+        return one._address < other._address + other.nbytes and other._address < one._address + one.nbytes
+    return isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and np.may_share_memory(one, other)
+
+
+def wire_bytes(array: AnyArray) -> memoryview:
+    """Row-major, little-endian and on the host. It is a copy only if the array is not that already."""
+    if isinstance(array, CudaArray):
+        return array._read()
     return raw_bytes(np.ascontiguousarray(array, native_dtype(array.dtype)))
 
 
-def slabs(array: Array) -> Iterator[Array]:
-    """Consecutive views of at most one chunk each, so that converting a large array never copies all of it."""
-    if array.nbytes <= CHUNK_BYTES:
+def write_bytes(array: AnyArray, offset: int, data: memoryview) -> None:
+    """The array is a `destination`."""
+    if isinstance(array, CudaArray):
+        array._write(offset, data)
+    else:
+        raw_bytes(array)[offset : offset + len(data)] = data
+
+
+class Landing:
+    """Host memory to receive some of a `destination` in: its own, if it is on the host. Then call `finish`."""
+
+    def __init__(self, array: AnyArray, offset: int, size: int) -> None:
+        if offset + size > array.nbytes:
+            raise Internal(f"the server sent bytes up to {offset + size} of a result that has {array.nbytes}")
+        self._array, self._offset = array, offset
+        self.memory = (
+            raw_bytes(np.empty(size, np.uint8)) if isinstance(array, CudaArray) else raw_bytes(array)[offset:][:size]
+        )
+
+    def finish(self) -> None:
+        if isinstance(self._array, CudaArray):
+            self._array._write(self._offset, self.memory)
+
+
+def slabs(array: AnyArray, most_bytes: int) -> Iterator[AnyArray]:
+    """Consecutive views of at most that size, so that converting a large array never copies all of it."""
+    if array.nbytes <= most_bytes:
         yield array
         return
-    if array.flags.c_contiguous:
+    if isinstance(array, CudaArray) or array.flags.c_contiguous:
         array = array.reshape(-1)
-    if rows := CHUNK_BYTES // (array.nbytes // len(array)):
+    if rows := most_bytes // (array.nbytes // len(array)):
         yield from (array[start : start + rows] for start in range(0, len(array), rows))
     else:
-        for row in array:
-            yield from slabs(row)
+        for row in range(len(array)):
+            yield from slabs(array[row], most_bytes)

@@ -15,6 +15,7 @@ from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
 from clsched.limits import MIB, Limits
 from clsched.wire import CLIENT_HEADER, FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire import clsched_pb2 as pb
+from clsched.wire.pacer import Pacer
 from clsched.wire.status import from_status
 from clsched_client._lease import BUSY_SECONDS, Lease
 
@@ -29,6 +30,9 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one TCP connection
     ("grpc.max_receive_message_length", 64 * MIB),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
+    ("grpc.keepalive_permit_without_calls", 1),  # so that an idle connection that has died is replaced before its use
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -39,7 +43,6 @@ WRITE_ERRORS = asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.Interna
 
 _FAREWELL_SECONDS = 2
 _UNARY_CALLS = 32
-_BULK_PING_MS = 120_000  # such a ping waits behind megabytes of chunks; the job's own stream finds a frozen server
 
 
 @dataclass(frozen=True)
@@ -64,20 +67,20 @@ class Dialer:
             (CLIENT_HEADER, os.urandom(12).hex()),
             *([("authorization", f"Bearer {token.strip()}")] if token else []),
         )
+        self.pacer = Pacer()
         self._tls = TLS() if tls is True else tls or None
         if self._tls:
             if (self._tls.cert is None) != (self._tls.key is None):
                 raise InvalidArgument("a client certificate needs both cert and key")
             self._credentials = grpc.ssl_channel_credentials(*map(_pem, (self._tls.ca, self._tls.key, self._tls.cert)))
 
-    def channel(self, api: Any, address: str, host: str | None, ping_ms: int = KEEPALIVE_MS) -> Any:
+    def channel(self, api: Any, address: str, host: str | None) -> Any:
         """`api` is grpc or grpc.aio. `host` is the DNS name that the address came from."""
-        options = [*_OPTIONS, ("grpc.keepalive_timeout_ms", ping_ms), ("grpc.http2.ping_timeout_ms", ping_ms)]
         if not self._tls:
-            return api.insecure_channel(address, options)
+            return api.insecure_channel(address, _OPTIONS)
         name = self._tls.server_name or host
         return api.secure_channel(
-            address, self._credentials, options + [("grpc.ssl_target_name_override", name)] * bool(name)
+            address, self._credentials, _OPTIONS + [("grpc.ssl_target_name_override", name)] * bool(name)
         )
 
 
@@ -90,7 +93,8 @@ def _pem(source: Pem | None) -> bytes | None:
 
 class Connection:
     def __init__(self, dialer: Dialer, address: str, host: str | None = None) -> None:
-        self.address, self.metadata = address, dialer.metadata
+        self.address, self.metadata, self.pacer = address, dialer.metadata, dialer.pacer
+        self.encrypted = dialer._tls is not None
         self.server_run = ""
         """Empty until the server has answered once."""
         self.limits = Limits()
@@ -98,15 +102,17 @@ class Connection:
         self.closed = False
         self._dialer, self._host = dialer, host
         self._unary_calls = asyncio.Semaphore(_UNARY_CALLS)
-        self._channels: dict[object, grpc.aio.Channel] = {}
+        self._channels: dict[str, grpc.aio.Channel] = {}
 
-    def method(self, arity: str, name: str, channel: str | int | None = None) -> Any:
-        """A method whose messages are bytes. Each channel is a TCP connection of its own; numbers are for chunks."""
+    def check_open(self) -> None:
         if self.closed:
             raise closed()
+
+    def method(self, arity: str, name: str, channel: str = "main") -> Any:
+        """A method whose messages are bytes. Each channel is a TCP connection of its own."""
+        self.check_open()
         if channel not in self._channels:
-            ping_ms = _BULK_PING_MS if isinstance(channel, int) else KEEPALIVE_MS
-            self._channels[channel] = self._dialer.channel(grpc.aio, self.address, self._host, ping_ms)
+            self._channels[channel] = self._dialer.channel(grpc.aio, self.address, self._host)
         return getattr(self._channels[channel], arity)(f"/{SERVICE}/{name}")
 
     async def call(self, name: str, request: Message | None = None, timeout: float | None = None) -> Any:

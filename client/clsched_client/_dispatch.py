@@ -4,16 +4,14 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 
-import numpy as np
-
 from clsched.errors import DeadlineExceeded, NotFound
 from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.pacer import Pacer
-from clsched_client._arrays import destination
+from clsched_client._arrays import destination, wire_bytes, write_bytes
+from clsched_client._encoding import Keep, Sink
 from clsched_client._gather import Gatherer
-from clsched_client._jobs import Job, Keep, Sink, overwrites_input
+from clsched_client._jobs import Job, overwrites_input
 from clsched_client._leaves import Handle, Handles, in_use
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
@@ -24,7 +22,6 @@ class Dispatcher:
     def __init__(self, servers: Servers) -> None:
         self.servers, self.handles = servers, Handles()
         self._gatherer = Gatherer(self._route)
-        self._pacer = Pacer()
 
     async def run(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
         """Fills the sinks that are arrays. Gives a leaf for each of the others; a job has only one kind."""
@@ -91,7 +88,7 @@ class Dispatcher:
             for n, leaf in part.items()
         }
         for number, array in deferred.items():
-            np.copyto(sinks[number], array)  # type: ignore[arg-type]
+            write_bytes(sinks[number], 0, wire_bytes(array))  # type: ignore[arg-type]
         return [kept[number] for number in sorted(kept)]
 
     async def _run_on(
@@ -102,7 +99,7 @@ class Dispatcher:
         sinks: Sequence[Sink],
         options: Options,
     ) -> list[Expression]:
-        server, result = await Job(flat, outputs, sinks, options, self._pacer).run(self.servers, server)
+        server, result = await Job(flat, outputs, sinks, options).run(self.servers, server)
         return (
             [self.handles.leaf(server, output.kept) for output in result.outputs] if isinstance(sinks[0], Keep) else []
         )

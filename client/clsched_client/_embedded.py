@@ -24,6 +24,7 @@ async def embedded_server() -> AsyncIterator[str]:
     try:
         settings = Settings(
             listen=(f"unix:{directory}/socket",),
+            direct=f"unix:{directory}/direct",
             device=os.environ.get("CLSCHED_DEVICE") or None,
             memory=parse_size(memory) if memory else None,
             data_root=Path(os.environ.get("CLSCHED_DATA_ROOT", ".")).absolute(),

@@ -15,7 +15,7 @@ from clsched.limits import KIB
 from clsched.ops import Restride, Selection, Take
 from clsched.tensor import Array, TensorInfo
 from clsched.view import View, coalesce
-from clsched_client._jobs import Keep, Sink
+from clsched_client._encoding import Sink
 from clsched_client._leaves import Handle
 from clsched_client._values import Options, Priority
 
@@ -43,7 +43,7 @@ class Gatherer:
     def key(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> _Key | None:
         """The key of a read's group, unless it is the first of its kind in this turn. That one is never delayed."""
         read = outputs[0]
-        if len(outputs) > 1 or isinstance(sinks[0], Keep) or options.on_times or options.device is not None:
+        if len(outputs) > 1 or not isinstance(sinks[0], np.ndarray) or options.on_times or options.device is not None:
             return None
         if not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
             return None

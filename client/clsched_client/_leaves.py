@@ -9,10 +9,12 @@ import numpy as np
 
 from clsched.graph.expression import Expression, apply
 from clsched.limits import CHUNK_BYTES
-from clsched.ops import Permute
-from clsched.tensor import Array, Quantization, TensorInfo
+from clsched.ops import Permute, Restride, Selection
+from clsched.tensor import Quantization, TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import decode_info
+from clsched_client._arrays import AnyArray
+from clsched_client._cuda_array import CudaArray
 from clsched_client._servers import Server
 
 
@@ -68,10 +70,14 @@ class File(NamedTuple):
     key: str | None
 
 
-def borrowed(array: Array, quantization: Quantization | None = None) -> Expression:
+def borrowed(array: AnyArray, quantization: Quantization | None = None) -> Expression:
     """An array that travels with each job. A large permuted one is sent as it lies, for the device to permute."""
     info = TensorInfo(array.shape, array.dtype, quantization)
-    if not array.flags.c_contiguous and array.nbytes > CHUNK_BYTES:
+    if isinstance(array, CudaArray):
+        if not array._contiguous:
+            span, view = array._span()
+            return apply(Restride(Selection(view, info.shape, info.quantization)), [borrowed(span)])
+    elif not array.flags.c_contiguous and array.nbytes > CHUNK_BYTES:
         order = np.argsort([-stride for stride in array.strides], kind="stable")
         if (stored := array.transpose(order)).flags.c_contiguous:
             if (quantization := info.quantization) and quantization.axis is not None:

@@ -7,46 +7,53 @@ from collections import deque
 import grpc
 
 from clsched.errors import Error, Internal, Unavailable
-from clsched.limits import CHUNK_BYTES
+from clsched.limits import CHUNK_BYTES, KIB
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
 from clsched.wire.status import from_failure
 from clsched_client._connection import WRITE_ERRORS, Connection, closed
+from clsched_client._heartbeat import Heartbeat, Heartbeats
 
 # Well under the server's limit, so that it works on one message while the client fills the next.
 _JOBS_PER_MESSAGE = 64
 # Each priority has its own part of the client's limits, so that a backlog never holds up an urgent job.
 _SHARES = {"high": 4, "normal": 2, "low": 4}
+_HEAVY_BYTES = 128 * KIB  # On a slow link, more than this could hold up a ping for too long.
 
 
 class Pending:
-    __slots__ = ("id", "message", "outcome", "sent", "started", "weight")
+    __slots__ = ("id", "message", "outcome", "sent", "started", "streams", "weight")
 
-    def __init__(self, job_id: int, message: bytes, reply_bytes: int) -> None:
+    def __init__(self, job_id: int, message: bytes, reply_bytes: int, *, streams: bool) -> None:
         self.id, self.message, self.weight = job_id, message, len(message) + reply_bytes
         self.sent = False
         self.outcome: asyncio.Future[pb.JobResult | Error] = asyncio.get_running_loop().create_future()
-        self.started: asyncio.Event | None = None
-        """For a job that streams. It is set too if the job ends first."""
+        self.streams = streams
+        if streams:
+            self.started = asyncio.Event()
+            """It is set too if the job ends first."""
 
     def end(self, outcome: pb.JobResult | Error) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
-        if self.started:
+        if self.streams:
             self.started.set()
 
 
 class Pipeline:
     """Waits at the server's limits instead of passing them. Once `broken`, it has failed its jobs and takes no more."""
 
-    def __init__(self, connection: Connection, priority: str) -> None:
+    def __init__(self, connection: Connection, heartbeats: Heartbeats, priority: str) -> None:
         self.broken = False
-        self._connection, self._priority = connection, priority
+        self.channel = "urgent" if priority == "high" else "main"
+        self._connection, self._heartbeats, self._priority = connection, heartbeats, priority
         self._unsent: deque[Pending] = deque()
         self._sent: dict[int, Pending] = {}
         self._cancels: list[int] = []
         self._weight = 0
+        self._heartbeat: Heartbeat | None = None
+        self._while_busy = contextlib.ExitStack()
         self._wake = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
@@ -68,10 +75,9 @@ class Pipeline:
         error: Error = closed()
         try:
             await connection.greet()  # the limits may have changed, and nothing is sent to a server that is not there
-            channel = "urgent" if self._priority == "high" else None
-            call = connection.method("stream_stream", "Pipeline", channel)(metadata=connection.metadata)
+            call = connection.method("stream_stream", "Pipeline", self.channel)(metadata=connection.metadata)
             try:
-                with connection.typed_errors():
+                with connection.typed_errors(), self._while_busy:
                     await together([self._read(call), self._write(call)])
             finally:
                 call.cancel()
@@ -93,16 +99,22 @@ class Pipeline:
                     pending = self._sent.pop(update.job_id)
                     self._weight -= pending.weight
                     pending.end(update.result if state == "result" else from_failure(update.failure))
-                elif state == "started" and (started := self._sent[update.job_id].started):
-                    started.set()
+                elif state == "started":
+                    self._sent[update.job_id].started.set()
             if self._unsent:
                 self._wake.set()
+            elif self._heartbeat and not self._sent:
+                self._heartbeat = None
+                self._while_busy.close()
         raise Unavailable(f"the server at {self._connection.address} ended the call", "UNREACHABLE")
 
     async def _write(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
         with contextlib.suppress(*WRITE_ERRORS):
             while True:
                 if request := self._next_request():
+                    if self._weight > _HEAVY_BYTES and not self._heartbeat:
+                        self._heartbeat = self._while_busy.enter_context(self._heartbeats.on(self.channel))
+                        await self._heartbeat.flowing()
                     await call.write(request)
                 else:
                     self._wake.clear()

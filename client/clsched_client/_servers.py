@@ -13,9 +13,13 @@ from typing import Any, TypeVar
 
 from clsched.errors import InvalidArgument, brief
 from clsched_client._connection import Connection, Dialer
+from clsched_client._direct import Direct
+from clsched_client._heartbeat import Heartbeats
 from clsched_client._pipeline import Pipeline
 from clsched_client._retry import is_outage, retry
 from clsched_client._shared import Regions
+from clsched_client._stand_ins import StandIns
+from clsched_client._stripes import Stripes
 
 T = TypeVar("T")
 
@@ -25,7 +29,8 @@ _RESOLVE_SECONDS = 10
 class Server(Connection):
     def __init__(self, dialer: Dialer, address: str, host: str | None) -> None:
         super().__init__(dialer, address, host)
-        self.regions = Regions(self)
+        self.regions, self.heartbeats, self.direct = Regions(self), Heartbeats(self), Direct(self)
+        self.stripes, self.stand_ins = Stripes(self, self.heartbeats), StandIns(self, self.regions)
         self.avoid_until = 0.0
         self._pipelines: dict[str, Pipeline] = {}
         weakref.finalize(self, self.lease.stop)
@@ -36,11 +41,14 @@ class Server(Connection):
 
     def pipeline(self, priority: str) -> Pipeline:
         if (pipeline := self._pipelines.get(priority)) is None or pipeline.broken:
-            pipeline = self._pipelines[priority] = Pipeline(self, priority)
+            pipeline = self._pipelines[priority] = Pipeline(self, self.heartbeats, priority)
         return pipeline
 
     async def close(self) -> None:
         await super().close()
+        self.stand_ins.close()
+        await self.direct.close()
+        await self.heartbeats.close()
         await asyncio.gather(*(pipeline.task for pipeline in self._pipelines.values()), return_exceptions=True)
 
 

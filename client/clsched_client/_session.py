@@ -1,32 +1,36 @@
 """The client's logic, once, for both kinds of tensor. `Client` adds nothing to it, and `sync.Client` only blocks."""
 
 import asyncio
-import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from types import EllipsisType
-from typing import Any, Generic, Self, Unpack, overload
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from clsched.errors import InvalidArgument, PermissionDenied, ResourceExhausted, Unavailable, brief
+from clsched.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Unavailable, brief
 from clsched.graph.expression import Expression, substitute
 from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization, TensorInfo, integers
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import decode_info
-from clsched_client._arrays import as_array, destination
+from clsched_client._arrays import AnyArray, as_array, destination
 from clsched_client._connection import TLS, Dialer, closed
+from clsched_client._cuda import Card, cards_for
+from clsched_client._cuda_array import CudaArray
 from clsched_client._dispatch import Dispatcher
 from clsched_client._embedded import embedded_server
-from clsched_client._jobs import Keep
+from clsched_client._encoding import Keep
 from clsched_client._lazy import L, Lazy
 from clsched_client._leaves import File, borrowed
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
 from clsched_client._values import DeviceStatus, KeepOptions, Names, Options, RunOptions, text
+
+T = TypeVar("T")
 
 Address = str | Sequence[str] | EllipsisType
 
@@ -106,7 +110,7 @@ class Session(Generic[L]):
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:
             await self._ready().run(outputs, arrays, Options(**options))
-        return [mine if isinstance(mine, np.ndarray) else array for mine, array in zip(given, arrays, strict=True)]
+        return list(map(_result, given, arrays))
 
     async def keep(self, tensors: Sequence[Lazy], name: Names = None, **options: Unpack[KeepOptions]) -> list[L]:
         """Computes several tensors in one job, and leaves them resident. `name` has a name, or None, for each."""
@@ -124,13 +128,13 @@ class Session(Generic[L]):
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> L:
-        """Uploads a snapshot of anything with `__array__` or host DLPack, in any layout or byte order."""
+        """Uploads a snapshot of anything with `__array__` or DLPack, in any layout or byte order."""
         array = as_array(array)
         source = borrowed(array, quantization)
         try:
             return (await self._keep([source], [name], Options(**options)))[0]
         except ResourceExhausted:
-            if source.op is None:
+            if source.op is None or isinstance(array, CudaArray):
                 raise
         # Permuting on the device takes the memory twice. On the host it takes only time.
         return (await self._keep([Expression(source.info, source=array)], [name], Options(**options)))[0]
@@ -199,20 +203,26 @@ class Session(Generic[L]):
     async def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         """An array of zeros in memory shared with a server on this host. It is freed with its last view."""
         info, servers = TensorInfo(integers("a shape's sizes", shape), dtype), self._ready().servers
+        return await _first_to_share([partial(server.regions.allocate, info) for server in servers.all])
 
-        async def allocate() -> Array:
-            for server in servers.all[:-1]:
-                with contextlib.suppress(PermissionDenied, Unavailable):
-                    return await server.regions.allocate(info)
-            return await servers.all[-1].regions.allocate(info)
+    async def cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, *, device: int | None = None) -> CudaArray:
+        """An array of zeros in GPU memory shared with a server on the same card. It is freed with its last view.
 
-        return await retry(allocate)
+        `device` is CUDA's number for the card. By default it is the current one, or else any that a server has.
+        """
+        return await self._cuda_array(shape, dtype, cards_for(device))
 
-    async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Array:
+    async def _cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, cards: list[Card]) -> CudaArray:
+        info, servers = TensorInfo(integers("a shape's sizes", shape), dtype), self._ready().servers
+        return await _first_to_share(
+            [partial(each.regions.allocate_on, card, info) for card in cards for each in servers.all]
+        )
+
+    async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Any:
         output, dispatcher = self._own(tensor), self._ready()
         array = destination(out, output.info)
         await dispatcher.run([output], [array], options)
-        return out if isinstance(out, np.ndarray) else array
+        return _result(out, array)
 
     async def _delete(self, tensor: Lazy) -> None:
         self._ready()
@@ -248,3 +258,23 @@ class Session(Generic[L]):
         if self._loop is not asyncio.get_running_loop():
             raise InvalidArgument("a client belongs to the event loop that connected it") if self._loop else closed()
         return self._dispatcher
+
+
+async def _first_to_share(offers: Sequence[Callable[[], Awaitable[T]]]) -> T:
+    """If none will, the error is that of the first, which is the preferred one."""
+
+    async def attempt() -> T:
+        errors = []
+        for offer in offers:
+            try:
+                return await offer()
+            except (NotFound, PermissionDenied, Unavailable) as error:
+                errors.append(error)
+        raise errors[0]
+
+    return await retry(attempt)
+
+
+def _result(out: Any, array: AnyArray) -> Any:
+    """A read gives the caller's own NumPy or CUDA array back. For any other, it gives the NumPy view that it filled."""
+    return out if isinstance(out, np.ndarray) or isinstance(array, CudaArray) else array

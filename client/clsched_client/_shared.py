@@ -1,4 +1,4 @@
-"""Arrays in memory that is shared with a server on this host."""
+"""Arrays in memory that is shared with a server on this host: the host's own, or a card's."""
 
 import asyncio
 import contextlib
@@ -7,16 +7,25 @@ import mmap
 import os
 import socket
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from clsched.errors import Error, PermissionDenied, ResourceExhausted, Unavailable, exhaustion
-from clsched.tasks import wait_out
+from clsched.tasks import in_thread
 from clsched.tensor import Array, TensorInfo
+from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import from_failure
+from clsched_client._arrays import AnyArray
 from clsched_client._connection import Connection
+from clsched_client._cuda import Card
+from clsched_client._cuda_array import CudaArray
+from clsched_client._dlpack import Described
 from clsched_client._retry import retry
+
+M = TypeVar("M")
 
 _PIN_SECONDS_PER_BYTE = 1e-8  # twenty times what pinning takes
 
@@ -29,38 +38,58 @@ class Regions:
     async def allocate(self, info: TensorInfo) -> Array:
         if not hasattr(os, "memfd_create"):
             raise PermissionDenied("shared arrays need Linux", "NO_SHARED_MEMORY")
-        size = max(info.nbytes, 1)
-        request = pb.ShareMemoryRequest(size=size)
-        offer = await retry(lambda: self._connection.call("ShareMemory", request), _quota_patience)
-        try:
-            with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-                descriptor = os.memfd_create("clsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-                always.callback(os.close, descriptor)
-                side = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-                mapping = asyncio.ensure_future(asyncio.to_thread(_map, descriptor, size))
-                await wait_out(mapping)  # The thread must not outlive the descriptor, whose number would be reused.
-                memory = mapping.result()
-                await self._register(side, offer, descriptor, size)
-                on_failure.pop_all()
-        except OSError as error:
-            raise exhaustion(error, "this process") or error from None
-        array = np.frombuffer(memory, np.uint8)
-        self._spans[offer.region] = range(array.ctypes.data, array.ctypes.data + size)
-        weakref.finalize(memory, self._release, offer.region, side)
-        return array[: info.nbytes].view(info.dtype).reshape(info.shape)
+        memory, _ = await self._share(pb.ShareMemoryRequest(size=max(info.nbytes, 1)), _host_memory)
+        return np.frombuffer(memory, np.uint8)[: info.nbytes].view(info.dtype).reshape(info.shape)
 
-    def find(self, array: Array) -> pb.SharedPlace | None:
-        if self._spans and array.size and array.flags.c_contiguous and array.dtype.isnative:
+    async def allocate_on(self, card: Card, info: TensorInfo) -> CudaArray:
+        def card_memory(size: int) -> tuple[object, int, int]:
+            memory, descriptor = card.allocate(size)
+            return memory, memory.address, descriptor
+
+        request = pb.ShareMemoryRequest(size=card.rounded(max(info.nbytes, 1)), card_uuid=card.uuid)
+        memory, address = await self._share(request, card_memory)
+        return CudaArray(Described(card.number, address, View.contiguous(info.shape), info.dtype), memory)
+
+    def find(self, array: AnyArray) -> pb.SharedPlace | None:
+        """The host's addresses and the cards' are one space, so an address tells its region."""
+        if not self._spans or not array.size:
+            return None
+        if isinstance(array, CudaArray):
+            address = array._address
+        elif array.flags.c_contiguous and array.dtype.isnative:
             address = array.ctypes.data
-            for region, span in self._spans.copy().items():
-                if address in span:
-                    return pb.SharedPlace(region=region, offset=address - span.start)
+        else:
+            return None
+        for region, span in self._spans.copy().items():
+            if address in span:
+                return pb.SharedPlace(region=region, offset=address - span.start)
         return None
 
     def forget(self, regions: list[str]) -> None:
         """The server no longer has these, so their arrays travel over the wire like any other."""
         for region in regions:
             self._spans.pop(region, None)
+
+    async def _share(self, request: pb.ShareMemoryRequest, make: Callable[[int], tuple[M, int, int]]) -> tuple[M, int]:
+        """`make` blocks, and gives the memory, its address and a descriptor. The region lasts as long as the memory."""
+        offer = await retry(lambda: self._connection.call("ShareMemory", request), _quota_patience)
+        try:
+            with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+                side = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+
+                def made() -> tuple[M, int, int]:
+                    memory, address, descriptor = make(request.size)
+                    always.callback(os.close, descriptor)
+                    return memory, address, descriptor
+
+                memory, address, descriptor = await in_thread(made)
+                await self._register(side, offer, descriptor, request.size)
+                on_failure.pop_all()
+        except OSError as error:
+            raise exhaustion(error, "this process") or error from None
+        self._spans[offer.region] = range(address, address + request.size)
+        weakref.finalize(memory, self._release, offer.region, side)
+        return memory, address
 
     def _release(self, region: str, side: socket.socket) -> None:
         self.forget([region])
@@ -88,12 +117,17 @@ def _quota_patience(error: Error) -> float:
     return 0.2 if isinstance(error, ResourceExhausted) else 0.0
 
 
-def _map(descriptor: int, size: int) -> mmap.mmap:
-    try:
-        os.posix_fallocate(descriptor, 0, size)  # running out later would be a SIGBUS
-    except OSError as error:
-        raise ResourceExhausted(
-            f"cannot make {size} bytes of shared memory: {error.strerror}", "OUT_OF_MEMORY"
-        ) from None
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    return mmap.mmap(descriptor, size)
+def _host_memory(size: int) -> tuple[mmap.mmap, int, int]:
+    with contextlib.ExitStack() as on_failure:
+        descriptor = os.memfd_create("clsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        on_failure.callback(os.close, descriptor)
+        try:
+            os.posix_fallocate(descriptor, 0, size)  # Running out later would be a SIGBUS.
+        except OSError as error:
+            raise ResourceExhausted(
+                f"cannot make {size} bytes of shared memory: {error.strerror}", "OUT_OF_MEMORY"
+            ) from None
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memory = mmap.mmap(descriptor, size)
+        on_failure.pop_all()
+    return memory, np.frombuffer(memory, np.uint8).ctypes.data, descriptor

@@ -14,6 +14,8 @@ from clsched.tensor import Array, Quantization, TensorInfo
 from clsched_client._arrays import as_array
 from clsched_client._background import block_on, submit
 from clsched_client._connection import TLS
+from clsched_client._cuda import cards_for
+from clsched_client._cuda_array import CudaArray
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
 from clsched_client._values import DeviceStatus, KeepOptions, Names, RunOptions
@@ -109,6 +111,9 @@ class Client:
 
     def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         return block_on(self._usable.shared_array(shape, dtype))
+
+    def cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, *, device: int | None = None) -> CudaArray:
+        return block_on(self._usable._cuda_array(shape, dtype, cards_for(device)))  # The current card is this thread's.
 
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)

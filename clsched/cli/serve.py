@@ -32,6 +32,14 @@ def serve(
             "listen", f"HOST:PORT or unix:PATH, by default {_DEFAULTS.listen[0]}. May repeat. Port 0 picks one.", "ADDR"
         ),
     ] = None,
+    direct: Annotated[
+        str | None,
+        _option(
+            "direct",
+            "Where unencrypted connections for bulk data arrive. By default a free port, unless TLS.",
+            "ADDR|off",
+        ),
+    ] = None,
     device: Annotated[
         str | None, _option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")
     ] = None,
@@ -61,6 +69,9 @@ def serve(
     health: Annotated[str | None, _option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
     metrics: Annotated[str | None, _option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
     trace: Annotated[Path | None, _option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
+    spin: Annotated[
+        bool, _option("spin", "Stays awake for 2 ms after a quick client's answer, at the cost of a core.")
+    ] = False,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _option("log-level", "debug logs every job.")
     ] = "info",
@@ -83,6 +94,8 @@ def serve(
         health=health,
         metrics=metrics,
         trace=trace,
+        direct=direct,
+        spin=spin,
     )
     logs.configure(log_level)
     asyncio.run(_serve(settings))

@@ -13,11 +13,12 @@ docs/api.md lists what programs may rely on. The scheduler also uses the followi
 
 | Of | Members | For |
 |---|---|---|
-| `Device` | `pool`, `pin` | Memory, on the device and on the host |
+| `Device` | `pool`, `pin`, `pieces` | Memory, on the device and on the host |
+| | `importer`, `import_memory` | Memory that a client has on the same card |
 | | `queues`, `window_cost`, `compute_units`, `program.launches` | Sizing and counting its steps |
 | | `configure_values` | Planning some of a graph's outputs |
 | `ConfiguredOperator` | `windows`, `cost`, `host_bytes`, `enqueue` | Running it a window at a time, as `run` does |
-| `CommandQueue` | `slots`, `write`, `read`, `watch` | Transfers, and learning that commands have ended |
+| `CommandQueue` | `slots`, `write`, `read`, `copy`, `beacon`, `watch` | Transfers, and awaiting commands |
 | `selftest` | `responds` | Telling a failed command from a lost device |
 
 Members named `raw` and `context` are pyopencl's own objects, and stay inside this package.

@@ -1,6 +1,6 @@
 """An operator or a graph, made ready for one device. It holds no tensors, so it can serve many jobs at once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -116,12 +116,15 @@ class ConfiguredOperator:
 
         `source_shift` moves every read of a source by that many bytes, which the caller has checked to stay inside it.
         """
-        buffers = (pack.src, pack.dst, (pack.workspace,))
+        buffers: Any = (pack.src, pack.dst, (pack.workspace,))
         for launch, units, source, target in window.dispatches:
-            src = self._tables if source.role is Role.CONSTANTS else buffers[source.role][source.number].raw  # type: ignore[union-attr]
-            dst = buffers[target.role][target.number].raw  # type: ignore[union-attr]
-            shift = source_shift if source.role is Role.SOURCE else 0
-            events.append(self._program.enqueue(queue, launch, units, src, shift, dst, self._tables))
+            dst = buffers[target.role][target.number]
+            if source.role is Role.CONSTANTS:
+                src, shift = self._tables, 0
+            else:
+                buffer = buffers[source.role][source.number]
+                src, shift = buffer.raw, buffer.offset + (source_shift if source.role is Role.SOURCE else 0)
+            events.append(self._program.enqueue(queue, launch, units, src, shift, dst.raw, dst.offset, self._tables))
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch

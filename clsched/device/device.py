@@ -9,6 +9,7 @@ import pyopencl as cl
 from numpy.typing import ArrayLike
 
 from clsched.device.configured import ConfiguredOperator
+from clsched.device.importing import Importer
 from clsched.device.memory import Buffer, Pinned, Pool
 from clsched.device.program import Program
 from clsched.device.queues import STAGING_SLOTS, CommandQueue
@@ -16,13 +17,14 @@ from clsched.errors import InvalidArgument
 from clsched.graph.graph import Graph
 from clsched.graph.planner import plan
 from clsched.kernels import Target
-from clsched.limits import CHUNK_BYTES, GIB, MIB
+from clsched.limits import CHUNK_BYTES, GIB, MIB, PIECE_BYTES
 from clsched.ops import Operator
 from clsched.tensor import Array, TensorInfo, integer, raw_bytes
 
 Family = Literal["gpu", "cpu"]
 
 _GROUP_SIZE = 256
+_STAGING_PIECES = 32
 
 
 def kind_of(device: cl.Device) -> str:
@@ -61,11 +63,15 @@ class Device:
         # NVIDIA reports a quarter of the card as its largest allocation, but grants the rest too.
         largest = capacity if "NVIDIA" in device.vendor else min(capacity, device.max_mem_alloc_size)
         self.pool = Pool(self.context, capacity, largest, min(capacity, GIB) if on_host else capacity)
+        self.importer = Importer(self.context) if Importer.supports(device) else None
         self.compute_units: int = device.max_compute_units
         self.window_cost = self.compute_units * (16 if on_host else 4) * MIB
         """About a third of a millisecond of work on a GPU, and some milliseconds on a CPU."""
         self.queues = Queues(*(CommandQueue(self.context, name) for name in Queues._fields))
         self.compute = self.queues.compute
+        self._staging = Pinned(self.context, _STAGING_PIECES * PIECE_BYTES)
+        self.pieces = self._staging.split(PIECE_BYTES)
+        """Pinned memory that belongs to no queue, for the scheduler to lend."""
         self._slot_permits = asyncio.Semaphore(STAGING_SLOTS)
 
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
@@ -119,10 +125,16 @@ class Device:
         """Waits for all enqueued work, and frees the queues and the pool."""
         for queue in self.queues:
             await asyncio.to_thread(queue.close)
+        await asyncio.to_thread(self._staging.close)
         self.pool.trim(0)
 
     def pin(self, memory: Array) -> Pinned:
         return Pinned(self.context, memory)
+
+    def import_memory(self, descriptor: int, nbytes: int) -> Buffer:
+        """Memory on this card that another process has exported. Blocks. It is outside the pool's count."""
+        assert self.importer
+        return Buffer(self.pool, self.importer.open(descriptor, nbytes), nbytes, imported=True)
 
     async def _transfer(self, buffer: Buffer, array: Array, *, upload: bool) -> None:
         queue, host = self.queues.upload if upload else self.queues.download, raw_bytes(array)

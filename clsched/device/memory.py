@@ -28,10 +28,16 @@ def footprint(nbytes: int) -> int:
 class Buffer:
     """Device memory for `nbytes`. Made by `Device.allocate`, with undefined contents."""
 
-    __slots__ = ("nbytes", "pool", "raw")
+    __slots__ = ("imported", "nbytes", "offset", "pool", "raw")
 
-    def __init__(self, pool: "Pool", raw: cl.Buffer | None, nbytes: int) -> None:
-        self.pool, self.raw, self.nbytes = pool, raw, nbytes
+    def __init__(
+        self, pool: "Pool", raw: cl.Buffer | None, nbytes: int, offset: int = 0, imported: bool = False
+    ) -> None:
+        self.pool, self.raw, self.nbytes, self.offset, self.imported = pool, raw, nbytes, offset, imported
+
+    def part(self, offset: int, nbytes: int) -> "Buffer":
+        """Some of the same memory, which is never to be released."""
+        return Buffer(self.pool, self.raw, nbytes, self.offset + offset, self.imported)
 
     def release(self) -> None:
         """Returns the memory to the pool. No enqueued command may still use it."""
@@ -152,6 +158,11 @@ class Pinned:
             self._queue, self._block, access, 0, (self._block.size,), np.dtype(np.uint8)
         )[0]
 
+    def split(self, size: int) -> list[memoryview]:
+        whole = memoryview(self.bytes)
+        return [whole[start : start + size] for start in range(0, len(whole), size)]
+
     def close(self) -> None:
-        self.bytes.base.release(self._queue).wait()
-        self._block.release()
+        with contextlib.suppress(cl.Error):  # The device may be lost, or closed already.
+            self.bytes.base.release(self._queue).wait()
+            self._block.release()

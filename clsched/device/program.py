@@ -78,12 +78,13 @@ class Program:
         src: cl.Buffer | None,
         src_shift: int,
         dst: cl.Buffer | None,
+        dst_shift: int,
         tables: cl.Buffer | None,
     ) -> Event:
         kernel, group = self.kernels[launch.kernel], self.target.group_size
         scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
         kernel.set_args(
-            src, launch.src_start + src_shift, dst, launch.dst_start, tables or src,
+            src, launch.src_start + src_shift, dst, launch.dst_start + dst_shift, tables or src,
             units.start, units.stop, launch.grid, launch.fields, *scratch,
         )  # fmt: skip
         self.launches += 1

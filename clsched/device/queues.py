@@ -41,10 +41,9 @@ class CommandQueue:
         self._poll_seconds = _CPU_POLL_SECONDS if context.devices[0].type & cl.device_type.CPU else _POLL_SECONDS
         self.raw = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._staging = Pinned(context, STAGING_SLOTS * CHUNK_BYTES + 1)
-        whole = memoryview(self._staging.bytes)
-        self.slots = [whole[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n in range(STAGING_SLOTS)]
+        *self.slots, last_byte = self._staging.split(CHUNK_BYTES)
         """Free pinned staging slots. Pop one for a transfer, and append it again when that has completed."""
-        self._beacon = whole[-1:], cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(1))
+        self._beacon = last_byte, cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(1))
         # Dropping a transfer's event waits for it while holding the GIL, so events are kept here until they complete.
         self._pending: deque[tuple[Sequence[Event], Completion]] = deque()
         self._polling = self._waiting = self._closed = False
@@ -58,11 +57,22 @@ class CommandQueue:
 
     def write(self, buffer: Buffer, offset: int, host: Any) -> Event:
         assert buffer.raw
-        return cl.enqueue_copy(self.raw, buffer.raw, host, dst_offset=offset, is_blocking=False)
+        return cl.enqueue_copy(self.raw, buffer.raw, host, dst_offset=buffer.offset + offset, is_blocking=False)
 
     def read(self, buffer: Buffer, offset: int, host: Any) -> Event:
         assert buffer.raw
-        return cl.enqueue_copy(self.raw, host, buffer.raw, src_offset=offset, is_blocking=False)
+        return cl.enqueue_copy(self.raw, host, buffer.raw, src_offset=buffer.offset + offset, is_blocking=False)
+
+    def copy(self, source: Buffer, target: Buffer) -> Event:
+        assert source.raw and target.raw
+        return cl.enqueue_copy(
+            self.raw,
+            target.raw,
+            source.raw,
+            byte_count=source.nbytes,
+            src_offset=source.offset,
+            dst_offset=target.offset,
+        )
 
     def beacon(self) -> Event:
         """A read of one byte, which tells promptly that the commands before it have ended.
@@ -100,7 +110,7 @@ class CommandQueue:
         self._waiter.join()
         with contextlib.suppress(cl.Error):  # a lost device fails these too
             self.raw.finish()
-            self._staging.close()
+        self._staging.close()
 
     def _flush(self, poll_seconds: float) -> None:
         with contextlib.suppress(cl.Error):  # the events will report it

@@ -21,7 +21,7 @@ def run(device: Device) -> None:
         expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
         result = np.empty(expected.nbytes, np.uint8)
         cl.enqueue_fill_buffer(queue.raw, dst, bytes(1), 0, noise.nbytes)
-        program.enqueue(queue, launch, range(launch.units), src, 0, dst, table_buffer)
+        program.enqueue(queue, launch, range(launch.units), src, 0, dst, 0, table_buffer)
         cl.enqueue_copy(queue.raw, result, dst)
         if result.tobytes() != expected.tobytes():
             raise Internal(f"the kernel {launch.kernel} gave a wrong result")

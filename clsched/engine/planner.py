@@ -50,6 +50,8 @@ class Planner:
     async def acquire(self, spec: JobSpec) -> Planned:
         """Call the result's `releases` at the job's end. A small plan that is cached or trivial comes at once."""
         key, workers = plan_key(spec), eligible(self._workers, spec.device)
+        if len(workers) > 1:
+            workers = _beside_the_caller(spec, workers)
         planned = self._from_cache(key, spec, workers)
         needed = 0 if planned else _estimate(spec)
         while True:
@@ -131,6 +133,12 @@ def _counted(planned: Planned, budgets: list[PlanBudget]) -> Planned:
     for budget in budgets:
         budget.hold(planned.plan)
     return planned._replace(releases=[partial(budget.release, planned.plan) for budget in budgets])
+
+
+def _beside_the_caller(spec: JobSpec, workers: list[Worker]) -> list[Worker]:
+    """A job with no resident input runs on the card that has the caller's memory, if any does."""
+    cards = [each.card.worker for each in (*spec.sources, *spec.sinks) if each.card and each.card.worker in workers]
+    return workers if not cards or any(source.block for source in spec.sources) else cards[:1]
 
 
 def _values(spec: JobSpec) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from clsched.device.memory import footprint
-from clsched.engine.spec import JobSpec, Source
+from clsched.engine.spec import Endpoint, JobSpec, Sink, Source
 from clsched.graph.graph import Graph, Node, scale_count
 from clsched.kernels.layout import WIDEST
 from clsched.limits import CHUNK_BYTES, MIB, Limits
@@ -38,15 +38,24 @@ class DevicePlan:
         self.operator = self.worker.device.configure_values(graph, [values[n] for n in computed])
         self.outputs = values | {n: position for position, n in enumerate(computed, len(graph.inputs))}
         """Each output's place among the inputs' buffers and then the results'. A bare input is not copied."""
-        self.filled = {n: graph.inputs[n].nbytes for n in share.inputs if _home(spec.sources[n]) is not self.worker}
-        """The sizes of the inputs that are not resident on this device."""
+        # An input that is also an output must be copied, since its buffer is kept, or drained into what it overlaps.
+        self.read_in_place = {n for n in share.inputs if _in_place(spec.sources[n]) is self.worker} - {*values.values()}
+        self.written_in_place = {
+            self.outputs[n]: n for n in computed if _written_in_place(spec.sinks[n], spec.sources) is self.worker
+        }
+        """The outputs that go straight into the caller's memory on this card, by their buffers' places."""
+        at_hand = self.read_in_place | {n for n in share.inputs if _home(spec.sources[n]) is self.worker}
+        self.filled = {n: graph.inputs[n].nbytes for n in share.inputs if n not in at_hand}
+        """The sizes of the inputs that have yet to be brought to this device."""
 
-        allocated = self.filled | dict(enumerate((info.nbytes for info in self.operator.results), len(graph.inputs)))
+        results = enumerate(self.operator.results, len(graph.inputs))
+        allocated = self.filled | {place: info.nbytes for place, info in results if place not in self.written_in_place}
+        unfinished = [n for n in share.outputs if self.outputs[n] not in self.written_in_place]
         kept = {self.outputs[n] for n in share.outputs if spec.sinks[n].resident}
         self.need = sum(map(footprint, [*allocated.values(), self.operator.workspace()]))
         self.keeps = sum(footprint(allocated.get(place, 0)) for place in kept)
 
-        sent = [n for n in share.outputs if not spec.sinks[n].resident]
+        sent = [n for n in unfinished if not spec.sinks[n].resident]
         self.transferred = sum(self.filled.values()) + sum(graph.values[values[n]].nbytes for n in sent)
         self.short = self.transferred + self.operator.cost <= _URGENT_BYTES
         """A longer job of high priority takes the ordinary queues, or it would block the urgent one."""
@@ -60,7 +69,7 @@ class DevicePlan:
         )
         """Whether it is a single step. That step gives the `replies`, and the other outputs are `drained`."""
         self.replies = sent if self.quick else []
-        self.drained = [n for n in share.outputs if not self.quick or spec.sinks[n].resident]
+        self.drained = [n for n in unfinished if not self.quick or spec.sinks[n].resident]
 
     def new_job(self, flow: Flow, label: str) -> DeviceJob:
         """Nothing is reserved or allocated yet."""
@@ -138,13 +147,27 @@ def plan_key(spec: JobSpec) -> Hashable:
     for source in sources:
         info = source.info
         key += info.shape, info.dtype, info.quantization, source.transposed, source.data is None, _home(source)
+        key.append(source.card and _in_place(source))
     for sink in spec.sinks:
-        key += sink.resident, sink.inline
+        key += sink.resident, sink.inline, sink.card and _written_in_place(sink, sources)
     return tuple(key)
 
 
 def _home(source: Source) -> Worker | None:
     return source.block.worker if source.block else None
+
+
+def _in_place(endpoint: Endpoint) -> Worker | None:
+    """The device whose kernels can use the caller's own memory. They need it aligned as their own buffers are."""
+    return endpoint.card.worker if endpoint.card and endpoint.card.offset % WIDEST == 0 else None
+
+
+def _written_in_place(sink: Sink, sources: Sequence[Source]) -> Worker | None:
+    """Kernels must not write what they read. The output's size is not known yet, so it must start after every input."""
+    if not (place := sink.card):
+        return None
+    ends = [each.card.offset + each.info.nbytes for each in sources if each.card and each.card.region is place.region]
+    return _in_place(sink) if max(ends, default=0) <= place.offset else None
 
 
 def _from_stored_order(graph: Graph, transposed: list[int]) -> Graph:

@@ -1,4 +1,4 @@
-"""The sinks that need no call of their own: the reply, a resident tensor and shared memory."""
+"""The sinks that need no call of their own: the reply and a resident tensor."""
 
 import math
 
@@ -7,7 +7,6 @@ from clsched.engine.spec import Sink
 from clsched.errors import InvalidArgument
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.device_job import DeviceJob
-from clsched.store.shared import PIECE_BYTES, Region
 from clsched.store.tensors import Claim, Resident, Transaction
 from clsched.tensor import TensorInfo
 
@@ -43,23 +42,3 @@ class KeepSink(Sink):
 
     async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
         self._claim.block = device_job.keep(buffer)
-
-
-class SharedSink(Sink):
-    def __init__(self, region: Region, offset: int) -> None:
-        self._region, self._offset = region, offset
-
-    def open(self) -> None:
-        self._region.hold()
-
-    def close(self) -> None:
-        self._region.release()
-
-    def prepare(self, info: TensorInfo, transaction: Transaction) -> None:
-        self._region.check_span(self._offset, info)
-
-    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        view = self._region.views[device_job.worker][self._offset :]
-        await device_job.in_pieces(
-            buffer.nbytes, lambda at, size: device_job.download_into(buffer, at, view[at : at + size]), PIECE_BYTES
-        )

@@ -1,15 +1,15 @@
-"""The sources that need no call of their own: bytes, a resident tensor, shared memory and a file."""
+"""The sources that need no call of their own: bytes, a resident tensor and a file."""
 
 import asyncio
 
 from clsched.device import Buffer
+from clsched.engine.copying import copy, reaching
 from clsched.engine.spec import Source
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
-from clsched.store.shared import PIECE_BYTES, Region
 from clsched.store.tensors import Resident
 from clsched.tasks import together
 from clsched.tensor import TensorInfo
@@ -45,44 +45,9 @@ class ResidentSource(Source):
         self.block.release()
 
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        """Brings the tensor from another device. The two share no context, so it goes through the host."""
-        reader = device_job.beside(self.block.worker)
-
-        async def move(offset: int, size: int) -> None:
-            data = await reader.download(self.block.buffer, offset, size, bytes)
-            await device_job.upload(buffer, offset, memoryview(data))
-
-        try:
-            await reader.admit()
-            await device_job.in_pieces(buffer.nbytes, move)
-        finally:
-            reader.stop()
-            try:
-                await reader.idle()
-            finally:
-                reader.close()
-
-
-class SharedSource(Source):
-    reads_caller = True
-
-    def __init__(self, info: TensorInfo, region: Region, offset: int) -> None:
-        region.check_span(offset, info)
-        self.info, self._region, self._offset = info, region, offset
-
-    def open(self) -> None:
-        self._region.hold()
-
-    def close(self) -> None:
-        self._region.release()
-
-    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        view = self._region.views[device_job.worker][self._offset :]
-        await device_job.in_pieces(
-            buffer.nbytes,
-            lambda at, size: device_job.upload(buffer, at, view[at : at + size], pinned=True),
-            PIECE_BYTES,
-        )
+        """Brings the tensor from another device."""
+        async with reaching(device_job, self.block.worker, self.block.buffer) as reader:
+            await copy(reader, self.block.buffer, device_job, buffer)
 
 
 class FileSource(Source):

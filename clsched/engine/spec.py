@@ -9,13 +9,33 @@ from clsched.graph.graph import Graph, Node
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Priority
+from clsched.queue.worker import Worker
 from clsched.store.clients import Client
+from clsched.store.shared import CardRegion
 from clsched.store.tensors import Resident, Transaction
 from clsched.tensor import TensorInfo
 
 
+class CardPlace(NamedTuple):
+    """Where a tensor lies in memory that the caller has on one of the server's cards."""
+
+    region: CardRegion
+    offset: int
+
+    @property
+    def worker(self) -> Worker:
+        return self.region.workers[0]
+
+    def buffer(self, nbytes: int) -> Buffer:
+        assert self.region.whole
+        return self.region.whole.part(self.offset, nbytes)
+
+
 class Endpoint:
     """A source or a sink. It serves one job, and never owns a buffer that the job passes to it."""
+
+    card: CardPlace | None = None
+    """Kernels on that card use such memory in place where they can, and then nothing calls `fill` or `drain`."""
 
     def open(self) -> None:
         """Takes hold of whatever must outlast the job. It is called as the job is accepted, and must not fail."""

@@ -1,12 +1,11 @@
-"""The source and the sink whose bytes the client moves itself, chunk by chunk, over calls of its own.
+"""The source and the sink whose bytes the client moves itself, chunk by chunk, over calls or links of its own.
 
 The job waits in `fill` or `drain`, and lends its buffer to the stream for that long. Meanwhile the calls `push` and
-`pull` chunks, each of which is a step of the job. No staging slot is held while a call waits on the network.
+`pull` chunks, each of which is a step of the job. No pinned memory is held while a call waits on the network.
 """
 
 import asyncio
 import bisect
-import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,15 +13,15 @@ from typing import NamedTuple, TypeVar
 
 from clsched.device import Buffer
 from clsched.engine.spec import Sink, Source
-from clsched.errors import DeadlineExceeded, Error, InvalidArgument
-from clsched.limits import CHUNK_BYTES, KIB
+from clsched.engine.stall import StallTimeout
+from clsched.errors import InvalidArgument
+from clsched.limits import CHUNK_BYTES
 from clsched.queue.device_job import DeviceJob
+from clsched.store.clients import Client
 from clsched.tensor import TensorInfo
 
 T = TypeVar("T")
 
-_PROGRESS_BYTES = 64 * KIB  # A trickle of less than this for each stall period is a stall.
-_CHECKS_PER_STALL = 8
 _MAX_GAPS = 4096
 
 
@@ -38,8 +37,9 @@ class _Loan(NamedTuple):
 class _Stream:
     """One streamed input or output."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, nbytes: int = 0) -> None:
+        """An output's size is known only with its loan."""
+        self.number, self.nbytes = number, nbytes
         self.loan: _Loan | None = None
         self.claimed = self.moved = 0
         """The bytes that calls have taken on, and those that have passed."""
@@ -48,8 +48,7 @@ class _Stream:
 
 class _Input(_Stream):
     def __init__(self, number: int, nbytes: int) -> None:
-        super().__init__(number)
-        self.nbytes = nbytes
+        super().__init__(number, nbytes)
         self._edges: list[int] = []  # The starts and ends of the ranges that have come, in order.
 
     def cover(self, start: int, end: int) -> None:
@@ -73,7 +72,7 @@ class _Input(_Stream):
 class Streams:
     """All the streams of one job, since a call may carry chunks of any. Owned by the event loop's thread."""
 
-    def __init__(self, stall_seconds: float, on_started: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, client: Client, on_started: Callable[[], None] = lambda: None) -> None:
         """`on_started` is called when the job has memory for its first stream."""
         self.inputs: dict[int, _Input] = {}
         self.outputs: dict[int, _Stream] = {}
@@ -83,7 +82,7 @@ class Streams:
         self._claimed_outputs = 0
         self._changed = asyncio.Event()
         self._started = self._closed = False
-        self._stall_seconds, self._on_started = stall_seconds, on_started
+        self._client, self._on_started = client, on_started
         self._moved = self._on_device = 0  # Bytes that have passed, and chunks that wait for the server.
 
     def source(self, number: int, info: TensorInfo) -> Source:
@@ -99,16 +98,20 @@ class Streams:
 
     async def push(self, number: int, offset: int, data: memoryview) -> None:
         """Returns when the chunk is on the device."""
-        if (stream := self.inputs.get(number)) is None:
-            raise InvalidArgument(f"a chunk is for input {number}, which the job does not stream")
+        stream = self._input(number)
         if len(data) > CHUNK_BYTES:
             raise InvalidArgument(f"a chunk of {len(data)} bytes is over the limit of {CHUNK_BYTES}", "BAD_LENGTH")
         stream.cover(offset, offset + len(data))
-        await self._until(lambda: stream.loan is not None)
-        assert stream.loan
-        await self._move(
-            stream, stream.loan, len(data), stream.loan.device_job.upload(stream.loan.buffer, offset, data)
-        )
+        device_job, buffer = await self._loan(stream)
+        await self._move(stream, len(data), device_job.upload(buffer, offset, data))
+
+    async def push_staged(self, number: int, offset: int, receive: Callable[[memoryview], Awaitable[int]]) -> None:
+        """Likewise for what `receive` writes straight into pinned memory. That gives how many bytes, and is prompt."""
+        device_job, buffer = await self._loan(stream := self._input(number))
+        async with device_job.staging() as memory:
+            if size := await receive(memory):
+                stream.cover(offset, offset + size)
+                await self._move(stream, size, device_job.upload(buffer, offset, memory[:size], pinned=True))
 
     def end_upload(self) -> None:
         for stream in self.inputs.values():
@@ -119,19 +122,26 @@ class Streams:
                 raise InvalidArgument(message, "BAD_LENGTH")
             stream.complete.set()
 
+    async def next_output(self) -> int:
+        """Waits for an output with chunks that no call has claimed, and gives its size. At the end it gives 0."""
+        await self._until(lambda: bool(self._ready) or self._claimed_outputs == len(self.outputs))
+        return self._ready[0][0].nbytes if self._ready else 0
+
     async def pull(self, copy_out: Callable[[int, int, memoryview], T]) -> T | None:
         """Gives copy_out(output, offset, data) for the next chunk that no call has claimed, or None at the end."""
-        await self._until(lambda: bool(self._ready) or self._claimed_outputs == len(self.outputs))
-        if not self._ready:
+        if not await self.next_output():
             return None
-        stream, loan = self._ready[0]
-        offset, size = stream.claimed, min(CHUNK_BYTES, loan.buffer.nbytes - stream.claimed)
-        stream.claimed += size
-        if stream.claimed == loan.buffer.nbytes:
-            self._ready.popleft()
-            self._output_claimed()
-        step = loan.device_job.download(loan.buffer, offset, size, partial(copy_out, stream.number, offset))
-        return await self._move(stream, loan, size, step)
+        stream, (device_job, buffer), offset, size = self._claim(CHUNK_BYTES)
+        step = device_job.download(buffer, offset, size, partial(copy_out, stream.number, offset))
+        return await self._move(stream, size, step)
+
+    async def pull_staged(self, most: int, send: Callable[[int, int, memoryview], Awaitable[None]]) -> None:
+        """Awaits send(output, offset, data) for a chunk that is ready now, if any. It reads pinned memory."""
+        if self._ready:
+            stream, (device_job, buffer), offset, size = self._claim(most)
+            async with device_job.staging() as memory:
+                await self._move(stream, size, device_job.download_into(buffer, offset, memory[:size]))
+                await send(stream.number, offset, memory[:size])
 
     def close(self) -> None:
         self._closed = True
@@ -139,7 +149,7 @@ class Streams:
 
     async def lend(self, stream: _Stream, loan: _Loan) -> None:
         """Returns when all of the buffer's bytes have passed, and raises if the client stalls."""
-        stream.loan = loan
+        stream.loan, stream.nbytes = loan, loan.buffer.nbytes
         if stream is self.outputs.get(stream.number):
             if loan.buffer.nbytes:
                 self._ready.append((stream, loan))
@@ -149,18 +159,28 @@ class Streams:
             self._started = True
             self._on_started()
         self._changed.set()
-        # Checks are counted rather than seconds, so that a pause of the server's own is not held against the client.
-        mark, checks = self._moved, 0
-        while loan.buffer.nbytes and not stream.complete.is_set():
-            if checks == _CHECKS_PER_STALL:
-                raise stalled(self._stall_seconds)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._stall_seconds / _CHECKS_PER_STALL):
-                    await stream.complete.wait()
-            if self._moved - mark >= _PROGRESS_BYTES:
-                mark, checks = self._moved, 0
-            elif not self._on_device:
-                checks += 1
+        if loan.buffer.nbytes:
+            async with StallTimeout(self._client, lambda: self._moved, lambda: self._on_device > 0):
+                await stream.complete.wait()
+
+    def _input(self, number: int) -> _Input:
+        if (stream := self.inputs.get(number)) is None:
+            raise InvalidArgument(f"a chunk is for input {number}, which the job does not stream", "BAD_LENGTH")
+        return stream
+
+    async def _loan(self, stream: _Stream) -> _Loan:
+        await self._until(lambda: stream.loan is not None)
+        assert stream.loan
+        return stream.loan
+
+    def _claim(self, most: int) -> tuple[_Stream, _Loan, int, int]:
+        stream, loan = self._ready[0]
+        offset, size = stream.claimed, min(most, stream.nbytes - stream.claimed)
+        stream.claimed += size
+        if stream.claimed == stream.nbytes:
+            self._ready.popleft()
+            self._output_claimed()
+        return stream, loan, offset, size
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -169,8 +189,7 @@ class Streams:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _move(self, stream: _Stream, loan: _Loan, size: int, step: Awaitable[T]) -> T:
-        nbytes = loan.buffer.nbytes
+    async def _move(self, stream: _Stream, size: int, step: Awaitable[T]) -> T:
         self._on_device += 1
         try:
             result = await step
@@ -178,7 +197,7 @@ class Streams:
             self._on_device -= 1
         stream.moved += size
         self._moved += size
-        if stream.moved == nbytes and not self.awaits_end:
+        if stream.moved == stream.nbytes and not self.awaits_end:
             stream.complete.set()
         return result
 
@@ -209,7 +228,3 @@ class _StreamedSink(Sink):
 
     async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
         await self._streams.lend(self._stream, _Loan(device_job, buffer))
-
-
-def stalled(seconds: float) -> Error:
-    return DeadlineExceeded(f"the transfer made no progress, and passed the limit stall_seconds={seconds}", "STALLED")

@@ -1,7 +1,8 @@
 """A job on one device: its ticket, its buffers, and the steps that fill, compute and read them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -30,13 +31,26 @@ class DeviceJob:
     Steps give futures. If the job is stopped first, they raise its error, and the device may still be at work.
     """
 
-    __slots__ = ("_blocks", "_buffers", "_permits", "_submitted", "_urgent", "account", "ticket", "worker")
+    __slots__ = (
+        "_blocks",
+        "_buffers",
+        "_imported",
+        "_permits",
+        "_pieces",
+        "_submitted",
+        "_urgent",
+        "account",
+        "ticket",
+        "worker",
+    )
 
     def __init__(self, worker: Worker, ticket: Ticket, account: Account, *, urgent: bool) -> None:
         """An urgent job has all of its steps on the urgent queue."""
         self.worker, self.ticket, self.account, self._urgent = worker, ticket, account, urgent
         self._buffers: list[Buffer] = []
         self._blocks: dict[Buffer, Block] = {}  # The resident buffers that it reads or has kept. It owns none.
+        self._imported: tuple[Buffer, ...] = ()
+        self._pieces: tuple[memoryview, ...] = ()  # Staging memory that its abandoned steps may still use.
         self._permits: asyncio.Semaphore | None = None
         self._submitted = False
 
@@ -77,6 +91,9 @@ class DeviceJob:
                 except Exception as error:  # It is logged, and must not cost the other buffers.
                     typed(error, job=self.account.label)
             self._blocks.clear()
+            for piece in self._pieces:
+                self.worker.staging[self.ticket.flow.priority].release(piece)
+            self._imported = self._pieces = ()
             self.worker.release(self.ticket)
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -87,6 +104,12 @@ class DeviceJob:
         """A resident buffer to read. The caller holds the block until this job is idle."""
         self._blocks[block.buffer] = block
         return block.buffer
+
+    def use(self, buffer: Buffer) -> Buffer:
+        """Lets later steps use a buffer that is not the job's, which the caller holds until the job is idle."""
+        if buffer.imported and all(buffer.raw is not known.raw for known in self._imported):
+            self._imported += (buffer,)
+        return buffer
 
     def keep(self, buffer: Buffer) -> Block:
         """Makes a finished buffer resident, if it is not yet. The caller gets one hold on the block."""
@@ -125,6 +148,27 @@ class DeviceJob:
             self._read(queue, buffer, offset, pinned, stages)
 
         return self._step(Lane.DOWNLOAD, LAUNCH_COST + len(pinned), enqueue)
+
+    def copy(self, source: Buffer, target: Buffer) -> "asyncio.Future[None]":
+        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+            stages[1].append(queue.copy(source, target))
+
+        return self._step(Lane.COMPUTE, LAUNCH_COST + source.nbytes, enqueue)
+
+    @contextlib.asynccontextmanager
+    async def staging(self) -> AsyncIterator[memoryview]:
+        """A piece of pinned memory for this job's steps and the caller's threads. Never wait on a peer with it."""
+        pool = self.worker.staging[self.ticket.flow.priority]
+        piece = await pool.acquire(self.ticket.flow)
+        try:
+            yield piece
+        except BaseException:
+            if self.ticket.state is not State.ENDED:  # A step that nobody awaits any more may yet use it.
+                self._pieces += (piece,)
+            else:
+                pool.release(piece)
+            raise
+        pool.release(piece)
 
     async def in_pieces(
         self, nbytes: int, move: Callable[[int, int], Awaitable[None]], size: int = CHUNK_BYTES
@@ -192,4 +236,15 @@ class DeviceJob:
     ) -> "asyncio.Future[Any]":
         if self.account.error:
             raise self.account.error
+        if self._imported:
+            enqueue = partial(self._with_imported, enqueue)
         return self.worker.run(self.ticket, Lane.URGENT if self._urgent else lane, cost, enqueue, result)
+
+    def _with_imported(self, enqueue: Enqueue, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+        importer = self.worker.device.importer
+        assert importer
+        importer.acquire(queue, self._imported)
+        try:
+            enqueue(queue, slot, stages)
+        finally:  # The step ends with the release, so the other process sees all that it wrote.
+            (stages[2] or stages[1] or stages[0]).append(importer.release(queue, self._imported))

@@ -16,6 +16,7 @@ from clsched.errors import Error, ResourceExhausted, Unavailable, typed
 from clsched.limits import MIB, format_size
 from clsched.queue.admission import State, Ticket
 from clsched.queue.policy import Lane, Order, Policy, Step
+from clsched.queue.staging import StagingPool
 from clsched.queue.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ _KERNEL_STAGE = 1
 _PASSING_LANES = Lane.URGENT, Lane.OVERTAKING
 _STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
 _TRANSFER_BUDGET = 32 * MIB
+_URGENT_PIECES = 8
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
 
 
@@ -67,6 +69,8 @@ class Worker:
         windows = device.window_cost * (2 if device.kind == "cpu" else 3)
         budgets = dict.fromkeys(Lane, _TRANSFER_BUDGET) | {Lane.COMPUTE: windows, Lane.OVERTAKING: windows}
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
+        ordinary, urgent = StagingPool(device.pieces[_URGENT_PIECES:]), StagingPool(device.pieces[:_URGENT_PIECES])
+        self.staging = {"high": urgent, "normal": ordinary, "low": ordinary}
         self.lost = False
         self.accounts: dict[Ticket, Account] = {}
         self.backlog_seconds = 0.0

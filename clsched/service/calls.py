@@ -1,13 +1,12 @@
 """What every call has in common: its client, its messages as bytes, and its errors."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from clsched.engine.streams import stalled
+from clsched.engine.stall import StallTimeout
 from clsched.errors import InvalidArgument, typed
 from clsched.limits import KIB
 from clsched.service.auth import Tokens
@@ -43,11 +42,8 @@ class Call:
         await self.in_time(self._context.write(raw))
 
     async def in_time(self, transfer: Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(seconds := self.core.limits.stall_seconds):
-                return await transfer
-        except TimeoutError:
-            raise stalled(seconds) from None
+        async with StallTimeout(self.client):
+            return await transfer
 
 
 Handler = Callable[..., Awaitable[Message | None]]

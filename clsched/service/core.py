@@ -7,6 +7,7 @@ from clsched.engine.job import Job
 from clsched.engine.streams import Streams
 from clsched.errors import PermissionDenied
 from clsched.limits import Limits
+from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
@@ -23,9 +24,10 @@ class Core:
     limits: Limits
     files: DataRoot
     spinner: Spinner
+    pacer: Pacer
+    direct: DirectPort
     shared: SharedMemory | None = None
     metrics: Metrics | None = None
-    pacer: Pacer = field(default_factory=Pacer)
     streaming: dict[tuple[Client, int], tuple[Job, Streams]] = field(default_factory=dict)
     """The unfinished jobs of Pipeline calls whose chunks come in other calls, by client and job id."""
 

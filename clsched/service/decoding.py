@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from functools import partial
 
-from clsched.engine.sinks import InlineSink, KeepSink, SharedSink
-from clsched.engine.sources import FileSource, InlineSource, ResidentSource, SharedSource
+from clsched.engine.sharing import CardSink, CardSource, HostSink, HostSource
+from clsched.engine.sinks import InlineSink, KeepSink
+from clsched.engine.sources import FileSource, InlineSource, ResidentSource
 from clsched.engine.spec import JobSpec, Recipe, Sink, Source
 from clsched.engine.streams import Streams
 from clsched.errors import InvalidArgument
@@ -13,6 +14,7 @@ from clsched.limits import Limits
 from clsched.queue.fairness import Priority
 from clsched.service.core import Core
 from clsched.store.clients import Client
+from clsched.store.shared import CardRegion
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
 from clsched.wire.tensors import decode_info
@@ -43,8 +45,7 @@ def decode_job(
     core: Core, client: Client, message: pb.Job, mode: Mode, on_started: Callable[[], None]
 ) -> tuple[JobSpec, Streams | None]:
     """The streams are there if any input or output has one, and then `on_started` is theirs."""
-    if (priority := PRIORITIES.get(message.priority)) is None:
-        raise InvalidArgument(f"there is no priority {message.priority}")
+    priority = decode_priority(message.priority)
     if mode is Mode.PIPELINE and not message.id:
         raise InvalidArgument("the job needs an id")
     if (size := message.ByteSize()) > core.limits.graph_nodes:  # A smaller message holds no more than that of anything.
@@ -57,7 +58,7 @@ def decode_job(
         if (kind := given.WhichOneof("source")) != "streamed":
             sources.append(_source(core, client, number, given, kind, mode))
         elif mode & (Mode.UPLOADS | Mode.VALIDATE):
-            streams = streams or Streams(core.limits.stall_seconds, on_started)
+            streams = streams or Streams(client, on_started)
             sources.append(streams.source(number, decode_info(given.streamed)))
         else:
             raise InvalidArgument("a job with streamed inputs goes in an Upload or a Pipeline call")
@@ -66,7 +67,7 @@ def decode_job(
         if (kind := output.WhichOneof("sink") or ("streamed" if mode is Mode.DOWNLOADS else None)) != "streamed":
             sinks.append(_sink(core, client, output, kind))
         elif mode & (Mode.DOWNLOADS | Mode.VALIDATE):
-            streams = streams or Streams(core.limits.stall_seconds, on_started)
+            streams = streams or Streams(client, on_started)
             sinks.append(streams.sink(number))
         else:
             raise InvalidArgument("a job with streamed outputs goes in a Download or a Pipeline call")
@@ -78,6 +79,12 @@ def decode_job(
         client, recipe, sources, sinks, priority, timeout, message.device, job_id, size, mode is Mode.VALIDATE
     )
     return spec, streams
+
+
+def decode_priority(number: int) -> Priority:
+    if (priority := PRIORITIES.get(number)) is None:
+        raise InvalidArgument(f"there is no priority {number}")
+    return priority
 
 
 def _check_counts(message: pb.Job, limits: Limits) -> None:
@@ -100,9 +107,10 @@ def _source(core: Core, client: Client, number: int, message: pb.Input, kind: st
                 )
             return InlineSource(info, data)
         case "shared":
-            place = message.shared.place
-            region = core.shared_memory().find(client, place.region)
-            return SharedSource(decode_info(message.shared.info), region, place.offset)
+            info, place = decode_info(message.shared.info), message.shared.place
+            if isinstance(region := core.shared_memory().find(client, place.region), CardRegion):
+                return CardSource(info, region, place.offset)
+            return HostSource(info, region, place.offset)
         case "file":
             file = message.file
             return FileSource(core.files, client.tenant, file.path, file.key if file.HasField("key") else None)
@@ -116,7 +124,8 @@ def _sink(core: Core, client: Client, message: pb.Output, kind: str | None) -> S
             ttl = keep.ttl_seconds if keep.HasField("ttl_seconds") else None
             return KeepSink(keep.name, tensor_id=keep.id, replace=keep.replace, ttl_seconds=ttl)
         case "shared":
-            return SharedSink(core.shared_memory().find(client, message.shared.region), message.shared.offset)
+            region, offset = core.shared_memory().find(client, message.shared.region), message.shared.offset
+            return CardSink(region, offset) if isinstance(region, CardRegion) else HostSink(region, offset)
     return InlineSink()
 
 

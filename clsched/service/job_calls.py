@@ -44,7 +44,7 @@ async def upload(call: Call) -> pb.UploadResponse:
     if not first.HasField("job"):
         job, joined = _streaming_job(call, first)
         async with _ending_on_error(job, job.abort):
-            await _receive(call, joined, first, data)
+            await _receive(call, job, joined, first, data)
         return pb.UploadResponse()
 
     job, streams = submit(call.core, call.client, first.job, Mode.UPLOADS)
@@ -53,7 +53,7 @@ async def upload(call: Call) -> pb.UploadResponse:
     async def receive() -> None:
         if streams:
             streams.awaits_end = True
-            await _receive(call, streams, first, data)
+            await _receive(call, job, streams, first, data)
             streams.end_upload()
         elif data:
             raise InvalidArgument("the call has a chunk, but its job streams no input")
@@ -67,7 +67,7 @@ async def download(call: Call, request: pb.DownloadRequest) -> None:
     if not request.HasField("job"):
         job, joined = _streaming_job(call, request)
         async with _ending_on_error(job, job.abort):
-            await _send(call, joined)
+            await _send(call, job, joined)
         return
 
     job, streams = submit(call.core, call.client, request.job, Mode.DOWNLOADS)
@@ -79,7 +79,7 @@ async def download(call: Call, request: pb.DownloadRequest) -> None:
             encode_info(info, first.outputs.add())
         await call.write(first.SerializeToString())
         if streams:
-            await _send(call, streams)
+            await _send(call, job, streams)
         await job.succeeded()
         await call.write(pb.DownloadResponse(result=result_message(job)).SerializeToString())
 
@@ -101,7 +101,8 @@ async def _ending_on_error(
             await job.succeeded()
             raise
     except BaseException as error:
-        on_error(error if isinstance(error, Error) else Cancelled("the job's call was cancelled or broke off"))
+        broke = Cancelled("the job's call was cancelled or broke off", "CONNECTION_LOST")
+        on_error(error if isinstance(error, Error) else broke)
         raise
     on_success()
 
@@ -114,25 +115,25 @@ def _streaming_job(call: Call, request: pb.UploadRequest | pb.DownloadRequest) -
     return found
 
 
-async def _receive(call: Call, streams: Streams, message: pb.UploadRequest, data: memoryview) -> None:
+async def _receive(call: Call, job: Job, streams: Streams, message: pb.UploadRequest, data: memoryview) -> None:
     ends: dict[int, int] = defaultdict(int)
     while True:
         if data:
             offset = message.offset if message.HasField("offset") else ends[message.input]
             await streams.push(message.input, offset, data)
             ends[message.input] = offset + len(data)
-        await call.core.pacer.turn()
+        await call.core.pacer.turn(job.priority)
         if (raw := await call.read()) is None:
             return
         message, data = decode_chunk(pb.UploadRequest, raw)
 
 
-async def _send(call: Call, streams: Streams) -> None:
+async def _send(call: Call, job: Job, streams: Streams) -> None:
     """A call has one chunk at a time. The socket's buffer and the job's other calls keep the network busy."""
 
     def encode(output: int, offset: int, data: memoryview) -> bytes:
         return encode_chunk(pb.DownloadResponse(output=output, offset=offset), data)
 
     while (chunk := await streams.pull(encode)) is not None:
-        await call.core.pacer.turn()
+        await call.core.pacer.turn(job.priority)
         await call.write(chunk)

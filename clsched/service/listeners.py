@@ -1,4 +1,4 @@
-"""Binding a gRPC server to its addresses, with errors that say what to do."""
+"""Binding a server to its addresses, with errors that say what to do."""
 
 import fcntl
 import socket
@@ -31,18 +31,42 @@ def credentials(settings: Settings) -> grpc.ServerCredentials | None:
 
 def bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None, cleanup: ExitStack) -> str:
     """Gives the address, with the port that was picked for port 0."""
+    if path := unix_path(address):
+        _lock(path, cleanup)  # gRPC would silently replace another server's socket.
+    else:
+        tcp_listener(*host_and_port(address)).close()  # gRPC reports why a port cannot be had only in its own log.
     try:
-        if path := unix_path(address):
-            # gRPC would silently replace another server's socket.
-            lock = cleanup.enter_context(Path(f"{path}.lock").open("w"))  # noqa: SIM115
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        else:  # and it reports why a port cannot be had only in its own log
-            host, port = host_and_port(address)
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except (OSError, RuntimeError) as error:
+    except RuntimeError as error:
         raise cannot_listen(address, error) from None
     return address if path else f"{address.rpartition(':')[0]}:{port}"
+
+
+def tcp_listener(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        raise cannot_listen(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", error) from None
+
+
+def unix_listener(path: str, cleanup: ExitStack) -> socket.socket:
+    _lock(path, cleanup)
+    try:
+        if Path(path).is_socket():
+            Path(path).unlink()
+        listener = socket.create_server(path, family=socket.AF_UNIX)
+    except OSError as error:
+        raise cannot_listen(f"unix:{path}", error) from None
+    cleanup.callback(Path(path).unlink, missing_ok=True)
+    return listener
+
+
+def _lock(path: str, cleanup: ExitStack) -> None:
+    try:
+        fcntl.flock(cleanup.enter_context(Path(f"{path}.lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
+    except OSError as error:
+        raise cannot_listen(f"unix:{path}", error) from None
 
 
 def cannot_listen(address: str, error: Exception) -> Unavailable:

@@ -1,16 +1,18 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from clsched.engine.engine import Engine
 from clsched.errors import Error
 from clsched.queue.worker import Worker
-from clsched.store.clients import Clients, Tenant
+from clsched.service.direct_port import DirectPort
+from clsched.store.clients import Tenant
 
 _BUCKETS = [10**power * base for power in range(-4, 2) for base in (1, 2.5, 5)]
 
@@ -32,10 +34,13 @@ _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
 class Metrics(Collector):
     """Served from a thread, which reads the loop's counters but changes nothing."""
 
-    def __init__(
-        self, host: str, port: int, workers: Sequence[Worker], clients: Clients, tenants: Iterable[Tenant]
-    ) -> None:
-        self._workers, self._clients, self._tenants = workers, clients, list(tenants)
+    def __init__(self, host: str, port: int, engine: Engine, direct: DirectPort, tenants: Iterable[Tenant]) -> None:
+        self._workers, self._clients, self._direct, self._tenants = (
+            engine.workers,
+            engine.clients,
+            direct,
+            list(tenants),
+        )
         registry = CollectorRegistry()
         self._jobs = Counter("clsched_jobs", "Jobs that have ended", ["priority", "code"], registry=registry)
         self._seconds, self._queued = (
@@ -71,6 +76,7 @@ class Metrics(Collector):
                 family.add_metric([tenant.name], getattr(tenant, field))
             yield family
         yield GaugeMetricFamily("clsched_clients", "Clients with a lease or a call", len(self._clients))
+        yield GaugeMetricFamily("clsched_direct_connections", "Open, or with a ticket", self._direct.connections)
         yield GaugeMetricFamily("clsched_buffered_bytes", "Requests and replies in memory", self._clients.buffered)
 
     def close(self) -> None:

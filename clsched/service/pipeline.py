@@ -16,6 +16,7 @@ from clsched.tasks import together
 from clsched.wire import MAX_JOBS_PER_MESSAGE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
+from clsched.wire.link import lost
 from clsched.wire.status import to_failure
 
 _JOBS_PER_TURN = 32  # Of the event loop. It also lets the first replies leave while the other jobs start.
@@ -88,7 +89,13 @@ class Pipeline:
         self._unfinished.add(job)
         self._unclosed[job] = None
         if streams:
-            core.streaming[client, job.id] = job, streams
+            core.pacer.expect(job.priority)
+            if not message.direct:
+                core.streaming[client, job.id] = job, streams
+            elif (group := core.direct.group(client, job.priority)) and group.links:
+                group.carry(job, streams)
+            else:
+                job.abort(lost("the client has no direct connection for this priority"))
 
     def _ended(self, job: Job) -> None:
         self._call.core.streaming.pop((job.client, job.id), None)

@@ -15,10 +15,11 @@ from clsched.device import open_devices
 from clsched.engine.engine import Engine
 from clsched.errors import Unavailable
 from clsched.queue.trace import Trace
-from clsched.service import job_calls, listeners, state_calls
+from clsched.service import job_calls, listeners, route_calls, state_calls
 from clsched.service.auth import Gate, Tokens
 from clsched.service.calls import Handler, service_handler
 from clsched.service.core import Core
+from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
 from clsched.service.pipeline import Pipeline
 from clsched.service.settings import Settings, host_and_port, unix_path
@@ -26,6 +27,7 @@ from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
 from clsched.store.files import DataRoot
 from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS, SERVICE
+from clsched.wire.pacer import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,9 @@ _HANDLERS: dict[str, Handler] = {
     "RenewLease": state_calls.renew_lease,
     "EndLease": state_calls.end_lease,
     "InspectFile": state_calls.inspect_file,
-    "ShareMemory": state_calls.share_memory,
+    "ShareMemory": route_calls.share_memory,
+    "OpenDirect": route_calls.open_direct,
+    "Heartbeat": lambda call: route_calls.Heartbeats(call).serve(),
 }
 _MAX_PENDING_CALLS = 1 << 17
 _OPTIONS = [
@@ -117,17 +121,23 @@ class Server:
         if trace and timeline:
             cleanup.callback(timeline.write, trace, [device.name for device in devices])
         engine = Engine(devices, limits, settings.lease_seconds, timeline, self._on_failure)
-        spinner = Spinner(enabled=all(device.kind != "cpu" for device in devices))  # A CPU's kernels need the cores.
-        core = self.core = Core(engine, limits, DataRoot(settings.data_root), spinner)
+        direct = DirectPort(limits, pacer := Pacer())
+        cleanup.push_async_callback(direct.close)
+        core = self.core = Core(
+            engine, limits, DataRoot(settings.data_root), Spinner(enabled=settings.spin), pacer, direct
+        )
 
         self.addresses = [listeners.bind(servers[0], address, tls, files) for address in settings.listen]
+        direct.listen(settings, self.addresses, files)
+        for address in direct.addresses:
+            log.info("serving direct connections", extra={"address": address})
         if settings.health:
             servers.append(grpc.aio.server(options=_OPTIONS))
             log.info("serving health", extra={"address": listeners.bind(servers[1], settings.health, None, files)})
         if settings.metrics:
             host, port = host_and_port(settings.metrics)
             try:
-                core.metrics = Metrics(host, port, engine.workers, engine.clients, tokens.tenants.values())
+                core.metrics = Metrics(host, port, engine, direct, tokens.tenants.values())
             except OSError as error:
                 raise listeners.cannot_listen(settings.metrics, error) from None
             cleanup.push_async_callback(asyncio.to_thread, core.metrics.close)
@@ -152,6 +162,7 @@ class Server:
         log.info("draining", extra={"jobs": len(engine.jobs)})
         await self._health.enter_graceful_shutdown()
         await engine.drain(self._settings.grace_seconds)
+        await self.core.direct.flush(_LAST_WRITES_SECONDS)
         stopped = Unavailable("the server stopped before the job finished", "DRAINING")
         engine.clients.end_all(stopped)
         await asyncio.gather(*(server.stop(_LAST_WRITES_SECONDS) for server in servers))

@@ -27,6 +27,9 @@ class Settings:
     health: str | None = None
     metrics: str | None = None
     trace: Path | None = None
+    direct: str | None = None
+    """An address or "off". By default there is a free port beside each plaintext TCP listener."""
+    spin: bool = False
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
@@ -40,6 +43,8 @@ class Settings:
                 )
         for address in filter(None, (self.health, self.metrics)):
             host_and_port(address)
+        if self.direct is not None and self.direct != "off" and not unix_path(self.direct):
+            host_and_port(self.direct)
         if not 0 < self.lease_seconds < math.inf or not 0 <= self.grace_seconds < math.inf:
             raise InvalidArgument("--lease must be a positive number of seconds, and --grace 0 or more")
         if self.memory is not None and self.memory < 1:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import asdict
 
 from clsched import __version__
-from clsched.errors import Cancelled, InvalidArgument, NotFound, Unavailable
+from clsched.errors import Cancelled, InvalidArgument, NotFound
 from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
 from clsched.service.encoding import encode_tensor
@@ -102,11 +102,3 @@ async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.Inspect
         return response
 
     return await asyncio.to_thread(inspect)
-
-
-async def share_memory(call: Call, request: pb.ShareMemoryRequest) -> pb.ShareMemoryResponse:
-    shared = call.core.shared_memory()
-    if call.core.engine.draining:
-        raise Unavailable("the server is shutting down", "DRAINING")
-    region, ticket = shared.offer(call.client, request.size)
-    return pb.ShareMemoryResponse(region=region.id, ticket=ticket, sockets=shared.sockets)

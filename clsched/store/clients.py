@@ -33,9 +33,10 @@ class Tenant:
     shared_bytes: int = 0
     clients: int = 0
     calls: int = 0
+    direct_connections: int = 0
 
     def check_share(self, name: str) -> None:
-        """A named tenant leaves a quarter of the server's `clients` and `calls` to the others."""
+        """A named tenant leaves a quarter of the server's clients, calls or direct connections to the others."""
         limit = getattr(self.limits, name)
         if self.name and getattr(self, name) >= limit - limit // 4:
             raise ResourceExhausted(
@@ -55,6 +56,8 @@ class Client:
     """A caller that gives no id is known by its connection, and only while it has calls or jobs."""
     may_publish: bool
     calls: int = 0
+    heartbeats: int = 0
+    """It counts the signs that the client is at work on its transfers."""
     silent_ticks: int = 0
     excused_seconds: float = 0
     """Of its silence, while the server was flooded."""
@@ -66,10 +69,14 @@ class Client:
     buffered: int = 0
     """The bytes of its requests and replies in the server's memory."""
     resources: set[Abortable] = field(default_factory=set)
-    """What else ends with the lease: unnamed tensors, shared regions and Pipeline calls."""
+    """What else ends with the lease: unnamed tensors, shared regions, direct connections and open-ended calls."""
 
     def heard(self) -> None:
         self.silent_ticks = self.excused_seconds = 0
+
+    def heard_heartbeat(self) -> None:
+        self.heartbeats += 1
+        self.heard()
 
 
 class Clients:

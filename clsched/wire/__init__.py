@@ -6,6 +6,8 @@ CLIENT_HEADER = "clsched-client"
 MAX_JOBS_PER_MESSAGE = 256
 KEEPALIVE_MS = 5000
 """How long either end lets a connection be silent before it pings. The server must allow what the client does."""
+HEARTBEAT_SECONDS = 2.0
+"""It is well under that, so that a connection with heartbeats is never pinged."""
 
 _WINDOW_BYTES = 4 << 20
 FIXED_WINDOW = [

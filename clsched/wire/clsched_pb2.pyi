@@ -60,7 +60,7 @@ class Tensor(_message.Message):
     def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device")
+    __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct")
     ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,7 @@ class Job(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     id: int
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
@@ -75,7 +76,8 @@ class Job(_message.Message):
     priority: Priority
     timeout_seconds: float
     device: str
-    def __init__(self, id: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., priority: _Optional[_Union[Priority, str]] = ..., timeout_seconds: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
+    direct: bool
+    def __init__(self, id: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., priority: _Optional[_Union[Priority, str]] = ..., timeout_seconds: _Optional[float] = ..., device: _Optional[str] = ..., direct: bool = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("resident", "inline", "streamed", "file", "shared")
@@ -740,10 +742,12 @@ class FileTensor(_message.Message):
     def __init__(self, key: _Optional[str] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
 
 class ShareMemoryRequest(_message.Message):
-    __slots__ = ("size",)
+    __slots__ = ("size", "card_uuid")
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    CARD_UUID_FIELD_NUMBER: _ClassVar[int]
     size: int
-    def __init__(self, size: _Optional[int] = ...) -> None: ...
+    card_uuid: bytes
+    def __init__(self, size: _Optional[int] = ..., card_uuid: _Optional[bytes] = ...) -> None: ...
 
 class ShareMemoryResponse(_message.Message):
     __slots__ = ("region", "ticket", "sockets")
@@ -754,3 +758,31 @@ class ShareMemoryResponse(_message.Message):
     ticket: bytes
     sockets: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, region: _Optional[str] = ..., ticket: _Optional[bytes] = ..., sockets: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class OpenDirectRequest(_message.Message):
+    __slots__ = ("priority", "connections", "listener_port")
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    LISTENER_PORT_FIELD_NUMBER: _ClassVar[int]
+    priority: Priority
+    connections: int
+    listener_port: int
+    def __init__(self, priority: _Optional[_Union[Priority, str]] = ..., connections: _Optional[int] = ..., listener_port: _Optional[int] = ...) -> None: ...
+
+class OpenDirectResponse(_message.Message):
+    __slots__ = ("address", "greeting", "tickets")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    greeting: bytes
+    tickets: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, address: _Optional[str] = ..., greeting: _Optional[bytes] = ..., tickets: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class HeartbeatResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

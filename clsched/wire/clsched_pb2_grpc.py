@@ -104,6 +104,16 @@ class SchedulerServiceStub(object):
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.ShareMemoryRequest.SerializeToString,
                 response_deserializer=clsched_dot_v1_dot_clsched__pb2.ShareMemoryResponse.FromString,
                 _registered_method=True)
+        self.OpenDirect = channel.unary_unary(
+                '/clsched.v1.SchedulerService/OpenDirect',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.OpenDirectRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.OpenDirectResponse.FromString,
+                _registered_method=True)
+        self.Heartbeat = channel.stream_stream(
+                '/clsched.v1.SchedulerService/Heartbeat',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.HeartbeatResponse.FromString,
+                _registered_method=True)
 
 
 class SchedulerServiceServicer(object):
@@ -202,6 +212,22 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenDirect(self, request, context):
+        """Gives tickets for plain connections that carry the streams of a Pipeline's jobs. They replace those that the client
+        had for that priority. docs/protocol.md has the framing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Heartbeat(self, request_iterator, context):
+        """Each end sends an empty message every 2 seconds. On a slow link that stands in for pings, which would wait behind
+        the chunks, and it keeps the client's transfers from counting as stalled while they wait for their turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -274,6 +300,16 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ShareMemory,
                     request_deserializer=clsched_dot_v1_dot_clsched__pb2.ShareMemoryRequest.FromString,
                     response_serializer=clsched_dot_v1_dot_clsched__pb2.ShareMemoryResponse.SerializeToString,
+            ),
+            'OpenDirect': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenDirect,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.OpenDirectRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.OpenDirectResponse.SerializeToString,
+            ),
+            'Heartbeat': grpc.stream_stream_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.HeartbeatRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.HeartbeatResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -654,6 +690,60 @@ class SchedulerService(object):
             '/clsched.v1.SchedulerService/ShareMemory',
             clsched_dot_v1_dot_clsched__pb2.ShareMemoryRequest.SerializeToString,
             clsched_dot_v1_dot_clsched__pb2.ShareMemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenDirect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/OpenDirect',
+            clsched_dot_v1_dot_clsched__pb2.OpenDirectRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.OpenDirectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Heartbeat(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/clsched.v1.SchedulerService/Heartbeat',
+            clsched_dot_v1_dot_clsched__pb2.HeartbeatRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.HeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,
