@@ -38,7 +38,7 @@ typedef struct {
             x = (x - b.all) * a.all;                                                                 \
         } else {                                                                                     \
             x = x / a.all;                                                                           \
-            x = (c->to.kind <= SIGNED ? rint(x) : x) + b.all;                                        \
+            x = (c->to.kind <= SIGNED ? RINT(x) : x) + b.all;                                        \
         }                                                                                            \
     }
 
@@ -129,13 +129,13 @@ INLINE V(RESULT) OWN(convert_wide)(V(SOURCE) bits, const Conversion *c, global c
     APPLY_FORMULA(double, x)
     const double low = as_double((ulong)c->low[1] << 32 | c->low[0]), high = as_double((ulong)c->high[1] << 32 | c->high[0]);
     if (c->to.kind == UNSIGNED || c->to.kind == SIGNED) {
-        x = x == x ? (c->rounds ? rint(x) : x) : ALL(double, 0);
+        x = x == x ? (c->rounds ? RINT(x) : x) : ALL(double, 0);
         const V(double) bounded = CLAMP(x, ALL(double, low), ALL(double, high));
 #if SIZE == 8
         if (c->to.kind == SIGNED) return x > high ? ALL(ulong, LONG_MAX) : AS(ulong, TO(long, bounded));
         return x > high ? ALL(ulong, ULONG_MAX) : TO(ulong, bounded);
 #else
-        return TO(uint, AS(ulong, (c->rounds ? bounded : trunc(bounded)) + 0x1.8p52));
+        return TO(uint, AS(ulong, (c->rounds ? bounded : TRUNC(bounded)) + 0x1.8p52));
 #endif
     }
 #if SIZE == 8

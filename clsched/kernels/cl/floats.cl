@@ -10,7 +10,7 @@ INLINE V(float) WIDE(decode)(V(uint) bits, const Format *f, const int size) {
     if (size == 1 && f->kind == POWER_OF_TWO) {
         return AS(float, bits == 0u ? ALL(uint, 0x400000) : bits == 255u ? ALL(uint, 0x7FC00000) : bits << 23);
     }
-#if GROUP > 1
+#if HALF_INSTRUCTIONS
     if (size == 2) {  // A GPU has an instruction for it.
         LANES(uint) given = {bits};
         LANES(float) x;
@@ -38,7 +38,7 @@ INLINE V(uint) WIDE(encode)(V(float) x, const Format *f, const int size) {
     if (size == 1 && f->kind == POWER_OF_TWO) {  // Ties go up, and all but positive, finite numbers are NaN.
         return bits - 1u >= 0x7F7FFFFFu ? ALL(uint, 255) : bits < 0x600000u ? ALL(uint, 0) : (bits + 0x400000u) >> 23;
     }
-#if GROUP > 1
+#if HALF_INSTRUCTIONS
     if (size == 2) {
         LANES(float) given = {x};
         LANES(uint) code;

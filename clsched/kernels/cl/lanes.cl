@@ -27,6 +27,23 @@
 #define CONVERT_VECTOR(type, x) GLUE(convert_, type)(x)
 #define CLAMP(x, low, high) fmin(fmax(x, low), high)
 #endif
+// PoCL 3.0 on AMD's Zen 4 compiles for AVX2 but links its AVX-512 library, and crashes on a call with a wide vector.
+#if defined(__x86_64__) && defined(__has_builtin)
+#if __has_builtin(__builtin_elementwise_roundeven)
+#define RINT __builtin_elementwise_roundeven
+#define TRUNC __builtin_elementwise_trunc
+#endif
+#endif
+#ifndef RINT
+#define RINT rint
+#define TRUNC trunc
+#endif
+// On Zen 4 it also gets vstore_half to private memory wrong, in all but the first work-item of a group.
+#if GROUP > 1 && !defined(__x86_64__) && !defined(__aarch64__)
+#define HALF_INSTRUCTIONS 1
+#else
+#define HALF_INSTRUCTIONS 0
+#endif
 #define CONVERT_1(type, x) ((type)(x))
 #define CONVERT_2 CONVERT_VECTOR
 #define CONVERT_4 CONVERT_VECTOR
