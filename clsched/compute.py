@@ -65,7 +65,8 @@ class Conversion(NamedTuple):
         if self.lossless and (same_way or following.formula is not Formula.NONE):
             merged = following._replace(source=self.source)
         elif self.formula is not Formula.NONE and self.result == self.precision and following.formula is Formula.NONE:
-            if is_integer(following.result):
+            # A kernel that writes float64 also computes in it, and would lose the formula's float32 roundings.
+            if is_integer(following.result) or following.result.itemsize > self.precision.itemsize:
                 return None
             merged = self._replace(result=following.result, saturates=False)
         else:

@@ -169,6 +169,8 @@ def test_numpy_functions_download_only_their_result(blocking, call):
         lambda t: np.mean(t, axis=1, keepdims=True),
         lambda t: np.mean(t[:0]),
         lambda t: np.all(t, 1),
+        lambda t: np.sum(t, 0, keepdims=np._NoValue),
+        lambda t: t == t[1, 2],
         lambda t: np.concatenate([t, np.ones((1, 7), "f8")]),
         lambda t: np.concatenate([t, t], axis=None),
         lambda t: np.argmax(t, 0),
@@ -183,6 +185,32 @@ def test_numpy_functions_give_numpys_values_for_any_dtype_or_argument(blocking, 
     assert type(result) is type(expected)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(np.asarray(result).astype("c16"), np.asarray(expected).astype("c16"), 1e-6)
+
+
+def test_a_single_value_acts_as_a_number(blocking):
+    t = blocking.tensor(np.zeros((3, 4), "f4"))
+    assert not t.sum() and t.min() == t.max() and t.rescale(1, 2).min() != t.max()
+    assert (float(t.rescale(1, 2.5).max()), int(t.rescale(1, 2).sum())) == (2.5, 24)
+    with pytest.raises(TypeError, match="rank 0"):
+        float(t)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "ends", [(np.uint8(3), 256), (np.float32(0), 0.7), (-1, np.uint8(200)), (np.float16(0.1), np.float32(0.9))]
+)
+def test_a_histogram_takes_numpys_and_pythons_numbers_together(blocking, dtype, ends):
+    array = np.concatenate([np.arange(256), np.arange(100) / 100]).astype(dtype)
+    t = blocking.tensor(array)
+    plain = [int(end) if isinstance(end, np.integer) else end for end in ends]  # NumPy overflows on these itself.
+    assert_same(t.histogram(7, ends).read(), np.histogram(array, 7, plain)[0])
+    assert_same(t.histogram(7, (t.min(), t.max())).read(), np.histogram(array, 7)[0])
+
+
+def test_a_rescale_keeps_its_roundings_when_it_is_widened(blocking):
+    array = np.arange(1000, dtype="u2")
+    result = blocking.tensor(array).rescale(0.1, 0.3).astype("f8").read()
+    assert_same(result, (array * np.float32(0.1) + np.float32(0.3)).astype("f8"))
 
 
 async def test_an_asynchronous_tensor_cannot_be_compared(client):
@@ -223,6 +251,8 @@ def test_acl_counts_dimensions_from_the_innermost(blocking):
         (lambda t: acl.gather(t, [4]), "gather: .*dimension 0"),
         (lambda t: acl.concatenate([t, t[:1]], 0), r"concatenate: .*(dimension 2|\(4, 3, 1\))"),
         (lambda t: acl.split(t, 2, 1), "split: .*dimension 1"),
+        (lambda t: acl.split(t, [1, [1]]), "split: .*integers"),
+        (lambda t: acl.concatenate([t[0], t], 0), r"concatenate: .*\(4, 3, 2\).*only on dimension 0"),
         (lambda t: acl.reshape(t, [5, 2]), r"reshape: .*\(5, 2\)"),
         (lambda t: acl.reduce(t[:0], 2, "min"), "reduce: .*dimension 2"),
     ],

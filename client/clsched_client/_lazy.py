@@ -208,7 +208,7 @@ class Lazy:
 
     def downsample(self, factors: Axes, method: Literal["mean", "min", "max", "stride"] = "mean") -> Self:
         """TensorStore's. There is a factor for each axis, or one number for all."""
-        given: Any = [factors] * self.ndim if isinstance(factors, numbers.Integral) else factors
+        given: Any = [factors] * self.ndim if isinstance(factors, int) or getattr(factors, "ndim", 1) == 0 else factors
         return self._apply(ops.Downsample(given, method))
 
     def histogram(self, bins: int, range: Sequence[float]) -> Self:
@@ -227,7 +227,14 @@ class Lazy:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True
+        """A single value, such as `t.max()`, is read. Any other tensor is true, as other objects are."""
+        return bool(np.asarray(self)) if self._is_value else True
+
+    def __float__(self) -> float:
+        return float(self._value())
+
+    def __int__(self) -> int:
+        return int(self._value())
 
     def __iter__(self) -> Iterator[Self]:
         return (self[position] for position in range(len(self)))
@@ -237,11 +244,11 @@ class Lazy:
         return value in np.asarray(self)
 
     def __eq__(self, other: object) -> Any:
-        """Reads the tensor, to compare it with numbers or an array. Tensors equal only themselves, as lists need."""
-        return np.asarray(self) == other if isinstance(other, _VALUES) else NotImplemented
+        """Reads the tensor, to compare it with values. Other tensors equal only themselves, as lists need."""
+        return np.asarray(self) == other if self._compares_with(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return np.asarray(self) != other if isinstance(other, _VALUES) else NotImplemented
+        return np.asarray(self) != other if self._compares_with(other) else NotImplemented
 
     def __repr__(self) -> str:
         if handle := self._handle:
@@ -280,6 +287,18 @@ class Lazy:
         if self._session is None:
             raise InvalidArgument("this tensor was unpickled; use client.attach, or to_dask on a Dask cluster")
         return self._session
+
+    @property
+    def _is_value(self) -> bool:
+        return not self.shape and self._expression.op is not None
+
+    def _value(self) -> Any:
+        if self.shape:
+            raise TypeError(f"only a tensor of rank 0 is a number, and this is {self._expression.info}")
+        return np.asarray(self)[()]
+
+    def _compares_with(self, other: object) -> bool:
+        return self._is_value or other._is_value if isinstance(other, Lazy) else isinstance(other, _VALUES)
 
     def _apply(self, op: ops.Operator) -> Self:
         return type(self)(self._session, apply(op, (self._expression,)))

@@ -4,6 +4,7 @@ Every other call goes to NumPy's own code, as it would with no hook: that keeps 
 tensor's methods, and reads the whole tensor for the rest.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from clsched import ops
 from clsched.errors import InvalidArgument, ResourceExhausted
 from clsched.graph import compound
 from clsched.graph.expression import apply
-from clsched.tensor import DTYPES, integers, normal_axes
+from clsched.tensor import DTYPES, integer, integers, normal_axes, normal_axis
 
 
 class _OnHost(Exception):
@@ -39,14 +40,25 @@ def _call(
 ) -> Any:
     if handler := _HANDLERS.get(function):
         try:
+            _check_arguments(handler, args, kwargs)
             return handler(*args, **kwargs)
-        except (_OnHost, TypeError, AttributeError, InvalidArgument, ResourceExhausted):
+        except (_OnHost, InvalidArgument, ResourceExhausted):
             # NumPy gives the answer, or its own error. It must get arrays, or it would call the tensor's methods.
             args = tuple(np.asarray(value) if isinstance(value, type(tensor)) else value for value in args)
             kwargs = {
                 key: np.asarray(value) if isinstance(value, type(tensor)) else value for key, value in kwargs.items()
             }
     return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+
+
+def _check_arguments(handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        given = inspect.signature(handler).bind(*args, **kwargs).arguments
+        np.dtype(given.get("dtype"))
+    except TypeError:
+        raise _OnHost from None
+    if not isinstance(given.get("keepdims", False), int | np.bool_):
+        raise _OnHost
 
 
 def _stored(tensor: Any) -> Any:
@@ -109,24 +121,27 @@ def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _histogram(a: Any, bins: Any = 10, range: Any = None) -> Any:
-    if a.dtype.kind not in "iu" and a.dtype not in (DTYPES["float32"], DTYPES["float64"]):
+    if _stored(a).dtype.kind not in "iu" and a.dtype not in (DTYPES["float32"], DTYPES["float64"]):
         raise _OnHost
     ends = (_extreme("min", a), _extreme("max", a)) if range is None else range
     counts = _stored(a).histogram(bins, ends)
+    ends = [np.asarray(end)[()] if isinstance(end, type(a)) else end for end in ends]
+    if a.dtype.kind in "iu" and max(abs(float(end)) for end in ends) >= 2**53:  # NumPy compares these ends exactly.
+        raise _OnHost
     edges = np.histogram_bin_edges(np.empty(0, a.dtype), bins, ends)
     return np.asarray(counts), edges
 
 
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     axes = list(range(a.ndim))
-    first, second = (_axes(a, axis)[0] for axis in (axis1, axis2))
+    first, second = (normal_axis(integer("axis", axis), a.ndim) for axis in (axis1, axis2))
     axes[first], axes[second] = second, first
     return np.asarray(a.permute(axes))
 
 
 def _joined(join: Callable[..., Any], arrays: Any, axis: int = 0) -> Any:
     tensors = [_stored(array) for array in arrays]
-    if axis is None or any(tensor._session is not tensors[0]._session for tensor in tensors):
+    if not tensors or axis is None or any(tensor._session is not tensors[0]._session for tensor in tensors):
         raise _OnHost
     return np.asarray(tensors[0]._with(join([tensor._expression for tensor in tensors], axis)))
 

@@ -6,6 +6,7 @@ A list may be shorter than the rank. Only `perm` and `multiples` may be longer.
 import re
 from collections.abc import Callable, Sequence
 from functools import wraps
+from numbers import Integral
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
@@ -37,7 +38,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _REDUCTIONS = {"sum": "sum", "mean_sum": "mean", "mean": "mean", "min": "min", "max": "max"}
-_AXIS_OR_SHAPE = re.compile(r"\b(?:axis|position) (\d+)|\b(shape|from|to|has) \(([-\d, ]*)\)")
+_AXIS_OR_SHAPE = re.compile(r"\b(?:axis|position) (-?\d+)|\b(shape|from|to|has) \(([-\d, ]*)\)")
 
 
 def _in_acl_order(function: Callable[P, R]) -> Callable[P, R]:
@@ -195,7 +196,7 @@ def tile(t: L, multiples: Sequence[int]) -> L:
 def split(t: L, sections: int | Sequence[int], axis: int = 0) -> list[L]:
     """`sections` is a number of equal parts, or each part's size."""
     along = _axis(t, axis)
-    if np.ndim(sections) == 0:
+    if isinstance(sections, Integral):
         return t.split(sections, along)
     if sum(sizes := integers("the sizes", sections)) != t.shape[along] or min(sizes, default=-1) < 0:
         raise InvalidArgument(f"sizes {brief(sections)} do not add up to {t.shape[along]}, the size of axis {along}")

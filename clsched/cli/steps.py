@@ -52,6 +52,8 @@ class Steps:
             raise InvalidArgument("give only one of --min, --max, --sum and --mean")
         for name, text in given.items():
             axes = None if text.strip() == "all" else _numbers(f"--{name}", text, int, "0,2, or all")
+            if axes == []:
+                raise InvalidArgument(f"--{name} needs axes, such as 0,2, or all")
             tensor = getattr(tensor, name)(axes)
         return tensor
 

@@ -182,8 +182,8 @@ def _result_dtype(what: str, dtype: DTypeLike) -> DType:
 
 def _numbers(what: str, values: ArrayLike) -> Array:
     try:
-        return np.asarray(values).astype(np.float64, casting="same_kind")
-    except (TypeError, ValueError):
+        return np.asarray(float(values) if isinstance(values, int) else values).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError, OverflowError):
         raise InvalidArgument(f"rescale: the {what} must be real numbers, not {brief(values)}") from None
 
 

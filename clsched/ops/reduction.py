@@ -164,14 +164,14 @@ class Histogram(Operator):
     bins: int
     range: tuple[float, float]
     range_dtype: str
-    """That of the range's ends if they are NumPy's scalars, which moves NumPy's edges by a rounding. Else empty."""
+    """That of the ends that are NumPy's scalars, which moves NumPy's edges by a rounding. It is empty if none is."""
 
     def __init__(self, bins: int, range: Sequence[float]) -> None:
         bins = integer("histogram: bins", bins)
         if not 1 <= bins <= MAX_BINS:
             raise InvalidArgument(f"histogram: bins must be from 1 to {MAX_BINS}, not {brief(bins)}", "BAD_BINS")
         try:
-            ends: list[Any] = [end[()] if isinstance(end, np.ndarray) else end for end in range]
+            ends: list[Any] = [np.asarray(end)[()] if hasattr(end, "__array__") else end for end in range]
             if not all(
                 isinstance(end, Real) or (end.dtype in DTYPES.values() and end.dtype.kind != "c") for end in ends
             ):
@@ -181,8 +181,15 @@ class Histogram(Operator):
             low = high = math.nan
         if not -math.inf < low <= high < math.inf:
             raise InvalidArgument(f"histogram: the range must be two finite numbers in order, not {brief(range)}")
-        typed = np.result_type(*ends).name if any(isinstance(end, np.generic) for end in ends) else ""
-        vars(self).update(bins=bins, range=(low, high), range_dtype=typed)
+        typed = [end for end in ends if isinstance(end, np.generic)]
+        vars(self).update(bins=bins, range=(low, high), range_dtype=np.result_type(*typed).name if typed else "")
+
+    @staticmethod
+    def typed_ends(range: Sequence[float], dtype: DType) -> list[Any]:
+        """The ends as they were given. One that the dtype cannot hold exactly was a Python number."""
+        with np.errstate(all="ignore"):
+            cast = np.array(range).astype(dtype)
+        return [typed if float(typed) == end else end for typed, end in zip(cast, range, strict=True)]
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         check_plain(sources[0])
@@ -204,13 +211,16 @@ class Histogram(Operator):
 
     def _edges(self, source: DType) -> Array:
         """NumPy rounds the edges to a float tensor's dtype. Where it refuses that as too coarse, they are float64."""
-        ends: Any = tuple(np.array(self.range).astype(self.range_dtype)) if self.range_dtype else self.range
+        ends: Any = self.typed_ends(self.range, DTYPES[self.range_dtype]) if self.range_dtype else self.range
         for dtype, given in ((FLOAT64 if source.kind == "b" else source, ends), (FLOAT64, self.range)):
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 try:
                     edges = np.histogram_bin_edges(np.empty(0, dtype), self.bins, given)
                 except (ValueError, TypeError):
                     continue
+                for at, end in ((0, given[0]), (-1, given[1])):
+                    if type(end) is float and given[0] != given[1]:  # NumPy compares such an end in the tensor's dtype.
+                        edges[at] = end if is_integer(dtype) else dtype.type(end)
                 if np.isfinite(edges).all() and (edges[:-1] < edges[1:]).all():
                     return edges
         raise InvalidArgument(f"the range {self.range} cannot be divided into {self.bins} bins", "BAD_BINS")

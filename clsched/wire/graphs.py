@@ -130,8 +130,7 @@ def _reduce(kind: type[ops.Reducer], message: pb.Reduce) -> ops.Operator:
 def _histogram(message: pb.Histogram) -> ops.Operator:
     ends: Any = message.low, message.high
     if message.range_dtype:
-        with np.errstate(all="ignore"):
-            ends = np.array(ends).astype(decode_dtype(message.range_dtype))
+        ends = ops.Histogram.typed_ends(ends, decode_dtype(message.range_dtype))
     return ops.Histogram(message.bins, ends)
 
 
