@@ -4,15 +4,20 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+
+from clsched_client import TLS
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -39,6 +44,23 @@ def server(*flags: str, **options: Any) -> contextlib.AbstractContextManager[Ser
     return listening(
         "clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, **options
     )
+
+
+def server_of(checkout: Path, *flags: str) -> contextlib.AbstractContextManager[Served]:
+    """The server of another checkout, such as the last release."""
+    path = f"{checkout.absolute()}/client:{os.getenv('PYTHONPATH', '')}"
+    return server(*flags, cwd=checkout, env=os.environ | {"PYTHONPATH": path})
+
+
+@contextlib.contextmanager
+def tls_server(*flags: str) -> Iterator[tuple[Served, TLS]]:
+    import trustme
+
+    with tempfile.NamedTemporaryFile() as pem:
+        authority = trustme.CA()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem.name)
+        with server("--tls-cert", pem.name, "--tls-key", pem.name, *flags) as served:
+            yield served, TLS(authority.cert_pem.bytes())
 
 
 class Clients(ProcessPoolExecutor):
@@ -77,6 +99,12 @@ async def timed(awaitable: Any) -> tuple[float, Any]:
     start = time.perf_counter()
     result = await awaitable
     return time.perf_counter() - start, result
+
+
+async def medians(runs: dict[str, Callable[[], Awaitable[Any]]], rounds: int) -> dict[str, float]:
+    """The runs take turns, so that a noisy moment falls on all of them. The first round is left out."""
+    seconds = [{name: (await timed(run()))[0] for name, run in runs.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(times[name] for times in seconds[1:]) for name in runs}
 
 
 def report(measure: str, figure: str, baseline: str = "", ratio: float | None = None) -> None:

@@ -6,17 +6,17 @@ Small jobs on this server and on another checkout's, such as the last release. O
 import argparse
 import asyncio
 import itertools
-import os
 import statistics
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import check, noise, report, server, timed
+from benchmarks.harness import check, noise, report, server, server_of, timed
 from clsched.limits import KIB, MIB
 from clsched_client import connect
 
-ROUNDS, PROCESSES = 8, 3
+ROUNDS, PROCESSES = 6, 3
 ARRAY = noise((16 * MIB,))
 _offsets = itertools.count(0, 977)
 
@@ -43,16 +43,19 @@ async def unmerged(tensor: Any) -> float:
 
 
 async def main(checkout: Path) -> None:
-    other = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": f"{checkout}/client:{os.getenv('PYTHONPATH', '')}"}}
+    """The released server always spins after a quick client's answer, which this one does with `--spin`."""
+    flags = "--memory", "1GiB"
+    kinds = partial(server_of, checkout, *flags), partial(server, *flags, "--spin"), partial(server, *flags)
     async with AsyncExitStack() as stack:
         tensors = []
-        for options in [{}, other] * PROCESSES:  # Processes differ by some percent, with where their memory lies.
-            address = stack.enter_context(server("--memory", "1GiB", **options)).address
+        for kind in kinds * PROCESSES:  # Processes differ by some percent, with where their memory lies.
+            address = stack.enter_context(kind()).address
             tensors.append(await (await stack.enter_async_context(connect(address))).put(ARRAY))
         for name, measure in (("a lone 1 KiB read, p50", lone), ("1 KiB jobs, 128 in flight, each", unmerged)):
             rounds = [[await measure(tensor) for tensor in tensors] for _ in range(ROUNDS + 1)][1:]
-            ours, theirs = (statistics.median(s for times in rounds for s in times[n::2]) * 1e6 for n in (0, 1))
-            report(name, f"{ours:.0f} us", f"{checkout.name} {theirs:.0f} us", ours / theirs)
+            theirs, *ours = (statistics.median(s for times in rounds for s in times[n::3]) * 1e6 for n in range(3))
+            for how, each in zip(("with --spin", "by default"), ours, strict=True):
+                report(f"{name}, {how}", f"{each:.0f} us", f"{checkout.name} {theirs:.0f} us", each / theirs)
 
 
 if __name__ == "__main__":

@@ -9,64 +9,21 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Clients, check, noise, report, server, timed
+from benchmarks.loads import Load, permutes, start_loads, transfers
 from clsched import Permute, TensorInfo, TensorPack, Tile
 from clsched.device import open_devices
 from clsched.limits import GIB, MIB
 from clsched.queue.policy import Lane
 from clsched_client import Client, connect
 
-Load = tuple[Any, ...]
-"""A coroutine function, and its arguments between the address and the signals."""
-
 SECONDS = 6
 CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and tiled to 8 GiB
-
-
-async def permutes(address: str, name: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
-    """Keeps and deletes permutes of a tensor, `depth` at a time. Gives when each ended, and its bytes."""
-    ends = []
-    async with connect(address) as client:
-        large = await client.get(name)
-
-        async def repeat() -> None:
-            while not stopped.done():
-                result = await large.T.keep()
-                ends.append((time.monotonic(), large.nbytes))
-                await result.delete()
-
-        check(*await client.read([(await large.T.keep())[:, 5, :], large[:, 5, :].T]))
-        await client.devices()
-        stopped = await begin(ready, stop)
-        await asyncio.gather(*(repeat() for _ in range(depth)))
-    return ends
-
-
-async def transfers(address: str, nbytes: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
-    """Uploads and downloads a tensor over and over. Gives when each chunk passed, and its bytes."""
-    array, ends = noise((nbytes,)), []
-    out = np.ones_like(array)
-
-    def progress(done: int, total: int) -> None:
-        ends.append((time.monotonic(), MIB))
-
-    async with connect(address) as client:
-        stopped = await begin(ready, stop)
-        while not stopped.done():
-            await (await client.put(array, progress=progress)).read(out=out, progress=progress)
-    check(out, array)
-    return ends
-
-
-async def begin(ready: Any, stop: Any) -> asyncio.Future[Any]:
-    await asyncio.to_thread(ready.wait)
-    return asyncio.ensure_future(asyncio.to_thread(stop.wait))
 
 
 class Bench:
@@ -89,7 +46,7 @@ class Bench:
 
         The two conditions alternate, so that a load's slow swings fall on both.
         """
-        stop = await self._start(loads)
+        stop = await start_loads(self.pool, self.address, loads)
         marks, latencies = [time.monotonic()], []
         for _ in range(10):
             await asyncio.sleep(seconds / 10)
@@ -102,26 +59,10 @@ class Bench:
 
     async def rates(self, *loads: Load) -> np.ndarray:
         """Each load's bytes a second, with all of them running."""
-        stop, start = await self._start(loads), time.monotonic()
+        stop, start = await start_loads(self.pool, self.address, loads), time.monotonic()
         await asyncio.sleep(SECONDS / 4)
         end = time.monotonic()
         return (await stop([start, end]))[:, 0] / (end - start)
-
-    async def _start(self, loads: Sequence[Load]) -> Callable[[list[float]], Awaitable[np.ndarray]]:
-        """Gives a function that stops the loads, and gives the bytes that each moved between some moments."""
-        ready, stopped = self.pool.manager.Barrier(len(loads) + 1), self.pool.manager.Event()
-        futures = [self.pool.start(function, self.address, *rest, ready, stopped) for function, *rest in loads]
-        for future in futures:
-            future.add_done_callback(lambda done: done.exception() and (print(repr(done.exception())), ready.abort()))
-        await asyncio.to_thread(ready.wait)
-        await asyncio.sleep(0.5)
-
-        async def stop(marks: list[float]) -> np.ndarray:
-            stopped.set()
-            ends = [np.array(await asyncio.wrap_future(future)).T for future in futures]
-            return np.array([np.histogram(times, marks, weights=sizes)[0] for times, sizes in ends])
-
-        return stop
 
 
 async def back_to_back(shape: tuple[int, ...]) -> float:
@@ -148,13 +89,13 @@ async def on_gpu(address: str, client: Client, only_fairness: bool) -> None:
         await large[:512].keep("large", replace=True)  # 4 GiB, which leaves room for results that await deletion.
         await fairness(bench)
         if not only_fairness:  # This load is the one that the timeline shows.
-            await bench.under([(permutes, "large", 16), (transfers, 64 * MIB), (transfers, 48 * MIB)], 0.5)
+            await bench.under([(permutes, "large", 16), *((transfers, n * MIB, False) for n in (64, 48))], 0.5)
 
 
 async def urgency(bench: Bench, shape: tuple[int, ...]) -> None:
     idle, idle_p99 = np.percentile((await bench.urgent_reads(SECONDS))[:, 0], (50, 99))
     report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
-    for name, load in (("8 GiB permutes", (permutes, "large", 1)), ("1 GiB transfers", (transfers, GIB))):
+    for name, load in (("8 GiB permutes", (permutes, "large", 1)), ("1 GiB transfers", (transfers, GIB, False))):
         alone, beside, latencies = await bench.under([load] * 4, SECONDS)
         p50, p99 = np.percentile(latencies[:, 0], (50, 99))
         measure = f"urgent 512 KiB read beside {name}, p99"

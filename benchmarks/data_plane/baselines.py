@@ -1,8 +1,11 @@
-"""Servers that only carry bytes: `python -m benchmarks.data_plane.baselines grpc|flight`, and their clients."""
+"""Servers that only carry bytes: `python -m benchmarks.data_plane.baselines grpc|sockets|flight`, and their clients."""
 
 import asyncio
+import socket
+import struct
 import sys
-from collections.abc import AsyncIterator
+import threading
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,10 +16,12 @@ from clsched.limits import MIB
 
 CONNECTIONS = 4
 
+_PIECE_BYTES = 4 * MIB
+_REQUEST = struct.Struct("<?I")
+
 
 async def serve_grpc() -> None:
-    """Bare bytes on grpc.aio. It drops what it is sent, and sends one chunk over and over."""
-    chunk = np.random.default_rng().bytes(MIB)
+    """Echoes bare bytes on grpc.aio."""
 
     async def echo(request: bytes, context: Any) -> bytes:
         return request
@@ -25,18 +30,9 @@ async def serve_grpc() -> None:
         while (request := await context.read()) is not grpc.aio.EOF:
             await context.write(request)
 
-    async def sink(requests: AsyncIterator[bytes], context: Any) -> bytes:
-        return str(sum([len(request) async for request in requests])).encode()
-
-    async def source(request: bytes, context: Any) -> None:
-        for _ in range(int(request)):
-            await context.write(chunk)
-
     handlers = {
         "Echo": grpc.unary_unary_rpc_method_handler(echo),
         "EchoStream": grpc.stream_stream_rpc_method_handler(echo_stream),
-        "Sink": grpc.stream_unary_rpc_method_handler(sink),
-        "Source": grpc.unary_stream_rpc_method_handler(source),
     }
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Bare", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
@@ -48,28 +44,45 @@ async def serve_grpc() -> None:
 
 class Bare:
     def __init__(self, address: str) -> None:
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        self.channels = [grpc.aio.insecure_channel(address, options) for _ in range(CONNECTIONS)]
-        self.echo = self.channels[0].unary_unary("/Bare/Echo")
-        self.echo_stream = self.channels[0].stream_stream("/Bare/EchoStream")
+        channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.echo = channel.unary_unary("/Bare/Echo")
+        self.echo_stream = channel.stream_stream("/Bare/EchoStream")
+
+
+def serve_sockets() -> None:
+    """A thread for each connection. It drops what it is sent, and sends one piece over and over."""
+
+    def serve(connection: socket.socket) -> None:
+        piece = bytearray(np.random.default_rng().bytes(_PIECE_BYTES))
+        while request := connection.recv(_REQUEST.size, socket.MSG_WAITALL):
+            uploads, count = _REQUEST.unpack(request)
+            for _ in range(count):
+                connection.recv_into(piece, 0, socket.MSG_WAITALL) if uploads else connection.sendall(piece)
+            connection.sendall(b".")
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(f"listening on 127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    while True:
+        connection = listener.accept()[0]
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        threading.Thread(target=serve, args=[connection], daemon=True).start()
+
+
+class Sockets:
+    def __init__(self, address: str) -> None:
+        self.connections = [socket.create_connection(address.split(":")) for _ in range(CONNECTIONS)]
 
     async def upload(self, array: np.ndarray) -> None:
-        async def send(channel: grpc.aio.Channel, part: np.ndarray) -> None:
-            call = channel.stream_unary("/Bare/Sink")()
-            for row in part.reshape(-1, MIB):
-                await call.write(row.tobytes())
-            await call.done_writing()
-            assert int(await call) == part.nbytes
-
-        await asyncio.gather(*map(send, self.channels, np.split(array, CONNECTIONS)))
+        await _on_threads(partial(self._move, True), self.connections, array)
 
     async def download(self, out: np.ndarray) -> None:
-        async def receive(channel: grpc.aio.Channel, part: np.ndarray) -> None:
-            call = channel.unary_stream("/Bare/Source")(str(part.nbytes // MIB).encode())
-            for row in part.reshape(-1, MIB):
-                row.data[:] = await call.read()
+        await _on_threads(partial(self._move, False), self.connections, out)
 
-        await asyncio.gather(*map(receive, self.channels, np.split(out, CONNECTIONS)))
+    def _move(self, uploads: bool, connection: socket.socket, part: np.ndarray) -> None:
+        connection.sendall(_REQUEST.pack(uploads, part.nbytes // _PIECE_BYTES))
+        for piece in part.reshape(-1, _PIECE_BYTES):
+            connection.sendall(piece) if uploads else connection.recv_into(piece, 0, socket.MSG_WAITALL)
+        assert connection.recv(1) == b"."
 
 
 def serve_flight() -> None:
@@ -111,7 +124,7 @@ class Flight:
                 for row in part.reshape(-1, MIB):
                     writer.write_batch(pa.record_batch([row], ["data"]))
 
-        await self._each(send, array)
+        await _on_threads(send, self.clients, array)
 
     async def download(self, out: np.ndarray) -> None:
         from pyarrow import flight
@@ -121,12 +134,13 @@ class Flight:
             for row, chunk in zip(part.reshape(-1, MIB), reader, strict=True):
                 row[:] = chunk.data[0].to_numpy()
 
-        await self._each(receive, out)
+        await _on_threads(receive, self.clients, out)
 
-    async def _each(self, move: Any, array: np.ndarray) -> None:
-        parts = zip(self.clients, np.split(array, CONNECTIONS), strict=True)
-        await asyncio.gather(*(asyncio.to_thread(move, client, part) for client, part in parts))
+
+async def _on_threads(move: Any, connections: list[Any], array: np.ndarray) -> None:
+    parts = zip(connections, np.split(array, CONNECTIONS), strict=True)
+    await asyncio.gather(*(asyncio.to_thread(move, connection, part) for connection, part in parts))
 
 
 if __name__ == "__main__":
-    serve_flight() if sys.argv[1] == "flight" else asyncio.run(serve_grpc())
+    {"flight": serve_flight, "sockets": serve_sockets, "grpc": lambda: asyncio.run(serve_grpc())}[sys.argv[1]]()
