@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import grpc
 import pyopencl as cl
@@ -128,3 +129,10 @@ def as_client(name):
 def command(*arguments, env=None, cwd=None):
     arguments = [sys.executable, "-m", "clsched", *map(str, arguments)]
     return subprocess.run(arguments, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=120)
+
+
+def example(name, *arguments):
+    path = Path(__file__).parent.parent / "examples" / name
+    run = subprocess.run([sys.executable, path, *map(str, arguments)], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout

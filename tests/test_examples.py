@@ -4,8 +4,6 @@ import ast
 import asyncio
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +12,10 @@ import safetensors.numpy
 import zarr
 
 from tests.arrays import assert_same, noise
+from tests.servers import example
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def example(name, *arguments):
-    run = subprocess.run(
-        [sys.executable, ROOT / "examples" / name, *map(str, arguments)], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    return run.stdout
 
 
 def test_orthogonal_views(tmp_path, address):

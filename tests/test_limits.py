@@ -47,7 +47,7 @@ TESTED_BELOW = {
     "client_buffer_bytes",
     "server_buffer_bytes",
 }
-TESTED_BELOW |= {"clients", "calls", "stall_seconds"}
+TESTED_BELOW |= {"clients", "calls", "stall_seconds", "direct_connections"}  # The last is in test_direct.py.
 
 
 def test_the_manual_lists_every_limit_with_its_default_and_each_has_a_test():

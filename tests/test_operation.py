@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -27,7 +28,8 @@ async def queued(client):
 
 
 async def test_sigterm_loses_no_accepted_job(spawn):
-    server, array = spawn("--health", "127.0.0.1:0", "--grace", "60"), noise((2048, 4096))
+    server = spawn("--health", "127.0.0.1:0", "--grace", "200", "--memory", "64MiB", "--limit", "stall_seconds=200")
+    array = noise((2048, 4096))
     health_address = (await server.logged("serving health"))["address"]
     async with (
         connect(server.address) as client,
@@ -40,11 +42,16 @@ async def test_sigterm_loses_no_accepted_job(spawn):
         ).reason == "UNIMPLEMENTED"
         upload = stub.Upload()  # it holds the drain open until the end of the test
         await upload.write(upload_job(LARGE, "late"))
-        jobs = asyncio.gather(*(client.tensor(array).T.read() for _ in range(24)))
+        in_the_way = stub.Upload()  # It holds the memory that the jobs need, so that all of them are accepted first.
+        await in_the_way.write(upload_job(np.empty(40 * MIB, "u1"), "never"))
         while await queued(client) < 2:
             pass
+        jobs = asyncio.gather(*(client.tensor(array).T.read() for _ in range(24)))
+        while await queued(client) < 26:
+            pass
         server.process.send_signal(signal.SIGTERM)
-        assert (await server.logged("draining"))["jobs"] > 1
+        assert (await server.logged("draining"))["jobs"] == 26
+        in_the_way.cancel()
         assert (await refusal(stub.Run(pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)]))))).reason == "DRAINING"
         assert (
             await health.Check(health_pb2.HealthCheckRequest())

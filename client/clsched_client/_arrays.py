@@ -90,6 +90,10 @@ def overlap(one: AnyArray, other: AnyArray) -> bool:
     return isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and np.may_share_memory(one, other)
 
 
+def is_wire_ready(array: AnyArray) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype.isnative
+
+
 def wire_bytes(array: AnyArray) -> memoryview:
     """Row-major, little-endian and on the host. It is a copy only if the array is not that already."""
     if isinstance(array, CudaArray):

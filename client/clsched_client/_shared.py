@@ -18,7 +18,7 @@ from clsched.tensor import Array, TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import from_failure
-from clsched_client._arrays import AnyArray
+from clsched_client._arrays import AnyArray, is_wire_ready
 from clsched_client._connection import Connection
 from clsched_client._cuda import Card
 from clsched_client._cuda_array import CudaArray
@@ -56,7 +56,7 @@ class Regions:
             return None
         if isinstance(array, CudaArray):
             address = array._address
-        elif array.flags.c_contiguous and array.dtype.isnative:
+        elif is_wire_ready(array):
             address = array.ctypes.data
         else:
             return None

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from clsched_client._arrays import AnyArray, slabs, wire_bytes
+from clsched.limits import CHUNK_BYTES
+from clsched_client._arrays import AnyArray, is_wire_ready, slabs, wire_bytes
 from clsched_client._values import Priority, call_back
 
 
@@ -26,8 +27,9 @@ class Transfer:
     def pieces(self, size_for: Callable[[int], int]) -> Iterator[tuple[int, int, memoryview]]:
         """The input, offset and bytes of each piece to send. `size_for` gives the largest for a tensor's size."""
         for number, array in self.inputs.items():
-            offset = 0
-            for slab in slabs(array, size_for(array.nbytes)):
+            # An array that must be converted is copied on the event loop, so its pieces stay small.
+            offset, size = 0, size_for(array.nbytes)
+            for slab in slabs(array, size if is_wire_ready(array) else min(size, CHUNK_BYTES)):
                 yield number, offset, wire_bytes(slab)
                 offset += slab.nbytes
 
