@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from functools import partial
 
+from clsched.engine.files import FileSource
 from clsched.engine.sharing import CardSink, CardSource, HostSink, HostSource
 from clsched.engine.sinks import InlineSink, KeepSink
-from clsched.engine.sources import FileSource, InlineSource, ResidentSource
+from clsched.engine.sources import InlineSource, ResidentSource
 from clsched.engine.spec import JobSpec, Recipe, Sink, Source
 from clsched.engine.streams import Streams
 from clsched.errors import InvalidArgument
