@@ -1,0 +1,107 @@
+"""What a tensor's axes mean, and the notes that travel with it. No operator's result depends on either."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from clsched.errors import InvalidArgument, brief
+from clsched.limits import KIB
+
+MAX_ATTRS_BYTES = 64 * KIB
+MAX_LABEL_LENGTH = 256
+
+_MAX_ATTRS_DEPTH = 64  # Every JSON parser that may meet the attrs can follow this many levels.
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A label for one axis. Position i lies at origin + i * spacing, at the sample's centre."""
+
+    name: str
+    spacing: float = 1.0
+    """It is negative along an axis that has been flipped."""
+    origin: float = 0.0
+    unit: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_text("name", self.name)
+        if self.unit is not None:
+            _check_text("unit", self.unit)
+        vars(self).update(spacing=_finite("spacing", self.spacing), origin=_finite("origin", self.origin))
+        if not self.spacing:
+            raise InvalidArgument("an axis's spacing must not be zero", "BAD_AXES")
+
+    def sampled(self, start: float, step: float = 1) -> "Axis":
+        """The axis whose position i is this one's start + i * step."""
+        if (start, step) == (0, 1):
+            return self
+        return replace(self, spacing=self.spacing * step, origin=self.origin + start * self.spacing)
+
+
+Axes = tuple[Axis | None, ...]
+"""One for each axis of a tensor. None is an axis with no label."""
+
+Attrs = dict[str, Any]
+
+
+def checked_axes(axes: Iterable[Axis | str | None] | None, rank: int) -> Axes:
+    """A label for each axis, from labels, names and Nones. A string such as "zyx" has a letter for each axis."""
+    if axes is None:
+        return (None,) * rank
+    if not isinstance(axes, Iterable) or isinstance(axes, Mapping | set | frozenset):
+        raise InvalidArgument(f"axes must be a sequence of Axis or of names, not {brief(axes)}", "BAD_AXES")
+    labels = tuple(axis if axis is None or isinstance(axis, Axis) else Axis(axis) for axis in axes)
+    names = [label and label.name for label in labels]
+    if len(labels) != rank:
+        raise InvalidArgument(f"the {len(labels)} axes {brief(names)} do not fit a tensor of rank {rank}", "BAD_AXES")
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InvalidArgument(f"the axes {brief(names)} repeat the name {brief(repeated[0])}", "BAD_AXES")
+    return labels
+
+
+def attrs_json(attrs: Mapping[str, Any] | None) -> str:
+    """The attrs as compact JSON, which is what the limit counts. NumPy's numbers and arrays become plain ones."""
+    if attrs is not None and not isinstance(attrs, Mapping):
+        raise InvalidArgument(f"attrs must be a JSON object, such as a dict, not {brief(attrs)}", "BAD_ATTRS")
+    try:
+        text = json.dumps(_plain(attrs or {}, 0), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        size = len(text.encode())
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"attrs must be JSON: {brief(str(error))}", "BAD_ATTRS") from None
+    if size > MAX_ATTRS_BYTES:
+        raise InvalidArgument(f"attrs of {size} bytes are over the limit of {MAX_ATTRS_BYTES}", "LIMIT_ATTRS")
+    return text
+
+
+def checked_attrs(attrs: Mapping[str, Any] | None) -> Attrs:
+    """A copy of the attrs, as JSON gives them back."""
+    return dict(json.loads(attrs_json(attrs)))
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if depth > _MAX_ATTRS_DEPTH:
+        raise ValueError(f"they are nested more than {_MAX_ATTRS_DEPTH} deep")
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:  # JSON would turn it into text, with no word.
+            raise TypeError(f"the key {brief(odd[0])} is not text")
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    return [_plain(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _check_text(what: str, text: object) -> None:
+    if not isinstance(text, str) or not 0 < len(text) <= MAX_LABEL_LENGTH or not text.isprintable():
+        raise InvalidArgument(
+            f"an axis's {what} must be 1 to {MAX_LABEL_LENGTH} printable characters, not {brief(text)}", "BAD_AXES"
+        )
+
+
+def _finite(what: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= np.finfo(float).max.item():
+        raise InvalidArgument(f"an axis's {what} must be a finite number, not {brief(value)}", "BAD_AXES")
+    return float(value)
