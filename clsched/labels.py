@@ -1,8 +1,10 @@
 """What a tensor's axes mean, and the notes that travel with it. No operator's result depends on either."""
 
+import contextlib
 import json
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -39,7 +41,7 @@ class Axis:
         """The axis whose position i is this one's start + i * step."""
         if (start, step) == (0, 1):
             return self
-        return replace(self, spacing=self.spacing * step, origin=self.origin + start * self.spacing)
+        return Axis(self.name, self.spacing * step, self.origin + start * self.spacing, self.unit)
 
 
 Axes = tuple[Axis | None, ...]
@@ -102,6 +104,7 @@ def _check_text(what: str, text: object) -> None:
 
 
 def _finite(what: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= np.finfo(float).max.item():
-        raise InvalidArgument(f"an axis's {what} must be a finite number, not {brief(value)}", "BAD_AXES")
-    return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, float | Real) and not isinstance(value, bool) and math.isfinite(value):
+            return float(value)
+    raise InvalidArgument(f"an axis's {what} must be a finite number, not {brief(value)}", "BAD_AXES")

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clsched.errors import Error
+from clsched.graph.axes import result_axes
 from clsched.graph.graph import Graph, Node
+from clsched.labels import Axes
 from clsched.ops import AsType, Operator, Rescale, Restride, Selection, ViewOperator
 from clsched.tensor import TensorInfo
 
@@ -14,7 +16,7 @@ _MAX_PASSED = 4  # So that a long chain of views and conversions is still built 
 class Expression:
     """An immutable value in a graph: an operator on other expressions, or a leaf that stands for some `source`."""
 
-    __slots__ = ("info", "name", "op", "operands", "source")
+    __slots__ = ("info", "labels", "name", "op", "operands", "source")
 
     def __init__(
         self,
@@ -23,12 +25,28 @@ class Expression:
         operands: tuple["Expression", ...] = (),
         name: str = "",
         source: Any = None,
+        labels: Axes | None = None,
     ) -> None:
         self.info, self.op, self.operands, self.name, self.source = info, op, operands, name, source
+        self.labels = labels if labels and any(labels) else None
+        """None if no axis has a label, so that one test spares such a tensor all work on them."""
+
+    @property
+    def axes(self) -> Axes:
+        return self.labels or (None,) * self.info.ndim
 
 
 def apply(op: Operator, operands: Sequence[Expression], name: str = "") -> Expression:
     """Validates `op` on the operands. A view of a view becomes one node."""
+    result = _folded(op, operands, name)
+    # Labels are worked out here because folding forgets the steps. An operator that joins keeps only common ones.
+    if operands[0].labels:
+        axes = result_axes(op, [each.info for each in operands], [each.axes for each in operands], result.info.ndim)
+        result.labels = axes if any(axes) else None
+    return result
+
+
+def _folded(op: Operator, operands: Sequence[Expression], name: str) -> Expression:
     if not isinstance(op, ViewOperator) or len(operands) != 1:
         return Expression(op.validate([operand.info for operand in operands]), op, tuple(operands), name)
     (operand,) = operands
