@@ -48,6 +48,14 @@ def raw_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def is_masked(data: object) -> bool:
+    """Whether a masked array hides any value, also inside lists, where NumPy would drop its mask with no word."""
+    if isinstance(data, list | tuple):
+        nested = any(issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in set(map(type, data)))
+        return nested and any(map(is_masked, data))
+    return isinstance(data, np.ma.MaskedArray) and bool(np.ma.is_masked(data))
+
+
 def integers(what: str, values: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
     """One integer or several, as a tuple of Python ints."""
     try:

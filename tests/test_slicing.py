@@ -184,3 +184,28 @@ def test_an_index_as_text():
     for text in ("a", "1:2:3:4", "1,,2", "__import__('os')"):
         with pytest.raises(InvalidArgument, match="cannot read"):
             Index.parse(text)
+
+
+@pytest.mark.parametrize("text", ["1:3, ::\u22121", "np.s_[1:3, ::-1]", "volume[1:3, \u2026, ::\u20131]"])
+def test_pasted_index_text_is_read(text):
+    array = np.arange(30).reshape(5, 6)
+    np.testing.assert_array_equal(array[Index.parse(text).items], array[1:3, ::-1])
+
+
+class OneElement:
+    """Like an array of PyTorch, it passes for an integer whatever its dtype and rank."""
+
+    def __init__(self, shape, dtype):
+        self.shape, self.dtype = shape, dtype
+
+    def __index__(self):
+        return 1
+
+
+@pytest.mark.parametrize(
+    "item", [True, np.True_, np.array([1]), OneElement((1,), "int64"), OneElement((), "torch.bool"), np.ma.masked]
+)
+def test_an_array_or_a_bool_is_no_index(item):
+    assert Index(OneElement((), "int64")).items == (1,)
+    with pytest.raises(InvalidArgument, match="take"):
+        Index(item)

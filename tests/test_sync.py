@@ -108,3 +108,18 @@ def test_in_looks_at_the_values(blocking):
     tensor = blocking.put(np.arange(6.0).reshape(2, 3))
     assert 3.0 in tensor[1]
     assert 3.0 not in tensor[0]
+
+
+def test_a_mask_is_never_dropped(blocking):
+    masked = np.ma.masked_equal([4, -999, 6], -999)
+
+    class Variable:
+        def __array__(self, dtype=None, copy=None):
+            return masked
+
+    for data in (masked, [masked, masked], [[masked]], Variable()):
+        with pytest.raises(InvalidArgument, match="mask"):
+            blocking.put(data)
+    with pytest.raises(InvalidArgument, match="mask"):
+        blocking.tensor(np.arange(9)).take(np.ma.masked_equal([1, 2], 2))
+    assert blocking.put(np.ma.array([4, 6])).read().tolist() == [4, 6]

@@ -8,7 +8,7 @@ import numpy as np
 
 from clsched.errors import Internal, InvalidArgument, ResourceExhausted, brief
 from clsched.limits import format_size
-from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, native_dtype, raw_bytes
+from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, is_masked, native_dtype, raw_bytes
 from clsched_client._cuda_array import CudaArray
 from clsched_client._dlpack import CUDA, CUDA_MANAGED
 
@@ -29,9 +29,14 @@ def as_array(data: Any) -> AnyArray:
                 return np.asarray(bits.numpy()).view(DTYPES.get(name) or native_dtype(name))
         elif hasattr(data, "__dlpack_device__") and _is_on_a_card(data):
             return CudaArray._of(data.__dlpack__())
-        return (
-            np.from_dlpack(data) if hasattr(data, "__dlpack__") and not hasattr(data, "__array__") else np.asarray(data)
-        )
+        if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+            return np.from_dlpack(data)
+        array = np.asanyarray(data)
+        if is_masked(array) or (array is not data and is_masked(data)):
+            raise InvalidArgument(
+                "a tensor has no mask, so the masked values would become data; give array.filled(VALUE) or array.data"
+            )
+        return np.asarray(array)
     except InvalidArgument:
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:

@@ -11,6 +11,7 @@ from typer import Option
 from clsched.errors import InvalidArgument, brief
 from clsched.ops import Index
 from clsched.ops.selection import IndexItem
+from clsched.ops.slicing import plain_signs
 from clsched.tensor import native_dtype
 from clsched_client import sync
 
@@ -100,7 +101,7 @@ class Steps:
 
 def _numbers(option: str, text: str, kind: Callable[[str], T], example: str, counts: tuple[int, ...] = ()) -> list[T]:
     try:
-        numbers = [kind(word) for word in text.strip("()[] ").replace(",", " ").split()]
+        numbers = [kind(word) for word in plain_signs(text).strip("()[] ").replace(",", " ").split()]
     except ValueError:
         what = "integers" if kind is int else "numbers"
         raise InvalidArgument(f"{option}: {brief(text)} is not a list of {what}, such as {example}") from None

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from clsched.errors import BadIndex, InvalidArgument, brief
 from clsched.ops.base import Operator, Part, Picks, mixed_axis
-from clsched.tensor import Array, DType, Quantization, Shape, TensorInfo, integer, integers, normal_axis
+from clsched.tensor import Array, DType, Quantization, Shape, TensorInfo, integer, integers, is_masked, normal_axis
 from clsched.view import View
 
 
@@ -216,6 +216,8 @@ class Patches(Operator):
 
 
 def _integer_array(what: str, values: ArrayLike) -> Array:
+    if is_masked(values):
+        raise BadIndex(f"{what} are masked, and the mask would be lost; give their .compressed() or .filled(VALUE)")
     try:
         array = np.asarray(values)
     except ValueError:

@@ -1,10 +1,13 @@
 """Operators that pick ranges: NumPy's indexing, Arm Compute Library's slice and TensorFlow's strided slice."""
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
+
+import numpy as np
 
 from clsched.errors import BadIndex, InvalidArgument, brief
 from clsched.ops.selection import IndexItem, Selection, ViewOperator
@@ -26,8 +29,9 @@ class Index(ViewOperator):
 
     @staticmethod
     def parse(text: str) -> "Index":
-        """Reads what would stand between the brackets, such as `:, 120, ::-1`."""
-        words = text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",").split(",", 2 * MAX_RANK + 1)
+        """Reads what would stand between the brackets, such as `:, 120, ::-1`. The brackets may be there too."""
+        inner = re.sub(r"^([\w.]*\[)", "", plain_signs(text).strip()).removesuffix("]")
+        words = inner.strip().removesuffix(",").split(",", 2 * MAX_RANK + 1)
         try:
             return Index(tuple(_parse_item(word.strip()) for word in words) if words != [""] else ())
         except (ValueError, TypeError):
@@ -37,6 +41,11 @@ class Index(ViewOperator):
 
     def select(self, whole: Selection) -> Selection:
         return whole.index(self.items)
+
+
+def plain_signs(text: str) -> str:
+    """Undoes what a word processor does to a minus sign and to three dots."""
+    return re.sub("[\u2010-\u2014\u2212]", "-", text).replace("\u2026", "...")
 
 
 def spelled_out(items: tuple[IndexItem, ...], rank: int) -> tuple[Any, ...]:
@@ -60,7 +69,7 @@ def _index_item(item: Any) -> IndexItem:
             return item
         if item is None or item is ...:
             return item
-        if not isinstance(item, bool):
+        if type(item) is int or _is_one_integer(item):
             return operator.index(item)
     except TypeError:
         pass
@@ -68,6 +77,12 @@ def _index_item(item: Any) -> IndexItem:
         f"index: {brief(item)} is not an integer, a slice of integers, None or ...; "
         "to gather by a list or an array, use take"
     )
+
+
+def _is_one_integer(item: Any) -> bool:
+    """Some libraries let a bool, or any array of one element, pass for an integer. To NumPy those mean other things."""
+    boolean = isinstance(item, bool) or "bool" in str(getattr(item, "dtype", "")).lower()
+    return not boolean and not len(getattr(item, "shape", ())) and not np.ma.is_masked(item)
 
 
 @dataclass(frozen=True)
