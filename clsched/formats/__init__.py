@@ -1,0 +1,85 @@
+"""One reader for each file format, shared by the server and the commands. Everything here blocks."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from clsched.errors import InvalidArgument, brief
+from clsched.formats import hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
+from clsched.formats.disk import Disk, File
+from clsched.formats.reader import Contents, Reader, reading
+from clsched.formats.slices import read_slices
+
+__all__ = ["Contents", "Reader", "open_file", "stem"]
+
+
+def _compressible(*extensions: str) -> tuple[str, ...]:
+    return tuple(extension + more for extension in extensions for more in ("", ".gz", ".bz2"))
+
+
+_INDEX, _SHARD = (".safetensors.index.json", ".index.json"), (".safetensors",)
+_TIFF = ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff", ".ptif", ".ptiff", ".gtiff"
+_PICTURE = ".png", ".jpg", ".jpeg", ".bmp"
+_FORMATS: dict[tuple[str, ...], Callable[[Contents, File], object]] = {
+    (".npy",): npy.read_npy,
+    (".npz",): npy.read_npz,
+    _SHARD: safetensors.read_safetensors,
+    _INDEX: safetensors.read_index,
+    _compressible(".nii", ".hdr", ".img"): nifti.read_nifti,
+    _TIFF: tiff.read_tiff,
+    (".companion.ome", ".ome.xml"): ome_tiff.read_companion,
+    (".zarr.zip", ".zip", ".ozx", ".zarr"): zarr.read_zip,
+    (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx", ".nx5", ".nexus", ".cxi", ".emd", ".ims"): hdf5.read_hdf5,
+    _compressible(".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"): mrc.read_mrc,
+    _PICTURE: picture.read_picture,
+}
+_KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, pictures, and folders of slices or shards"
+
+
+def open_file(path: Path, root: Path | None = None) -> Contents:
+    """Reads the headers of a file or a folder. With a root, which is a real path, nothing may lead outside it."""
+    disk = Disk(root)
+    contents = Contents(disk, disk.name(path))
+    with reading(contents.name, disk):
+        if disk.is_folder(path):
+            _read_folder(contents, path)
+        elif path.name in zarr.MARKERS:
+            zarr.read_folder(contents, path.parent)
+        else:
+            file = disk.file(path)
+            read = next((read for ends, read in _FORMATS.items() if path.name.lower().endswith(ends)), None)
+            if read is None:
+                raise InvalidArgument(f"cannot tell the format of {contents.name}; clsched reads {_KNOWN}", "BAD_FILE")
+            read(contents, file)
+    if not contents.readers:
+        contents.all()  # With nothing to read, the first member's error is the file's.
+    return contents
+
+
+def stem(path: Path) -> str:
+    """A file's name without the extension of its format."""
+    name = path.name or path.absolute().name
+    ends = [end for ends in _FORMATS for end in ends if name.lower().endswith(end)]
+    return name[: -max(map(len, ends))] if ends else Path(name).stem
+
+
+def _read_folder(contents: Contents, folder: Path) -> None:
+    if any(contents.disk.exists(folder / marker) for marker in zarr.MARKERS):
+        zarr.read_folder(contents, folder)
+        return
+    names = contents.disk.names(folder)
+
+    def files(extensions: Sequence[str]) -> list[Path]:
+        return [folder / name for name in names if name.lower().endswith(tuple(extensions))]
+
+    if paths := files(_TIFF):
+        read_slices(contents, paths, tiff=True)
+    elif paths := files(_INDEX[:1]):
+        if len(paths) > 1:
+            raise ValueError(f"it holds several checkpoints; give one of {brief([path.name for path in paths])}")
+        safetensors.read_index(contents, contents.disk.file(paths[0]))
+    elif paths := files(_SHARD):
+        safetensors.read_folder(contents, paths)
+    elif paths := files(_PICTURE):
+        read_slices(contents, paths, tiff=False)
+    else:
+        raise ValueError("the folder is no Zarr store, and holds no TIFF files, pictures or safetensors files")

@@ -1,0 +1,216 @@
+"""The only way from a reader to the disk. It keeps readers inside a folder, and notices files that change.
+
+No descriptor stays open between reads. So a reader needs no closing, and thousands of them cost only their headers.
+"""
+
+import contextlib
+import io
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
+
+_CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Version(NamedTuple):
+    inode: int
+    size: int
+    changed_ns: int
+    """Unlike the time of modification, no program can set this back."""
+
+    @staticmethod
+    def of(status: os.stat_result) -> "Version":
+        return Version(status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+class Disk:
+    """What one opened file may reach, and the version of everything that its headers came from."""
+
+    def __init__(self, root: Path | None = None) -> None:
+        """With a root, which must be a real path, nothing outside it can be reached, by any name or link."""
+        self.root = root
+        self.parts = 0
+        """How many files, pages and entries of archives its readers keep a record of."""
+        self._versions: dict[Path, Version | None] = {}  # None is for a file that was looked for in vain.
+
+    def file(self, path: Path) -> "File":
+        """The file as it is now, which `check` watches from here on."""
+        try:
+            file = self.unwatched(path)
+        except NotFound:
+            self._versions.setdefault(path, None)
+            raise
+        self._watch(path, file.version)
+        with file.opened() as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InvalidArgument(
+                    f"{self.name(path)} is a Git LFS pointer, not the data; fetch that with `git lfs pull`", "BAD_FILE"
+                )
+        return file
+
+    def unwatched(self, path: Path) -> "File":
+        if not stat.S_ISREG((status := self.status(path)).st_mode):
+            raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
+        return File(self, path, Version.of(status))
+
+    def names(self, folder: Path, *, watch: bool = True) -> list[str]:
+        """What a folder holds, apart from hidden files. If it is watched, one name more or less is a change."""
+        if watch:
+            self._watch(folder, Version.of(self.status(folder)))
+        with self.descriptor(folder) as descriptor:
+            return sorted(name for name in os.listdir(descriptor) if not name.startswith("."))  # noqa: PTH208
+
+    def exists(self, path: Path) -> bool:
+        """A link that leads nowhere exists: it stands for data that is missing, and reading it is an error."""
+        try:
+            self.status(path)
+        except NotFound:
+            return path.is_symlink()
+        return True
+
+    def is_folder(self, path: Path) -> bool:
+        return stat.S_ISDIR(self.status(path).st_mode)
+
+    def status(self, path: Path) -> os.stat_result:
+        with self.descriptor(path) as descriptor:
+            return os.fstat(descriptor)
+
+    def check(self) -> None:
+        """Raises an error if a watched file has changed or gone. It reads none of them."""
+        for path, version in self._versions.items():
+            try:
+                if Version.of(self.status(path)) != version:
+                    raise self.changed(path)
+            except NotFound:
+                if version:
+                    raise
+
+    def changed(self, path: Path) -> InvalidArgument:
+        return InvalidArgument(f"{self.name(path)} has changed since it was opened", "FILE_CHANGED")
+
+    def name(self, path: Path) -> str:
+        """The path as a message shows it. A client learns nothing of where the root lies."""
+        return brief(str(path.relative_to(self.root) if self.root and path.is_relative_to(self.root) else path))
+
+    @contextlib.contextmanager
+    def descriptor(self, path: Path) -> Iterator[int]:
+        try:
+            descriptor = self._open(path)
+        except Error:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            message = f"there is no file {self.name(path)} under the data root"
+            raise NotFound(message if self.root else f"{path}: No such file or directory", "NO_SUCH_FILE") from None
+        except PermissionError:
+            raise PermissionDenied(f"{'the server' if self.root else 'you'} may not read {self.name(path)}") from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise exhaustion(error, self.side) or InvalidArgument(f"cannot open {self.name(path)}: {cause}") from None
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @property
+    def side(self) -> str:
+        return "the server" if self.root else "this machine"
+
+    def _open(self, path: Path) -> int:
+        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
+        if (root := self.root) is None:
+            return os.open(path, flags)
+        # The text is judged first, so that the answer never depends on what exists outside.
+        written = Path(os.path.normpath(path))
+        if not written.is_relative_to(root) or not (target := Path(os.path.realpath(written))).is_relative_to(root):
+            raise PermissionDenied(f"the path {self.name(path)} leaves the data root", "OUTSIDE_DATA_ROOT")
+        # This follows no links, so one that is swapped in after the check cannot lead outside.
+        descriptor = os.open(root, flags)
+        for part in target.parts[len(root.parts) :]:
+            parent = descriptor
+            try:
+                descriptor = os.open(part, flags | os.O_NOFOLLOW, dir_fd=parent)
+            finally:
+                os.close(parent)
+        return descriptor
+
+    def _watch(self, path: Path, version: Version) -> None:
+        self.parts += path not in self._versions
+        if self._versions.setdefault(path, version) != version:
+            raise self.changed(path)
+        # Once the tick of its last change has passed, any further change gives the file another version.
+        if 0 <= (age := time.time() - version.changed_ns / 1e9) < _CLOCK_TICK_SECONDS:
+            time.sleep(_CLOCK_TICK_SECONDS - age)
+
+
+class File(NamedTuple):
+    """One version of a regular file. Reading it gives that version's bytes, or an error."""
+
+    disk: Disk
+    path: Path
+    version: Version
+
+    @property
+    def name(self) -> str:
+        return self.disk.name(self.path)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """The file, for one thread and a short while. What was read may be used only if this ends with no error."""
+        with self.disk.descriptor(self.path) as descriptor:
+            self._check(descriptor)
+            try:
+                with io.FileIO(descriptor, closefd=False) as stream:
+                    yield stream
+            finally:
+                self._check(descriptor)
+
+    def stream(self) -> BinaryIO:
+        """The file for a library that keeps it. It is opened anew for each read, and needs no closing."""
+        return io.BufferedReader(_Reopening(self))
+
+    def read(self, limit: int) -> bytes:
+        """All of a file that should be small."""
+        if self.version.size > limit:
+            raise ValueError(f"{self.name} has {self.version.size} bytes, which is over the limit of {limit}")
+        with self.opened() as stream:
+            return stream.read()
+
+    def require(self, end: int) -> None:
+        if end > self.version.size:
+            raise ValueError(
+                f"{self.name} is truncated: it has {self.version.size} bytes, and its header promises {end}"
+            )
+
+    def _check(self, descriptor: int) -> None:
+        if Version.of(os.fstat(descriptor)) != self.version:
+            raise self.disk.changed(self.path)
+
+
+class _Reopening(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self.name, self._file, self._position = file.path.name, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._file.version.size)[whence]) < 0:
+            raise OSError("the position is before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        with self._file.opened() as stream:
+            stream.seek(self._position)
+            count: int = stream.readinto(buffer)  # type: ignore[attr-defined]
+        self._position += count
+        return count

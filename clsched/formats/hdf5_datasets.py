@@ -1,0 +1,231 @@
+"""The data of HDF5 files. Links, virtual data sets and external storage are followed here, and never by the library.
+
+The library would open any path that a file names, and it gives fill values for a source that is missing. It gets only
+file objects, which lead nowhere else. It also has one lock for all threads, which freeing any of its objects takes, so
+none is kept between reads: the event loop might be the one to free it.
+"""
+
+import contextlib
+import importlib
+import math
+import posixpath
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clsched.errors import Error, NotFound, brief
+from clsched.formats.disk import File
+from clsched.formats.inflate import inflate, stored_limit
+from clsched.formats.raw import Raw
+from clsched.formats.reader import (
+    MAX_MEMBERS,
+    Reader,
+    Unsupported,
+    check_chunk,
+    chunks_of,
+    library,
+    part_of,
+    slices,
+    tensor_info,
+)
+from clsched.tensor import Array, Shape
+from clsched.view import Box, box_shape, whole_box
+
+_MAX_LINKS = 16  # On the way to one object, as in the library.
+_MAX_NESTING = 4  # Of virtual data sets.
+_OPEN_FILES = 16
+_DEFLATE, _SHUFFLE, _CHECKSUM = 1, 2, 3
+
+
+class Opener(contextlib.AbstractContextManager["Opener"]):
+    """Opens the files that one leads to, and closes them at the end."""
+
+    def __init__(self, file: File) -> None:
+        self.h5py = library("h5py", file.disk)
+        self.readers: dict[object, Reader] = {}
+        """The sources of virtual data sets, so that each is made once however many refer to it."""
+        self._open: dict[File, Any] = {}
+
+    def __exit__(self, *exception: object) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def root(self, file: File) -> Any:
+        if file not in self._open:
+            if len(self._open) == _OPEN_FILES:  # It closes when the last of its objects has gone.
+                del self._open[next(iter(self._open))]
+            self._open[file] = self.h5py.File(file.stream(), "r", rdcc_nbytes=0)
+        return self._open[file]
+
+    def identity(self, file: File, node: Any) -> object:
+        return file.version, self.h5py.h5o.get_info(node.id).addr
+
+    def find(self, file: File, name: str) -> tuple[File, Any]:
+        """The object at the end of a path, and the file that it lies in."""
+        node, parts, links = self.root(file)["/"], name.split("/")[::-1], 0
+        while parts:
+            if (part := parts.pop()) in ("", "."):
+                continue
+            link = node.get(part, getlink=True) if isinstance(node, self.h5py.Group) else None
+            if link is None:
+                raise NotFound(f"{file.name} has nothing at {brief(posixpath.join(node.name, part))}", "NO_SUCH_KEY")
+            if isinstance(link, self.h5py.HardLink):
+                node = node[part]
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                raise ValueError("its links form a loop")
+            if external := isinstance(link, self.h5py.ExternalLink):
+                file = _beside(file, link.filename)
+            node = self.root(file)["/"] if external or link.path.startswith("/") else node
+            parts += link.path.split("/")[::-1]
+        return file, node
+
+
+def _beside(file: File, name: str) -> File:
+    """The file that another names. As in the library, one that has moved with it is found by its last name."""
+    try:
+        return file if name == "." else file.disk.file(file.path.parent / name)
+    except Error:
+        if Path(name).is_absolute() and file.disk.exists(moved := file.path.parent / Path(name).name):
+            return file.disk.file(moved)
+        raise
+
+
+def dataset_reader(opener: Opener, file: File, dataset: Any, depth: int = 0) -> Reader:
+    if dataset.shape is None or opener.h5py.check_string_dtype(dataset.dtype):
+        raise Unsupported("it holds text or nothing, and only arrays of numbers can be loaded")
+    if dataset.is_virtual:
+        return _Virtual(opener, file, dataset, depth)
+    if dataset.external:
+        (name, offset, _), *others = dataset.external
+        source = _beside(file, name)
+        if others:
+            raise Unsupported("its data is spread over several external files", "BAD_FILE")
+        return Raw(source, offset, dataset.shape, dataset.dtype)
+    return _Stored(opener, file, dataset)
+
+
+class _Stored(Reader):
+    def __init__(self, opener: Opener, file: File, dataset: Any) -> None:
+        info = tensor_info(dataset.shape, dataset.dtype)
+        super().__init__(file.disk, f"{brief(dataset.name)} of {file.name}", info, dataset.chunks)
+        self._file, self._path = file, dataset.name
+        self._chunk_bytes = math.prod(self.chunk) * info.dtype.itemsize
+        check_chunk(file.disk, self._chunk_bytes, info.nbytes)
+        settings = dataset.id.get_create_plist()
+        filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+        self._filters = [code for code in filters if code != _CHECKSUM]
+        if _DEFLATE in self._filters[:-1]:
+            raise Unsupported("it is compressed twice over", "BAD_FILE")
+        self._deflate_bit = 1 << filters.index(_DEFLATE) if _DEFLATE in filters else 0
+        for code in filters:
+            if not opener.h5py.h5z.filter_avail(code):
+                with contextlib.suppress(ImportError):
+                    importlib.import_module("hdf5plugin")
+            if not opener.h5py.h5z.filter_avail(code):
+                raise ValueError(f"{file.disk.side} lacks HDF5's filter {code}; try `pip install hdf5plugin` there")
+        if info.size and dataset.chunks is None and not dataset.id.get_storage_size():
+            raise Unsupported("no data was ever written to it", "BAD_FILE")
+
+    def fill(self, box: Box, out: Array) -> None:
+        with Opener(self._file) as opener:
+            dataset = opener.root(self._file)[self._path]
+            if self._filters:
+                for cell, _, _ in chunks_of(box, self.chunk):
+                    self._check(dataset, tuple(n * size for n, size in zip(cell, self.chunk, strict=True)))
+            if out.flags.c_contiguous and box:
+                dataset.read_direct(out, slices(box))
+            else:
+                out[...] = dataset[slices(box)]
+
+    def _check(self, dataset: Any, corner: Shape) -> None:
+        """The library lets a chunk inflate to any size. Inflating here takes no lock, so threads do it side by side."""
+        limit = stored_limit(self._chunk_bytes)
+        try:
+            skipped, stored = dataset.id.read_direct_chunk(corner, out=np.empty(limit, np.uint8))
+        except RuntimeError:  # The chunk was never written. If it is damaged instead, reading it fails too.
+            return
+        if self._deflate_bit & ~skipped:
+            data = inflate({"id": "zlib"}, bytes(stored), limit)
+            if len(data) < self._chunk_bytes and set(self._filters) <= {_DEFLATE, _SHUFFLE}:
+                raise ValueError(f"a chunk of {self._chunk_bytes} bytes inflates to only {len(data)}")
+
+
+class _Mapping(NamedTuple):
+    """A box of a virtual data set, and the box of a source that holds the same elements in the same order."""
+
+    box: Box
+    source: Reader
+    source_box: Box
+
+
+class _Virtual(Reader):
+    """What no source covers has the fill value, as a detector has between its modules."""
+
+    def __init__(self, opener: Opener, file: File, dataset: Any, depth: int) -> None:
+        settings = dataset.id.get_create_plist()
+        if depth == _MAX_NESTING or settings.get_virtual_count() > MAX_MEMBERS:
+            raise ValueError("its virtual data sets form a loop, are nested too deeply, or have too many sources")
+        self._mappings = []
+        for target, file_name, name, selection in dataset.virtual_sources():
+            home, node = opener.find(_beside(file, file_name), name)
+            if (identity := opener.identity(home, node)) not in opener.readers:
+                opener.readers[identity] = dataset_reader(opener, home, node, depth + 1)
+            source = opener.readers[identity]
+            box, source_box = _box(opener, target, dataset.shape), _box(opener, selection, source.info.shape)
+            if math.prod(box_shape(source_box)) < math.prod(box_shape(box)):
+                raise ValueError(f"its source {source.name} is smaller than it should be")
+            if [n for n in box_shape(box) if n != 1] != [n for n in box_shape(source_box) if n != 1]:
+                raise Unsupported(f"it reshapes its source {source.name}", "BAD_FILE")
+            self._mappings.append(_Mapping(box, source, source_box))
+        # Sources that are virtual in turn multiply the work of a read.
+        self.sources: int = sum(getattr(mapping.source, "sources", 1) for mapping in self._mappings)
+        if self.sources > MAX_MEMBERS:
+            raise ValueError(f"it has more than {MAX_MEMBERS} sources, which is the limit")
+        info, self._fill_value = tensor_info(dataset.shape, dataset.dtype), dataset.fillvalue
+        chunk = self._mappings[0].source.chunk if self._mappings else ()
+        super().__init__(
+            file.disk, f"{brief(dataset.name)} of {file.name}", info, ((1,) * info.ndim + chunk)[len(chunk) :]
+        )
+
+    def fill(self, box: Box, out: Array) -> None:
+        out[...] = self._fill_value
+        for mapping in self._mappings:
+            common = list(map(_common, box, mapping.box))
+            if all(common):
+                picks = iter(
+                    [_places(c, whole) for c, whole in zip(common, mapping.box, strict=True) if len(whole) != 1]
+                )
+                part = tuple(span if len(span) == 1 else span[next(picks)] for span in mapping.source_box)
+                part_of(out, map(_places, common, box))[...] = mapping.source.read(part).reshape(
+                    box_shape(tuple(common))
+                )
+
+
+def _box(opener: Opener, selection: Any, shape: Shape) -> Box:
+    """A selection, cut off at the shape."""
+    h5s = opener.h5py.h5s
+    if selection.get_select_type() == h5s.SEL_ALL:
+        return whole_box(shape)
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS or not selection.is_regular_hyperslab():
+        raise Unsupported("it takes an irregular selection from a source", "BAD_FILE")
+    box = []
+    for size, start, stride, count, block in zip(shape, *selection.get_regular_hyperslab(), strict=True):
+        if count > 1 and 1 < block != stride:
+            raise Unsupported("it takes several blocks from a source", "BAD_FILE")
+        step = stride if block == 1 else 1
+        box.append(range(start, min(size, start + count * block * step), step))
+    return tuple(box)
+
+
+def _common(a: range, b: range) -> range:
+    if not b or not (a := a[max(0, -((a.start - b.start) // a.step)) :]):
+        return range(0)
+    step = math.lcm(a.step, b.step)
+    first = next((position for position in a[: step // a.step] if position in b), None)
+    return range(0) if first is None else range(first, min(a.stop, b.stop), step)
+
+
+def _places(part: range, whole: range) -> slice:
+    return slice(whole.index(part[0]), whole.index(part[-1]) + 1, part.step // whole.step)

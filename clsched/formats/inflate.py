@@ -1,0 +1,44 @@
+"""Decompression with a bound. The formats' libraries let a chunk inflate to any size before they look at it."""
+
+import bz2
+import lzma
+import zlib
+from typing import Any
+
+COMPRESSORS = frozenset({"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"})
+
+_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+
+
+def stored_limit(nbytes: int) -> int:
+    """More than any compressor makes of so many bytes."""
+    return nbytes + nbytes // 8 + 4096
+
+
+def inflate(config: dict[str, Any], data: bytes, limit: int) -> bytes:
+    """Undoes the compressor that a numcodecs configuration names, unless that would give more than `limit` bytes."""
+    too_much = ValueError(f"a chunk is damaged, or inflates to more than the {limit} bytes that it should have")
+    name = config["id"]
+    if name == "zstd":
+        import imagecodecs  # Unlike numcodecs, it takes a bound for a frame that does not state its size.
+
+        try:
+            return bytes(imagecodecs.zstd_decode(data, out=limit))
+        except imagecodecs.ZstdError:
+            raise too_much from None
+    if name in ("blosc", "lz4"):
+        import numcodecs
+
+        size, stored = (data[4:8], data[12:16]) if name == "blosc" else (data[:4], b"")
+        if len(size) < 4 or int.from_bytes(size, "little") > limit or int.from_bytes(stored, "little") > len(data):
+            raise too_much
+        return bytes(numcodecs.get_codec({"id": name}).decode(data))
+    decoder: Any
+    if name == "lzma":
+        decoder = lzma.LZMADecompressor(config.get("format", lzma.FORMAT_AUTO), filters=config.get("filters"))
+    else:
+        decoder = bz2.BZ2Decompressor() if name == "bz2" else zlib.decompressobj(_ZLIB_OR_GZIP)
+    result: bytes = decoder.decompress(data, limit + 1)
+    if len(result) > limit or not decoder.eof:
+        raise too_much
+    return result

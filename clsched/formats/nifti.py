@@ -1,0 +1,91 @@
+"""NIfTI-1 and NIfTI-2, as one file or as a .hdr and .img pair, and the Analyze pairs that came before them."""
+
+import logging
+import re
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from clsched.errors import NotFound
+from clsched.formats.disk import File
+from clsched.formats.raw import Raw, decompressed, head
+from clsched.formats.reader import Contents, Permuted, Reader, label, library
+from clsched.tensor import Array, TensorInfo
+from clsched.view import Box
+
+_SPACE_UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
+_TIME_UNITS = {8: "second", 16: "millisecond", 24: "microsecond", 32: "hertz", 40: "ppm", 48: "radian per second"}
+_CIFTI_INTENTS = range(3000, 3100)
+
+_repairs = logging.Logger("nifti repairs", logging.CRITICAL)  # nibabel reports each harmless flaw that it mends.
+
+
+def read_nifti(contents: Contents, file: File) -> None:
+    nibabel = library("nibabel", file.disk)
+    paired = re.search(r"(?i)\.(hdr|img)(\.gz|\.bz2)?$", file.path.name)
+    header = _header(nibabel, _partner(file, "hdr") if paired else file)
+    data = decompressed(_partner(file, "img") if paired else file)
+
+    def volume() -> Reader:
+        shape, dtype = header.get_data_shape(), header.get_data_dtype()
+        cifti = isinstance(header, nibabel.Nifti2Header) and int(header["intent_code"]) in _CIFTI_INTENTS
+        shape = shape[4:] if cifti else shape
+        colours = (len(dtype.names),) if dtype.names else ()
+        # In one file the data never starts inside the header, though some writers leave the offset at 0.
+        offset = header.get_data_offset() or (0 if paired else header.single_vox_offset)
+        stored: Reader = Raw(data, offset, shape[::-1] + colours, np.dtype(np.uint8) if colours else dtype)
+        slope, intercept = header.get_slope_inter()
+        if not colours and (slope not in (None, 1) or intercept):
+            stored = _Scaled(stored, nibabel, slope, intercept or 0)
+        reader = Permuted(stored, [*range(len(shape))[::-1], *[len(shape)] * len(colours)])
+        if cifti:
+            return reader
+        units = int(header["xyzt_units"]) if "xyzt_units" in header else 0
+        zooms = [float(str(zoom)) for zoom in header.get_zooms()]  # As text, a float32 of 0.1 stays 0.1.
+        axes = [label(name, zoom, 0, _SPACE_UNITS.get(units & 7)) for name, zoom in zip("xyz", zooms, strict=False)]
+        if len(shape) > 3:
+            axes.append(label("t", zooms[3], header.get("toffset", 0), _TIME_UNITS.get(units & 56)))
+        axes += [None] * (len(shape) - 4) + [label("c")] * len(colours)
+        return reader.labelled(axes, {"affine": header.get_best_affine()})
+
+    contents.add("", volume)
+
+
+def _header(nibabel: Any, file: File) -> Any:
+    """The extensions are not read: they say nothing about the data, and may claim any size."""
+    block = head(decompressed(file), nibabel.Nifti2Header.sizeof_hdr)
+    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header, nibabel.Spm2AnalyzeHeader):
+        if kind.may_contain_header(block):
+            header = kind(block[: kind.sizeof_hdr], check=False)
+            header.check_fix(logger=_repairs)
+            return header
+    raise ValueError("the header is truncated, or is not a NIfTI header")
+
+
+def _partner(file: File, extension: str) -> File:
+    """One file of a pair, given either. Each may be compressed, and have its extension in any case."""
+    stem = re.sub(r"(?i)(hdr|img)(\.gz|\.bz2)?$", "", file.path.name)
+    pattern = re.compile(rf"{re.escape(stem)}(?i:{extension}(\.gz|\.bz2)?)")
+    if pattern.fullmatch(file.path.name):
+        return file
+    if name := next(filter(pattern.fullmatch, file.disk.names(file.path.parent, watch=False)), None):
+        return file.disk.file(file.path.with_name(name))
+    raise NotFound(
+        f"its other half, {file.disk.name(file.path.with_name(stem + extension))}, is missing", "NO_SUCH_FILE"
+    )
+
+
+class _Scaled(Reader):
+    """The stored values times a slope plus an intercept, as nibabel computes them."""
+
+    def __init__(self, stored: Reader, nibabel: Any, slope: float, intercept: float) -> None:
+        self._scale = partial(
+            nibabel.volumeutils.apply_read_scaling, slope=np.float64(slope), inter=np.float64(intercept)
+        )
+        dtype = self._scale(np.zeros(1, stored.info.dtype)).dtype
+        super().__init__(stored.disk, stored.name, TensorInfo(stored.info.shape, dtype))
+        self._stored, self.sequential = stored, stored.sequential
+
+    def fill(self, box: Box, out: Array) -> None:
+        out[...] = self._scale(self._stored.read(box))

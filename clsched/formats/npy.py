@@ -1,0 +1,47 @@
+"""NumPy's .npy and .npz files. Nothing is ever unpickled."""
+
+import io
+from functools import partial
+
+import numpy as np
+
+from clsched.errors import brief
+from clsched.formats.archive import Archive
+from clsched.formats.disk import File
+from clsched.formats.raw import Raw, Stream, head
+from clsched.formats.reader import Contents, Permuted, Reader, Unsupported
+from clsched.limits import KIB
+
+_HEADER_BYTES = 16 * KIB  # NumPy refuses a longer header, but only after reading all that it claims.
+
+
+def read_npy(contents: Contents, file: File) -> None:
+    contents.add("", partial(_array, file))
+
+
+def read_npz(contents: Contents, file: File) -> None:
+    archive = Archive(file)
+
+    def member(name: str) -> Reader:
+        if not name.endswith(".npy"):
+            raise Unsupported("it is not a .npy file")
+        return _array(Stream(file, partial(archive.open, name)))
+
+    for name in archive.members:
+        contents.add(name.removesuffix(".npy"), partial(member, name))
+
+
+def _array(source: File | Stream) -> Reader:
+    header = io.BytesIO(head(source, _HEADER_BYTES))
+    try:
+        major, _ = np.lib.format.read_magic(header)
+        # Version 3 differs from 2 only in the encoding of a structured dtype's names.
+        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(header)
+    except Exception as error:
+        raise ValueError(f"the header is truncated, or is not one that NumPy reads: {brief(str(error))}") from None
+    if dtype.kind == "V" and not dtype.names:
+        raise Unsupported("it holds untyped bytes, which is how NumPy saves bfloat16 and float8; use .safetensors")
+    if fortran_order:
+        return Permuted(Raw(source, header.tell(), shape[::-1], dtype), range(len(shape))[::-1])
+    return Raw(source, header.tell(), shape, dtype)

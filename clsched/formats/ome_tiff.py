@@ -1,0 +1,179 @@
+"""OME-TIFF: an XML text that says which page of which file holds each plane of each image.
+
+tifffile reads it too, but it opens the other files itself, and fills in zeros for the planes that it does not find.
+"""
+
+import contextlib
+import json
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from clsched.errors import brief
+from clsched.formats.disk import File
+from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label
+from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours
+from clsched.formats.units import unit_name
+from clsched.labels import Axis
+
+NAMESPACE = "clsched"
+"""That of the annotation in which the commands keep what OME cannot say, such as a flipped axis."""
+
+_MAX_XML_BYTES = 4 * MAX_HEADER_BYTES
+_OTHER_AXES = {"A": "angle", "E": "wavelength", "H": "lifetime", "M": "mosaic", "P": "phase", "R": "tile"}
+_MODULO_LETTERS = {"angle": "A", "lambda": "E", "lifetime": "H", "phase": "P", "tile": "R"}
+
+
+def read_described(contents: Contents, tiff: Tiff, kinds: dict[int, Any]) -> set[Path]:
+    """Gives the files that the images lie in. There are none if the file has no OME text that fits it."""
+    text = tiff.library.pages.first.description
+    if not text.rstrip().endswith("OME>") or (root := _parse(text)) is None:
+        return set()
+    data_set = _DataSet(tiff.file, root, kinds, tiff)
+    if (pointer := root.find("{*}BinaryOnly")) is not None:
+        file = contents.disk.file(tiff.file.path.parent / pointer.attrib["MetadataFile"])
+        if file.path.suffix.lower() in (".ome", ".xml"):
+            return read_companion(contents, file, kinds) | {tiff.file.path}
+        tiff = Tiff(file, kinds)
+        return _DataSet(file, _required(tiff.library.pages.first.description), kinds, tiff).read(contents)
+    return set() if data_set.is_stale(tiff) else data_set.read(contents)
+
+
+def read_companion(contents: Contents, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
+    return _DataSet(file, _required(file.read(_MAX_XML_BYTES).decode()), kinds or {}, None).read(contents)
+
+
+def other_axis(letter: str, letters: str) -> Axis | None:
+    """The label for one of tifffile's letters. The samples of a pixel are its channels, unless there are others."""
+    return label({"S": "s" if "C" in letters else "c", **_OTHER_AXES}.get(letter))
+
+
+def _parse(text: str) -> Element | None:
+    if len(text) > _MAX_XML_BYTES or "<!ENTITY" in text:
+        raise ValueError(f"its OME text defines entities, or is over the limit of {_MAX_XML_BYTES} bytes")
+    try:
+        return ElementTree.fromstring(text)
+    except ElementTree.ParseError:
+        return None
+
+
+def _required(text: str) -> Element:
+    if (root := _parse(text)) is None:
+        raise ValueError("the OME text that describes it is not XML")
+    return root
+
+
+class _DataSet:
+    def __init__(self, file: File, root: Element, kinds: dict[int, Any], tiff: Tiff | None) -> None:
+        self._file, self._root, self._kinds = file, root, kinds
+        self._images = [image for image in root.iterfind("{*}Image") if image.find("{*}Pixels/{*}TiffData") is not None]
+        self._annotations = {each.get("ID"): each for each in root.iterfind("{*}StructuredAnnotations/*")}
+        self._recent = tiff  # Only one file is kept open, since there may be one for each plane.
+
+    def is_stale(self, tiff: Tiff) -> bool:
+        """Whether a program has resized the picture, and copied the text as it was."""
+        first = tiff.library.pages.first
+        sizes = [[pixels.get(f"Size{letter}") for letter in "YX"] for pixels in self._root.iterfind(".//{*}Pixels")]
+        return not self._images or [str(first.imagelength), str(first.imagewidth)] not in sizes
+
+    def read(self, contents: Contents) -> set[Path]:
+        for number, image in enumerate(self._images):
+            contents.add(str(number) if len(self._images) > 1 else "", partial(self._image, image))
+        return {self._file.path, *map(self._path, self._root.iterfind(".//{*}TiffData"))}
+
+    def _path(self, run: Element) -> Path:
+        """A file knows itself by its UUID, so it may be renamed."""
+        link = run.find("{*}UUID")
+        if link is None or (link.text and link.text == self._root.get("UUID")):
+            return self._file.path
+        return self._file.path.parent / link.get("FileName", link.text or "")
+
+    def _tiff(self, path: Path) -> Tiff:
+        if self._recent is None or self._recent.file.path != path:
+            self._recent = Tiff(self._file.disk.file(path), self._kinds)
+        return self._recent
+
+    def _image(self, image: Element) -> Reader:
+        (pixels,) = image.findall("{*}Pixels")
+        letters = pixels.attrib["DimensionOrder"][:1:-1]
+        sizes = {letter: int(pixels.attrib[f"Size{letter}"]) for letter in letters}
+        runs = pixels.findall("{*}TiffData")
+        first = self._tiff(self._path(runs[0]))
+        kind = first.library.pages[min(int(runs[0].get("IFD", 0)), first.count - 1)]
+        if sizes["C"] % kind.samplesperpixel == 0:
+            sizes["C"] //= kind.samplesperpixel
+        pages = self._planes(runs, sizes)
+
+        parts = [part for letter, size in sizes.items() for part in self._split(image, letter, size) if part[1] != 1]
+        parts += zip(kind.axes, kind.shape, strict=True)
+        names = "".join(letter for letter, _ in parts)
+        shape, attrs = tuple(size for _, size in parts), colours(kind)
+        axes = [_axis(pixels, letter, names) for letter in names]
+        attrs |= {"name": image.get("Name")} if image.get("Name") else {}
+        if any(channels := [channel.get("Name") for channel in pixels.iterfind("{*}Channel")]):
+            attrs["channels"] = channels
+        for note in self._notes(image, NAMESPACE):
+            with contextlib.suppress(ValueError, TypeError, LookupError):
+                own = json.loads(note.findtext(".//{*}M") or "")
+                if [n for n in own["shape"] if n != 1] == [n for n in shape if n != 1]:
+                    shape, axes, attrs = tuple(own["shape"]), [a and label(**a) for a in own["axes"]], own["attrs"]
+        return Pages(self._file.disk, pages, shape).labelled(axes, attrs)
+
+    def _planes(self, runs: list[Element], sizes: dict[str, int]) -> list[Page]:
+        if not 0 < (total := math.prod(sizes.values())) <= MAX_PAGES:
+            raise ValueError(f"its {total} planes are not between 1 and the limit of {MAX_PAGES}")
+        places: dict[int, tuple[Path, int]] = {}
+        pages: dict[int, Page] = {}
+        for run in runs:
+            tiff, start = self._tiff(self._path(run)), int(run.get("IFD", 0))
+            count = int(run.get("PlaneCount", run.get("NumPlanes", 1 if "IFD" in run.attrib else 0))) or tiff.count
+            position = [int(run.get(f"First{letter}", 0)) for letter in sizes]
+            first = int(np.ravel_multi_index(position, tuple(sizes.values())))
+            for plane, number in zip(range(first, total), range(start, min(start + count, tiff.count)), strict=False):
+                if plane not in places:
+                    places[plane] = tiff.file.path, number
+                    pages[plane] = tiff.page(tiff.library.pages[number])
+                elif places[plane] != (tiff.file.path, number):
+                    raise ValueError(f"its OME text gives plane {plane} twice")
+        if len(pages) < total:
+            raise ValueError(f"it is truncated or incomplete: {total - len(pages)} of its {total} planes are missing")
+        if len(set(places.values())) < total:
+            raise ValueError(f"its OME text uses one page for several planes of {brief(sizes)}")
+        return [pages[plane] for plane in range(total)]
+
+    def _notes(self, image: Element, namespace: str) -> list[Element]:
+        notes = [self._annotations.get(link.get("ID")) for link in image.iterfind("{*}AnnotationRef")]
+        return [note for note in notes if note is not None and note.get("Namespace", "").endswith(namespace)]
+
+    def _split(self, image: Element, letter: str, size: int) -> list[tuple[str, int]]:
+        """OME has five axes, and folds any further one into another."""
+        for note in self._notes(image, "modulo"):
+            for along in note.iterfind(f".//{{*}}ModuloAlong{letter}"):
+                count = len(along.findall("{*}Label"))
+                if "Start" in along.attrib:
+                    length = float(along.attrib["End"]) - float(along.attrib["Start"])
+                    count = round(length / float(along.get("Step", 1))) + 1
+                if count > 0 and size % count == 0:
+                    return [(letter, size // count), (_MODULO_LETTERS.get(along.get("Type", ""), "Q"), count)]
+        return [(letter, size)]
+
+
+def _axis(pixels: Element, letter: str, letters: str) -> Axis | None:
+    if letter not in "TCZYX":
+        return other_axis(letter, letters)
+    field, usual = ("TimeIncrement", "s") if letter == "T" else (f"PhysicalSize{letter}", "um")
+    if field not in pixels.attrib:
+        return label(letter.lower())
+    unit, origin = unit_name(pixels.get(f"{field}Unit", usual)), None
+    for plane in pixels.iterfind("{*}Plane"):
+        if all(plane.get(f"The{each}") == "0" for each in "ZCT"):
+            # A position with no unit is in the stage's own, which may be anything.
+            same = unit_name(plane.get(f"Position{letter}Unit")) == unit
+            origin = plane.get(f"Position{letter}") if same else None
+            break
+    return label(letter.lower(), pixels.get(field), origin, unit)

@@ -1,0 +1,44 @@
+"""PNG, JPEG and BMP pictures."""
+
+import numpy as np
+from PIL import Image, ImageMode
+
+from clsched.formats.disk import File
+from clsched.formats.raw import head
+from clsched.formats.reader import Contents, Reader, Unsupported, check_chunk, label, slices, tensor_info
+from clsched.tensor import Array
+from clsched.view import Box
+
+_FORMATS = "PNG", "JPEG", "BMP"  # Some of Pillow's others start programs.
+_PNG_DEPTH_AT = 24
+
+
+def read_picture(contents: Contents, file: File) -> None:
+    contents.add("", lambda: _Picture(file))
+
+
+class _Picture(Reader):
+    def __init__(self, file: File) -> None:
+        with Image.open(file.stream(), formats=_FORMATS) as image:
+            mode = ImageMode.getmode(image.mode)
+            colours = (len(mode.bands),) if len(mode.bands) > 1 else ()
+            if image.format == "PNG" and getattr(image, "is_animated", False):
+                raise Unsupported("it is an animation, and only still pictures can be read")
+            if image.format == "PNG" and colours and head(file, _PNG_DEPTH_AT + 1)[-1] == 16:
+                raise Unsupported("it has colours of 16 bits, of which Pillow would keep 8")
+            info = tensor_info((image.height, image.width, *colours), np.dtype(mode.typestr))
+            check_chunk(file.disk, info.nbytes, info.nbytes)
+            super().__init__(file.disk, file.name, info, info.shape)
+            self.labelled(map(label, "yxc"[: info.ndim]))
+            if image.mode == "P" and image.palette:
+                swatch = Image.new("P", (1, 1))  # Asking the picture itself would decode it.
+                swatch.putpalette(image.palette.palette, image.palette.rawmode or "RGB")
+                palette = np.reshape(swatch.getpalette() or [], (-1, 3))
+                self.labelled(attrs={"photometric": "palette", "palette": palette})
+            elif image.mode == "CMYK":
+                self.labelled(attrs={"photometric": "separated"})
+        self._file = file
+
+    def fill(self, box: Box, out: Array) -> None:
+        with Image.open(self._file.stream(), formats=_FORMATS) as image:
+            out[...] = np.asarray(image)[slices(box)]

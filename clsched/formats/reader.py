@@ -1,0 +1,291 @@
+"""What every format gives: the contents of a file, and a reader for each of its tensors."""
+
+import contextlib
+import importlib
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
+from clsched.formats.disk import Disk
+from clsched.labels import MAX_ATTRS_BYTES, Attrs, Axes, Axis, attrs_json, checked_attrs
+from clsched.limits import MIB, format_size
+from clsched.tensor import Array, DType, Shape, TensorInfo
+from clsched.view import Box, box_shape, whole_box
+
+MAX_HEADER_BYTES = 16 * MIB
+MAX_CHUNK_BYTES = 256 * MIB
+MAX_MEMBERS = 1 << 17
+
+_PIECE_BYTES = 32 * MIB
+_PIECE_CHUNKS = 1024  # A library keeps some objects for each chunk of a read, however small the chunks are.
+
+
+class Reader(ABC):
+    """One tensor of a file, of which only the header has been read. Any number of threads may use it at once."""
+
+    sequential = False
+    """Whether the data is one compressed stream, which is quick to read only from front to back."""
+
+    def __init__(self, disk: Disk, name: str, info: TensorInfo, chunk: Shape | None = None) -> None:
+        self.disk, self.name, self.info = disk, name, info
+        self.chunk = chunk or (1,) * info.ndim
+        """The shape of what is decoded at once. It is all ones if any element can be read alone."""
+        self.axes: Axes = (None,) * info.ndim
+        self.attrs: Attrs = {}
+        self.order = tuple(range(info.ndim))
+        """The axes as they lie in the file, from the slowest to the fastest."""
+
+    def read(self, box: Box | None = None, out: Array | None = None) -> Array:
+        """A box of the tensor, by default all of it. `out` has the box's shape and the dtype, and any strides."""
+        box = whole_box(self.info.shape) if box is None else box
+        if out is None:
+            with reading(self.name, self.disk):
+                out = np.empty([len(box[a]) for a in self.order], self.info.dtype).transpose(np.argsort(self.order))
+        inside = all(
+            not r or (r.step > 0 and r[0] >= 0 and r[-1] < n) for r, n in zip(box, self.info.shape, strict=True)
+        )
+        if not inside or (out.shape, out.dtype) != (box_shape(box), self.info.dtype):
+            raise InvalidArgument(f"{brief(box)} of {self.info} cannot be read into {out.dtype}{list(out.shape)}")
+        with reading(self.name, self.disk):
+            for part, place in self.pieces(box, _PIECE_BYTES):
+                self.fill(part, part_of(out, place))
+        return out
+
+    def borrow(self, box: Box | None = None) -> Array:
+        """Like `read`, but it may map the file instead of copying it. Nothing then notices if the file changes."""
+        return self.read(box)
+
+    def check(self) -> None:
+        """Raises an error if a file that the header came from has changed or gone. `read` checks what it reads."""
+        self.disk.check()
+
+    def current(self) -> "Reader":
+        """A reader for the data as it is now, given that `check` passes."""
+        return self
+
+    def pieces(self, box: Box, nbytes: int) -> Iterator[tuple[Box, tuple[slice, ...]]]:
+        """Cuts a box along the borders of chunks, in the file's order.
+
+        A piece takes at most `nbytes`, or one chunk, to decode. With each comes its place in the box.
+        """
+        if 0 in box_shape(box):
+            return
+        room = nbytes // (math.prod(self.chunk) * self.info.dtype.itemsize)
+        if max(self.chunk, default=1) > 1:
+            room = min(room, _PIECE_CHUNKS)
+        cuts = {}
+        for axis in reversed(self.order):
+            span, size = box[axis], self.chunk[axis]
+            touched = min(len(span), span[-1] // size - span[0] // size + 1)
+            cuts[axis] = None if touched <= room else max(room, 1) * max(size, span.step // size * size)
+            room //= touched
+
+        def walk(depth: int, places: dict[int, slice]) -> Iterator[tuple[slice, ...]]:
+            if depth == len(box):
+                yield tuple(places[a] for a in range(len(box)))
+                return
+            axis = self.order[depth]
+            size = cuts[axis]
+            for place in [slice(0, len(box[axis]))] if size is None else (p for _, p in cells_of(box[axis], size)):
+                yield from walk(depth + 1, places | {axis: place})
+
+        for places in walk(0, {}):
+            yield tuple(span[place] for span, place in zip(box, places, strict=True)), places
+
+    def labelled(self, axes: Iterable[Axis | None] | None = None, attrs: Mapping[str, Any] | None = None) -> "Reader":
+        """Takes a file's labels. Those that cannot be valid are left out, since they must not cost the data."""
+        if axes is not None and len(labels := tuple(axes)) == self.info.ndim:
+            names = [axis and axis.name for axis in labels]
+            self.axes = tuple(axis if axis and names.count(axis.name) == 1 else None for axis in labels)
+        room = MAX_ATTRS_BYTES - len(attrs_json(self.attrs).encode())
+        for key, value in (attrs or {}).items():
+            with contextlib.suppress(InvalidArgument):
+                if (size := len(attrs_json({key: value}).encode())) <= room:
+                    self.attrs, room = self.attrs | checked_attrs({key: value}), room - size
+        return self
+
+    @abstractmethod
+    def fill(self, box: Box, out: Array) -> None:
+        """Does the work of `read`, for a piece that has been checked and is not empty."""
+
+
+class Permuted(Reader):
+    """Another reader's tensor with its axes in another order, as `np.transpose` gives it."""
+
+    def __init__(self, stored: Reader, axes: Sequence[int]) -> None:
+        info = TensorInfo([stored.info.shape[a] for a in axes], stored.info.dtype)
+        super().__init__(stored.disk, stored.name, info, tuple(stored.chunk[a] for a in axes))
+        self.order, self.sequential = tuple(np.argsort(axes).tolist()), stored.sequential
+        self._stored, self._permutation = stored, tuple(axes)
+
+    def fill(self, box: Box, out: Array) -> None:
+        self._stored.fill(tuple(box[a] for a in self.order), out.transpose(self.order))
+
+    def borrow(self, box: Box | None = None) -> Array:
+        return self._stored.borrow(box and tuple(box[a] for a in self.order)).transpose(self._permutation)
+
+
+class Unsupported(InvalidArgument):
+    """A member is sound, but is nothing that a tensor can hold, such as text."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message, reason or "BAD_DTYPE")
+
+
+@dataclass
+class Contents:
+    """The tensors of a file, by key. A format that holds just one gives it the empty key."""
+
+    disk: Disk
+    name: str
+    readers: dict[str, Reader] = field(default_factory=dict)
+    refused: dict[str, Error] = field(default_factory=dict)
+    """Why each of the other members cannot be read."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Further names of a member or a group, which is listed only once."""
+    default: str | None = None
+    """The key of the member that the file itself calls its main one."""
+
+    @property
+    def parts(self) -> int:
+        """How many members, files and pages it keeps a record of, which is a measure of its memory."""
+        return len(self.readers) + len(self.refused) + len(self.aliases) + self.disk.parts
+
+    def add(self, key: str, make: Callable[[], Reader]) -> None:
+        with self.member(key):
+            self.readers[key] = make()
+
+    @contextlib.contextmanager
+    def member(self, key: str) -> Iterator[None]:
+        """Whatever goes wrong inside costs only that member."""
+        if len(self.readers) + len(self.refused) + len(self.aliases) >= MAX_MEMBERS:
+            raise InvalidArgument(f"{self.name} has more than {MAX_MEMBERS} members, which is the limit", "BAD_FILE")
+        try:
+            with reading(f"{brief(key)} of {self.name}" if key else self.name, self.disk):
+                yield
+        except Error as error:
+            if error.reason in ("OUT_OF_DESCRIPTORS", "OUT_OF_MEMORY", "FILE_CHANGED"):
+                raise
+            self.refused[key] = _copy(error)
+
+    def one(self, key: str | None = None) -> Reader:
+        """The tensor with that key, or else the only or the main one."""
+        if key is None:
+            # A member that is missing or damaged may be the one that was meant, so it counts.
+            keys = [*self.readers, *self._damaged()] or list(self.refused)[:1]
+            if self.default is None and len(keys) != 1:
+                raise InvalidArgument(f"{self.name} holds {len(keys)} tensors; give one of the keys {brief(keys)}")
+            key = keys[0] if self.default is None else self.default
+        if (found := self.resolve(key)) in self.refused:
+            raise _copy(self.refused[found])
+        if found not in self.readers:
+            raise NotFound(
+                f"{self.name} has no key {brief(key)}; its keys are {brief(list(self.readers))}", "NO_SUCH_KEY"
+            )
+        return self.readers[found].current()
+
+    def all(self) -> dict[str, Reader]:
+        """Every tensor. Unsupported members are left out, and one that is missing or damaged is an error."""
+        for key in self._damaged() or ([] if self.readers else self.refused):
+            raise _copy(self.refused[key])
+        return {key: reader.current() for key, reader in self.readers.items()}
+
+    def resolve(self, key: str) -> str:
+        """The key under which a member is listed."""
+        if key in self.readers or key in self.refused:
+            return key
+        found = ""
+        for part in filter(None, key.split("/")):
+            found = f"{found}/{part}" if found else part
+            found = self.aliases.get(found, found)
+        return found
+
+    def _damaged(self) -> list[str]:
+        return [key for key, error in self.refused.items() if not isinstance(error, Unsupported)]
+
+
+def _copy(error: Error) -> Error:
+    """An error that is kept must hold no frames."""
+    return type(error)(str(error), error.reason)
+
+
+@contextlib.contextmanager
+def reading(name: str, disk: Disk) -> Iterator[None]:
+    """Gives every error a type and the file's name. Each library has errors of its own for a damaged file."""
+    try:
+        yield
+    except Error as error:
+        raise (error if name.strip("'") in str(error) else error.within(name)) from None
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise exhaustion(error, disk.side) or InvalidArgument(f"cannot read {name}: {cause}", "BAD_FILE") from None
+
+
+def library(module: str, disk: Disk) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InvalidArgument(
+            f"{disk.side} lacks {module.partition('.')[0]}; install it there with: pip install 'clsched[formats]'",
+            "MISSING_LIBRARY",
+        ) from None
+
+
+def tensor_info(shape: Iterable[int], dtype: DType) -> TensorInfo:
+    if dtype.hasobject or dtype.names or dtype.kind in "SUMm":
+        kind = "an object" if dtype.hasobject else "a structured" if dtype.names else f"a {dtype}"
+        raise Unsupported(f"it holds {kind} array, and only arrays of numbers can be loaded")
+    try:
+        return TensorInfo(shape, dtype)
+    except InvalidArgument as error:
+        raise (Unsupported(str(error)) if error.reason == "BAD_DTYPE" else error) from None
+
+
+def check_chunk(disk: Disk, nbytes: int, tensor_bytes: int) -> None:
+    """A chunk is decoded whole, whatever is wanted of it. A command may decode one as large as its tensor."""
+    if nbytes > (limit := MAX_CHUNK_BYTES if disk.root else max(MAX_CHUNK_BYTES, tensor_bytes)):
+        raise InvalidArgument(f"a chunk of {format_size(nbytes)} is over the limit of {format_size(limit)}", "BAD_FILE")
+
+
+def label(name: Any, spacing: Any = None, origin: Any = None, unit: Any = None) -> Axis | None:
+    """An axis from a header. If its numbers are unusable, as a spacing of 0 is, only its name is kept."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        return Axis(name, 1.0 if spacing is None else float(spacing), float(origin or 0), unit or None)
+    with contextlib.suppress(ValueError):
+        return Axis(name)
+    return None
+
+
+def cells_of(span: range, size: int) -> Iterator[tuple[int, slice]]:
+    """Each cell of that size which the span touches, and which of the span's items lie in it."""
+    start = 0
+    while start < len(span):
+        cell = span[start] // size
+        stop = min(len(span), -(-((cell + 1) * size - span.start) // span.step))
+        yield cell, slice(start, stop)
+        start = stop
+
+
+def chunks_of(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box, tuple[slice, ...]]]:
+    """Each chunk that a box touches: its position in the grid, the part of it that is wanted, and where that goes."""
+    for cells in itertools.product(*map(cells_of, box, chunk)):
+        part = [
+            range(span[place][0] - cell * size, span[place][-1] - cell * size + 1, span.step)
+            for span, size, (cell, place) in zip(box, chunk, cells, strict=True)
+        ]
+        yield tuple(cell for cell, _ in cells), tuple(part), tuple(place for _, place in cells)
+
+
+def part_of(array: Array, index: Iterable[Any]) -> Array:
+    """A view, even of an array of rank 0."""
+    return array[(*index, ...)]
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop, span.step) for span in box)

@@ -1,0 +1,83 @@
+"""safetensors files, and checkpoints that are sharded over several."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from clsched.errors import brief
+from clsched.formats.disk import File
+from clsched.formats.raw import Raw
+from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, Unsupported
+from clsched.tensor import DTYPES
+
+_DTYPES = {
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "C64": "complex64",
+}
+
+
+def read_safetensors(contents: Contents, file: File) -> None:
+    """The safetensors library does not tell where a tensor lies, which reading into a caller's buffer needs."""
+    with file.opened() as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        try:
+            if length > MAX_HEADER_BYTES:
+                raise ValueError(f"its length of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
+            entries = {key: entry for key, entry in json.loads(stream.read(length)).items() if key != "__metadata__"}
+            end = max((int(entry["data_offsets"][1]) for entry in entries.values()), default=0)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+            raise ValueError(f"the header is truncated or is not a safetensors header: {brief(str(error))}") from None
+    file.require(8 + length + end)
+    for key, entry in entries.items():
+        if key in contents.readers or key in contents.refused:
+            raise ValueError(f"two of its files hold {brief(key)}, so they are not shards of one checkpoint")
+        contents.add(key, partial(_tensor, file, 8 + length, entry))
+
+
+def read_index(contents: Contents, file: File) -> None:
+    """The index says which shard holds each tensor. A shard that is missing costs only its own tensors."""
+    index = json.loads(file.read(MAX_HEADER_BYTES))
+    if not isinstance(index, dict) or not isinstance(places := index.get("weight_map"), dict):
+        raise ValueError("it has no weight_map, so it is not the index of a checkpoint")
+    shards: dict[Path, Contents] = {}
+
+    def tensor(key: str, path: Path) -> Reader:
+        if (shard := shards.get(path)) is None:
+            shard = Contents(file.disk, file.disk.name(path))
+            read_safetensors(shard, file.disk.file(path))
+            shards[path] = shard
+        return shard.one(key)
+
+    for key, name in places.items():
+        contents.add(key, partial(tensor, key, file.path.parent / name))
+
+
+def read_folder(contents: Contents, paths: Sequence[Path]) -> None:
+    """A checkpoint with no index. Its shards' names may still tell that one is missing."""
+    names = {path.name for path in paths}
+    for path in paths:
+        if match := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", path.name):
+            series = [name for name in names if name.startswith(match[1]) and name.endswith(match[3])]
+            if len(series) < int(match[4]):
+                raise ValueError(f"it has only {len(series)} of the shards {brief(f'{match[1]}*{match[3]}')}")
+        read_safetensors(contents, contents.disk.file(path))
+
+
+def _tensor(file: File, base: int, entry: Any) -> Reader:
+    if (dtype := DTYPES.get(_DTYPES.get(entry["dtype"], ""))) is None:
+        raise Unsupported(f"it has the unsupported dtype {brief(entry['dtype'])}")
+    start, end = map(int, entry["data_offsets"])
+    reader = Raw(file, base + start, entry["shape"], dtype)
+    if start < 0 or end - start != reader.info.nbytes:
+        raise ValueError("its offsets do not match its shape")
+    return reader

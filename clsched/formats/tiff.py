@@ -1,0 +1,151 @@
+"""TIFF files: which of their pages form an image, and what its axes are."""
+
+import logging
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from clsched.formats import ome_tiff
+from clsched.formats.disk import File
+from clsched.formats.raw import Raw
+from clsched.formats.reader import Contents, Reader, label
+from clsched.formats.tiff_pages import Pages, Tiff, colours
+from clsched.formats.units import unit_name
+from clsched.labels import Axis
+
+_GUESSED = "generic", "uniform"  # tifffile's guesses, which reorder or garble pages that are compressed differently.
+_UNNAMED = "IQ"
+_RESOLUTION_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer"}
+_PRINT_RESOLUTIONS = 1, 72, 96  # Dots per inch that programs write when they know of none.
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # Damage is judged by the pixels, and not by what it logs.
+
+
+def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
+    """One image has the empty key, and several are numbered. Gives the files that the images lie in."""
+    kinds = {} if kinds is None else kinds
+    tiff = Tiff(file, kinds)
+    if paths := ome_tiff.read_described(contents, tiff, kinds):
+        return paths
+    if series := _described_series(tiff):
+        joinable = all(_is_plain(one) for one in series) and len({_likeness(one.keyframe) for one in series}) == 1
+        images = [partial(_series, tiff, one) for one in series]
+        images = [partial(_joined, tiff, series)] if len(series) > 1 and joinable else images
+    else:
+        groups: dict[Any, list[Any]] = {}
+        for page in _without_extras(_all_pages(tiff)):
+            groups.setdefault(_likeness(page), []).append(page)
+        images = [partial(_stack, tiff, pages) for pages in groups.values()]
+    for number, image in enumerate(images):
+        contents.add(str(number) if len(images) > 1 else "", image)
+    return {file.path}
+
+
+def _described_series(tiff: Tiff) -> list[Any]:
+    """The images that the file's own description tells of. There are none if it does not fit the pages."""
+    try:
+        series = [one for one in tiff.library.series if one.kind not in _GUESSED and one.name != "Thumbnail"]
+        series = series if all(_fits(tiff, one) for one in series) else []
+    except Exception:  # The pages may still be sound, and are checked one by one.
+        series = []
+    # The pages of a raw image need not all be listed, since the first one tells where all the data lies.
+    lone = len(series) == 1 and _is_raw(tiff, series[0]) and series[0].size > tiff.count * series[0].keyframe.size
+    if not tiff.whole and not lone:
+        raise ValueError(f"it is truncated or damaged: its pages break off after number {tiff.count}")
+    if tiff.count == 1 and not lone and _is_cut_stack(tiff, tiff.library.pages.first):
+        raise ValueError("it is truncated: it has fewer planes than its description promises")
+    return _without_extras(series)
+
+
+def _fits(tiff: Tiff, series: Any) -> bool:
+    if series.kind == "imagej" and series.size < tiff.count * series.keyframe.size:
+        return False  # ImageJ describes all of a file, so pages have been added since.
+    return _is_raw(tiff, series) or (
+        len(series) <= tiff.count and Pages.fits(len(series), series.keyframe, series.shape)
+    )
+
+
+def _is_cut_stack(tiff: Tiff, page: Any) -> bool:
+    """Whether more planes were to follow the only page's data.
+
+    A program that saves one plane of a stack may copy the stack's description, but leaves no stray data behind it.
+    """
+    if page.is_imagej:
+        promised = tiff.library.imagej_metadata.get("images", 1) * page.size
+    else:
+        promised = math.prod(map(int, re.findall(r"\d+", re.split(r"[])]", page.shaped_description or "")[0])))
+    if promised <= page.size or not page.is_final or page.offset > page.dataoffsets[0]:
+        return False
+    end = page.dataoffsets[0] + page.nbytes
+    return bool(tiff.file.version.size > end + 16 and all(tag.valueoffset < end for tag in page.tags))
+
+
+def _all_pages(tiff: Tiff) -> list[Any]:
+    tiff.library.pages.useframes = False
+    return [tiff.library.pages[number].aspage() for number in range(tiff.count)]
+
+
+def _without_extras(parts: list[Any]) -> list[Any]:
+    """Pages or series, without the thumbnails and masks, unless there is nothing else."""
+    extra = [part.keyframe.is_reduced or part.keyframe.is_mask or part.keyframe.photometric == 4 for part in parts]
+    return [part for part, is_extra in zip(parts, extra, strict=True) if not is_extra] or parts
+
+
+def _likeness(page: Any) -> Any:
+    return page.shaped, page.dtype, colours(page).get("photometric")
+
+
+def _is_plain(series: Any) -> bool:
+    """Whether it is just some pages, as a program leaves that appends to a file batch by batch."""
+    leading = series.axes[: max(0, len(series.axes) - len(series.keyframe.axes))]
+    return series.kind == "shaped" and leading in ("", *_UNNAMED) and not series.name and not series.is_truncated
+
+
+def _is_raw(tiff: Tiff, series: Any) -> bool:
+    """Whether all of its data lies in one run of the file."""
+    if series.dataoffset is None or series.keyframe.dtype != series.dtype:
+        return False
+    end = series.dataoffset + series.nbytes
+    pages_inside = bisect_left(tiff.offsets, end) - bisect_left(tiff.offsets, series.dataoffset)
+    return bool(end <= tiff.file.version.size and not pages_inside)
+
+
+def _series(tiff: Tiff, series: Any) -> Reader:
+    reader: Reader
+    if _is_raw(tiff, series):
+        reader = Raw(tiff.file, series.dataoffset, series.shape, series.dtype.newbyteorder(tiff.library.byteorder))
+    elif any(page is None for page in series):
+        raise ValueError("some of its pages are missing")
+    else:
+        reader = Pages(tiff.file.disk, [tiff.page(page) for page in series], series.shape)
+    named = {"name": series.name} if series.name else {}
+    return reader.labelled(_axes(tiff, series.keyframe, series.axes), colours(series.keyframe) | named)
+
+
+def _joined(tiff: Tiff, series: Sequence[Any]) -> Reader:
+    return _stack(tiff, [page for one in series for page in one])
+
+
+def _stack(tiff: Tiff, pages: Sequence[Any]) -> Reader:
+    kind, several = pages[0].keyframe, len(pages) > 1
+    reader = Pages(tiff.file.disk, [tiff.page(page) for page in pages], (len(pages),) * several + kind.shape)
+    return reader.labelled(_axes(tiff, kind, "I" * several + kind.axes), colours(kind))
+
+
+def _axes(tiff: Tiff, page: Any, letters: str) -> list[Axis | None]:
+    imagej = tiff.library.imagej_metadata or {}
+    unit = unit_name(imagej.get("unit"))
+    known = {
+        "Z": label("z", imagej.get("spacing"), 0, unit_name(imagej.get("zunit")) or unit),
+        "T": label("t", imagej.get("finterval", 0), 0, unit_name(imagej.get("tunit", "s"))),
+        "C": label("c"),
+    }
+    for letter, resolution in zip("XY", page.resolution, strict=True):
+        own = unit_name(imagej.get(f"{letter.lower()}unit")) or unit or _RESOLUTION_UNITS.get(page.resolutionunit)
+        told = resolution and math.isfinite(resolution) and not (own == "inch" and resolution in _PRINT_RESOLUTIONS)
+        known[letter] = label(letter.lower(), 1 / resolution, 0, own) if told else label(letter.lower())
+    return [known.get(letter) or ome_tiff.other_axis(letter, letters) for letter in letters]
