@@ -170,6 +170,8 @@ class Job:
         planned = await planner.acquire(spec)
         self._cleanups += planned.releases
         self.results = planned.plan.results
+        for number, box in planned.plan.boxes.items():
+            spec.sources[number].crop(box)
         for sink, info in zip(spec.sinks, self.results, strict=True):
             sink.prepare(info, self._transaction)
         if planned.plan.keeps_tensors:

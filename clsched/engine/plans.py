@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from clsched.device.memory import footprint
 from clsched.engine.spec import Endpoint, JobSpec, Sink, Source
+from clsched.graph.cropping import cropped
 from clsched.graph.graph import Graph, Node, scale_count
 from clsched.kernels.layout import WIDEST
 from clsched.limits import CHUNK_BYTES, MIB, Limits
@@ -87,9 +88,12 @@ class JobPlan:
         graph = Graph(tuple(source.info for source in spec.sources), tuple(recipe.build()), recipe.outputs)
         for value in graph.values:
             limits.check("rank", value.ndim, "the rank of a tensor")
-        for value in (*graph.inputs, *graph.results):
+        narrow, self.boxes = cropped(graph, [n for n, source in enumerate(spec.sources) if source.croppable])
+        for value in (*narrow.inputs, *graph.results):
             limits.check("tensor_bytes", value.nbytes, "the bytes of a tensor")
-        self.graph = _from_stored_order(graph, [n for n, source in enumerate(spec.sources) if source.transposed])
+        self.graph = _from_stored_order(
+            narrow, {n: source.order for n, source in enumerate(spec.sources) if source.order}
+        )
         self.results = graph.results
         self.keeps_tensors = any(sink.resident for sink in spec.sinks)
         self.reply_bytes = sum(info.nbytes for info, sink in zip(self.results, spec.sinks, strict=True) if sink.inline)
@@ -146,8 +150,8 @@ def plan_key(spec: JobSpec) -> Hashable:
     key.append(None if recipe.offset is None else recipe.offset * sources[0].info.dtype.itemsize % WIDEST)
     for source in sources:
         info = source.info
-        key += info.shape, info.dtype, info.quantization, source.transposed, source.data is None, _home(source)
-        key.append(source.card and _in_place(source))
+        key += info.shape, info.dtype, info.quantization, source.order, source.croppable
+        key += source.data is None, _home(source), source.card and _in_place(source)
     for sink in spec.sinks:
         key += sink.resident, sink.inline, sink.card and _written_in_place(sink, sources)
     return tuple(key)
@@ -170,16 +174,16 @@ def _written_in_place(sink: Sink, sources: Sequence[Source]) -> Worker | None:
     return _in_place(sink) if max(ends, default=0) <= place.offset else None
 
 
-def _from_stored_order(graph: Graph, transposed: list[int]) -> Graph:
-    """The same results from inputs of which some come with their axes reversed: a permute for each goes first."""
+def _from_stored_order(graph: Graph, transposed: dict[int, tuple[int, ...]]) -> Graph:
+    """The same results from inputs of which some come with their axes in another order, by a permute for each."""
     if not transposed:
         return graph
     count, inputs = len(graph.inputs), list(graph.inputs)
     nodes: list[Node] = []
     numbers = [value if value < count else value + len(transposed) for value in range(len(graph.values))]
-    for n in transposed:
+    for n, order in transposed.items():
         numbers[n] = count + len(nodes)
-        nodes.append(Node(Permute(range(inputs[n].ndim)[::-1]), (n,)))
-        inputs[n] = TensorInfo(inputs[n].shape[::-1], inputs[n].dtype)
+        nodes.append(Node(Permute([order.index(axis) for axis in range(len(order))]), (n,)))
+        inputs[n] = TensorInfo([inputs[n].shape[axis] for axis in order], inputs[n].dtype)
     nodes += [node._replace(operands=tuple(numbers[operand] for operand in node.operands)) for node in graph.nodes]
     return Graph(tuple(inputs), tuple(nodes), tuple(numbers[output] for output in graph.outputs))

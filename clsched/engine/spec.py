@@ -14,6 +14,7 @@ from clsched.store.clients import Client
 from clsched.store.shared import CardRegion
 from clsched.store.tensors import Resident, Transaction
 from clsched.tensor import TensorInfo
+from clsched.view import Box
 
 
 class CardPlace(NamedTuple):
@@ -55,11 +56,16 @@ class Source(Endpoint, ABC):
     """The input's bytes, if they are at hand. A small job then uploads them itself, in the step that it computes in."""
     reads_caller = False
     """Whether `fill` reads the caller's own memory, which a sink of the same job may write to."""
-    transposed = False
-    """Whether `fill` writes the input with its axes reversed, for the device to put right."""
+    order: tuple[int, ...] | None = None
+    """The order of axes in which `fill` writes the input, if the device has to put that right."""
+    croppable = False
+    """Whether it can give just a box of the input."""
 
     async def inspect(self) -> None:
         """Finds out `info`, if that takes I/O."""
+
+    def crop(self, box: Box) -> None:
+        """Makes `fill` write only this box, which is all that the job reads. It is called only if `croppable`."""
 
     @abstractmethod
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:

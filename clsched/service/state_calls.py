@@ -97,8 +97,8 @@ async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseRespo
 async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.InspectFileResponse:
     def inspect() -> pb.InspectFileResponse:
         response = pb.InspectFileResponse()
-        for key, entry in call.core.files.inspect(call.client.tenant, request.path).items():
-            encode_info(entry.info, response.tensors.add(key=key.encode(errors="replace").decode()).info)
+        for key, reader in call.core.files.open(call.client.tenant, request.path).all().items():
+            encode_info(reader.info, response.tensors.add(key=key.encode(errors="replace").decode()).info)
         return response
 
     return await asyncio.to_thread(inspect)

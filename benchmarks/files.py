@@ -1,0 +1,70 @@
+"""Loading a cached file, beside a plain threaded read of it: python -m benchmarks.files
+
+Both sides fill memory that they have used before, as the server's pool gives it, and a second line has the plain read
+into new memory, as a program gets it. The sides take turns, and each figure is the median.
+"""
+
+import argparse
+import asyncio
+import os
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from benchmarks.harness import check, noise, report, server, timed
+from clsched.limits import MIB, format_size, parse_size
+from clsched_client import Client, connect
+
+THREADS, PIECE_BYTES = 4, 4 * MIB
+
+
+def plain_read(path: Path, out: np.ndarray, threads: ThreadPoolExecutor) -> None:
+    with path.open("rb") as file:
+        starts = range(0, len(out), PIECE_BYTES)
+        list(threads.map(lambda at: os.preadv(file.fileno(), [out[at : at + PIECE_BYTES]], at), starts))
+
+
+async def compare(client: Client, path: Path, arrays: dict[str, np.ndarray], rounds: int) -> None:
+    size = path.stat().st_size
+    used, seconds = np.ones(size, np.uint8), {"load": [], "used": [], "new": []}
+    with ThreadPoolExecutor(THREADS) as threads:
+        for number in range(rounds + 1):
+            took, tensors = await timed(asyncio.gather(*(client.load(path.name, key=key) for key in arrays)))
+            seconds["load"].append(took)
+            for tensor, array in zip(tensors, arrays.values(), strict=True):
+                if number == rounds:
+                    check(await tensor.read(), array)
+                await tensor.delete()
+            for kind, out in (("used", used), ("new", np.empty(size, np.uint8))):
+                seconds[kind].append((await timed(asyncio.to_thread(plain_read, path, out, threads)))[0])
+    check(used, np.fromfile(path, np.uint8))
+    rates = {kind: size / statistics.median(times[1:]) / 1e9 for kind, times in seconds.items()}
+    for kind in ("used", "new"):
+        measure = f"{path.name}, {format_size(size)} in {len(arrays)} tensors"
+        peer = f"plain read into {kind} memory {rates[kind]:.2f} GB/s"
+        report(measure, f"{rates['load']:.2f} GB/s", peer, rates["load"] / rates[kind])
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=parse_size, default="1GiB")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    array = noise((64, options.size // 128), np.uint16)
+    weights = {f"layer{number}": row for number, row in enumerate(array)}
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(volume := Path(folder, "volume.npy"), array)
+        safetensors.numpy.save_file(weights, model := Path(folder, "model.safetensors"))
+        os.sync()
+        with server("--data-root", folder, "--memory", str(2 * options.size)) as served:
+            async with connect(served.address) as client:
+                await compare(client, volume, {"": array}, options.rounds)
+                await compare(client, model, weights, options.rounds)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
