@@ -1,6 +1,9 @@
 """Files as people save them, read by the server and by the commands."""
 
+import asyncio
+import json
 import os
+import threading
 
 import ml_dtypes
 import nibabel
@@ -9,119 +12,125 @@ import pytest
 import safetensors.numpy
 import tifffile
 import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 from PIL import Image
 
 from clsched.cli import main
-from clsched.cli.readers import open_one
-from clsched.cli.writers import write
-from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, TensorInfo
+from clsched.cli.writers import Labelled, write
+from clsched.formats import Reader, open_file
+from clsched.formats.reader import slices
+from clsched.graph.cropping import cropped
+from clsched.graph.expression import Expression, flatten
+from clsched.labels import Axis
+from clsched.limits import MIB
+from clsched.store import files
+from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Tensor, TensorInfo, sync
+from clsched_client._leaves import File
 from tests.arrays import assert_same, noise
-
-VOLUME = noise((11, 6, 5), "int16")
-
-
-def read_one(path, key):
-    return open_one(path, key).read()
+from tests.files import GREY, SAVERS, VOLUME, read_one, save_hdf5, save_npy, save_shards
+from tests.servers import eventually
 
 
-def save_npy(path, array, version=None):
-    with path.open("wb") as file:
-        np.lib.format.write_array(file, array, version)
+@pytest.fixture
+def clsched(address, capsys, blocking):
+    """Runs a command, and gives its error or else what it noted."""
+
+    def run(*arguments, server=address):
+        with pytest.raises(SystemExit) as stopped:
+            main([*map(str, arguments), "--server", server])
+        return stopped.value.code or capsys.readouterr().err
+
+    yield run
+    for tensor in blocking.tensors():
+        tensor.delete()
 
 
-def save_pages(path, array):
-    with tifffile.TiffWriter(path) as writer:
-        for page in array:
-            writer.write(page)
+def unlabelled(array):
+    return Labelled(array, (None,) * array.ndim, {})
 
 
-def save_folder(path, array):
-    path.mkdir()
-    for number, page in enumerate(array):
-        tifffile.imwrite(path / f"slice{number}.TIF", page)
-
-
-def save_mixed(path, array):
-    with tifffile.TiffWriter(path) as writer:
-        for number, page in enumerate(array):
-            writer.write(page, metadata=None, compression={3: "zlib", 4: "lzw"}.get(number))
-
-
-def save_linked(path, array):
-    """One OME file for each plane, each of which describes them all."""
-    path.mkdir()
-    links = "".join(
-        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="z{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
-        for z in range(len(array))
-    )
-    sizes = 'SizeZ="{}" SizeY="{}" SizeX="{}" SizeC="1" SizeT="1"'.format(*array.shape)
-    for z, page in enumerate(array):
-        text = (
-            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image ID="Image:0"><Pixels DimensionOrder="XYZCT" '
-            f'Type="int16" {sizes}><Channel SamplesPerPixel="1"/>{links}</Pixels></Image></OME>'
-        )
-        tifffile.imwrite(path / f"z{z}.ome.tif", page, description=text, metadata=None)
-
-
-def save_nifti(path, array):
-    nibabel.Nifti1Image(array, np.eye(4)).to_filename(lower := path.with_name(path.name.lower()))
-    lower.rename(path)
-
-
-NATIVE = {
-    "plain.npy": save_npy,
-    "fortran order.NPY": lambda path, a: save_npy(path, np.asfortranarray(a)),
-    "big-endian é.npy": lambda path, a: save_npy(path, np.asfortranarray(a.astype(">i2"))),
-    "two.npy": lambda path, a: save_npy(path, a, (2, 0)),
-    "three.npy": lambda path, a: save_npy(path, a, (3, 0)),
-    "one.SafeTensors": lambda path, a: safetensors.numpy.save_file({"x": a}, path, {"note": "metadata"}),
-}
-FOREIGN = {
-    "scan.nii": save_nifti,
-    "my scan.NII.GZ": save_nifti,
-    "stack.TIFF": lambda path, a: tifffile.imwrite(path, a, photometric="minisblack"),
-    "pages.tif": save_pages,
-    "mixed.tif": save_mixed,
-    "slices": save_folder,
-    "linked": save_linked,
-    "volume.zarr": lambda path, a: zarr.save_array(path, a),
-    "group": lambda path, a: zarr.save_group(path, only=a),
-}
-
-
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", SAVERS)
 async def test_the_server_loads(client, data_root, name):
-    NATIVE[name](data_root / name, VOLUME)
+    SAVERS[name](data_root / name, VOLUME)
     assert list((await client.inspect(name)).values()) == [TensorInfo(VOLUME.shape, VOLUME.dtype)]
     assert_same(await (await client.load(name)).read(), VOLUME)
+
+
+async def test_large_files_load_piece_by_piece(client, data_root):
+    array = noise((70, 600, 500))
+    zarr.create_array(data_root / "bricks.zarr", data=array, chunks=(64, 64, 64), compressors=None)
+    zarr.create_array(data_root / "one chunk.zarr", data=array, chunks=array.shape)
+    save_hdf5(data_root / "columns.h5", array, chunks=(70, 600, 100))
+    np.savez(data_root / "stream.npz", array)
+    for name in ("bricks.zarr", "one chunk.zarr", "columns.h5", "stream.npz"):
+        assert_same(await (await client.load(name)).read(), array)
+    colours = noise((200, 150, 100, 3), "uint8")
+    voxels = colours.view([(name, "u1") for name in "RGB"])[..., 0]
+    nibabel.Nifti1Image(voxels, np.eye(4)).to_filename(data_root / "colours.nii")
+    assert_same(await (await client.load("colours.nii")).read(), colours)
+
+
+async def test_a_header_is_parsed_once_until_its_file_changes(start, tmp_path, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(files, "open_file", lambda *arguments: parsed.append(arguments) or open_file(*arguments))
+    weights = {f"w{n}": noise((3,), seed=n) for n in range(30)}
+    save_shards(tmp_path / "model", weights)
+    client = await (await start(data_root=tmp_path)).client()
+    tensors = await asyncio.gather(*(client.load("model", key=key) for key in weights))
+    assert_same(np.stack(await client.read(tensors)), np.stack(list(weights.values())))
+    assert len(parsed) == 1
+    safetensors.numpy.save_file({"w0": VOLUME}, tmp_path / "model/model-00001-of-00030.safetensors")
+    assert_same(await (await client.load("model", key="w0")).read(), VOLUME)
+    store = zarr.create_array(tmp_path / "a.zarr", data=VOLUME)
+    for array in (VOLUME, VOLUME[::-1]):
+        store[...] = array
+        assert_same(await (await client.load("a.zarr")).read(), array)
+
+
+async def test_decoding_leaves_the_loop_free_and_can_be_cancelled(start, tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", VOLUME)
+    began, go_on, read = threading.Event(), threading.Event(), Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *arguments: began.set() or (go_on.wait(60) and read(*arguments)))
+    server = await start(data_root=tmp_path)
+    client = await server.client()
+    loading = asyncio.create_task(client.load("a.npy"))
+    await eventually(began.is_set)
+    assert_same(await client.tensor(VOLUME).T.read(), VOLUME.T)
+    loading.cancel()
+    go_on.set()
+    await asyncio.wait([loading])
+    await server.empty()
+
+
+@pytest.mark.parametrize("order", "CF")
+async def test_a_job_reads_only_the_box_that_it_needs(start, tmp_path, order):
+    array = np.asarray(noise((40, 512, 512)), order=order)
+    np.save(tmp_path / "a.npy", array)
+    server = await start(data_root=tmp_path, memory=8 * MIB)
+    client = await server.client()
+    file = Tensor(client, Expression(TensorInfo(array.shape, array.dtype), source=File("a.npy", None)))
+    for index in (np.s_[3], np.s_[4], np.s_[::-8, 5:100, 7]):
+        before = server.worker.bytes_uploaded
+        assert_same(await file[index].T.read(), array[index].T)
+        assert server.worker.bytes_uploaded - before == array[index].nbytes
+
+
+@given(st.lists(hnp.basic_indices(VOLUME.shape, allow_newaxis=True), min_size=1, max_size=2), st.booleans())
+def test_a_cropped_graph_gives_the_same_results(blocking, indices, flat):
+    whole = sync.Tensor(None, Expression(TensorInfo(VOLUME.shape, VOLUME.dtype)))
+    outputs = [(whole[index].T.reshape(-1) if flat else whole[index])._expression for index in indices]
+    graph, boxes = cropped(flatten(outputs).graph(outputs), [0])
+    results = blocking.run(graph, VOLUME[slices(boxes.get(0, ()))])
+    for result, index in zip(results, indices, strict=True):
+        assert_same(result, VOLUME[index].T.reshape(-1) if flat else VOLUME[index])
 
 
 async def test_a_large_big_endian_file_loads_slab_by_slab(client, data_root):
     array = np.random.default_rng(0).random((1500, 1000, 2), np.float32).view(np.complex64)
     save_npy(data_root / "large.npy", array.astype(">c8"))
     assert_same(await (await client.load("large.npy")).read(), array)
-
-
-@pytest.mark.parametrize("name", NATIVE | FOREIGN)
-def test_the_commands_read(tmp_path, name):
-    (NATIVE | FOREIGN)[name](tmp_path / name, VOLUME)
-    np.testing.assert_array_equal(read_one(tmp_path / name, None), VOLUME, strict=False)
-
-
-def test_nifti_scaling_is_applied(tmp_path):
-    image = nibabel.Nifti1Image(VOLUME, np.eye(4))
-    image.header.set_slope_inter(0.5, 10)
-    image.to_filename(tmp_path / "scaled.nii")
-    np.testing.assert_array_equal(read_one(tmp_path / "scaled.nii", None), 0.5 * VOLUME + 10)
-
-
-@pytest.mark.parametrize("name", [*NATIVE, "scan.nii", "my scan.NII.GZ", "stack.TIFF", "pages.tif"])
-@pytest.mark.parametrize("share", [0, 0.03, 0.6])
-def test_a_truncated_file_is_named(tmp_path, name, share):
-    (NATIVE | FOREIGN)[name](path := tmp_path / name, VOLUME)
-    os.truncate(path, int(share * path.stat().st_size))
-    with pytest.raises(InvalidArgument, match=r"truncated|cannot read"):
-        read_one(path, None)
 
 
 class Bomb:
@@ -144,7 +153,7 @@ async def test_files_that_hold_no_tensor(client, data_root):
         "cut.npy": "truncated",
         "pipe.npy": "not a regular file",
     }
-    for name, cause in (causes | {"text.safetensors": "not a safetensors header", "notes.txt": "neither"}).items():
+    for name, cause in (causes | {"text.safetensors": "Git LFS", "notes.txt": "cannot tell the format"}).items():
         with pytest.raises(InvalidArgument, match=cause):
             await client.load(name)
     with pytest.raises(NotFound, match=r"no file 'absent\.npy'"):
@@ -234,27 +243,120 @@ def test_run_writes_each_format(tmp_path, address):
     assert len(list(tmp_path.iterdir())) == 5
 
 
-def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch):
-    write(path := tmp_path / "out.npy", VOLUME)
+@pytest.mark.parametrize("name", ["out.npy", "out.npz", "out.safetensors", "out.zarr", "out.ome.tif"])
+def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch, name):
+    for array in (VOLUME[1], VOLUME):
+        write(path := tmp_path / name, {"x": unlabelled(array)})
 
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InvalidArgument, match="No space"):
-        write(path, VOLUME[0])
-    with pytest.raises(InvalidArgument, match="safetensors"):
-        write(path, np.zeros(2, ml_dtypes.bfloat16))
+        write(path, {"x": unlabelled(VOLUME[0])})
     assert list(tmp_path.iterdir()) == [path]
-    assert_same(np.load(path), VOLUME)
+    assert_same(read_one(path), VOLUME)
 
 
-def test_tiff_pages_are_never_dropped(tmp_path):
-    with tifffile.TiffWriter(tmp_path / "batches.tif") as writer:
-        for batch in (VOLUME[:6], VOLUME[6:]):
-            writer.write(batch, photometric="minisblack")
-        writer.write(VOLUME[0, :2], subfiletype=1)
-    np.testing.assert_array_equal(read_one(tmp_path / "batches.tif", None), VOLUME)
-    save_pages(tmp_path / "mixed.tif", [VOLUME[0], VOLUME[0, :2]])
-    with pytest.raises(InvalidArgument, match="all of one kind"):
-        read_one(tmp_path / "mixed.tif", None)
+def test_what_an_output_cannot_hold(tmp_path):
+    (tmp_path / "papers.zarr").mkdir()
+    (tmp_path / "papers.zarr/thesis.tex").touch()
+    for name, arrays, cause in (
+        ("a.npy", [np.zeros(2, ml_dtypes.bfloat16)], "safetensors"),
+        ("a.npy", [VOLUME, VOLUME], "holds one tensor"),
+        ("a.ome.tif", [VOLUME.astype("i8")], "cannot hold int64"),
+        ("a.ome.tif", [VOLUME[0, 0]], "2 to 5 axes"),
+        ("a.ome.zarr", [VOLUME[0, 0]], "2 to 5 axes"),
+        ("papers.zarr", [VOLUME], "is not a Zarr store"),
+    ):
+        with pytest.raises(InvalidArgument, match=cause):
+            write(tmp_path / name, {str(n): unlabelled(array) for n, array in enumerate(arrays)})
+
+
+def test_several_tensors_go_in_one_file(tmp_path):
+    arrays = {"file": VOLUME.T, "layer/0.bias": np.array(1.5, "f4")}
+    for name, load in (("a.npz", np.load), ("a.safetensors", safetensors.numpy.load_file)):
+        write(tmp_path / name, {key: unlabelled(array) for key, array in arrays.items()})
+        loaded = dict(load(tmp_path / name))
+        assert loaded.keys() == arrays.keys()
+        for key, array in arrays.items():
+            np.testing.assert_array_equal(loaded[key], array, strict=True)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.ome.tif"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((2, 3, 4), (Axis("z", 2, 1, "micrometer"), Axis("y", -0.5, 9, "micrometer"), Axis("x"))),
+        ((4, 1, 5, 6), (Axis("x", 3), None, Axis("angle", 5, 0, "degree"), Axis("t", 2, 0, "second"))),
+        ((5, 6, 3), (Axis("y"), Axis("x"), Axis("c"))),
+        ((3, 4, 3), (None,) * 3),
+    ],
+)
+def test_labels_come_back_as_they_were_written(tmp_path, name, shape, axes):
+    tensor = Labelled(noise(shape), axes, {"note": "<\u00e9> & more"})
+    write(tmp_path / name, {"x": tensor})
+    reader = open_file(tmp_path / name).one()
+    assert (reader.axes, reader.attrs) == tensor[1:]
+    assert_same(reader.read(), tensor.array)
+
+
+def test_every_voxel_of_an_ome_tiff_keeps_its_position(clsched, tmp_path):
+    """Channels 0, 1 and 2 hold each voxel's own z, y and x."""
+    spacings = {"z": 2.0, "y": 0.5, "x": 0.25}
+    positions = (np.indices((8, 12, 16)).T * list(spacings.values())).T.astype("f4")
+    metadata = {"axes": "CZYX"} | {f"PhysicalSize{name.upper()}": size for name, size in spacings.items()}
+    tifffile.imwrite(source := tmp_path / "in.ome.tif", positions, metadata=metadata, **GREY)
+    steps = "--index", ":, 2:, ::-1, 4:12", "--downsample", "1,2,3,2"
+    assert not clsched("run", source, "-o", tmp_path / "a.zarr", *steps, "--permute", "0,3,1,2")
+    assert "c, x, z, y" in clsched("run", source, "-o", tmp_path / "b.ome.zarr", *steps, "--permute", "3,1,2,0")
+    for name in ("a.zarr", "b.ome.zarr"):
+        ome = json.loads((tmp_path / name / "zarr.json").read_text())["attributes"]["ome"]
+        (image,) = ome["multiscales"]
+        assert (ome["version"], [axis["name"] for axis in image["axes"]]) == ("0.5", list("cxzy"))
+        scale, translation = image["datasets"][0]["coordinateTransformations"]
+        data = zarr.open_array(tmp_path / name / "0")[...]
+        for number, grid in enumerate(np.indices(data.shape[1:]), 1):
+            claimed = translation["translation"][number] + scale["scale"][number] * grid
+            np.testing.assert_allclose(data["zyx".index("cxzy"[number])], claimed, atol=1e-5)
+    assert not clsched("run", source, "-o", tmp_path / "c.ome.tif", *steps)
+    with tifffile.TiffFile(tmp_path / "c.ome.tif") as file:
+        pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
+        assert (file.series[0].axes, [pixels[f"PhysicalSize{letter}"] for letter in "ZYX"]) == ("CZYX", [4, 1.5, 0.5])
+
+
+def test_a_picture_keeps_its_colours_or_the_command_says_not(clsched, tmp_path):
+    colours = Image.fromarray(noise((8, 9, 3), "uint8"))
+    colours.quantize(8).save(tmp_path / "palette.tif")
+    colours.convert("CMYK").save(tmp_path / "inks.tif")
+    tifffile.imwrite(tmp_path / "white.tif", noise((8, 9), "uint8"), photometric="miniswhite")
+    for name in ("palette.tif", "inks.tif", "white.tif"):
+        assert not clsched("run", tmp_path / name, "-o", tmp_path / "out.png", "--index", "2:")
+        with Image.open(tmp_path / "out.png") as result, Image.open(tmp_path / name) as source:
+            np.testing.assert_array_equal(result.convert("RGB"), np.asarray(source.convert("RGB"))[2:])
+        assert "as stored" in clsched("run", tmp_path / name, "-o", tmp_path / "out.npy")
+    assert "indices" in clsched("run", tmp_path / "palette.tif", "-o", tmp_path / "out.png", "--downsample", "2")
+
+
+def test_a_slice_that_fits_is_never_refused(clsched, spawn, tmp_path):
+    server, array = spawn("--memory", "16MiB").address, noise((40, 512, 512))
+    for order in "CF":
+        np.save(tmp_path / "in.npy", np.asarray(array, order=order))
+        assert not clsched("run", tmp_path / "in.npy", "-o", tmp_path / "out.npy", "--index", "24::-1", server=server)
+        assert_same(np.load(tmp_path / "out.npy"), array[24::-1])
+
+
+def test_put_names_what_it_leaves_out_and_is_never_half_done(clsched, blocking, tmp_path):
+    def resident():
+        return sorted(tensor.name for tensor in blocking.tensors())
+
+    np.savez(tmp_path / "a.npz", first=VOLUME, text=np.array("a"), last=VOLUME[0])
+    assert "left out 'text'" in clsched("put", tmp_path / "a.npz")
+    assert resident() == ["a/first", "a/last"]
+    assert_same(blocking.get("a/last").read(), VOLUME[0])
+    blocking.get("a/first").delete()
+    assert "already named 'a/last'" in clsched("put", tmp_path / "a.npz")
+    zarr.save_group(tmp_path / "a.zarr", first=VOLUME, last=VOLUME)
+    (tmp_path / "a.zarr/last/c/0/0/0").write_bytes(b"damaged")
+    assert "'last' of" in clsched("put", tmp_path / "a.zarr", "--replace")
+    assert resident() == ["a/last"]

@@ -7,13 +7,14 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from clsched.cli.readers import Stored, open_one
+from clsched.cli.readers import device_memory, read_part
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.terminal import printable
-from clsched.cli.writers import check_writable, to_bytes, write
+from clsched.cli.writers import Labelled, check_writable, to_bytes, write
 from clsched.errors import Internal, InvalidArgument
+from clsched.formats import Reader, open_file
 from clsched.limits import format_size
-from clsched.tensor import Array
+from clsched.tensor import Array, TensorInfo
 from clsched_client import sync
 
 # A head of nested ellipsoids: each is its centre, its radii and its brightness.
@@ -37,10 +38,10 @@ def demo(
     key: Annotated[str | None, Option(help="Which of the file's tensors.")] = None,
 ) -> None:
     """Upload a volume, read three orthogonal planes, check them against NumPy, and draw them."""
-    stored = None if file is None else open_one(file, key)
+    stored = None if file is None else open_file(file).one(key)
     if stored and (stored.info.ndim < 3 or not stored.info.size):
         raise InvalidArgument(f"the demo needs a volume with three axes or more, and this is {stored.info}")
-    check_writable(output, (1, 1), np.dtype(np.uint8))
+    check_writable(output, {"tensor": TensorInfo((1, 1), np.uint8)})
     planes = []
     with remote.connect() as client:
         array = _first_volume(stored, client) if stored else _phantom()
@@ -60,13 +61,13 @@ def demo(
             print(f"volume[{text}].T[::-1]: {list(planes[-1].shape)} in {milliseconds:.2f} ms, equal to NumPy's")
     height = max(map(len, planes))
     margins = [(((height - len(p)) // 2, (height - len(p) + 1) // 2), (2, 2)) for p in planes]
-    write(output, np.hstack([np.pad(to_bytes(plane), margin) for plane, margin in zip(planes, margins, strict=True)]))
+    picture = np.hstack([np.pad(to_bytes(plane), margin) for plane, margin in zip(planes, margins, strict=True)])
+    write(output, {"tensor": Labelled(picture, (None, None), {})})
     print(f"wrote {printable(str(output))}")
 
 
-def _first_volume(stored: Stored, client: sync.Client) -> Array:
-    box = (slice(None),) * 3 + (slice(1),) * (stored.info.ndim - 3)
-    return stored.read_for(client, box).reshape(stored.info.shape[:3])
+def _first_volume(stored: Reader, client: sync.Client) -> Array:
+    return read_part(stored, device_memory(client), (slice(None),) * 3 + (0,) * (stored.info.ndim - 3))
 
 
 def _phantom() -> Array:

@@ -40,6 +40,13 @@ class Steps:
     def items(self) -> tuple[IndexItem, ...]:
         return Index.parse(self.index or "").items
 
+    @property
+    def computes(self) -> bool:
+        """Whether the result has other values than the source."""
+        averages = self.downsample is not None and not self.downsample.strip().endswith("stride")
+        others = self.min, self.max, self.sum, self.mean, self.window, self.rescale, self.histogram
+        return averages or any(option is not None for option in others)
+
     def after_index(self, tensor: sync.Tensor) -> sync.Tensor:
         return self._arranged(self._converted(self._reduced(tensor)))
 

@@ -1,5 +1,6 @@
 """Tables and progress bars. Whatever comes from a server or a file is shown as plain text."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,11 @@ _PIPE_WIDTH = 10_000  # so that a script sees each row whole, on one line
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def note(text: str) -> None:
+    """Tells of something that the user may not expect, though the command goes on."""
+    print(f"clsched: {printable(text)}", file=sys.stderr)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

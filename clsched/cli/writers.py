@@ -1,53 +1,96 @@
 """Arrays to files, which appear whole or not at all."""
 
+import importlib.util
 import os
 import secrets
+import shutil
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 from PIL import Image
 
+from clsched.cli import ome
+from clsched.cli.ome import Labelled as Labelled
+from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
-from clsched.tensor import Array, DType, Shape
+from clsched.formats.zarr import MARKERS
+from clsched.tensor import Array, Shape, TensorInfo
+
+_KINDS = {".npy": "npy", ".npz": "npz", ".safetensors": "safetensors", ".png": "png", ".zarr": "zarr"}
+_KINDS |= dict.fromkeys((".tif", ".tiff", ".btf"), "tiff")
+_LIBRARIES = {"zarr": "zarr", "tiff": "tifffile"}
 
 
-def check_writable(path: Path, shape: Shape, dtype: DType) -> None:
+def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
     """Finds what would keep `write` from working, before the job runs."""
-    suffix = path.suffix.lower()
-    if suffix not in (".npy", ".safetensors", ".png"):
-        raise InvalidArgument(f"cannot write {brief(path.name)}; the output is a .npy, .safetensors or .png file")
+    suffix, known = path.suffix.lower(), ".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or .png"
+    if (kind := _KINDS.get(suffix)) is None:
+        raise InvalidArgument(f"cannot write {brief(path.name)}; the output is a {known} file")
     if not path.absolute().parent.is_dir():
         raise InvalidArgument(f"cannot write {brief(str(path))}: its folder does not exist")
-    if suffix == ".npy" and dtype.name.startswith(("bfloat", "float8")):
-        raise InvalidArgument(f"a .npy file cannot say that it holds {dtype}; write a .safetensors file")
-    if suffix == ".safetensors" and dtype == np.complex128:
-        raise InvalidArgument("a .safetensors file cannot hold complex128; write a .npy file")
-    if suffix == ".png" and (
-        0 in shape or len(_picture_shape(shape)) != 2 + (_picture_shape(shape)[2:] in ((3,), (4,)))
-    ):
-        raise InvalidArgument(f"a .png holds one plane, but the result has shape {shape}; pick one with --index")
+    if kind in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[kind]):
+        raise InvalidArgument(f"this machine lacks {_LIBRARIES[kind]}; install it with: pip install 'clsched[formats]'")
+    occupied = kind == "zarr" and path.exists() and (not path.is_dir() or any(path.iterdir()))
+    if occupied and not any((path / marker).exists() for marker in MARKERS):
+        raise InvalidArgument(f"cannot write {brief(str(path))}: it exists, and is not a Zarr store")
+    if len(infos) != 1 and kind not in ("npz", "safetensors"):
+        raise InvalidArgument(f"a {suffix} file holds one tensor, not {len(infos)}; write a .safetensors or .npz file")
+    if len(infos) > 1 and kind == "safetensors" and "__metadata__" in infos:
+        raise InvalidArgument("a .safetensors file cannot hold a tensor named __metadata__")
+    for info in infos.values():
+        if kind not in ("safetensors", "png") and info.dtype.name.startswith(("bfloat", "float8")):
+            raise InvalidArgument(f"a {suffix} file cannot say that it holds {info.dtype}; write a .safetensors file")
+        if kind == "safetensors" and info.dtype == np.complex128:
+            raise InvalidArgument("a .safetensors file cannot hold complex128; write a .npy file")
+        if kind == "png" and (
+            not info.size or len(shape := _picture_shape(info.shape)) != 2 + (shape[2:] in ((3,), (4,)))
+        ):
+            raise InvalidArgument(
+                f"a .png holds one plane, but the result has shape {info.shape}; pick one with --index"
+            )
+        if kind == "tiff":
+            ome.check_tiff(info)
+        if _demands_ome(path) and not 2 <= info.ndim <= 5:
+            raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and the result is {info}; write a plain .zarr")
 
 
-def write(path: Path, array: Array, key: str = "tensor") -> None:
-    check_writable(path, array.shape, array.dtype)
-    partial = path.with_name(f".clsched-{secrets.token_hex(4)}.partial")
+def write(path: Path, tensors: Mapping[str, Labelled]) -> dict[str, Array]:
+    """Gives the arrays as they were written. Only .safetensors and .npz take several, and only they use the keys."""
+    arrays = {key: np.asarray(tensor.array, order="C") for key, tensor in tensors.items()}
+    check_writable(path, {key: TensorInfo(array.shape, array.dtype) for key, array in arrays.items()})
+    kind, partial = _KINDS[path.suffix.lower()], path.with_name(f".clsched-{secrets.token_hex(4)}.partial")
+    if kind not in ("png", "zarr", "tiff"):
+        for tensor in tensors.values():
+            _note_colours(tensor)
     try:
-        with partial.open("xb") as file:
-            match path.suffix.lower():
-                case ".npy":
-                    np.save(file, array, allow_pickle=False)
-                case ".png":
-                    Image.fromarray(to_bytes(array.reshape(_picture_shape(array.shape)))).save(file, "PNG")
-                case _:
-                    file.write(safetensors.numpy.save({"tensor" if key == "__metadata__" else key: array}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise InvalidArgument(f"cannot write {brief(str(path))}: {error.strerror or error}") from None
+        match kind, list(tensors.items()):
+            case "npz", _:
+                _write_npz(partial, arrays)
+            case "safetensors", _:
+                partial.touch(exist_ok=False)
+                mode = partial.stat().st_mode  # The library may put a file that only its owner can read in its place.
+                safetensors.numpy.save_file(
+                    {"tensor" if k == "__metadata__" else k: a for k, a in arrays.items()}, partial
+                )
+                partial.chmod(mode)
+            case "zarr", [(key, tensor)]:
+                arrays[key] = ome.write_zarr(partial, tensor, demanded=_demands_ome(path))
+            case "tiff", [(_, tensor)]:
+                ome.write_tiff(partial, tensor)
+            case "png", [(_, tensor)]:
+                _picture(tensor).save(partial, "PNG")
+            case _, [(key, _)]:
+                with partial.open("xb") as file:
+                    np.save(file, arrays[key], allow_pickle=False)
+        _publish(partial, path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InvalidArgument(f"cannot write {brief(str(path))}: {getattr(error, 'strerror', None) or error}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        _remove(partial)
+    return arrays
 
 
 def to_bytes(image: Array) -> Array:
@@ -62,8 +105,66 @@ def to_bytes(image: Array) -> Array:
     return np.rint(255 * scaled).astype(np.uint8)
 
 
+def _demands_ome(path: Path) -> bool:
+    return path.name.lower().endswith(".ome.zarr")
+
+
+def _write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    """np.savez takes the keys as keyword arguments, so it cannot write one that is named `file`."""
+    with zipfile.ZipFile(path, "x") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _picture(tensor: Labelled) -> Image.Image:
+    plane = tensor.array.reshape(_picture_shape(tensor.array.shape))
+    photometric, palette = tensor.attrs.get("photometric"), np.asarray(tensor.attrs.get("palette", []), object)
+    is_index = (
+        plane.ndim == 2 and plane.dtype.kind in "biu" and 0 <= plane.min() <= plane.max() < len(np.atleast_1d(palette))
+    )
+    if is_index and palette.shape[1:] == (3,):
+        return Image.fromarray(palette.astype(np.uint8)[plane.astype(np.intp)])
+    if photometric == "miniswhite":
+        return Image.fromarray(255 - to_bytes(plane))
+    if photometric == "separated" and plane.shape[2:] == (4,):
+        return Image.frombytes("CMYK", (plane.shape[1], plane.shape[0]), to_bytes(plane).tobytes()).convert("RGB")
+    _note_colours(tensor)
+    return Image.fromarray(to_bytes(plane))
+
+
+def _note_colours(tensor: Labelled) -> None:
+    if photometric := tensor.attrs.get("photometric"):
+        note(f"the values are as stored, and the output cannot say that their colours are {brief(photometric)}")
+
+
 def _picture_shape(shape: Shape) -> Shape:
     """Without the axes of size 1 that a slice such as 90:91 leaves."""
     while len(shape) > 2 and 1 in shape and not (len(shape) == 3 and shape[2] in (3, 4) and shape[0] != 1):
         shape = shape[: shape.index(1)] + shape[shape.index(1) + 1 :]
     return shape
+
+
+def _publish(partial: Path, path: Path) -> None:
+    for written in partial.rglob("*") if partial.is_dir() else [partial]:
+        if written.is_file():
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+    if not (partial.is_dir() and path.is_dir()):
+        partial.replace(path)
+        return
+    # A folder cannot take the place of another, so the old one steps aside first.
+    old = path.rename(partial.with_suffix(".old"))
+    try:
+        partial.rename(path)
+    except BaseException:
+        old.rename(path)
+        raise
+    _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,144 @@
+"""Writes Zarr and OME-TIFF, the two outputs that keep a tensor's labels."""
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clsched.cli.terminal import note
+from clsched.errors import InvalidArgument
+from clsched.formats.ome_tiff import NAMESPACE
+from clsched.formats.units import SYMBOLS, TIME_UNITS
+from clsched.formats.zarr import AXES_ATTRIBUTE
+from clsched.labels import Attrs, Axes, Axis
+from clsched.limits import GIB, MIB
+from clsched.tensor import Array, TensorInfo
+
+_CHUNK_BYTES = 2 * MIB
+_TIFF_DTYPES = (
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "uint8",
+    "uint16",
+    "uint32",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+)
+_RANKS = {"time": 0, "channel": 1, None: 1, "space": 2}  # OME-Zarr's order of the types of axes.
+
+
+class Labelled(NamedTuple):
+    array: Array
+    axes: Axes
+    attrs: Attrs
+
+
+def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
+    """OME-Zarr 0.5 if the axes allow it, and otherwise a plain array. Gives the array as it was written.
+
+    If OME-Zarr is demanded, axes with no label get names, and all are put in the order that it prescribes.
+    """
+    import zarr
+
+    array, axes, attrs = _arranged(tensor) if demanded else tensor
+    names = [axis and axis.name for axis in axes]
+    options: dict[str, Any] = {"data": array, "chunks": _chunks(array, axes), "dimension_names": names or None}
+    if labels := _as_ome(axes):
+        level = [
+            {"type": "scale", "scale": [axis.spacing for axis in labels]},
+            {"type": "translation", "translation": [axis.origin for axis in labels]},
+        ]
+        image = {
+            "name": "image",
+            "axes": [{k: v for k, v in (("name", a.name), ("type", _type(a)), ("unit", a.unit)) if v} for a in labels],
+            "datasets": [{"path": "0", "coordinateTransformations": level}],
+        }
+        ome: Any = {"version": "0.5", "multiscales": [image]}
+        zarr.create_group(path, zarr_format=3, attributes={"ome": ome}).create_array("0", attributes=attrs, **options)
+    elif demanded:
+        raise InvalidArgument(
+            "OME-Zarr needs two or three axes of space, and at most one of time and one other, "
+            f"but the axes are {names}; write a plain .zarr"
+        )
+    else:
+        own: Any = {AXES_ATTRIBUTE: [axis and asdict(axis) for axis in axes]} if any(axes) else {}
+        zarr.create_array(path, zarr_format=3, attributes=attrs | own, **options)
+    return array
+
+
+def _type(axis: Axis) -> str | None:
+    if axis.name == "t" or axis.unit in TIME_UNITS:
+        return "time"
+    return "space" if axis.name in ("z", "y", "x") or axis.unit in SYMBOLS else "channel" if axis.name == "c" else None
+
+
+def _as_ome(axes: Axes) -> list[Axis]:
+    """The axes, if OME-Zarr can have them in this order."""
+    labels = [axis for axis in axes if axis]
+    ranks = [_RANKS[_type(axis)] for axis in labels]
+    valid = ranks == sorted(ranks) and ranks.count(0) <= 1 and ranks.count(1) <= 1 and 2 <= ranks.count(2) <= 3
+    return labels if valid and len(labels) == len(axes) else []
+
+
+def _arranged(tensor: Labelled) -> Labelled:
+    free = [name for name in "tczyx" if name not in [axis.name for axis in tensor.axes if axis]]
+    labels = [axis or Axis(free.pop()) for axis in reversed(tensor.axes)][::-1]
+    order = sorted(range(len(labels)), key=lambda a: _RANKS[_type(labels[a])])
+    if (axes := tuple(labels[a] for a in order)) != tensor.axes and _as_ome(axes):
+        note(
+            f"OME-Zarr has named axes in the order time, channel, space, so these are {', '.join(a.name for a in axes)}"
+        )
+    return Labelled(tensor.array.transpose(order), axes, tensor.attrs)
+
+
+def _chunks(array: Array, axes: Axes) -> tuple[int, ...]:
+    """About as long along each axis, so that a plane across any of them reads little. Times and channels lie apart."""
+    apart = [bool(axis and _type(axis) in ("time", "channel") and a < array.ndim - 2) for a, axis in enumerate(axes)]
+    chunk = [1 if alone else max(size, 1) for size, alone in zip(array.shape, apart, strict=True)]
+    while math.prod(chunk) * array.itemsize > _CHUNK_BYTES:
+        longest = chunk.index(max(chunk))
+        chunk[longest] = -(-chunk[longest] // 2)
+    return tuple(chunk)
+
+
+def check_tiff(info: TensorInfo) -> None:
+    if info.dtype.name not in _TIFF_DTYPES:
+        raise InvalidArgument(f"OME-TIFF cannot hold {info.dtype}; give --dtype, or write a .zarr")
+    if not info.size or not 2 <= info.ndim - (info.ndim == 6 and info.shape[-1] in (3, 4)) <= 5:
+        raise InvalidArgument(f"OME-TIFF holds 2 to 5 axes that are not empty, and the result is {info}; write a .zarr")
+
+
+def write_tiff(path: Path, tensor: Labelled) -> None:
+    """The array keeps its order, so a plane's two axes are OME's Y and X whatever their names.
+
+    OME has no flipped axes and no other names, so the labels themselves also go in an annotation.
+    """
+    import tifffile
+
+    array, axes, attrs = tensor
+    last = axes[-1]
+    coloured = array.ndim == 6 or bool(
+        array.ndim > 2 and array.shape[-1] in (3, 4) and last and last.name in ("c", "s")
+    )
+    leading = [axis.name.upper() if axis and axis.name in ("t", "c", "z") else "" for axis in axes[: -2 - coloured]]
+    free = [letter for letter in "TCZ" if letter not in leading]
+    letters = "".join([letter or free.pop() for letter in reversed(leading)][::-1]) + "YX" + "S" * coloured
+
+    own = {"shape": array.shape, "axes": [axis and asdict(axis) for axis in axes], "attrs": attrs}
+    metadata: dict[str, Any] = {"axes": letters, "MapAnnotation": {"Namespace": NAMESPACE, "labels": json.dumps(own)}}
+    for letter, axis in zip(letters, axes, strict=True):
+        if axis and axis.unit in SYMBOLS and letter in ("T" if axis.unit in TIME_UNITS else "ZYX"):
+            field = "TimeIncrement" if letter == "T" else f"PhysicalSize{letter}"
+            metadata |= {field: abs(axis.spacing), f"{field}Unit": SYMBOLS[axis.unit]}
+    names = attrs.get("channels")
+    if "C" in letters and isinstance(names, list) and len(names) == array.shape[letters.index("C")] and all(names):
+        metadata["Channel"] = {"Name": names}
+    if photometric := attrs.get("photometric"):
+        note(f"the values are as stored, and only clsched will know that their colours are {photometric!r}")
+    options: dict[str, Any] = {"photometric": "rgb" if coloured else "minisblack", "metadata": metadata}
+    tifffile.imwrite(path, array, ome=True, bigtiff=array.nbytes > 3 * GIB, **options)
