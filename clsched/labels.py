@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,39 @@ Axes = tuple[Axis | None, ...]
 Attrs = dict[str, Any]
 
 
+class Labels(NamedTuple):
+    """Checked labels, as they are stored and sent. Either part is empty if it was not given."""
+
+    axes: Axes = ()
+    attrs: str = ""
+    """JSON, which takes a small part of the memory of its objects, and which nobody can change."""
+
+    @staticmethod
+    def of(axes: Axes, attrs: Attrs) -> "Labels":
+        return Labels(axes if any(axes) else (), attrs_json(attrs) if attrs else "")
+
+    @property
+    def nbytes(self) -> int:
+        """About its size in a message."""
+        return len(self.attrs.encode()) + sum(len(f"{axis.name}{axis.unit}".encode()) for axis in self.axes if axis)
+
+    def over(self, inherited: "Labels") -> "Labels":
+        return Labels(self.axes or inherited.axes, self.attrs or inherited.attrs)
+
+
+NO_LABELS = Labels()
+
+
+def describe_axes(axes: Axes) -> str:
+    """Such as `c, z: 2 micrometer, -`, with the spacing of each axis that has one, and a dash for one with no label."""
+
+    def described(axis: Axis) -> str:
+        spaced = axis.spacing != 1 or axis.unit
+        return f"{axis.name}: {axis.spacing:g} {axis.unit or ''}".rstrip() if spaced else axis.name
+
+    return ", ".join(described(axis) if axis else "-" for axis in axes) if any(axes) else ""
+
+
 def checked_axes(axes: Iterable[Axis | str | None] | None, rank: int) -> Axes:
     """A label for each axis, from labels, names and Nones. A string such as "zyx" has a letter for each axis."""
     if axes is None:
@@ -81,7 +114,20 @@ def attrs_json(attrs: Mapping[str, Any] | None) -> str:
 
 def checked_attrs(attrs: Mapping[str, Any] | None) -> Attrs:
     """A copy of the attrs, as JSON gives them back."""
-    return dict(json.loads(attrs_json(attrs)))
+    return parsed_attrs(attrs_json(attrs))
+
+
+def parsed_attrs(text: str) -> Attrs:
+    """The object in a JSON text. No text stands for an empty one."""
+    if len(text) > MAX_ATTRS_BYTES:
+        raise InvalidArgument(f"attrs of {len(text)} bytes are over the limit of {MAX_ATTRS_BYTES}", "LIMIT_ATTRS")
+    try:
+        attrs = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"attrs must be JSON: {brief(str(error))}", "BAD_ATTRS") from None
+    if not isinstance(attrs, dict):
+        raise InvalidArgument(f"attrs must be a JSON object, not {brief(attrs)}", "BAD_ATTRS")
+    return attrs
 
 
 def _plain(value: Any, depth: int) -> Any:

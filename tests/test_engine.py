@@ -46,7 +46,7 @@ class Rig:
         )
 
     async def keep(self, array, name="kept", **options):
-        job = self.submit(Flip(()), array, sink := KeepSink(name, **options))
+        job = self.submit(Flip(()), array, sink := KeepSink(Terms(name, **options)))
         await job.succeeded()
         job.close()
         return sink.tensor
@@ -97,7 +97,7 @@ async def test_a_description_goes_in_and_a_result_comes_out(rig, array):
 @pytest.mark.parametrize("turns", range(12))
 async def test_a_job_that_is_aborted_at_any_moment_ends_once_with_the_first_error(rig, turns):
     with held(rig.device):
-        job = rig.submit(Permute((1, 0)), LARGE, KeepSink("never"))
+        job = rig.submit(Permute((1, 0)), LARGE, KeepSink(Terms("never")))
         for _ in range(turns**2):
             await asyncio.sleep(0)
         for error in (first := Cancelled("first"), Cancelled("second")):
@@ -140,7 +140,7 @@ async def test_an_unexpected_exception_as_a_job_ends_costs_no_answer_and_no_memo
         raise RuntimeError("unforeseen")
 
     monkeypatch.setattr(owner, name, broken)
-    job = rig.submit(Permute((1, 0)), ARRAY, KeepSink("result"))
+    job = rig.submit(Permute((1, 0)), ARRAY, KeepSink(Terms("result")))
     await job.ended()
     assert (rig.ended, isinstance(job.error, Internal), len(rig.engine.store)) == ([job], fails, not fails)
     await rig.keep(ARRAY)
@@ -155,7 +155,7 @@ async def test_running_out_of_host_memory_is_named(rig):
 async def test_an_urgent_read_that_fits_passes_a_stalled_upload_on_a_full_device(rig):
     tensors = [await rig.keep(noise((MIB // 4,), "u1"), f"t{n}") for n in range(61)]
     stalled = Stalled(MIB // 4)
-    rig.submit(Flip(()), stalled, KeepSink("stalled"), priority="low")
+    rig.submit(Flip(()), stalled, KeepSink(Terms("stalled")), priority="low")
     await stalled.filling.wait()
     for priority in ("high", "normal"):
         await rig.submit(Flip((0,)), ResidentSource(tensors[0]), InlineSink(), priority=priority).succeeded()
@@ -166,7 +166,7 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
     info = TensorInfo(array.shape, array.dtype)
 
     def replace():
-        sources, sinks = [InlineSource(info, array.tobytes()) for _ in "ab"], [KeepSink(n, replace=True) for n in "ab"]
+        sources, sinks = [InlineSource(info, array.tobytes()) for _ in "ab"], [KeepSink(Terms(n, replace=True)) for n in "ab"]
         spec = JobSpec(rig.client, Recipe.of(Graph((info, info), (), (0, 1))), sources, sinks)
         return rig.engine.submit(spec, rig.ended.append)
 
@@ -185,7 +185,7 @@ async def test_a_job_waits_a_while_for_deleted_memory_that_another_still_uses(ri
     holder = ResidentSource(tensor := await rig.keep(noise((6 * MIB,), "u1")))
     holder.open()
     rig.engine.store.remove(tensor)
-    job = rig.submit(Tile((12 * MIB,)), ARRAY[0, :1].view("u1")[:1], KeepSink("large"))
+    job = rig.submit(Tile((12 * MIB,)), ARRAY[0, :1].view("u1")[:1], KeepSink(Terms("large")))
     if holder_ends:
         await eventually(lambda: rig.engine.workers[0].policy.memory.stuck)
         holder.close()
@@ -252,7 +252,7 @@ async def test_plans_that_are_far_larger_than_their_requests_are_counted_too(rig
     source = await rig.keep(noise((100,), "u4"))
     with held(rig.device):
         jobs = [
-            rig.submit(Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source), KeepSink(f"h{n}")) for n in range(4)
+            rig.submit(Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source), KeepSink(Terms(f"h{n}"))) for n in range(4)
         ]
         await eventually(lambda: any(budget._waiting for budget in rig.engine.planner.budgets.values()))
         assert len(rig.engine.workers[0].accounts) < len(jobs)

@@ -4,107 +4,138 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 import numpy as np
 
 from clsched.device import Buffer
 from clsched.engine.spec import Source
-from clsched.labels import Attrs, Axes
-from clsched.limits import CHUNK_BYTES, MIB
+from clsched.errors import InvalidArgument
+from clsched.formats import Contents, Reader
+from clsched.labels import Labels
+from clsched.limits import CHUNK_BYTES, KIB, MIB, PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
-from clsched.tasks import wait_out
+from clsched.tasks import in_thread
 from clsched.tensor import Shape, raw_bytes
 from clsched.view import Box, View, box_shape, whole_box
 
-_SLAB_BYTES = 4 * MIB
-_DECODED_BYTES = 16 * MIB  # A piece of a chunked file is larger, so that its rows make long uploads.
+_DECODED_BYTES = 16 * MIB, 64 * MIB, 256 * MIB  # The sizes to try for a piece of a chunked file.
+_LONG_RUN_BYTES = 32 * KIB  # An upload costs about as much as copying this.
 _THREADS = 4
 _UPLOADS_IN_FLIGHT = 16
+
+Place = tuple[slice, ...]
+
+
+class JobFiles:
+    """The files of one job. Each is opened once, so that all of its tensors come from one version."""
+
+    def __init__(self, root: DataRoot, tenant: Tenant) -> None:
+        self.root, self._tenant = root, tenant
+        self._opened: dict[str, tuple[Contents, str]] = {}
+
+    def reader(self, path: str, key: str | None, version: str) -> Reader:
+        """Blocks. A job inspects its sources one at a time."""
+        if path not in self._opened:
+            self._opened[path] = (contents := self.root.open(self._tenant, path)), contents.disk.version
+        contents, found = self._opened[path]
+        if version not in ("", found):
+            raise InvalidArgument(f"{contents.name} has changed since it was inspected", "FILE_CHANGED")
+        return contents.one(key)
 
 
 class FileSource(Source):
     """A tensor in a file under the data root, which is decoded piece by piece on other threads."""
 
     croppable = True
-    axes: Axes
-    """The labels of the whole tensor. Like `attrs`, they are known once `inspect` has returned."""
-    attrs: Attrs
 
-    def __init__(self, root: DataRoot, tenant: Tenant, path: str, key: str | None) -> None:
-        self._root, self._tenant, self._path, self._key = root, tenant, path, key
+    def __init__(self, files: JobFiles, path: str, key: str | None, version: str = "") -> None:
+        self._root, self._open = files.root, partial(files.reader, path, key, version)
 
     async def inspect(self) -> None:
-        reader = self._reader = await asyncio.to_thread(
-            lambda: self._root.open(self._tenant, self._path).one(self._key)
-        )
-        self.info, self.axes, self.attrs = reader.info, reader.axes, reader.attrs
-        self.order = None if reader.order == tuple(range(reader.info.ndim)) else reader.order
-        self._box = whole_box(reader.info.shape)
+        await asyncio.to_thread(self._inspect)
 
     def crop(self, box: Box) -> None:
         self._box = box
 
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         reader = self._reader
-        chunk_size = math.prod(reader.chunk)
-        large = chunk_size * reader.info.dtype.itemsize > _DECODED_BYTES
-        turn: AbstractAsyncContextManager[None] = self._root.large_chunks if large else contextlib.nullcontext()
-        pieces = reader.pieces(self._box, _SLAB_BYTES if chunk_size == 1 else _DECODED_BYTES)
+        pieces = reader.pieces(self._box, self._piece_bytes, self._order)
+        large = max(reader.chunk_bytes, self._piece_bytes) > _DECODED_BYTES[0]
+        turn: AbstractAsyncContextManager[None] = self._root.large_pieces if large else contextlib.nullcontext()
 
         async def work(*_: int) -> None:
             for piece, place in pieces:
-                async with turn:
-                    await self._move(device_job, buffer, piece, place)
+                if _is_plain(reader):
+                    async with device_job.staging() as memory:
+                        await self._move(device_job, buffer, piece, place, memory)
+                else:  # Decoding is slow, and would keep the staging memory from other transfers.
+                    async with turn:
+                        await self._move(device_job, buffer, piece, place, None)
 
         # Each worker counts as one of the job's pieces in flight, which bounds the memory of a job with many files.
-        await device_job.in_pieces(1 if reader.sequential else _THREADS, work, 1)
+        await device_job.in_pieces(1 if reader.sequential or buffer.nbytes <= PIECE_BYTES else _THREADS, work, 1)
 
-    async def _move(self, device_job: DeviceJob, buffer: Buffer, piece: Box, place: tuple[slice, ...]) -> None:
-        """The buffer, and so the piece, has its axes in the file's order."""
-        order, dtype = self._reader.order, self.info.dtype
+    def _inspect(self) -> None:
+        reader = self._reader = self._open()
+        self.info, self.labels = reader.info, Labels.of(reader.axes, reader.attrs)
+        self._box, (self._order, self._piece_bytes) = whole_box(reader.info.shape), _layout(reader)
+        self.order = None if self._order == tuple(range(reader.info.ndim)) else self._order
+
+    async def _move(
+        self, device_job: DeviceJob, buffer: Buffer, piece: Box, place: Place, pinned: memoryview | None
+    ) -> None:
+        order, dtype = self._order, self.info.dtype
         shape = tuple(len(piece[a]) for a in order)
-        async with _host_memory(device_job, math.prod(shape) * dtype.itemsize) as memory:
-            out = np.frombuffer(memory, dtype).reshape(shape).transpose(np.argsort(order))
-            decoded = asyncio.ensure_future(asyncio.to_thread(self._reader.read, piece, out))
-            decoded.add_done_callback(asyncio.Future.exception)  # An error that loses to a cancellation needs no log.
-            await wait_out(decoded)  # The thread writes to the memory until it ends, even if the job is cancelled.
-            decoded.result()
-            whole = box_shape(self._box)
-            runs = _runs(tuple(whole[a] for a in order), tuple(place[a].start for a in order), shape, dtype.itemsize)
-            await _upload(device_job, buffer, memory, runs)
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = raw_bytes(np.empty(nbytes, np.uint8)) if pinned is None else pinned[:nbytes]
+        out = np.frombuffer(memory, dtype).reshape(shape).transpose(np.argsort(order))
+        await in_thread(partial(self._reader.read, piece, out))
+        parts = _parts(memory, _runs(self._box, place, order, dtype.itemsize), nbytes if pinned else CHUNK_BYTES)
+        while batch := list(itertools.islice(parts, _UPLOADS_IN_FLIGHT)):
+            for step in [device_job.upload(buffer, offset, data, pinned=bool(pinned)) for offset, data in batch]:
+                await step
 
 
-def _runs(whole: Shape, corner: Shape, shape: Shape, itemsize: int) -> Iterator[tuple[int, int]]:
-    """The offset and the size in bytes of each contiguous run that a box has in a row-major tensor."""
-    strides = [stride * itemsize for stride in View.contiguous(whole).strides]
+def _is_plain(reader: Reader) -> bool:
+    return reader.chunk_bytes == reader.info.dtype.itemsize and not reader.sequential
+
+
+def _layout(reader: Reader) -> tuple[tuple[int, ...], int]:
+    """The order of the axes in the device's buffer, and the bytes of a piece, such that pieces make long uploads.
+
+    Chunks that are thin along the last axis, such as planes across it, are laid one after another for the device to
+    permute. That takes its memory twice, so it is the last resort.
+    """
+    box, itemsize = whole_box(reader.info.shape), reader.info.dtype.itemsize
+    if reader.chunk_bytes == itemsize or not reader.info.size:
+        return reader.order, PIECE_BYTES
+    whole_axes_last = tuple(sorted(reader.order, key=lambda a: reader.chunk[a] >= len(box[a])))
+    for order, nbytes in itertools.product((reader.order, whole_axes_last), _DECODED_BYTES):
+        _, place = next(reader.pieces(box, nbytes, order))
+        if next(_runs(box, place, order, itemsize))[1] >= min(_LONG_RUN_BYTES, reader.info.nbytes):
+            return order, nbytes
+    return reader.order, _DECODED_BYTES[-1]
+
+
+def _runs(box: Box, place: Place, order: Shape, itemsize: int) -> Iterator[tuple[int, int]]:
+    """The offset and the size in bytes of each contiguous run of a piece, where the box lies in that order of axes."""
+    whole, shape = [box_shape(box)[a] for a in order], [place[a].stop - place[a].start for a in order]
+    strides = [stride * itemsize for stride in View.contiguous(tuple(whole)).strides]
     inner = max((a for a in range(len(shape)) if shape[a] != whole[a]), default=0)
-    start = sum(position * stride for position, stride in zip(corner, strides, strict=True))
+    start = sum(place[a].start * stride for a, stride in zip(order, strides, strict=True))
+    size = math.prod(shape[inner:]) * itemsize
     for index in itertools.product(*map(range, shape[:inner])):
-        yield (
-            start + sum(n * stride for n, stride in zip(index, strides, strict=False)),
-            math.prod(shape[inner:]) * itemsize,
-        )
+        yield start + sum(n * stride for n, stride in zip(index, strides, strict=False)), size
 
 
-@contextlib.asynccontextmanager
-async def _host_memory(device_job: DeviceJob, nbytes: int) -> AsyncIterator[memoryview]:
-    yield raw_bytes(np.empty(nbytes, np.uint8))
-
-
-async def _upload(device_job: DeviceJob, buffer: Buffer, memory: memoryview, runs: Iterator[tuple[int, int]]) -> None:
-    """Writes the memory's bytes, in order, to those runs of the buffer."""
-
-    def parts() -> Iterator[tuple[int, memoryview]]:
-        end = 0
-        for offset, size in runs:
-            run, end = memory[end : end + size], end + size
-            yield from ((offset + at, run[at : at + CHUNK_BYTES]) for at in range(0, size, CHUNK_BYTES))
-
-    left = parts()
-    while batch := list(itertools.islice(left, _UPLOADS_IN_FLIGHT)):
-        for step in [device_job.upload(buffer, offset, data) for offset, data in batch]:
-            await step
+def _parts(memory: memoryview, runs: Iterator[tuple[int, int]], most: int) -> Iterator[tuple[int, memoryview]]:
+    """The memory's bytes in order, each part with its offset in the buffer."""
+    end = 0
+    for offset, size in runs:
+        run, end = memory[end : end + size], end + size
+        yield from ((offset + at, run[at : at + most]) for at in range(0, size, most))

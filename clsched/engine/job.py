@@ -32,7 +32,7 @@ from clsched.engine.plans import DevicePlan, Planned
 from clsched.engine.quota import Quotas
 from clsched.engine.spec import JobSpec, Sink
 from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
-from clsched.limits import format_size
+from clsched.limits import MIB, format_size
 from clsched.queue.admission import Ticket
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Flow
@@ -41,6 +41,8 @@ from clsched.store.clients import Clients
 from clsched.store.tensors import Store, Transaction
 from clsched.tasks import together
 from clsched.tensor import TensorInfo
+
+_MAX_LABELS_BYTES = 16 * MIB  # They all go in one reply.
 
 
 class Phase(Enum):
@@ -172,11 +174,11 @@ class Job:
         self.results = planned.plan.results
         for number, box in planned.plan.boxes.items():
             spec.sources[number].crop(box)
-        for sink, info in zip(spec.sinks, self.results, strict=True):
-            sink.prepare(info, self._transaction)
+        for sink, info, value in zip(spec.sinks, self.results, spec.recipe.outputs, strict=True):
+            sink.prepare(info, self._transaction, spec.sources[value] if value < len(spec.sources) else None)
         if planned.plan.keeps_tensors:
             self._cleanups.append(self._transaction.close)
-            self._transaction.reserve()
+            self._reserve_tensors(spec)
 
         flow, limits = Flow(self.priority, client.tenant.name, client.id), client.tenant.limits
         self.quick = True
@@ -202,6 +204,17 @@ class Job:
             self._cleanups.append(partial(quotas.release, client.tenant, ticket))
             await quotas.acquire(client.tenant, ticket)
         return planned
+
+    def _reserve_tensors(self, spec: JobSpec) -> None:
+        claims = self._transaction.claims
+        if (nbytes := sum(claim.terms.labels.nbytes for claim in claims)) > _MAX_LABELS_BYTES:
+            raise ResourceExhausted(
+                f"{format_size(nbytes)} of labels in one job are over the limit of {format_size(_MAX_LABELS_BYTES)}",
+                "LIMIT_ATTRS",
+            )
+        for claim in claims if spec.device else ():  # An input may have to be copied to that device.
+            claim.shares = None
+        self._transaction.reserve()
 
     def _run(self, spec: JobSpec, planned: Planned) -> Awaitable[None]:
         if len(planned.devices) > 1:

@@ -37,7 +37,7 @@ class _SharedSource(_Shared[R], Source):
 
 
 class _SharedSink(_Shared[R], Sink):
-    def prepare(self, info: TensorInfo, transaction: Transaction) -> None:
+    def prepare(self, info: TensorInfo, transaction: Transaction, origin: Source | None) -> None:
         self._region.check_span(self._offset, info)
 
 

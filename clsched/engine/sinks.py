@@ -1,13 +1,11 @@
 """The sinks that need no call of their own: the reply and a resident tensor."""
 
-import math
-
 from clsched.device import Buffer
-from clsched.engine.spec import Sink
-from clsched.errors import InvalidArgument
+from clsched.engine.spec import Sink, Source
+from clsched.labels import NO_LABELS
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.device_job import DeviceJob
-from clsched.store.tensors import Claim, Resident, Transaction
+from clsched.store.tensors import Resident, Terms, Transaction
 from clsched.tensor import TensorInfo
 
 
@@ -25,20 +23,16 @@ class KeepSink(Sink):
 
     resident = True
 
-    def __init__(
-        self, name: str = "", *, tensor_id: str = "", replace: bool = False, ttl_seconds: float | None = None
-    ) -> None:
-        if ttl_seconds is not None and not 0 < ttl_seconds < math.inf:
-            raise InvalidArgument(f"ttl must be a positive number of seconds, not {ttl_seconds}")
-        self._terms = tensor_id, name, replace, ttl_seconds
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
 
     @property
     def tensor(self) -> Resident | None:
         return self._claim.tensor
 
-    def prepare(self, info: TensorInfo, transaction: Transaction) -> None:
-        self._claim = Claim(*self._terms, info)
-        transaction.claims.append(self._claim)
+    def prepare(self, info: TensorInfo, transaction: Transaction, origin: Source | None) -> None:
+        labels, block = (origin.labels, origin.block) if origin else (NO_LABELS, None)
+        self._claim = transaction.claim(self._terms, info, labels, block)
 
     async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
         self._claim.block = device_job.keep(buffer)

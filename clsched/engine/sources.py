@@ -28,7 +28,7 @@ class ResidentSource(Source):
     block: Block
 
     def __init__(self, tensor: Resident) -> None:
-        self.info, self.block = tensor.info, tensor.block
+        self.info, self.labels, self.block = tensor.info, tensor.labels, tensor.block
 
     def open(self) -> None:
         self.block.hold()

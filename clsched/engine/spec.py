@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from clsched.device import Buffer
 from clsched.graph.graph import Graph, Node
+from clsched.labels import NO_LABELS, Labels
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Priority
@@ -49,7 +50,8 @@ class Source(Endpoint, ABC):
     """Where an input comes from."""
 
     info: TensorInfo
-    """It is known once `inspect` has returned."""
+    """It is known once `inspect` has returned. So are the `labels`."""
+    labels: Labels = NO_LABELS
     block: Block | None = None
     """Device memory that holds the input already. A job on that device reads it in place, and calls no `fill`."""
     data: bytes | None = None
@@ -86,8 +88,11 @@ class Sink(Endpoint, ABC):
         """What a job that has succeeded left resident."""
         return None
 
-    def prepare(self, info: TensorInfo, transaction: Transaction) -> None:
-        """Checks that it can take this output, before the job has any device memory."""
+    def prepare(self, info: TensorInfo, transaction: Transaction, origin: Source | None) -> None:
+        """Checks that it can take this output, before the job has any device memory.
+
+        `origin` is the input that the output is, if no operator comes between them.
+        """
 
     @abstractmethod
     async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:

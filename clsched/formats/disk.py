@@ -4,6 +4,7 @@ No descriptor stays open between reads. So a reader needs no closing, and thousa
 """
 
 import contextlib
+import hashlib
 import io
 import os
 import stat
@@ -90,6 +91,11 @@ class Disk:
             except NotFound:
                 if version:
                     raise
+
+    @property
+    def version(self) -> str:
+        """It differs once a watched file has changed."""
+        return hashlib.sha256(repr(list(self._versions.values())).encode()).hexdigest()[:32]
 
     def changed(self, path: Path) -> InvalidArgument:
         return InvalidArgument(f"{self.name(path)} has changed since it was opened", "FILE_CHANGED")

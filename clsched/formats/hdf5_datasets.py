@@ -111,8 +111,7 @@ class _Stored(Reader):
         info = tensor_info(dataset.shape, dataset.dtype)
         super().__init__(file.disk, f"{brief(dataset.name)} of {file.name}", info, dataset.chunks)
         self._file, self._path = file, dataset.name
-        self._chunk_bytes = math.prod(self.chunk) * info.dtype.itemsize
-        check_chunk(file.disk, self._chunk_bytes, info.nbytes)
+        check_chunk(file.disk, self.chunk_bytes, info.nbytes)
         settings = dataset.id.get_create_plist()
         filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
         self._filters = [code for code in filters if code != _CHECKSUM]
@@ -131,7 +130,7 @@ class _Stored(Reader):
     def fill(self, box: Box, out: Array) -> None:
         with Opener(self._file) as opener:
             dataset = opener.root(self._file)[self._path]
-            if self._filters:
+            if self._filters and dataset.id.get_storage_size():
                 for cell, _, _ in chunks_of(box, self.chunk):
                     self._check(dataset, tuple(n * size for n, size in zip(cell, self.chunk, strict=True)))
             if out.flags.c_contiguous and box:
@@ -141,15 +140,15 @@ class _Stored(Reader):
 
     def _check(self, dataset: Any, corner: Shape) -> None:
         """The library lets a chunk inflate to any size. Inflating here takes no lock, so threads do it side by side."""
-        limit = stored_limit(self._chunk_bytes)
+        limit = stored_limit(self.chunk_bytes)
         try:
             skipped, stored = dataset.id.read_direct_chunk(corner, out=np.empty(limit, np.uint8))
         except RuntimeError:  # The chunk was never written. If it is damaged instead, reading it fails too.
             return
         if self._deflate_bit & ~skipped:
             data = inflate({"id": "zlib"}, bytes(stored), limit)
-            if len(data) < self._chunk_bytes and set(self._filters) <= {_DEFLATE, _SHUFFLE}:
-                raise ValueError(f"a chunk of {self._chunk_bytes} bytes inflates to only {len(data)}")
+            if len(data) < self.chunk_bytes and set(self._filters) <= {_DEFLATE, _SHUFFLE}:
+                raise ValueError(f"a chunk of {self.chunk_bytes} bytes inflates to only {len(data)}")
 
 
 class _Mapping(NamedTuple):

@@ -22,6 +22,7 @@ MAX_HEADER_BYTES = 16 * MIB
 MAX_CHUNK_BYTES = 256 * MIB
 MAX_MEMBERS = 1 << 17
 
+_NAMED_MEMBERS = 20
 _PIECE_BYTES = 32 * MIB
 _PIECE_CHUNKS = 1024  # A library keeps some objects for each chunk of a read, however small the chunks are.
 
@@ -41,6 +42,10 @@ class Reader(ABC):
         self.order = tuple(range(info.ndim))
         """The axes as they lie in the file, from the slowest to the fastest."""
 
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.info.dtype.itemsize
+
     def read(self, box: Box | None = None, out: Array | None = None) -> Array:
         """A box of the tensor, by default all of it. `out` has the box's shape and the dtype, and any strides."""
         box = whole_box(self.info.shape) if box is None else box
@@ -52,8 +57,9 @@ class Reader(ABC):
         )
         if not inside or (out.shape, out.dtype) != (box_shape(box), self.info.dtype):
             raise InvalidArgument(f"{brief(box)} of {self.info} cannot be read into {out.dtype}{list(out.shape)}")
+        most = _PIECE_CHUNKS * self.chunk_bytes if max(self.chunk, default=1) > 1 else _PIECE_BYTES
         with reading(self.name, self.disk):
-            for part, place in self.pieces(box, _PIECE_BYTES):
+            for part, place in self.pieces(box, min(_PIECE_BYTES, most)):
                 self.fill(part, part_of(out, place))
         return out
 
@@ -69,18 +75,16 @@ class Reader(ABC):
         """A reader for the data as it is now, given that `check` passes."""
         return self
 
-    def pieces(self, box: Box, nbytes: int) -> Iterator[tuple[Box, tuple[slice, ...]]]:
-        """Cuts a box along the borders of chunks, in the file's order.
+    def pieces(self, box: Box, nbytes: int, order: Sequence[int] = ()) -> Iterator[tuple[Box, tuple[slice, ...]]]:
+        """Cuts a box along the borders of chunks, in that order of axes or else the file's.
 
         A piece takes at most `nbytes`, or one chunk, to decode. With each comes its place in the box.
         """
         if 0 in box_shape(box):
             return
-        room = nbytes // (math.prod(self.chunk) * self.info.dtype.itemsize)
-        if max(self.chunk, default=1) > 1:
-            room = min(room, _PIECE_CHUNKS)
+        order, room = order or self.order, nbytes // self.chunk_bytes
         cuts = {}
-        for axis in reversed(self.order):
+        for axis in reversed(order):
             span, size = box[axis], self.chunk[axis]
             touched = min(len(span), span[-1] // size - span[0] // size + 1)
             cuts[axis] = None if touched <= room else max(room, 1) * max(size, span.step // size * size)
@@ -90,7 +94,7 @@ class Reader(ABC):
             if depth == len(box):
                 yield tuple(places[a] for a in range(len(box)))
                 return
-            axis = self.order[depth]
+            axis = order[depth]
             size = cuts[axis]
             for place in [slice(0, len(box[axis]))] if size is None else (p for _, p in cells_of(box[axis], size)):
                 yield from walk(depth + 1, places | {axis: place})
@@ -195,6 +199,11 @@ class Contents:
         for key in self._damaged() or ([] if self.readers else self.refused):
             raise _copy(self.refused[key])
         return {key: reader.current() for key, reader in self.readers.items()}
+
+    def left_out(self) -> list[str]:
+        """What a user is to be told of the members that `all` leaves out."""
+        causes = [str(error) for error in itertools.islice(self.refused.values(), _NAMED_MEMBERS)]
+        return causes + [f"{len(self.refused) - len(causes)} more members"] * (len(self.refused) > len(causes))
 
     def resolve(self, key: str) -> str:
         """The key under which a member is listed."""

@@ -39,7 +39,6 @@ class ZarrArray(Reader):
             raise Unsupported(f"it has the unsupported dtype {brief(kind)}")
         info = tensor_info(metadata["shape"], np.dtype(kind))
         outer = metadata["chunks"] if version_2 else metadata["chunk_grid"]["configuration"]["chunk_shape"]
-        self._itemsize, self._tensor_bytes = info.dtype.itemsize, info.nbytes
         self._widening = 0  # The further bytes of a chunk whose values a filter stores in a wider dtype.
         super().__init__(tree.disk, f"{brief(key)} of {name}" if key else name, info, tuple(outer))
         if version_2:
@@ -50,7 +49,7 @@ class ZarrArray(Reader):
             metadata = metadata | {"codecs": self._version_3(metadata["codecs"])}
         if min(self.chunk, default=1) < 1:
             raise ValueError(f"its chunks have the shape {brief(self.chunk)}")
-        check_chunk(self.disk, self._chunk_bytes, info.nbytes)
+        check_chunk(self.disk, self.chunk_bytes, info.nbytes)
         self._chunks_per_file = math.prod(outer) // math.prod(self.chunk)
         check_chunk(self.disk, _INDEX_ENTRY_BYTES * self._chunks_per_file, 0)
         self._key, self._metadata, self._outer = key, metadata, tuple(outer)
@@ -71,24 +70,20 @@ class ZarrArray(Reader):
             for _, _, place in chunks_of(box, self._outer):
                 out[place] = self._array[slices(tuple(span[at] for span, at in zip(box, place, strict=True)))]
 
-    @property
-    def _chunk_bytes(self) -> int:
-        return math.prod(self.chunk) * self._itemsize
-
     def _open(self, tree: Tree) -> None:
-        limit = self._chunks_per_file * stored_limit(self._chunk_bytes)
+        limit = self._chunks_per_file * stored_limit(self.chunk_bytes)
         self._tree, store = tree, _Store(tree, limit + self._widening)
         self._array: Any = zarr.Array.from_dict(StorePath(store, self._key), copy.deepcopy(self._metadata))
 
     def _version_2(self, config: dict[str, Any]) -> dict[str, Any]:
         if config["id"] in COMPRESSORS:
-            return {"id": _BOUNDED, "config": config, "limit": stored_limit(self._chunk_bytes) + self._widening}
+            return {"id": _BOUNDED, "config": config, "limit": stored_limit(self.chunk_bytes) + self._widening}
         if config["id"] not in _HARMLESS:
             raise Unsupported(f"it needs the codec {brief(config['id'])}, which is not supported", "BAD_FILE")
         for field in ("astype", "encode_dtype", "dtype", "decode_dtype"):
             if (dtype := np.dtype(config.get(field) or "u1")).kind not in "biufc":
                 raise ValueError(f"its codec {brief(config['id'])} has the dtype {dtype}")
-            self._widening = max(self._widening, math.prod(self.chunk) * (dtype.itemsize - self._itemsize))
+            self._widening = max(self._widening, math.prod(self.chunk) * (dtype.itemsize - self.info.dtype.itemsize))
         return config
 
     def _version_3(self, codecs: list[Any]) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from functools import partial
 
-from clsched.engine.files import FileSource
+from clsched.engine.files import FileSource, JobFiles
 from clsched.engine.sharing import CardSink, CardSource, HostSink, HostSource
 from clsched.engine.sinks import InlineSink, KeepSink
 from clsched.engine.sources import InlineSource, ResidentSource
@@ -16,9 +16,10 @@ from clsched.queue.fairness import Priority
 from clsched.service.core import Core
 from clsched.store.clients import Client
 from clsched.store.shared import CardRegion
+from clsched.store.tensors import Terms
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
-from clsched.wire.tensors import decode_info
+from clsched.wire.tensors import decode_info, decode_new_labels
 
 PRIORITIES: dict[int, Priority] = {
     pb.PRIORITY_UNSPECIFIED: "normal",
@@ -53,10 +54,13 @@ def decode_job(
         _check_counts(message, core.limits)
 
     # Slicing a repeated field is several times as quick as iterating over it.
-    streams = None
+    streams = files = None
     sources: list[Source] = []
     for number, given in enumerate(message.inputs[:]):
-        if (kind := given.WhichOneof("source")) != "streamed":
+        if (kind := given.WhichOneof("source")) == "file":
+            files, file = files or JobFiles(core.files, client.tenant), given.file
+            sources.append(FileSource(files, file.path, file.key if file.HasField("key") else None, file.version))
+        elif kind != "streamed":
             sources.append(_source(core, client, number, given, kind, mode))
         elif mode & (Mode.UPLOADS | Mode.VALIDATE):
             streams = streams or Streams(client, on_started)
@@ -88,6 +92,11 @@ def decode_priority(number: int) -> Priority:
     return priority
 
 
+def decode_terms(keep: pb.Keep) -> Terms:
+    ttl = keep.ttl_seconds if keep.HasField("ttl_seconds") else None
+    return Terms(keep.name, keep.id, keep.replace, ttl, decode_new_labels(keep.labels))
+
+
 def _check_counts(message: pb.Job, limits: Limits) -> None:
     for what in ("nodes", "inputs", "outputs"):
         limits.check("graph_nodes", len(getattr(message, what)), f"the graph's {what}")
@@ -112,18 +121,13 @@ def _source(core: Core, client: Client, number: int, message: pb.Input, kind: st
             if isinstance(region := core.shared_memory().find(client, place.region), CardRegion):
                 return CardSource(info, region, place.offset)
             return HostSource(info, region, place.offset)
-        case "file":
-            file = message.file
-            return FileSource(core.files, client.tenant, file.path, file.key if file.HasField("key") else None)
     raise InvalidArgument(f"input {number} has no source, or one that this server does not know")
 
 
 def _sink(core: Core, client: Client, message: pb.Output, kind: str | None) -> Sink:
     match kind:
         case "keep":
-            keep = message.keep
-            ttl = keep.ttl_seconds if keep.HasField("ttl_seconds") else None
-            return KeepSink(keep.name, tensor_id=keep.id, replace=keep.replace, ttl_seconds=ttl)
+            return KeepSink(decode_terms(message.keep))
         case "shared":
             region, offset = core.shared_memory().find(client, message.shared.region), message.shared.offset
             return CardSink(region, offset) if isinstance(region, CardRegion) else HostSink(region, offset)

@@ -6,7 +6,7 @@ from clsched.engine.job import Job
 from clsched.store.tensors import Resident
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
-from clsched.wire.tensors import encode_info
+from clsched.wire.tensors import encode_info, encode_labels
 
 # A message class is slow to look its attributes up, and these are needed for every job.
 _DATA = pb.OutputResult.DATA_FIELD_NUMBER
@@ -38,6 +38,7 @@ def result_message(job: Job) -> pb.JobResult:
 def encode_tensor(tensor: Resident, message: pb.Tensor) -> None:
     message.ref.id, message.ref.name, message.ref.server_run = tensor.id, tensor.name, tensor.store.server_run
     encode_info(tensor.info, message.info)
+    encode_labels(tensor.labels, message.labels)
     message.device = tensor.block.worker.number
     if tensor.expiry:
         message.ttl_seconds = max(0.0, tensor.expiry.when() - asyncio.get_running_loop().time())

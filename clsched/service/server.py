@@ -41,6 +41,8 @@ _HANDLERS: dict[str, Handler] = {
     "Download": job_calls.download,
     "GetTensor": state_calls.get_tensor,
     "ListTensors": state_calls.list_tensors,
+    "Snapshot": state_calls.snapshot,
+    "NameTensors": state_calls.name_tensors,
     "DeleteTensors": state_calls.delete_tensors,
     "RenewLease": state_calls.renew_lease,
     "EndLease": state_calls.end_lease,

@@ -1,15 +1,19 @@
 """The calls that look at or change what a server holds, without running a job."""
 
 import asyncio
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
 
 from clsched import __version__
 from clsched.errors import Cancelled, InvalidArgument, NotFound
+from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
+from clsched.service.decoding import decode_terms
 from clsched.service.encoding import encode_tensor
+from clsched.store.tensors import Resident
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.tensors import encode_info
+from clsched.wire.tensors import encode_info, encode_labels
 
 _PAGE_TENSORS, _MAX_DELETIONS = 1000, 4096
 
@@ -54,15 +58,54 @@ async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorRe
 async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTensorsResponse:
     await call.core.pacer.turn()
     response, size = pb.ListTensorsResponse(), 0
-    page = call.core.engine.store.page(call.client, request.page_token, _PAGE_TENSORS + 1)
-    for number, tensor in enumerate(page):
+    position = request.page_token
+    for number, tensor in enumerate(call.core.engine.store.listed(call.client, request.prefix, position)):
         if number == _PAGE_TENSORS or size > CHUNK_BYTES:
-            response.next_page_token = page[number - 1].position
+            response.next_page_token = position
             break
+        position = tensor.position
         if not tensor.block.worker.lost:
             encode_tensor(tensor, response.tensors.add())
             size += response.tensors[-1].ByteSize()
     return response
+
+
+async def snapshot(call: Call, request: pb.SnapshotRequest) -> None:
+    await call.core.pacer.turn()
+    store = call.core.engine.store
+    tensors = store.snapshot(call.client, request.prefix, request.id)
+    keys = iter(tensors)
+    try:
+        async for page in _pages(call, tensors.values()):
+            await call.write(pb.SnapshotResponse(tensors=page, keys=[next(keys) for _ in page]).SerializeToString())
+    except BaseException:
+        store.delete(call.client, list(tensors.values()))
+        raise
+
+
+async def name_tensors(call: Call, request: pb.NameTensorsRequest) -> None:
+    store, client = call.core.engine.store, call.client
+    client.tenant.limits.check("tenant_tensors", len(request.namings), "the tensors to name")
+    wanted = [
+        (store.readable(client, each.source.id, each.source.name, each.source.server_run), decode_terms(each.keep))
+        for each in request.namings
+    ]
+    async for page in _pages(call, store.share(client, wanted)):
+        await call.write(pb.NameTensorsResponse(tensors=page).SerializeToString())
+
+
+async def _pages(call: Call, tensors: Iterable[Resident]) -> AsyncIterator[list[pb.Tensor]]:
+    page: list[pb.Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if len(page) == _PAGE_TENSORS or size > CHUNK_BYTES:
+            yield page
+            await call.core.pacer.turn()
+            page, size = [], 0
+        encode_tensor(tensor, message := pb.Tensor())
+        page.append(message)
+        size += message.ByteSize()
+    yield page
 
 
 async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.DeleteTensorsResponse:
@@ -96,9 +139,18 @@ async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseRespo
 
 async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.InspectFileResponse:
     def inspect() -> pb.InspectFileResponse:
-        response = pb.InspectFileResponse()
-        for key, reader in call.core.files.open(call.client.tenant, request.path).all().items():
-            encode_info(reader.info, response.tensors.add(key=key.encode(errors="replace").decode()).info)
+        contents = call.core.files.open(call.client.tenant, request.path)
+        readers = contents.all()
+        response = pb.InspectFileResponse(version=contents.disk.version, left_out=map(_sendable, contents.left_out()))
+        for key, reader in readers.items():
+            tensor = response.tensors.add(key=_sendable(key))
+            encode_info(reader.info, tensor.info)
+            encode_labels(Labels.of(reader.axes, reader.attrs), tensor.labels)
         return response
 
     return await asyncio.to_thread(inspect)
+
+
+def _sendable(text: str) -> str:
+    """A file's name need not be Unicode."""
+    return text.encode(errors="replace").decode()

@@ -13,15 +13,15 @@ from clsched.formats import Contents, open_file
 from clsched.store.clients import SHARED_PREFIX, Tenant
 
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
-_LARGE_CHUNKS = 2
+_LARGE_PIECES = 2
 
 
 class DataRoot:
     """Gives each tenant the files in its own folder and in the shared one, and keeps the headers last used."""
 
     def __init__(self, directory: Path | None) -> None:
-        self.large_chunks = asyncio.Semaphore(_LARGE_CHUNKS)
-        """Held while an unusually large chunk is in host memory, so that all jobs together hold only a few."""
+        self.large_pieces = asyncio.Semaphore(_LARGE_PIECES)
+        """Held while an unusually large piece of a file is in host memory, so that all jobs together hold only a few."""
         self._directory = directory
         self._cache: OrderedDict[tuple[Path, Path], Contents] = OrderedDict()
         self._parsing: weakref.WeakValueDictionary[tuple[Path, Path], threading.Lock] = weakref.WeakValueDictionary()

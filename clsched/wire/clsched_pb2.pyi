@@ -37,6 +37,26 @@ class Quantization(_message.Message):
     axis: int
     def __init__(self, scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ...) -> None: ...
 
+class Axis(_message.Message):
+    __slots__ = ("name", "spacing", "origin", "unit")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SPACING_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    spacing: float
+    origin: float
+    unit: str
+    def __init__(self, name: _Optional[str] = ..., spacing: _Optional[float] = ..., origin: _Optional[float] = ..., unit: _Optional[str] = ...) -> None: ...
+
+class Labels(_message.Message):
+    __slots__ = ("axes", "attrs")
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedCompositeFieldContainer[Axis]
+    attrs: str
+    def __init__(self, axes: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., attrs: _Optional[str] = ...) -> None: ...
+
 class TensorRef(_message.Message):
     __slots__ = ("id", "name", "server_run")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -48,16 +68,18 @@ class TensorRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., server_run: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("ref", "info", "device", "ttl_seconds")
+    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels")
     REF_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     ref: TensorRef
     info: TensorInfo
     device: int
     ttl_seconds: float
-    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+    labels: Labels
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct")
@@ -102,12 +124,14 @@ class InlineTensor(_message.Message):
     def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class FileRef(_message.Message):
-    __slots__ = ("path", "key")
+    __slots__ = ("path", "key", "version")
     PATH_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     path: str
     key: str
-    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    version: str
+    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class SharedTensor(_message.Message):
     __slots__ = ("info", "place")
@@ -142,16 +166,18 @@ class Streamed(_message.Message):
     def __init__(self) -> None: ...
 
 class Keep(_message.Message):
-    __slots__ = ("id", "name", "replace", "ttl_seconds")
+    __slots__ = ("id", "name", "replace", "ttl_seconds", "labels")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     replace: bool
     ttl_seconds: float
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., replace: bool = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+    labels: Labels
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., replace: bool = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
 
 class JobResult(_message.Message):
     __slots__ = ("outputs", "times")
@@ -680,10 +706,12 @@ class GetTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class ListTensorsRequest(_message.Message):
-    __slots__ = ("page_token",)
+    __slots__ = ("page_token", "prefix")
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
     page_token: str
-    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+    prefix: str
+    def __init__(self, page_token: _Optional[str] = ..., prefix: _Optional[str] = ...) -> None: ...
 
 class ListTensorsResponse(_message.Message):
     __slots__ = ("tensors", "next_page_token")
@@ -692,6 +720,42 @@ class ListTensorsResponse(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     next_page_token: str
     def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class SnapshotRequest(_message.Message):
+    __slots__ = ("prefix", "id")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    id: str
+    def __init__(self, prefix: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+
+class SnapshotResponse(_message.Message):
+    __slots__ = ("tensors", "keys")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class NameTensorsRequest(_message.Message):
+    __slots__ = ("namings",)
+    NAMINGS_FIELD_NUMBER: _ClassVar[int]
+    namings: _containers.RepeatedCompositeFieldContainer[Naming]
+    def __init__(self, namings: _Optional[_Iterable[_Union[Naming, _Mapping]]] = ...) -> None: ...
+
+class Naming(_message.Message):
+    __slots__ = ("source", "keep")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    source: TensorRef
+    keep: Keep
+    def __init__(self, source: _Optional[_Union[TensorRef, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ...) -> None: ...
+
+class NameTensorsResponse(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
 
 class DeleteTensorsRequest(_message.Message):
     __slots__ = ("refs",)
@@ -728,18 +792,24 @@ class InspectFileRequest(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class InspectFileResponse(_message.Message):
-    __slots__ = ("tensors",)
+    __slots__ = ("tensors", "version", "left_out")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[FileTensor]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[FileTensor, _Mapping]]] = ...) -> None: ...
+    version: str
+    left_out: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[FileTensor, _Mapping]]] = ..., version: _Optional[str] = ..., left_out: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FileTensor(_message.Message):
-    __slots__ = ("key", "info")
+    __slots__ = ("key", "info", "labels")
     KEY_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     key: str
     info: TensorInfo
-    def __init__(self, key: _Optional[str] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
+    labels: Labels
+    def __init__(self, key: _Optional[str] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
 
 class ShareMemoryRequest(_message.Message):
     __slots__ = ("size", "card_uuid")

@@ -79,6 +79,16 @@ class SchedulerServiceStub(object):
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.ListTensorsRequest.SerializeToString,
                 response_deserializer=clsched_dot_v1_dot_clsched__pb2.ListTensorsResponse.FromString,
                 _registered_method=True)
+        self.Snapshot = channel.unary_stream(
+                '/clsched.v1.SchedulerService/Snapshot',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.SnapshotResponse.FromString,
+                _registered_method=True)
+        self.NameTensors = channel.unary_stream(
+                '/clsched.v1.SchedulerService/NameTensors',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsResponse.FromString,
+                _registered_method=True)
         self.DeleteTensors = channel.unary_unary(
                 '/clsched.v1.SchedulerService/DeleteTensors',
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.DeleteTensorsRequest.SerializeToString,
@@ -178,6 +188,20 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Snapshot(self, request, context):
+        """Gives unnamed tensors that stay as the named ones under a prefix are at one instant. Nothing is copied.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NameTensors(self, request, context):
+        """Makes named tensors that share the memory of others, all at once or not at all. Unlike a job, it takes any number.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteTensors(self, request, context):
         """Jobs that have been accepted still finish. A tensor that is named by id and is already gone is no error.
         """
@@ -199,7 +223,7 @@ class SchedulerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def InspectFile(self, request, context):
-        """Lists the tensors of a .npy or .safetensors file under the server's data root.
+        """Lists the tensors of a file or a folder under the server's data root.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -275,6 +299,16 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ListTensors,
                     request_deserializer=clsched_dot_v1_dot_clsched__pb2.ListTensorsRequest.FromString,
                     response_serializer=clsched_dot_v1_dot_clsched__pb2.ListTensorsResponse.SerializeToString,
+            ),
+            'Snapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.Snapshot,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.SnapshotRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.SnapshotResponse.SerializeToString,
+            ),
+            'NameTensors': grpc.unary_stream_rpc_method_handler(
+                    servicer.NameTensors,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsResponse.SerializeToString,
             ),
             'DeleteTensors': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteTensors,
@@ -555,6 +589,60 @@ class SchedulerService(object):
             '/clsched.v1.SchedulerService/ListTensors',
             clsched_dot_v1_dot_clsched__pb2.ListTensorsRequest.SerializeToString,
             clsched_dot_v1_dot_clsched__pb2.ListTensorsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Snapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/Snapshot',
+            clsched_dot_v1_dot_clsched__pb2.SnapshotRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.SnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NameTensors(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/NameTensors',
+            clsched_dot_v1_dot_clsched__pb2.NameTensorsRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.NameTensorsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from clsched.errors import InvalidArgument, brief
+from clsched.labels import Axis, Labels, attrs_json, parsed_attrs
 from clsched.tensor import DTYPE_NAMES, DTYPES, MAX_RANK, DType, Quantization, TensorInfo
 from clsched.wire import clsched_pb2 as pb
 
@@ -52,3 +53,29 @@ def decode_quantization(holder: pb.TensorInfo | pb.Restride | pb.Quantize) -> Qu
     message = holder.quantization
     axis = message.axis if message.HasField("axis") else None
     return Quantization(list(message.scales), list(message.zero_points) or 0, axis)
+
+
+def encode_labels(labels: Labels, message: pb.Labels) -> None:
+    for axis in labels.axes:
+        added = message.axes.add()
+        if axis:
+            added.name, added.spacing, added.origin, added.unit = axis.name, axis.spacing, axis.origin, axis.unit or ""
+    if labels.attrs:
+        message.attrs = labels.attrs
+
+
+def decode_labels(message: pb.Labels) -> Labels:
+    """For labels that a server has checked."""
+    axes = [
+        Axis(axis.name, axis.spacing if axis.HasField("spacing") else 1, axis.origin, axis.unit or None)
+        if axis.ByteSize()
+        else None
+        for axis in short("a list of axes", message.axes)
+    ]
+    return Labels(tuple(axes), message.attrs)
+
+
+def decode_new_labels(message: pb.Labels) -> Labels:
+    """For labels that a client gives. Whether the axes fit is for their tensor to tell."""
+    axes, attrs = decode_labels(message)
+    return Labels(axes, attrs and attrs_json(parsed_attrs(attrs)))
