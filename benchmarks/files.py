@@ -33,12 +33,11 @@ async def compare(client: Client, path: Path, arrays: dict[str, np.ndarray], rou
     used, seconds = np.ones(size, np.uint8), {"load": [], "used": [], "new": []}
     with ThreadPoolExecutor(THREADS) as threads:
         for number in range(rounds + 1):
-            took, tensors = await timed(asyncio.gather(*(client.load(path.name, key=key) for key in arrays)))
+            took, tensors = await timed(client.load_all(path.name, None))
             seconds["load"].append(took)
-            for tensor, array in zip(tensors, arrays.values(), strict=True):
-                if number == rounds:
-                    check(await tensor.read(), array)
-                await tensor.delete()
+            for key, array in arrays.items() if number == rounds else ():
+                check(await tensors[key].read(), array)
+            await client.delete(tensors)
             for kind, out in (("used", used), ("new", np.empty(size, np.uint8))):
                 seconds[kind].append((await timed(asyncio.to_thread(plain_read, path, out, threads)))[0])
     check(used, np.fromfile(path, np.uint8))

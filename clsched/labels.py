@@ -83,15 +83,15 @@ def describe_axes(axes: Axes) -> str:
     return ", ".join(described(axis) if axis else "-" for axis in axes) if any(axes) else ""
 
 
-def checked_axes(axes: Iterable[Axis | str | None] | None, rank: int) -> Axes:
+def checked_axes(axes: Iterable[Axis | str | None] | None, rank: int | None) -> Axes:
     """A label for each axis, from labels, names and Nones. A string such as "zyx" has a letter for each axis."""
     if axes is None:
-        return (None,) * rank
+        return (None,) * (rank or 0)
     if not isinstance(axes, Iterable) or isinstance(axes, Mapping | set | frozenset):
         raise InvalidArgument(f"axes must be a sequence of Axis or of names, not {brief(axes)}", "BAD_AXES")
     labels = tuple(axis if axis is None or isinstance(axis, Axis) else Axis(axis) for axis in axes)
     names = [label and label.name for label in labels]
-    if len(labels) != rank:
+    if rank not in (None, len(labels)):
         raise InvalidArgument(f"the {len(labels)} axes {brief(names)} do not fit a tensor of rank {rank}", "BAD_AXES")
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InvalidArgument(f"the axes {brief(names)} repeat the name {brief(repeated[0])}", "BAD_AXES")

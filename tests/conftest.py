@@ -4,6 +4,7 @@ import os
 import hypothesis
 import pytest
 
+from clsched.cli import main
 from clsched_client import connect, sync
 from tests.servers import ServerProcess, running
 
@@ -54,3 +55,17 @@ async def start():
     """Starts servers on the test's loop, with the given settings, so that the test can hold up their devices."""
     async with contextlib.AsyncExitStack() as stack:
         yield lambda **settings: stack.enter_async_context(running(**settings))
+
+
+@pytest.fixture
+def clsched(address, capsys, blocking):
+    """Runs a command, and gives its error or else what it noted. Its output is then in `printed`."""
+
+    def run(*arguments, server=address):
+        with pytest.raises(SystemExit) as stopped:
+            main([*map(str, arguments), "--server", server])
+        run.printed, noted = capsys.readouterr()
+        return stopped.value.code or noted
+
+    yield run
+    blocking.delete(blocking.tensors())

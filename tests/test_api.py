@@ -22,6 +22,7 @@ MODULES = [
     "clsched_client.acl",
     "clsched_client.sync",
     "clsched_client.dask",
+    "clsched_client.xarray",
 ]
 
 

@@ -18,7 +18,7 @@ from clsched.limits import MIB, Limits
 from clsched.queue import worker
 from clsched.queue.policy import Lane
 from clsched.store.clients import Tenant
-from clsched.store.tensors import Transaction
+from clsched.store.tensors import Terms, Transaction
 from clsched.tasks import together
 from tests.arrays import noise
 from tests.servers import eventually, held
@@ -166,7 +166,10 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
     info = TensorInfo(array.shape, array.dtype)
 
     def replace():
-        sources, sinks = [InlineSource(info, array.tobytes()) for _ in "ab"], [KeepSink(Terms(n, replace=True)) for n in "ab"]
+        sources, sinks = (
+            [InlineSource(info, array.tobytes()) for _ in "ab"],
+            [KeepSink(Terms(n, replace=True)) for n in "ab"],
+        )
         spec = JobSpec(rig.client, Recipe.of(Graph((info, info), (), (0, 1))), sources, sinks)
         return rig.engine.submit(spec, rig.ended.append)
 
@@ -252,7 +255,8 @@ async def test_plans_that_are_far_larger_than_their_requests_are_counted_too(rig
     source = await rig.keep(noise((100,), "u4"))
     with held(rig.device):
         jobs = [
-            rig.submit(Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source), KeepSink(Terms(f"h{n}"))) for n in range(4)
+            rig.submit(Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source), KeepSink(Terms(f"h{n}")))
+            for n in range(4)
         ]
         await eventually(lambda: any(budget._waiting for budget in rig.engine.planner.budgets.values()))
         assert len(rig.engine.workers[0].accounts) < len(jobs)

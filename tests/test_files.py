@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from clsched.cli import main
 from clsched.cli.writers import Labelled, write
 from clsched.formats import Reader, open_file
 from clsched.formats.reader import slices
@@ -25,26 +24,13 @@ from clsched.graph.cropping import cropped
 from clsched.graph.expression import Expression, flatten
 from clsched.labels import Axis
 from clsched.limits import MIB
+from clsched.queue.device_job import DeviceJob
 from clsched.store import files
 from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Tensor, TensorInfo, sync
 from clsched_client._leaves import File
 from tests.arrays import assert_same, noise
 from tests.files import GREY, SAVERS, VOLUME, read_one, save_hdf5, save_npy, save_shards
 from tests.servers import eventually
-
-
-@pytest.fixture
-def clsched(address, capsys, blocking):
-    """Runs a command, and gives its error or else what it noted."""
-
-    def run(*arguments, server=address):
-        with pytest.raises(SystemExit) as stopped:
-            main([*map(str, arguments), "--server", server])
-        return stopped.value.code or capsys.readouterr().err
-
-    yield run
-    for tensor in blocking.tensors():
-        tensor.delete()
 
 
 def unlabelled(array):
@@ -360,3 +346,23 @@ def test_put_names_what_it_leaves_out_and_is_never_half_done(clsched, blocking, 
     (tmp_path / "a.zarr/last/c/0/0/0").write_bytes(b"damaged")
     assert "'last' of" in clsched("put", tmp_path / "a.zarr", "--replace")
     assert resident() == ["a/last"]
+
+
+def test_labels_pass_through_put_and_get(clsched, tmp_path):
+    tensor = Labelled(VOLUME, (Axis("z", 2, 1, "micrometer"), Axis("y"), Axis("x", 0.5)), {"stain": "DAPI"})
+    write(tmp_path / "in.zarr", {"x": tensor})
+    assert not clsched("put", tmp_path / "in.zarr")
+    assert not clsched("get", "in", "-o", tmp_path / "out.ome.tif", "--index", "2::2")
+    reader = open_file(tmp_path / "out.ome.tif").one()
+    assert (reader.axes, reader.attrs) == ((Axis("z", 4, 5, "micrometer"), *tensor.axes[1:]), tensor.attrs)
+    assert_same(reader.read(), VOLUME[2::2])
+
+
+async def test_chunks_across_the_last_axis_take_few_uploads(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("clsched.engine.files._DECODED_BYTES", (MIB // 4, MIB // 2))
+    array = noise((200, 300, 16))
+    save_hdf5(tmp_path / "a.h5", array, chunks=(200, 300, 1))
+    server, uploads, upload = await start(data_root=tmp_path), [], DeviceJob.upload
+    monkeypatch.setattr(DeviceJob, "upload", lambda *given, **options: uploads.append(1) or upload(*given, **options))
+    assert_same(await (await (await server.client()).load("a.h5")).read(), array)
+    assert len(uploads) <= 16

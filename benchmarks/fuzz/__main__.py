@@ -10,11 +10,13 @@ import random
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 import grpc
+import numpy as np
 
 from benchmarks.fuzz import oracle
-from benchmarks.fuzz.requests import RESIDENT, garble, plausible_job, spoil
+from benchmarks.fuzz.requests import FILES, RESIDENT, garble, plausible_job, plausible_keep, spoil
 from benchmarks.harness import Served, noise, report, server
 from clsched.limits import format_size
 from clsched.wire import CLIENT_HEADER, SERVICE
@@ -25,6 +27,7 @@ FLAGS = ("--memory", "64MiB", "--shared-memory", "--limit", "stall_seconds=1", "
 
 _METHODS = pb.DESCRIPTOR.services_by_name["SchedulerService"].methods_by_name
 _WEIGHTS = dict.fromkeys(_METHODS, 1) | {"Run": 50, "Validate": 5, "Upload": 5, "Download": 5, "Pipeline": 5}
+_WEIGHTS |= {"Snapshot": 3, "NameTensors": 3}
 _UNTYPED = (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL)
 
 
@@ -34,6 +37,13 @@ def make_request(name: str, rng: random.Random) -> bytes:
         request.jobs.extend(plausible_job(rng) for _ in range(3))
     elif hasattr(request, "job"):
         request.job.CopyFrom(plausible_job(rng))
+    elif name == "NameTensors":
+        for _ in range(rng.randrange(3)):
+            request.namings.add(source={"name": RESIDENT}, keep=plausible_keep(rng))
+    elif name == "InspectFile":
+        request.path = rng.choice(FILES)
+    elif hasattr(request, "prefix"):
+        request.prefix = RESIDENT[: rng.randrange(5)]
     for _ in range(rng.choice((0, 1, 1, 2, 4))):
         spoil(request, rng)
     raw = request.SerializeToString()
@@ -87,6 +97,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as root, server(*FLAGS, "--data-root", root) as served:
+        np.save(Path(root, FILES[0]), noise((4, 6, 2), "u2").T)
+        np.savez(Path(root, FILES[1]), a=noise((2, 2, 2), "u1"), text="a")
 
         def sample(done: int) -> None:
             if done % max(1, args.requests // 10) == 0:

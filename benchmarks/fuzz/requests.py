@@ -9,6 +9,7 @@ from clsched.tensor import DTYPES
 from clsched.wire import clsched_pb2 as pb
 
 RESIDENT = "fuzz"
+FILES = "fuzz.npy", "fuzz.npz"
 
 _NUMBERS = (
     -(2**63),
@@ -45,6 +46,7 @@ _TEXTS = (
     "1,...,None",
 )
 _TEXTS += ("::-1", "9" * 5000, "a b c -> c b a", "... -> (...)", "(a b) ... -> b ... a", "NHWC", "CRD", "gpu", "0", "²")
+_TEXTS += ("{}", "[]", '{"a": NaN}', '{"a": 1e999}', '{"a": "\\ud800"}', '{"a":' * 5000, '{"a": ' + "9" * 5000 + "}")
 _FLOATS = (math.nan, math.inf, -1.0, 0.0, 1e-9, 0.5, 60.0, 1e308)
 
 
@@ -53,6 +55,8 @@ def plausible_job(rng: random.Random) -> pb.Job:
     job, rank = pb.Job(id=rng.randrange(1, 1 << 60)), 3
     if rng.random() < 0.3:
         job.inputs.add().resident.name = RESIDENT
+    elif rng.random() < 0.05:
+        job.inputs.add().file.path = rng.choice(FILES)
     else:
         shape, size = [rng.choice((1, 2, 4, 6)) for _ in range(rank)], rng.choice((1, 2, 4, 8))
         info = pb.TensorInfo(shape=shape, dtype=f"uint{8 * size}")
@@ -104,7 +108,16 @@ def plausible_job(rng: random.Random) -> pb.Job:
     }
     for number, kind in enumerate(rng.choices(list(makers), k=rng.randrange(4))):
         job.nodes.add(operands=[number] * 2 if kind == "concatenate" else [], **{kind: makers[kind]()})
+    if rng.random() < 0.05:
+        job.outputs.add(keep=plausible_keep(rng))
     return job
+
+
+def plausible_keep(rng: random.Random) -> pb.Keep:
+    """It soon runs out, or the tenant would have all the tensors that it may."""
+    axes = [pb.Axis(name=name, spacing=rng.uniform(-2, 2), unit="meter") for name in rng.sample("tczyx", 3)]
+    labels = pb.Labels(axes=axes * rng.randrange(2), attrs='{"a": [1, null]}' * rng.randrange(2))
+    return pb.Keep(name=f"kept/{rng.randrange(9)}", replace=True, ttl_seconds=1, labels=labels)
 
 
 def spoil(message: Message, rng: random.Random) -> None:

@@ -7,7 +7,8 @@ async with connect("127.0.0.1:50051") as client:
 ```
 
 `clsched_client.sync` has the same calls without `await`, `clsched_client.acl` takes Arm Compute Library's axis order,
-and `clsched_client.dask` works on Dask arrays. Modules whose names start with an underscore are private.
+and `clsched_client.dask` and `clsched_client.xarray` work with those libraries. Modules whose names start with an
+underscore are private.
 """
 
 from clsched.errors import (
@@ -23,6 +24,7 @@ from clsched.errors import (
     Unauthenticated,
     Unavailable,
 )
+from clsched.labels import Axis
 from clsched.tensor import Quantization, TensorInfo
 from clsched_client import acl
 from clsched_client._arrays import to_torch
@@ -34,6 +36,7 @@ from clsched_client._values import DeviceStatus, JobTimes
 __all__ = [
     "TLS",
     "AlreadyExists",
+    "Axis",
     "Cancelled",
     "Client",
     "DeadlineExceeded",

@@ -8,7 +8,7 @@ from clsched.tensor import Array
 from clsched_client._connection import TLS
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
-from clsched_client._values import KeepOptions, Options, RunOptions
+from clsched_client._values import KeepOptions, RunOptions, options_of
 
 
 class Tensor(Lazy):
@@ -18,7 +18,7 @@ class Tensor(Lazy):
 
     async def read(self, *, out: Any = None, **options: Unpack[RunOptions]) -> Array:
         """Runs the expression and fetches the result, into `out` if given. Cancelling the task cancels the job."""
-        return await self._attached._read_one(self, out, Options(**options))  # type: ignore[no-any-return]
+        return await self._attached._read_one(self, out, options_of(options))  # type: ignore[no-any-return]
 
     async def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
         """Runs the expression and leaves the result resident. Cancelling the task cancels the job."""
@@ -26,7 +26,7 @@ class Tensor(Lazy):
 
     async def delete(self) -> None:
         """Frees a resident tensor, once the jobs that were started on it are done."""
-        await self._attached._delete(self)
+        await self._attached.delete(self)
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise InvalidArgument("an asynchronous tensor is not an array; use `await tensor.read()`")

@@ -123,6 +123,13 @@ class Connection:
                 response = await self.method("unary_unary", name)(raw, metadata=self.metadata, timeout=timeout)
         return getattr(pb, f"{name}Response").FromString(response)
 
+    async def stream(self, name: str, request: Message) -> list[Any]:
+        """Likewise for a call whose response comes in several messages."""
+        with self.typed_errors():
+            async with self._unary_calls:
+                call = self.method("unary_stream", name)(request.SerializeToString(), metadata=self.metadata)
+                return [getattr(pb, f"{name}Response").FromString(response) async for response in call]
+
     async def greet(self) -> None:
         try:
             info = await self.call("GetServerInfo", timeout=BUSY_SECONDS)

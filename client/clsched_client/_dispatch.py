@@ -3,6 +3,8 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from clsched.errors import DeadlineExceeded, NotFound
 from clsched.graph.expression import Expression, Flattened, flatten
@@ -17,6 +19,10 @@ from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
 from clsched_client._values import CallbackFailed, Options
 
+T = TypeVar("T")
+
+_DELETIONS_PER_CALL = 4096
+
 
 class Dispatcher:
     def __init__(self, servers: Servers) -> None:
@@ -30,7 +36,7 @@ class Dispatcher:
         in_use(flat.leaves, 1)
         try:
             if options.timeout is not None:
-                return await _within(options.timeout, self._route(flat, outputs, sinks, options))
+                return await within(options.timeout, self._route(flat, outputs, sinks, options))
             if (key := self._gatherer.key(outputs, sinks, options)) and await self._gatherer.read(key, outputs, sinks):
                 return []
             return await self._route(flat, outputs, sinks, options)
@@ -38,6 +44,22 @@ class Dispatcher:
             raise failure.error from failure.error.__cause__
         finally:
             in_use(flat.leaves, -1)
+
+    async def delete(self, handles: Sequence[Handle]) -> None:
+        """Waits for this client's jobs on them, some of which may not have reached the server yet."""
+        by_server: dict[Server, list[Handle]] = defaultdict(list)
+        for handle in handles:
+            assert handle.server
+            by_server[handle.server].append(handle)
+            if handle.jobs:
+                handle.unused = handle.unused if handle.unused and not handle.unused.is_set() else asyncio.Event()
+                await handle.unused.wait()
+        for server, own in by_server.items():
+            for start in range(0, len(own), _DELETIONS_PER_CALL):
+                batch = own[start : start + _DELETIONS_PER_CALL]
+                await retry(partial(server.call, "DeleteTensors", pb.DeleteTensorsRequest(refs=[h.ref for h in batch])))
+                for handle in batch:
+                    handle.deleted()
 
     async def locate(self, ref: pb.TensorRef) -> tuple[Server, pb.Tensor]:
         """Asks every server."""
@@ -66,7 +88,9 @@ class Dispatcher:
         homes = _homes(flat)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
-            if isinstance(sink, Keep) and sink.name:
+            if isinstance(sink, Keep) and sink.server:
+                groups[sink.server].append(number)
+            elif isinstance(sink, Keep) and sink.name:
                 groups[await self._server_for(sink.name)].append(number)
             else:
                 groups[max(homes[output], key=homes[output].__getitem__, default=None)].append(number)
@@ -133,7 +157,7 @@ class Dispatcher:
         return [local.get(output, output) for output in outputs]
 
 
-async def _within(seconds: float, job: Awaitable[list[Expression]]) -> list[Expression]:
+async def within(seconds: float, job: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout(seconds) as scope:
             return await job

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, Flattened
+from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.operators import encode_op
-from clsched.wire.tensors import encode_info
+from clsched.wire.tensors import encode_info, encode_labels
 from clsched_client._arrays import AnyArray, wire_bytes
 from clsched_client._cuda_array import CudaArray
 from clsched_client._leaves import File, Handle
@@ -27,10 +28,21 @@ _ids = itertools.count(1)
 class Keep(NamedTuple):
     name: str
     id: str
+    labels: Labels
+    server: Server | None = None
+    """Where it must go, if that is settled."""
 
     @staticmethod
-    def new(name: str) -> "Keep":
-        return Keep(name, os.urandom(12).hex())
+    def new(name: str, labels: Labels) -> "Keep":
+        return Keep(name, os.urandom(12).hex(), labels)
+
+    def unnamed(self) -> "Keep":
+        """Another tensor like it."""
+        return Keep.new("", self.labels)._replace(server=self.server)
+
+    def encode(self, options: Options, message: pb.Keep) -> None:
+        message.CopyFrom(pb.Keep(id=self.id, name=self.name, replace=bool(options.replace), ttl_seconds=options.ttl))
+        encode_labels(self.labels, message.labels)
 
 
 Sink = AnyArray | Keep
@@ -93,7 +105,8 @@ class Encoded:
         if isinstance(source, Handle):
             message.resident.CopyFrom(source.ref)
         elif isinstance(source, File):
-            message.file.CopyFrom(pb.FileRef(path=source.path, key=source.key))
+            version = source.version if source.inspected_by is self._server else ""
+            message.file.CopyFrom(pb.FileRef(path=source.path, key=source.key, version=version))
         elif source.shape != leaf.info.shape or source.dtype.itemsize != leaf.info.dtype.itemsize:
             raise InvalidArgument(
                 f"a borrowed array has changed from {leaf.info} to {source.dtype}{list(source.shape)}"
@@ -113,10 +126,7 @@ class Encoded:
     def _output(self, number: int, sink: Sink, message: pb.Output, room: int) -> int:
         """Gives the bytes that will come inline."""
         if isinstance(sink, Keep):
-            options = self._options
-            message.keep.CopyFrom(
-                pb.Keep(id=sink.id, name=sink.name, replace=bool(options.replace), ttl_seconds=options.ttl)
-            )
+            sink.encode(self._options, message.keep)
         elif place := self._shared_place(sink, is_output=True):
             message.shared.CopyFrom(place)
         elif sink.nbytes <= room:

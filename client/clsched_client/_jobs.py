@@ -89,7 +89,7 @@ class Job:
             for sink in self._sinks:
                 if isinstance(sink, Keep) and not sink.name and pending.sent:  # It may have been kept after all.
                     ended.add_done_callback(lambda _, tensor_id=sink.id: server.lease.drop(tensor_id))  # type: ignore[misc]
-            self._sinks = [Keep.new("") if isinstance(sink, Keep) and not sink.name else sink for sink in self._sinks]
+            self._sinks = [sink.unnamed() if isinstance(sink, Keep) and not sink.name else sink for sink in self._sinks]
             if encoded.regions:
                 await wait_out(ended)
             if isinstance(error, Error):

@@ -13,6 +13,7 @@ from clsched.errors import InvalidArgument, brief
 from clsched.graph import compound
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.planner import plan
+from clsched.labels import Attrs, Axis, describe_axes, parsed_attrs
 from clsched.tensor import DType, Quantization, Shape, integer, integers, normal_axis
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._leaves import Handle
@@ -56,6 +57,16 @@ class Lazy:
     @property
     def quantization(self) -> Quantization | None:
         return self._expression.info.quantization
+
+    @property
+    def axes(self) -> tuple[Axis | None, ...]:
+        """A label for each axis, or None. Labels follow the operators."""
+        return self._expression.axes
+
+    @property
+    def attrs(self) -> Attrs:
+        """A copy of a resident tensor's attrs. An expression has none."""
+        return parsed_attrs(self._handle.attrs if self._handle else "")
 
     @property
     def name(self) -> str | None:
@@ -256,7 +267,8 @@ class Lazy:
             state = f"{named}on device {handle.device} of {handle.address}{'' if handle.server else ', not attached'}"
         else:
             state = "lazy" if self._expression.op else "borrowed"
-        return f"<Tensor {self._expression.info}{' quantized' * bool(self.quantization)} {state}>"
+        axes = f" ({describe_axes(self.axes)})" if self._expression.labels else ""
+        return f"<Tensor {self._expression.info}{axes}{' quantized' * bool(self.quantization)} {state}>"
 
     def __copy__(self) -> Self:
         return self
@@ -273,6 +285,8 @@ class Lazy:
             handle.ref.SerializeToString(),
             handle.device,
             handle.address,
+            self._expression.labels,
+            handle.attrs,
         )
 
     def __dask_tokenize__(self) -> object:
@@ -332,5 +346,6 @@ def _joinable(what: str, tensors: Sequence[L]) -> list[L]:
     return tensors
 
 
-def _detached(kind: type[L], info: Any, ref: bytes, device: int, address: str) -> L:
-    return kind(None, Expression(info, source=Handle(None, pb.TensorRef.FromString(ref), device, address)))
+def _detached(kind: type[L], info: Any, ref: bytes, device: int, address: str, axes: Any = None, attrs: str = "") -> L:
+    handle = Handle(None, pb.TensorRef.FromString(ref), device, address, attrs)
+    return kind(None, Expression(info, source=handle, labels=axes))

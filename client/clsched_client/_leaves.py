@@ -12,7 +12,7 @@ from clsched.limits import CHUNK_BYTES
 from clsched.ops import Permute, Restride, Selection
 from clsched.tensor import Quantization, TensorInfo
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.tensors import decode_info
+from clsched.wire.tensors import decode_info, decode_labels
 from clsched_client._arrays import AnyArray
 from clsched_client._cuda_array import CudaArray
 from clsched_client._servers import Server
@@ -21,9 +21,11 @@ from clsched_client._servers import Server
 class Handle:
     """One version of a resident tensor. There is one handle for each in a client, so it can tell when it is dropped."""
 
-    def __init__(self, server: Server | None, ref: pb.TensorRef, device: int, address: str) -> None:
+    def __init__(self, server: Server | None, ref: pb.TensorRef, device: int, address: str, attrs: str = "") -> None:
         """A handle that was unpickled has no server until it is attached."""
         self.server, self.device, self.address = server, device, address
+        self.attrs = attrs
+        """As JSON."""
         self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
         self.jobs = 0
         """This client's unfinished jobs that use it."""
@@ -56,10 +58,10 @@ class Handles:
         self._known: weakref.WeakValueDictionary[tuple[Server, str, str], Handle] = weakref.WeakValueDictionary()
 
     def leaf(self, server: Server, tensor: pb.Tensor) -> Expression:
-        key = server, tensor.ref.name, tensor.ref.id
+        key, (axes, attrs) = (server, tensor.ref.name, tensor.ref.id), decode_labels(tensor.labels)
         if (handle := self._known.get(key)) is None:
-            handle = self._known[key] = Handle(server, tensor.ref, tensor.device, server.address)
-        return Expression(decode_info(tensor.info), source=handle)
+            handle = self._known[key] = Handle(server, tensor.ref, tensor.device, server.address, attrs)
+        return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
     def holds(self, server: Server, ref: pb.TensorRef) -> bool:
         return (server, ref.name, ref.id) in self._known
@@ -68,6 +70,9 @@ class Handles:
 class File(NamedTuple):
     path: str
     key: str | None
+    version: str = ""
+    inspected_by: Server | None = None
+    """Only this server knows that version. Another may have a copy of its own."""
 
 
 def borrowed(array: AnyArray, quantization: Quantization | None = None) -> Expression:

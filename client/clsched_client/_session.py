@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from types import EllipsisType
@@ -14,23 +14,26 @@ from numpy.typing import DTypeLike
 from clsched.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Unavailable, brief
 from clsched.graph.expression import Expression, substitute
 from clsched.graph.graph import Graph
+from clsched.labels import checked_axes
 from clsched.tensor import Array, Quantization, TensorInfo, integers
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.tensors import decode_info
+from clsched_client._arguments import checked_prefix, keep_sinks, members, prefixed
 from clsched_client._arrays import AnyArray, as_array, destination
 from clsched_client._connection import TLS, Dialer, closed
 from clsched_client._cuda import Card, cards_for
 from clsched_client._cuda_array import CudaArray
 from clsched_client._dispatch import Dispatcher
 from clsched_client._embedded import embedded_server
-from clsched_client._encoding import Keep
+from clsched_client._files import LabelledInfo, file_leaves, inspect_file, load_group
+from clsched_client._groups import Groups
 from clsched_client._lazy import L, Lazy
-from clsched_client._leaves import File, borrowed
+from clsched_client._leaves import File, Handle, borrowed
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
-from clsched_client._values import DeviceStatus, KeepOptions, Names, Options, RunOptions, text
+from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, Options, RunOptions, options_of, text
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 Address = str | Sequence[str] | EllipsisType
 
@@ -63,6 +66,7 @@ class Session(Generic[L]):
             await self._cleanup.aclose()
             raise
         self._dispatcher, self._loop = Dispatcher(servers), asyncio.get_running_loop()
+        self._groups = Groups(self._dispatcher)
         return self
 
     async def close(self) -> None:
@@ -71,9 +75,12 @@ class Session(Generic[L]):
             self._loop = None
             await self._cleanup.aclose()
 
-    def tensor(self, array: Any, *, quantization: Quantization | None = None) -> L:
+    def tensor(self, array: Any, *, quantization: Quantization | None = None, axes: AxesLike = None) -> L:
         """A tensor whose data travels with each job that uses it. The array is borrowed, not copied."""
-        return self._tensor_type(self, borrowed(as_array(array), quantization))
+        expression = borrowed(as_array(array), quantization)
+        if axes is not None and any(labels := checked_axes(axes, expression.info.ndim)):
+            expression.labels = labels
+        return self._tensor_type(self, expression)
 
     def apply(self, graph: Graph, inputs: Any) -> list[L]:
         """A graph's outputs as lazy tensors. The inputs are a list of tensors or arrays, or a single one."""
@@ -99,26 +106,57 @@ class Session(Generic[L]):
     async def read(self, tensors: Lazy, *, out: Any = None, **options: Unpack[RunOptions]) -> Array: ...
     @overload
     async def read(self, tensors: Sequence[Lazy], *, out: Any = None, **options: Unpack[RunOptions]) -> list[Array]: ...
-    async def read(self, tensors: Lazy | Sequence[Lazy], *, out: Any = None, **options: Unpack[RunOptions]) -> Any:
-        """Computes several tensors in one job, and fetches them. `out` is a list with an array, or None, for each."""
+    @overload
+    async def read(
+        self, tensors: Mapping[K, Lazy], *, out: Any = None, **options: Unpack[RunOptions]
+    ) -> dict[K, Array]: ...
+    async def read(self, tensors: Any, *, out: Any = None, **options: Unpack[RunOptions]) -> Any:
+        """Computes a list or a dict of tensors in one job, and fetches them. `out` is a list or a dict of arrays."""
         if isinstance(tensors, Lazy):
-            return await self._read_one(tensors, out, Options(**options))
-        outputs = [self._own(tensor) for tensor in tensors]
+            return await self._read_one(tensors, out, options_of(options))
+        outputs, keyed = list(map(self._own, members(tensors))), isinstance(tensors, Mapping)
+        if keyed and out is not None:
+            if not isinstance(out, Mapping) or out.keys() - tensors.keys():
+                raise InvalidArgument(f"out must be a dict with some of the tensors' keys, not {brief(out)}")
+            out = [out.get(key) for key in tensors]
         given = [None] * len(outputs) if out is None else list(out) if isinstance(out, Iterable) else [out]
         if len(given) != len(outputs):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:
-            await self._ready().run(outputs, arrays, Options(**options))
-        return list(map(_result, given, arrays))
+            dispatcher = self._ready()
+            await (self._groups.read if keyed else dispatcher.run)(outputs, arrays, options_of(options))
+        results = list(map(_result, given, arrays))
+        return dict(zip(tensors, results, strict=True)) if keyed else results
 
-    async def keep(self, tensors: Sequence[Lazy], name: Names = None, **options: Unpack[KeepOptions]) -> list[L]:
-        """Computes several tensors in one job, and leaves them resident. `name` has a name, or None, for each."""
-        outputs = [self._own(tensor) for tensor in ([tensors] if isinstance(tensors, Lazy) else tensors)]
+    @overload
+    async def keep(self, tensors: Sequence[Lazy], name: Names = None, **options: Unpack[KeepOptions]) -> list[L]: ...
+    @overload
+    async def keep(
+        self, tensors: Mapping[K, Lazy], *, prefix: str | None = None, **options: Unpack[KeepOptions]
+    ) -> dict[K, L]: ...
+    async def keep(
+        self, tensors: Any, name: Names = None, *, prefix: str | None = None, **options: Unpack[KeepOptions]
+    ) -> Any:
+        """Computes several tensors in one job, and leaves them resident.
+
+        For a list, `name` has a name, or None, for each. With a prefix, a dict's tensors are named `prefix + key`.
+        """
+        outputs = list(map(self._own, members(tensors)))
+        if isinstance(tensors, Mapping):
+            if name is not None and (prefix is not None or not isinstance(name, str)):
+                raise InvalidArgument("a dict's tensors are named by a prefix and their keys, and take no names")
+            prefix = prefix if name is None else name
+            self._ready()
+            sinks, checked = keep_sinks(outputs, prefixed(prefix, tensors), options)
+            leaves = await self._groups.keep(outputs, sinks, prefix or "", checked) if outputs else []
+            return self._by_key(tensors, leaves)
+        if prefix is not None:
+            raise InvalidArgument("a prefix goes with a dict of tensors; for a list, give a list of names")
         names = [None] * len(outputs) if name is None else list(name) if isinstance(name, list | tuple) else [name]
         if len(names) != len(outputs):
             raise InvalidArgument(f"{len(names)} names do not go with {len(outputs)} tensors")
-        return await self._keep(outputs, names, Options(**options)) if outputs else []
+        return await self._keep(outputs, names, options) if outputs else []
 
     async def put(
         self,
@@ -132,12 +170,12 @@ class Session(Generic[L]):
         array = as_array(array)
         source = borrowed(array, quantization)
         try:
-            return (await self._keep([source], [name], Options(**options)))[0]
+            return (await self._keep([source], [name], options))[0]
         except ResourceExhausted:
             if source.op is None or isinstance(array, CudaArray):
                 raise
         # Permuting on the device takes the memory twice. On the host it takes only time.
-        return (await self._keep([Expression(source.info, source=array)], [name], Options(**options)))[0]
+        return (await self._keep([Expression(source.info, source=array)], [name], options))[0]
 
     async def load(
         self,
@@ -147,15 +185,27 @@ class Session(Generic[L]):
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> L:
-        """Has the server read a .npy or .safetensors file under its data root. `key` picks one of several tensors."""
+        """Has the server read a file under its data root, with its labels. `key` picks one of several tensors."""
         file = File(text("a path", os.fspath(path)), text("a key", key) if key else key)
-        return (await self._keep([Expression(_UNKNOWN, source=file)], [name], Options(**options)))[0]
+        return (await self._keep([Expression(_UNKNOWN, source=file)], [name], options))[0]
 
-    async def inspect(self, path: str | os.PathLike[str]) -> dict[str, TensorInfo]:
-        """The tensors of a file under the server's data root, by key. A .npy file's key is empty."""
-        servers, request = self._ready().servers, pb.InspectFileRequest(path=text("a path", os.fspath(path)))
-        response = await retry(lambda: servers.next().call("InspectFile", request))
-        return {tensor.key: decode_info(tensor.info) for tensor in response.tensors}
+    async def load_all(
+        self, path: str | os.PathLike[str], prefix: str | None = "", **options: Unpack[KeepOptions]
+    ) -> dict[str, L]:
+        """Loads every tensor of a file, a sharded checkpoint or a group, or none. Each is named `prefix + key`."""
+        path, start = text("a path", os.fspath(path)), "" if prefix is None else checked_prefix(prefix)
+        server = self._ready().servers.home(start)
+        found = await retry(lambda: inspect_file(server, path))
+        keys = [tensor.key for tensor in found.tensors]
+        outputs = file_leaves(server, path, found)
+        sinks, checked = keep_sinks(outputs, prefixed(prefix, keys), options)
+        return self._by_key(keys, await load_group(self._groups, server, outputs, sinks, start, checked))
+
+    async def inspect(self, path: str | os.PathLike[str]) -> dict[str, LabelledInfo]:
+        """The tensors of a file under the server's data root, with their labels, by key. A .npy file's key is empty."""
+        servers, path = self._ready().servers, text("a path", os.fspath(path))
+        found = await retry(lambda: inspect_file(servers.next(), path))
+        return {tensor.key: LabelledInfo(tensor) for tensor in found.tensors}
 
     async def get(self, name: str) -> L:
         """The resident tensor that has this name now."""
@@ -167,23 +217,23 @@ class Session(Generic[L]):
             raise InvalidArgument(f"attach takes a named, resident tensor, not {brief(tensor)}")
         return await self._locate(tensor._handle.ref)
 
-    async def tensors(self) -> list[L]:
-        """The named tensors that this tenant may see, and this client's unnamed ones."""
-        dispatcher = self._ready()
+    async def tensors(self, prefix: str = "") -> list[L]:
+        """The named tensors that this tenant may see, and this client's unnamed ones; or those whose names begin so."""
+        self._ready()
+        return [self._tensor_type(self, leaf) for leaf in await self._groups.listed(checked_prefix(prefix))]
 
-        async def listed(server: Server) -> list[Expression]:
-            leaves, request = [], pb.ListTensorsRequest()
-            while True:
-                page = await server.call("ListTensors", request)
-                # A second handle for an unnamed tensor, whose first is still on its way, would free it when dropped.
-                known = [t for t in page.tensors if t.ref.name or dispatcher.handles.holds(server, t.ref)]
-                leaves += [dispatcher.handles.leaf(server, tensor) for tensor in known]
-                if not page.next_page_token:
-                    return leaves
-                request.page_token = page.next_page_token
+    async def snapshot(self, prefix: str) -> dict[str, L]:
+        """Unnamed tensors that stay as those under the prefix are now, by the rest of each name. Nothing is copied."""
+        self._ready()
+        leaves = await self._groups.snapshot(checked_prefix(prefix))
+        return self._by_key(leaves, leaves.values())
 
-        answers = await retry(lambda: dispatcher.servers.ask_all(listed))
-        return [self._tensor_type(self, leaf) for leaves in answers.values() for leaf in leaves]
+    async def delete(self, tensors: Lazy | Sequence[Lazy] | Mapping[Any, Lazy]) -> None:
+        """Frees resident tensors together, once the jobs that were started on them are done."""
+        dispatcher, sources = self._ready(), [self._own(tensor).source for tensor in members(tensors)]
+        if not all(isinstance(source, Handle) for source in sources):
+            raise InvalidArgument("only a resident tensor can be deleted, and this is an expression")
+        await dispatcher.delete(sources)
 
     async def devices(self) -> list[DeviceStatus]:
         """The devices of every server that answers."""
@@ -224,19 +274,14 @@ class Session(Generic[L]):
         await dispatcher.run([output], [array], options)
         return _result(out, array)
 
-    async def _delete(self, tensor: Lazy) -> None:
-        self._ready()
-        if not (handle := tensor._handle) or not (server := handle.server):
-            raise InvalidArgument("only a resident tensor can be deleted, and this is an expression")
-        if handle.jobs:  # some may not have reached the server yet
-            handle.unused = handle.unused if handle.unused and not handle.unused.is_set() else asyncio.Event()
-            await handle.unused.wait()
-        await retry(lambda: server.call("DeleteTensors", pb.DeleteTensorsRequest(refs=[handle.ref])))
-        handle.deleted()
+    async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Mapping[str, Any]) -> list[L]:
+        return [
+            self._tensor_type(self, leaf)
+            for leaf in await self._ready().run(outputs, *keep_sinks(outputs, names, options))
+        ]
 
-    async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Options) -> list[L]:
-        sinks = [Keep.new("" if name is None else text("a name", name)) for name in names]
-        return [self._tensor_type(self, leaf) for leaf in await self._ready().run(outputs, sinks, options)]
+    def _by_key(self, keys: Iterable[K], leaves: Iterable[Expression]) -> dict[K, L]:
+        return {key: self._tensor_type(self, leaf) for key, leaf in zip(keys, leaves, strict=True)}
 
     async def _locate(self, ref: pb.TensorRef) -> L:
         dispatcher = self._ready()

@@ -1,14 +1,16 @@
 """The options that calls take, and the plain values that they give."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from clsched.errors import InvalidArgument, brief
+from clsched.labels import Axis
 from clsched.wire import clsched_pb2 as pb
 
 Priority = Literal["high", "normal", "low"]
+AxesLike = Sequence[Axis | str | None] | None
 
 PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_NORMAL, "low": pb.PRIORITY_LOW}
 
@@ -59,6 +61,8 @@ class KeepOptions(RunOptions, total=False):
     replace: bool
     ttl: float | None
     device: int | str | None
+    axes: AxesLike
+    attrs: Mapping[str, Any] | None
 
 
 Names = str | Sequence[str | None] | None
@@ -81,6 +85,21 @@ class Options:
             if callback is not None and not callable(callback):
                 raise InvalidArgument(f"progress and on_times must be functions, not {brief(callback)}")
         self.timeout, self.ttl = _seconds("timeout", self.timeout), _seconds("ttl", self.ttl)
+
+
+class UnknownKeyword(InvalidArgument, TypeError):
+    """Python raises a TypeError for this too."""
+
+
+def options_of(given: Mapping[str, Any], kind: Any = RunOptions) -> Options:
+    """`kind` lists the keywords that the call takes."""
+    try:
+        return Options(**given)
+    except TypeError:
+        if not (unknown := [key for key in given if key not in Options.__annotations__]):
+            raise
+    known = ", ".join(kind.__annotations__)
+    raise UnknownKeyword(f"unexpected keyword argument {brief(unknown[0])}; this call's options are {known}")
 
 
 class CallbackFailed(Exception):
@@ -106,8 +125,10 @@ def _seconds(what: str, value: float | None) -> float | None:
     raise InvalidArgument(f"the {what} must be a number of seconds, not {brief(value)}")
 
 
-def text(what: str, value: object) -> str:
+def text(what: str, value: object, *, may_be_empty: bool = False) -> str:
     """A name, a path or a key that protobuf can carry."""
+    if may_be_empty and isinstance(value, str) and not value:
+        return value
     if not isinstance(value, str) or not value or any("\ud800" <= character <= "\udfff" for character in value):
         raise InvalidArgument(f"{what} must be a text of one character or more, not {brief(value)}")
     return value

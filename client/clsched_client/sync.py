@@ -3,24 +3,27 @@
 import atexit
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
 from clsched.graph.graph import Graph
-from clsched.tensor import Array, Quantization, TensorInfo
+from clsched.tensor import Array, Quantization
 from clsched_client._arrays import as_array
 from clsched_client._background import block_on, submit
 from clsched_client._connection import TLS
 from clsched_client._cuda import cards_for
 from clsched_client._cuda_array import CudaArray
+from clsched_client._files import LabelledInfo
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
-from clsched_client._values import DeviceStatus, KeepOptions, Names, RunOptions
+from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions
 
 __all__ = ["Client", "Tensor", "connect"]
+
+K = TypeVar("K")
 
 
 class Tensor(Lazy):
@@ -39,7 +42,7 @@ class Tensor(Lazy):
         return block_on(self._usable.keep([self], [name], **options))[0]
 
     def delete(self) -> None:
-        block_on(self._usable._delete(self))
+        block_on(self._usable.delete(self))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -59,8 +62,8 @@ class Client:
     def __init__(self, session: Session[Tensor]) -> None:
         self._session = session
 
-    def tensor(self, array: Any, *, quantization: Quantization | None = None) -> Tensor:
-        return self._session.tensor(array, quantization=quantization)
+    def tensor(self, array: Any, *, quantization: Quantization | None = None, axes: AxesLike = None) -> Tensor:
+        return self._session.tensor(array, quantization=quantization, axes=axes)
 
     def apply(self, graph: Graph, inputs: Any) -> list[Tensor]:
         return self._session.apply(graph, inputs)
@@ -68,11 +71,25 @@ class Client:
     def run(self, graph: Graph, inputs: Any, **options: Unpack[RunOptions]) -> list[Array]:
         return block_on(self._usable.run(graph, inputs, **options))
 
-    def read(self, tensors: Sequence[Tensor], *, out: Any = None, **options: Unpack[RunOptions]) -> list[Array]:
+    @overload
+    def read(self, tensors: Sequence[Tensor], *, out: Any = None, **options: Unpack[RunOptions]) -> list[Array]: ...
+    @overload
+    def read(
+        self, tensors: Mapping[K, Tensor], *, out: Any = None, **options: Unpack[RunOptions]
+    ) -> dict[K, Array]: ...
+    def read(self, tensors: Any, *, out: Any = None, **options: Unpack[RunOptions]) -> Any:
         return block_on(self._usable.read(tensors, out=out, **options))
 
-    def keep(self, tensors: Sequence[Tensor], name: Names = None, **options: Unpack[KeepOptions]) -> list[Tensor]:
-        return block_on(self._usable.keep(tensors, name, **options))
+    @overload
+    def keep(self, tensors: Sequence[Tensor], name: Names = None, **options: Unpack[KeepOptions]) -> list[Tensor]: ...
+    @overload
+    def keep(
+        self, tensors: Mapping[K, Tensor], *, prefix: str | None = None, **options: Unpack[KeepOptions]
+    ) -> dict[K, Tensor]: ...
+    def keep(
+        self, tensors: Any, name: Names = None, *, prefix: str | None = None, **options: Unpack[KeepOptions]
+    ) -> Any:
+        return block_on(self._usable.keep(tensors, name, prefix=prefix, **options))  # type: ignore[call-overload]
 
     def put(
         self,
@@ -94,7 +111,12 @@ class Client:
     ) -> Tensor:
         return block_on(self._usable.load(path, key=key, name=name, **options))
 
-    def inspect(self, path: str | os.PathLike[str]) -> dict[str, TensorInfo]:
+    def load_all(
+        self, path: str | os.PathLike[str], prefix: str | None = "", **options: Unpack[KeepOptions]
+    ) -> dict[str, Tensor]:
+        return block_on(self._usable.load_all(path, prefix, **options))
+
+    def inspect(self, path: str | os.PathLike[str]) -> dict[str, LabelledInfo]:
         return block_on(self._usable.inspect(path))
 
     def get(self, name: str) -> Tensor:
@@ -103,8 +125,14 @@ class Client:
     def attach(self, tensor: Lazy) -> Tensor:
         return block_on(self._usable.attach(tensor))
 
-    def tensors(self) -> list[Tensor]:
-        return block_on(self._usable.tensors())
+    def tensors(self, prefix: str = "") -> list[Tensor]:
+        return block_on(self._usable.tensors(prefix))
+
+    def snapshot(self, prefix: str) -> dict[str, Tensor]:
+        return block_on(self._usable.snapshot(prefix))
+
+    def delete(self, tensors: Tensor | Sequence[Tensor] | Mapping[Any, Tensor]) -> None:
+        block_on(self._usable.delete(tensors))
 
     def devices(self) -> list[DeviceStatus]:
         return block_on(self._usable.devices())

@@ -1,7 +1,7 @@
 """The commands that move tensors between files and a server."""
 
-import itertools
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +13,12 @@ from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
 from clsched.cli.writers import Labelled, check_writable, write
-from clsched.errors import AlreadyExists, brief
+from clsched.errors import AlreadyExists, InvalidArgument, NotFound, brief
 from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
-from clsched.labels import Attrs, Axes, Axis
-from clsched.limits import Limits, format_size
-from clsched.tensor import TensorInfo
+from clsched.labels import Attrs, Axis, describe_axes
+from clsched.limits import format_size
+from clsched.tensor import TensorInfo, native_dtype
 from clsched_client import sync
 
 Input = Annotated[
@@ -28,8 +28,9 @@ Output = Annotated[
     Path, Option("--output", "-o", help=".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or, for a plane, .png.")
 ]
 Key = Annotated[str | None, Option(help="Which of the file's tensors.")]
-
-_NOTED_MEMBERS = 20
+_NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and mod* for all that begin so."
+Name = Annotated[str, Argument(help=_NAME_HELP)]
+Group = dict[str, sync.Tensor]
 
 
 @with_remote(embedded=True)
@@ -39,9 +40,9 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     reader, key = open_file(file).one(key), key or "tensor"
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
-    draft = steps.after_index(whole[steps.items])._expression  # noqa: SLF001
-    check_writable(output, {key: draft.info})
-    attrs = _still_true(reader, draft, steps)
+    draft = steps.after_index(whole[steps.items])
+    check_writable(output, {key: TensorInfo(draft.shape, draft.dtype)})
+    attrs = _still_true(reader.attrs, whole, draft, steps)
     with remote.connect() as client:
         source = client.tensor(read_part(reader, device_memory(client), steps.items))
         with progress_bar(output.name) as progress:
@@ -61,84 +62,140 @@ def put(
 ) -> None:
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
     contents, name = open_file(file), name or stem(file)
-    found = contents.all() if key is None else {}
-    if key is None:
-        for error in itertools.islice(contents.refused.values(), _NOTED_MEMBERS):
-            note(f"left out {error}")
-        if (more := len(contents.refused) - _NOTED_MEMBERS) > 0:
-            note(f"left out {more} more")
-    readers = {f"{name}/{k}": one for k, one in found.items()} if len(found) > 1 else {name: contents.one(key)}
+    readers = contents.all() if key is None else {}
+    for cause in contents.left_out() if key is None else ():
+        note(f"left out {cause}")
     with remote.connect() as client:
-        for tensor in _put_all(client, readers, replace=replace, ttl=ttl, device=device):
-            print(f"{printable(tensor.name or '')}: {tensor.dtype}{list(tensor.shape)}, {format_size(tensor.nbytes)}")
+        if len(readers) > 1:
+            tensors = _put_group(client, readers, f"{name.removesuffix('/')}/", device, replace=replace, ttl=ttl)
+        else:
+            tensors = [
+                _put(client, contents.one(key), device_memory(client), name, device=device, replace=replace, ttl=ttl)
+            ]
+    for tensor in tensors:
+        print(f"{printable(tensor.name or '')}: {tensor.dtype}{list(tensor.shape)}, {format_size(tensor.nbytes)}")
 
 
 @with_remote(embedded=False)
 @with_options(steps=Steps)
-def get(remote: Remote, steps: Steps, name: str, output: Output) -> None:
-    """Write a resident tensor, or a part of it, to a file."""
+def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
+    """Write a resident tensor, a part of it, or a group of tensors to a file."""
     with remote.connect() as client:
-        tensor = steps.after_index(client.get(name)[steps.items])
-        check_writable(output, {name: TensorInfo(tensor.shape, tensor.dtype)})
+        found = _find(client, name, client.snapshot)
+        sources = found if isinstance(found, dict) else {name: found}
+        spared = _whole_numbers(sources, steps)
+        results = {
+            key: _stepped(
+                key,
+                tensor,
+                dataclasses.replace(steps, dtype=None) if key in spared else steps,
+                several=sources is found,
+            )
+            for key, tensor in sources.items()
+        }
+        check_writable(output, {key: TensorInfo(tensor.shape, tensor.dtype) for key, tensor in results.items()})
+        if any(tensor.quantization for tensor in results.values()):
+            note(
+                "the values are as stored, and the file cannot say that they are quantized; --dtype gives the real ones"
+            )
         with progress_bar(output.name) as progress:
-            result = tensor.read(progress=progress)
-    _save(output, {name: Labelled(result, (None,) * result.ndim, {})})
+            arrays = client.read(results, progress=progress)
+    labelled = {
+        key: Labelled(arrays[key], result.axes, _still_true(sources[key].attrs, sources[key], result, steps))
+        for key, result in results.items()
+    }
+    _save(output, labelled)
 
 
 @with_remote(embedded=False)
-def ls(remote: Remote) -> None:
+def ls(remote: Remote, prefix: Annotated[str, Argument(help="Only those whose names begin so.")] = "") -> None:
     """List the named tensors."""
     with remote.connect() as client:
-        rows = [(t.name, t.dtype, list(t.shape), format_size(t.nbytes), t.server, t.device) for t in client.tensors()]
-    show(table(("name", "dtype", "shape", "size", "server", "device"), rows))
+        rows = [
+            (t.name, t.dtype, list(t.shape), format_size(t.nbytes), t.server, t.device, describe_axes(t.axes))
+            for t in client.tensors(prefix.removesuffix("*"))
+        ]
+    show(table(("name", "dtype", "shape", "size", "server", "device", "axes"), rows))
 
 
 @with_remote(embedded=False)
-def rm(remote: Remote, names: list[str]) -> None:
-    """Delete named tensors. If one does not exist, none is deleted."""
+def rm(remote: Remote, names: Annotated[list[str], Argument(help=_NAME_HELP)]) -> None:
+    """Delete named tensors, or groups of them. If one does not exist, none is deleted."""
     with remote.connect() as client:
-        for tensor in [client.get(name) for name in names]:
-            tensor.delete()
+        found = [
+            _find(client, name, lambda prefix: {t.name or "": t for t in client.tensors(prefix)}) for name in names
+        ]
+        client.delete([tensor for each in found for tensor in (each.values() if isinstance(each, dict) else [each])])
 
 
-def _put_all(client: sync.Client, readers: Mapping[str, Reader], **options: Any) -> list[sync.Tensor]:
-    """Several tensors go up unnamed and are named only when all are there, so that a failure leaves none behind."""
-    memory, several = device_memory(client), len(readers) > 1
+def _find(client: sync.Client, name: str, group: Callable[[str], Group]) -> sync.Tensor | Group:
+    """The tensor with that name, or else a group. `model` never stands for `model2/bias`, so that `rm` is safe."""
+    try:
+        return client.get(name)
+    except NotFound:
+        prefix = f"{name}/" if name[-1].isalnum() else name.removesuffix("*")
+        if found := group(prefix):
+            return found
+        if others := client.tensors(name):
+            message = (
+                f"no tensor or group is named {brief(name)}; {brief(name + '*')} means the {len(others)} that begin so"
+            )
+            raise NotFound(message, "NO_SUCH_TENSOR") from None
+        raise
+
+
+def _whole_numbers(tensors: Group, steps: Steps) -> set[str]:
+    """The keys of the indices and masks that a checkpoint has among its weights, if a cast would round them."""
+    keys = {key for key, tensor in tensors.items() if tensor.dtype.kind in "biu" and not tensor.quantization}
+    if not steps.dtype or steps.computes or native_dtype(steps.dtype).kind in "biu" or len(keys) in (0, len(tensors)):
+        return set()
+    note(f"--dtype leaves the integers and bools among floats as they are: {brief(sorted(keys))}")
+    return keys
+
+
+def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> sync.Tensor:
+    try:
+        return steps.after_index(tensor[steps.items] if steps.items else tensor)
+    except InvalidArgument as error:
+        raise (error.within(brief(key)) if several else error) from None
+
+
+def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **options: Any) -> sync.Tensor:
+    with progress_bar(name or reader.name) as progress:
+        array = read_part(reader, memory)
+        return client.put(array, name=name, axes=reader.axes, attrs=reader.attrs, progress=progress, **options)
+
+
+def _put_group(
+    client: sync.Client, readers: Mapping[str, Reader], prefix: str, device: str | None, **options: Any
+) -> list[sync.Tensor]:
+    """The tensors go up unnamed and are named only when all are there, so that a failure leaves none behind."""
+    memory = device_memory(client)
     for reader in readers.values():
         check_fits(reader, reader.info.nbytes, memory)
-    if several and not options["replace"] and (taken := readers.keys() & {t.name for t in client.tensors()}):
-        raise AlreadyExists(f"a tensor is already named {brief(min(taken))}; give --replace to take the name")
-    by_server: dict[str | None, dict[str, sync.Tensor]] = {}
-    for name, reader in readers.items():
-        with progress_bar(name) as progress:
-            given = {"device": options["device"]} if several else {"name": name, **options}
-            tensor = client.put(read_part(reader, memory), progress=progress, **given)
-        if not several:
-            return [tensor]
-        by_server.setdefault(tensor.server, {})[name] = tensor
-    named = []
-    for tensors in by_server.values():
-        names, most = list(tensors), Limits().graph_nodes
-        for batch in (names[start : start + most] for start in range(0, len(names), most)):
-            named += client.keep([tensors[name] for name in batch], batch, **options)
-    return named
+    if not options["replace"] and (
+        taken := {prefix + key for key in readers} & {t.name for t in client.tensors(prefix)}
+    ):
+        raise AlreadyExists(f"a tensor is already named {brief(min(taken))}; --replace swaps it", "NAME_TAKEN")
+    unnamed = {key: _put(client, reader, memory, None, device=device) for key, reader in readers.items()}
+    return list(client.keep(unnamed, prefix=prefix, **options).values())
 
 
-def _still_true(reader: Reader, result: Expression, steps: Steps) -> Attrs:
-    """The file's attrs that hold for the result too."""
-    attrs = dict(reader.attrs)
-    if (result.info.shape, result.axes) != (reader.info.shape, reader.axes):
+def _still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: Steps) -> Attrs:
+    """The source's attrs that hold for the result too."""
+    attrs = dict(attrs)
+    if (result.shape, result.axes) != (source.shape, source.axes):
         attrs.pop("affine", None)
-    if _channels(reader.info, reader.axes) != _channels(result.info, result.axes):
+    if _channels(source) != _channels(result):
         attrs.pop("channels", None)
     if steps.computes and attrs.pop("palette", None):
-        note(f"{reader.name} holds indices into a palette, and the result is computed from those, not from the colours")
+        note("the values are indices into a palette, and the result is computed from those, not from the colours")
         attrs.pop("photometric", None)
     return attrs
 
 
-def _channels(info: TensorInfo, axes: Axes) -> list[tuple[int, Axis]]:
-    return [(size, axis) for size, axis in zip(info.shape, axes, strict=True) if axis and axis.name == "c"]
+def _channels(tensor: sync.Tensor) -> list[tuple[int, Axis]]:
+    return [(size, axis) for size, axis in zip(tensor.shape, tensor.axes, strict=True) if axis and axis.name == "c"]
 
 
 def _save(output: Path, tensors: Mapping[str, Labelled]) -> None:

@@ -28,7 +28,8 @@ async def execute(
     for n in plan.inputs:
         block = None if n in plan.filled else sources[n].block
         card = sources[n].card if n in plan.read_in_place else None
-        inputs[n] = device_job.borrow(block) if block else _buffer(device_job, card, sources[n].info.nbytes)
+        nbytes = plan.filled.get(n, sources[n].info.nbytes)  # A source may have been cropped.
+        inputs[n] = device_job.borrow(block) if block else _buffer(device_job, card, nbytes)
     results = [
         _buffer(device_job, sinks[plan.written_in_place[n]].card if n in plan.written_in_place else None, info.nbytes)
         for n, info in enumerate(operator.results, len(inputs))

@@ -59,7 +59,9 @@ def stem(path: Path) -> str:
     """A file's name without the extension of its format."""
     name = path.name or path.absolute().name
     ends = [end for ends in _FORMATS for end in ends if name.lower().endswith(end)]
-    return name[: -max(map(len, ends))] if ends else Path(name).stem
+    if ends:
+        return name[: -max(map(len, ends))]
+    return Path(name).stem if Path(name).suffix[1:].isalpha() else name  # A folder may be named model-3.1 or dose_0.5.
 
 
 def _read_folder(contents: Contents, folder: Path) -> None:

@@ -21,7 +21,7 @@ class DataRoot:
 
     def __init__(self, directory: Path | None) -> None:
         self.large_pieces = asyncio.Semaphore(_LARGE_PIECES)
-        """Held while an unusually large piece of a file is in host memory, so that all jobs together hold only a few."""
+        """Held while a large piece of a file is in host memory, so that all jobs together hold only a few."""
         self._directory = directory
         self._cache: OrderedDict[tuple[Path, Path], Contents] = OrderedDict()
         self._parsing: weakref.WeakValueDictionary[tuple[Path, Path], threading.Lock] = weakref.WeakValueDictionary()

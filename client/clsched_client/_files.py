@@ -1,0 +1,66 @@
+"""Files under a server's data root: what they hold, and loading all of it."""
+
+import warnings
+from dataclasses import dataclass
+
+from clsched.errors import ResourceExhausted
+from clsched.graph.expression import Expression
+from clsched.labels import Attrs, Axes, parsed_attrs
+from clsched.limits import GIB
+from clsched.tensor import TensorInfo
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.tensors import decode_info, decode_labels
+from clsched_client._encoding import Keep
+from clsched_client._groups import Groups
+from clsched_client._leaves import File
+from clsched_client._servers import Server
+from clsched_client._values import Options
+
+_SPREAD_BYTES = GIB  # Of each job, when a file's tensors have to go to several devices.
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class LabelledInfo(TensorInfo):
+    """What `inspect` tells of a tensor. It equals the plain TensorInfo, whatever its labels."""
+
+    axes: Axes
+    attrs: Attrs
+
+    def __init__(self, message: pb.FileTensor) -> None:
+        info, labels = decode_info(message.info), decode_labels(message.labels)
+        vars(self).update(vars(info), axes=labels.axes or (None,) * info.ndim, attrs=parsed_attrs(labels.attrs))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TensorInfo):
+            return NotImplemented
+        return (self.shape, self.dtype, self.quantization) == (other.shape, other.dtype, other.quantization)
+
+    __hash__ = TensorInfo.__hash__
+
+
+async def inspect_file(server: Server, path: str) -> pb.InspectFileResponse:
+    response: pb.InspectFileResponse = await server.call("InspectFile", pb.InspectFileRequest(path=path))
+    if response.left_out:
+        warnings.warn(f"left out {'; '.join(response.left_out)}", stacklevel=1)
+    return response
+
+
+def file_leaves(server: Server, path: str, found: pb.InspectFileResponse) -> list[Expression]:
+    return [
+        Expression(decode_info(tensor.info), source=File(path, tensor.key, found.version, server))
+        for tensor in found.tensors
+    ]
+
+
+async def load_group(
+    groups: Groups, server: Server, outputs: list[Expression], sinks: list[Keep], prefix: str, options: Options
+) -> list[Expression]:
+    if not outputs:
+        return []
+    try:
+        return await groups.keep(outputs, sinks, prefix, options)
+    except ResourceExhausted as error:  # One job puts all of its files on one device.
+        if error.reason != "OUT_OF_MEMORY" or len((await server.call("ListDevices")).devices) == 1:
+            raise
+    total = sum(output.info.nbytes for output in outputs)
+    return await groups.keep(outputs, sinks, prefix, options, min(_SPREAD_BYTES, total // 16))

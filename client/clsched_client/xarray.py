@@ -1,0 +1,54 @@
+"""A tensor as a lazy xarray.DataArray. Needs the `xarray` extra."""
+
+from typing import Any
+
+import numpy as np
+import xarray
+from xarray.backends import BackendArray, BackendEntrypoint
+from xarray.core import indexing
+
+from clsched.errors import InvalidArgument, brief
+from clsched.labels import Axis
+from clsched.tensor import Array
+from clsched_client import sync
+
+__all__ = ["to_xarray"]
+
+
+def to_xarray(tensor: sync.Tensor) -> xarray.DataArray:
+    """The tensor with its name, its attrs, and a coordinate for each labelled axis. Only what is selected is read."""
+    if not isinstance(tensor, sync.Tensor):
+        raise InvalidArgument(f"to_xarray takes a tensor of the synchronous client, not {brief(tensor)}")
+    array = xarray.open_dataarray(tensor, engine=_Backend, cache=False)  # type: ignore[arg-type]
+    array.name = tensor.name
+    return array
+
+
+class _Backend(BackendEntrypoint):
+    def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xarray.Dataset:
+        tensor: sync.Tensor = filename_or_obj
+        names = [axis.name if axis else f"dim_{number}" for number, axis in enumerate(tensor.axes)]
+        coords = {axis.name: _coordinate(axis, n) for axis, n in zip(tensor.axes, tensor.shape, strict=True) if axis}
+        values = xarray.Variable(names, indexing.LazilyIndexedArray(_Values(tensor)), tensor.attrs)
+        return xarray.Dataset({"": values}, coords)  # No axis can have this name.
+
+
+def _coordinate(axis: Axis, size: int) -> xarray.Variable:
+    positions = axis.origin + axis.spacing * np.arange(size)
+    return xarray.Variable(axis.name, positions, {"units": axis.unit} if axis.unit else None)
+
+
+class _Values(BackendArray):
+    def __init__(self, tensor: sync.Tensor) -> None:
+        self._tensor, self.shape, self.dtype = tensor, tensor.shape, tensor.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        """The key has an integer, a slice or a list of positions for each axis."""
+        part = self._tensor[tuple(slice(None) if isinstance(item, np.ndarray) else item for item in key)]
+        for axis, item in enumerate(item for item in key if isinstance(item, slice | np.ndarray)):
+            if isinstance(item, np.ndarray):
+                part = part.take(item, axis)
+        return part.read()
