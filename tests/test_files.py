@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
+from clsched.cli import main
 from clsched.cli.writers import Labelled, write
 from clsched.formats import Reader, open_file
 from clsched.formats.reader import slices

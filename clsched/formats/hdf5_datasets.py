@@ -130,7 +130,7 @@ class _Stored(Reader):
     def fill(self, box: Box, out: Array) -> None:
         with Opener(self._file) as opener:
             dataset = opener.root(self._file)[self._path]
-            if self._filters and dataset.id.get_storage_size():
+            if self._filters:
                 for cell, _, _ in chunks_of(box, self.chunk):
                     self._check(dataset, tuple(n * size for n, size in zip(cell, self.chunk, strict=True)))
             if out.flags.c_contiguous and box:
@@ -144,6 +144,10 @@ class _Stored(Reader):
         try:
             skipped, stored = dataset.id.read_direct_chunk(corner, out=np.empty(limit, np.uint8))
         except RuntimeError:  # The chunk was never written. If it is damaged instead, reading it fails too.
+            return
+        except (ValueError, OSError):  # With no chunk written at all, the library gives any size for this one.
+            if dataset.id.get_storage_size():
+                raise
             return
         if self._deflate_bit & ~skipped:
             data = inflate({"id": "zlib"}, bytes(stored), limit)
