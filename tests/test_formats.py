@@ -445,6 +445,15 @@ def test_pictures_and_folders_of_them(tmp_path, mode):
 # Zarr and HDF5
 
 
+@pytest.mark.parametrize("name", ["a.gif", "a.png"])
+def test_an_animation_keeps_every_frame(tmp_path, name):
+    frames = noise((3, 6, 5, 3), "uint8")
+    first, *others = map(Image.fromarray, frames)
+    first.save(tmp_path / name, save_all=True, append_images=others)
+    assert_equal(read_one(tmp_path / name), frames)
+    assert [axis.name for axis in open_file(tmp_path / name).one().axes] == list("tyxc")
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_the_levels_of_an_ome_zarr(tmp_path, version):
     def level(path, factor):

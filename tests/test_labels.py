@@ -11,7 +11,7 @@ import tifffile
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import Axis, InvalidArgument, TensorInfo
 from clsched_client.xarray import to_xarray
-from tests.arrays import assert_same, noise
+from tests.arrays import noise
 from tests.files import GREY
 from tests.test_wire import inline
 
@@ -116,7 +116,7 @@ def test_xarray_reads_only_what_is_selected(blocking):
     part = array.sel(z=12, x=[0.5, 3.0]).isel(dim_1=slice(None, None, -2))
     assert "uint16" in repr(part)
     assert downloaded() == before
-    assert_same(part.values, ARRAY[1, ::-2][:, [1, 6]])
+    np.testing.assert_array_equal(part.values, ARRAY[1, ::-2][:, [1, 6]])
     assert downloaded() == before + part.nbytes
     np.testing.assert_array_equal((array + 1).max("z").T, (ARRAY + 1).max(0).T)
     assert to_xarray(tensor.downsample(2)).z.values.tolist() == [11, 15]

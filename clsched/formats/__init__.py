@@ -18,7 +18,7 @@ def _compressible(*extensions: str) -> tuple[str, ...]:
 
 _INDEX, _SHARD = (".safetensors.index.json", ".index.json"), (".safetensors",)
 _TIFF = ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff", ".ptif", ".ptiff", ".gtiff"
-_PICTURE = ".png", ".jpg", ".jpeg", ".bmp"
+_PICTURE = ".png", ".jpg", ".jpeg", ".bmp", ".gif"
 _FORMATS: dict[tuple[str, ...], Callable[[Contents, File], object]] = {
     (".npy",): npy.read_npy,
     (".npz",): npy.read_npz,

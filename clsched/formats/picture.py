@@ -1,4 +1,4 @@
-"""PNG, JPEG and BMP pictures."""
+"""PNG, JPEG, BMP and GIF pictures."""
 
 import numpy as np
 from PIL import Image, ImageMode
@@ -9,7 +9,7 @@ from clsched.formats.reader import Contents, Reader, Unsupported, check_chunk, l
 from clsched.tensor import Array
 from clsched.view import Box
 
-_FORMATS = "PNG", "JPEG", "BMP"  # Some of Pillow's others start programs.
+_FORMATS = "PNG", "JPEG", "BMP", "GIF"  # Some of Pillow's others start programs.
 _PNG_DEPTH_AT = 24
 
 
@@ -20,25 +20,31 @@ def read_picture(contents: Contents, file: File) -> None:
 class _Picture(Reader):
     def __init__(self, file: File) -> None:
         with Image.open(file.stream(), formats=_FORMATS) as image:
-            mode = ImageMode.getmode(image.mode)
+            frames = getattr(image, "n_frames", 1) if image.format in ("PNG", "GIF") else 1
+            # Each frame of an animation may have a palette of its own, so only the colours have a meaning.
+            self._colours = ("RGBA" if "transparency" in image.info else "RGB") if frames > 1 and image.palette else None
+            mode = ImageMode.getmode(self._colours or image.mode)
             colours = (len(mode.bands),) if len(mode.bands) > 1 else ()
-            if image.format == "PNG" and getattr(image, "is_animated", False):
-                raise Unsupported("it is an animation, and only still pictures can be read")
             if image.format == "PNG" and colours and head(file, _PNG_DEPTH_AT + 1)[-1] == 16:
                 raise Unsupported("it has colours of 16 bits, of which Pillow would keep 8")
-            info = tensor_info((image.height, image.width, *colours), np.dtype(mode.typestr))
+            info = tensor_info((*[frames] * (frames > 1), image.height, image.width, *colours), np.dtype(mode.typestr))
             check_chunk(file.disk, info.nbytes, info.nbytes)
             super().__init__(file.disk, file.name, info, info.shape)
-            self.labelled(map(label, "yxc"[: info.ndim]))
-            if image.mode == "P" and image.palette:
+            self.labelled(map(label, "t" * (frames > 1) + "yx" + "c" * len(colours)))
+            if image.mode == "P" and image.palette and frames == 1:
                 swatch = Image.new("P", (1, 1))  # Asking the picture itself would decode it.
                 swatch.putpalette(image.palette.palette, image.palette.rawmode or "RGB")
                 palette = np.reshape(swatch.getpalette() or [], (-1, 3))
                 self.labelled(attrs={"photometric": "palette", "palette": palette})
             elif image.mode == "CMYK":
                 self.labelled(attrs={"photometric": "separated"})
-        self._file = file
+        self._file, self._animated = file, frames > 1
 
     def fill(self, box: Box, out: Array) -> None:
         with Image.open(self._file.stream(), formats=_FORMATS) as image:
-            out[...] = np.asarray(image)[slices(box)]
+            if not self._animated:
+                out[...] = np.asarray(image)[slices(box)]
+                return
+            for place, frame in enumerate(box[0]):
+                image.seek(frame)
+                out[place] = np.asarray(image.convert(self._colours) if self._colours else image)[slices(box[1:])]
