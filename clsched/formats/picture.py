@@ -22,7 +22,9 @@ class _Picture(Reader):
         with Image.open(file.stream(), formats=_FORMATS) as image:
             frames = getattr(image, "n_frames", 1) if image.format in ("PNG", "GIF") else 1
             # Each frame of an animation may have a palette of its own, so only the colours have a meaning.
-            self._colours = ("RGBA" if "transparency" in image.info else "RGB") if frames > 1 and image.palette else None
+            self._colours = (
+                ("RGBA" if "transparency" in image.info else "RGB") if frames > 1 and image.palette else None
+            )
             mode = ImageMode.getmode(self._colours or image.mode)
             colours = (len(mode.bands),) if len(mode.bands) > 1 else ()
             if image.format == "PNG" and colours and head(file, _PNG_DEPTH_AT + 1)[-1] == 16:

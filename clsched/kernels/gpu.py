@@ -12,9 +12,6 @@ _ALIGNED_ROW_BYTES, _RAGGED_ROW_BYTES = 256, 1024  # of whole words; a ragged ro
 _UNALIGNED_ROW_BYTES = 384
 _CONVERTED_ROW_ELEMENTS = 192
 
-CONVERT_WORDS = 2
-"""The words that a work-item of gpu_convert.cl has in flight."""
-
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
     if layout.conversion:
@@ -66,7 +63,7 @@ def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
         first_term=layout.first_term,
     )  # fmt: skip
     cost = count * width * (size + min(SECTOR_BYTES, max(abs(row.src), src_size))) // 2
-    groups = ceil_div(count, CONVERT_WORDS * target.group_size)
+    groups = ceil_div(count, target.group_size)
     return Launch(f"convert_{src_size}_to_{size}", grid, fields, groups, layout.src_start, layout.dst_start, cost=cost)
 
 

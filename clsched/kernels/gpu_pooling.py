@@ -11,7 +11,7 @@ from clsched.view import offsets
 POOLING_LOADS = 16
 """The elements that a work-item has in flight."""
 
-MOST_MEMBERS = {1: 64, 2: 64, 4: 64, 8: 64}
+_MOST_MEMBERS, _MOST_BYTE_MEMBERS = 64, 27  # With more, the general kernel, which loads whole words, is faster.
 _MOST_APART_BYTES = 32  # Between neighbouring results' members. Further apart, each load would take its own sector.
 _MOST_OFFSET = (1 << 32) - 1
 
@@ -22,7 +22,8 @@ def pooling(
     """It is None unless results have few members, and lie in the same order as those. Axes are innermost first."""
     size, kept = arithmetic.source.itemsize, [axis for axis in axes if not axis.reduced]
     count = math.prod(axis.size for axis in axes if axis.reduced)
-    if not kept or count > MOST_MEMBERS[size] or not 0 < kept[0].src * size <= _MOST_APART_BYTES:
+    most = _MOST_BYTE_MEMBERS if size == 1 else _MOST_MEMBERS
+    if not kept or count > most or not 0 < kept[0].src * size <= _MOST_APART_BYTES:
         return None
     if abs(kept[0].dst) != min(abs(axis.dst) for axis in kept):
         return None

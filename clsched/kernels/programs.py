@@ -5,7 +5,6 @@ from functools import cache
 from importlib.resources import files
 from itertools import product
 
-from clsched.kernels.gpu import CONVERT_WORDS
 from clsched.kernels.gpu_pooling import POOLING_LOADS
 from clsched.kernels.gpu_shapes import per_word
 from clsched.kernels.gpu_tiles import LOADS
@@ -82,7 +81,6 @@ def _program(target: Target, sections: list[str]) -> str:
     settings = {
         "GROUP": target.group_size,
         "LOADS": LOADS,
-        "CONVERT_WORDS": CONVERT_WORDS,
         "POOLING_LOADS": POOLING_LOADS,
         "REDUCE_LOADS": REDUCE_LOADS,
         "SHORT_BATCH": SHORT_BATCH,
