@@ -90,6 +90,8 @@ class Reduction(NamedTuple):
     result: DType
     skips_nan: bool = False
     block: Block = Block()
+    members: int = 0
+    """If the block holds partial sums, this is how many elements went into them all."""
 
     @property
     def needs_float64(self) -> bool:

@@ -41,6 +41,7 @@ class Limits:
     tenant_shared_bytes: int = 16 * GIB
     stall_seconds: int = 20
     direct_connections: int = 512
+    tenant_disk_bytes: int = MAX_BYTES
 
     def with_setting(self, setting: str) -> "Limits":
         """These limits with one `NAME=VALUE` applied."""

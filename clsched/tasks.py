@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -43,9 +44,9 @@ async def first(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
             task.result()
 
 
-async def in_thread(function: Callable[[], T]) -> T:
+async def in_thread(function: Callable[[], T], thread: Executor | None = None) -> T:
     """For a function that uses the caller's memory: a cancellation takes effect only when it has returned."""
-    result = asyncio.get_running_loop().run_in_executor(None, function)
+    result = asyncio.get_running_loop().run_in_executor(thread, function)
     result.add_done_callback(asyncio.Future.exception)
     await wait_out(result)
     return result.result()

@@ -1,8 +1,9 @@
 """Strided views of a flat buffer, and how one view is seen through another. Everything counts in elements."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -137,6 +138,39 @@ class Walk(NamedTuple):
             tuple(leg.step * strides[leg.axis] for leg in self.legs),
             offset + sum(position * stride for position, stride in zip(self.start, strides, strict=True)),
         )
+
+
+Span = tuple[int, int]
+"""Some steps of one leg, as (first, count)."""
+
+
+def spans_inside(legs: Sequence[Leg], start: int, extent: int) -> Iterator[tuple[Span, ...] | None]:
+    """Boxes of steps for which 0 <= start + sum(i * leg.step) < extent. Legs come longest step first.
+
+    If the legs overlap each other, as in a sliding window, the boxes are many, and a None comes before them.
+    """
+    if not legs or legs[0].step == 0:
+        if 0 <= start < extent:
+            yield tuple((0, leg.size) for leg in legs)
+        return
+    low = sum(min(0, (leg.size - 1) * leg.step) for leg in legs[1:])
+    high = sum(max(0, (leg.size - 1) * leg.step) for leg in legs[1:])
+    whole = _steps(legs[0], -low - start, extent - 1 - high - start)
+    touching = _steps(legs[0], -high - start, extent - 1 - low - start)
+    if whole:
+        yield ((whole.start, len(whole)), *((0, leg.size) for leg in legs[1:]))
+    if len(touching) - len(whole) > 2:
+        yield None
+    for step in chain(range(touching.start, whole.start), range(whole.stop, touching.stop)) if whole else touching:
+        for box in spans_inside(legs[1:], start + step * legs[0].step, extent):
+            yield None if box is None else ((step, 1), *box)
+
+
+def _steps(leg: Leg, low: int, high: int) -> range:
+    """The i along a leg for which low <= i * leg.step <= high."""
+    if leg.step < 0:
+        low, high = -high, -low
+    return range(max(0, -(-low // abs(leg.step))), min(leg.size, high // abs(leg.step) + 1))
 
 
 class Copy(NamedTuple):

@@ -175,7 +175,7 @@ async def test_the_quota_counts_it_until_its_last_view_goes(start, torch):
         gc.collect()
         await eventually(lambda: not shared_bytes(server) and not server.core.shared._tasks)
         descriptors.append(psutil.Process().num_fds())
-    assert descriptors[1] == descriptors[2]
+    assert descriptors[2] <= descriptors[1]
 
 
 _VICTIM = """

@@ -18,7 +18,8 @@ from clsched.limits import MIB, Limits
 from clsched.queue import worker
 from clsched.queue.policy import Lane
 from clsched.store.clients import Tenant
-from clsched.store.tensors import Terms, Transaction
+from clsched.store.tensors import Terms
+from clsched.store.transaction import Transaction
 from clsched.tasks import together
 from tests.arrays import noise
 from tests.servers import eventually, held

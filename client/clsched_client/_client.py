@@ -5,6 +5,7 @@ from typing import Any, NoReturn, Self, Unpack
 
 from clsched.errors import InvalidArgument
 from clsched.tensor import Array
+from clsched_client._changes import appending, writing
 from clsched_client._connection import TLS
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
@@ -23,6 +24,14 @@ class Tensor(Lazy):
     async def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
         """Runs the expression and leaves the result resident. Cancelling the task cancels the job."""
         return (await self._attached.keep([self], [name], **options))[0]  # type: ignore[no-any-return]
+
+    async def write(self, data: Any, **options: Unpack[RunOptions]) -> None:
+        """Writes an array, a number or an expression to a resident tensor, or to a region as in `t[3].write(x)`."""
+        await self._attached._change(writing, self, data, options_of(options))
+
+    async def append(self, data: Any, **options: Unpack[RunOptions]) -> "Tensor":
+        """Grows a resident tensor along axis 0, and gives a handle with the new shape. This one keeps its own."""
+        return await self._attached._change(appending, self, data, options_of(options))  # type: ignore[no-any-return]
 
     async def delete(self) -> None:
         """Frees a resident tensor, once the jobs that were started on it are done."""

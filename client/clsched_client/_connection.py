@@ -97,7 +97,7 @@ class Connection:
         self.encrypted = dialer._tls is not None
         self.server_run = ""
         """Empty until the server has answered once."""
-        self.limits = Limits()
+        self.limits, self.has_state_dir = Limits(), False
         self.lease = Lease(dialer.channel(grpc, address, host), dialer.metadata)
         self.closed = False
         self._dialer, self._host = dialer, host
@@ -135,7 +135,7 @@ class Connection:
             info = await self.call("GetServerInfo", timeout=BUSY_SECONDS)
         except TimeoutError:
             raise Unavailable(f"the server at {self.address} does not answer", "UNREACHABLE") from None
-        self.server_run = info.server_run
+        self.server_run, self.has_state_dir = info.server_run, info.state_dir
         self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
         self.lease.update(reachable=True, seconds=info.lease_seconds)
 

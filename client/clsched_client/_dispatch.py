@@ -11,7 +11,7 @@ from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._arrays import destination, wire_bytes, write_bytes
-from clsched_client._encoding import Keep, Sink
+from clsched_client._encoding import Change, Keep, Sink
 from clsched_client._gather import Gatherer
 from clsched_client._jobs import Job, overwrites_input
 from clsched_client._leaves import Handle, Handles, in_use
@@ -48,7 +48,7 @@ class Dispatcher:
     async def delete(self, handles: Sequence[Handle]) -> None:
         """Waits for this client's jobs on them, some of which may not have reached the server yet."""
         by_server: dict[Server, list[Handle]] = defaultdict(list)
-        for handle in handles:
+        for handle in (handle.first or handle for handle in handles):
             assert handle.server
             by_server[handle.server].append(handle)
             if handle.jobs:
@@ -88,10 +88,12 @@ class Dispatcher:
         homes = _homes(flat)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
-            if isinstance(sink, Keep) and sink.server:
+            if isinstance(sink, Change):
+                groups[sink.tensor.server].append(number)
+            elif isinstance(sink, Keep) and sink.server:
                 groups[sink.server].append(number)
             elif isinstance(sink, Keep) and sink.name:
-                groups[await self._server_for(sink.name)].append(number)
+                groups[await self.server_for(sink.name)].append(number)
             else:
                 groups[max(homes[output], key=homes[output].__getitem__, default=None)].append(number)
         # One server's output must not overwrite an input that another has yet to read.
@@ -124,11 +126,10 @@ class Dispatcher:
         options: Options,
     ) -> list[Expression]:
         server, result = await Job(flat, outputs, sinks, options).run(self.servers, server)
-        return (
-            [self.handles.leaf(server, output.kept) for output in result.outputs] if isinstance(sinks[0], Keep) else []
-        )
+        resident = isinstance(sinks[0], Keep | Change)
+        return [self.handles.leaf(server, output.kept) for output in result.outputs] if resident else []
 
-    async def _server_for(self, name: str) -> Server:
+    async def server_for(self, name: str) -> Server:
         """A name stays where it is, even if the list of servers has changed since it was given."""
         try:
             return (await retry(lambda: self.locate(pb.TensorRef(name=name))))[0]
@@ -157,7 +158,7 @@ class Dispatcher:
         return [local.get(output, output) for output in outputs]
 
 
-async def within(seconds: float, job: Awaitable[T]) -> T:
+async def within(seconds: float | None, job: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout(seconds) as scope:
             return await job

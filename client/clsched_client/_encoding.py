@@ -14,7 +14,7 @@ from clsched.wire.operators import encode_op
 from clsched.wire.tensors import encode_info, encode_labels
 from clsched_client._arrays import AnyArray, wire_bytes
 from clsched_client._cuda_array import CudaArray
-from clsched_client._leaves import File, Handle
+from clsched_client._leaves import File, Handle, Zeros
 from clsched_client._pipeline import Pending
 from clsched_client._servers import Server
 from clsched_client._stand_ins import Lent
@@ -45,7 +45,16 @@ class Keep(NamedTuple):
         encode_labels(self.labels, message.labels)
 
 
-Sink = AnyArray | Keep
+class Change(NamedTuple):
+    """A write to a region of a resident tensor, or an append to it."""
+
+    tensor: Handle
+    starts: Sequence[int] = ()
+    steps: Sequence[int] = ()
+    appends: bool = False
+
+
+Sink = AnyArray | Keep | Change
 
 
 class Encoded:
@@ -106,7 +115,11 @@ class Encoded:
             message.resident.CopyFrom(source.ref)
         elif isinstance(source, File):
             version = source.version if source.inspected_by is self._server else ""
-            message.file.CopyFrom(pb.FileRef(path=source.path, key=source.key, version=version))
+            file = pb.FileRef(path=source.path, key=source.key, version=version)
+            (message.opened if source.opened else message.file).CopyFrom(file)
+        elif isinstance(source, Zeros):
+            message.zeros.stored = source.stored
+            encode_info(leaf.info, message.zeros.info)
         elif source.shape != leaf.info.shape or source.dtype.itemsize != leaf.info.dtype.itemsize:
             raise InvalidArgument(
                 f"a borrowed array has changed from {leaf.info} to {source.dtype}{list(source.shape)}"
@@ -127,6 +140,10 @@ class Encoded:
         """Gives the bytes that will come inline."""
         if isinstance(sink, Keep):
             sink.encode(self._options, message.keep)
+        elif isinstance(sink, Change) and sink.appends:
+            message.append.CopyFrom(sink.tensor.ref)
+        elif isinstance(sink, Change):
+            message.write.CopyFrom(pb.Write(ref=sink.tensor.ref, starts=sink.starts, steps=sink.steps))
         elif place := self._shared_place(sink, is_output=True):
             message.shared.CopyFrom(place)
         elif sink.nbytes <= room:

@@ -39,7 +39,7 @@ class Groups:
                 page = await server.call("ListTensors", request)
                 for tensor in page.tensors:
                     # A second handle for an unnamed tensor, whose first is on its way, would free it when dropped.
-                    known = tensor.ref.name or self._handles.holds(server, tensor.ref)
+                    known = tensor.ref.name or self._handles.holds(server, tensor)
                     if known and tensor.ref.name.startswith(prefix):  # An older server ignores the prefix.
                         leaves.append(self._handles.leaf(server, tensor))
                 if not page.next_page_token:
@@ -167,6 +167,6 @@ async def _as_one_job(outputs: Sequence[Expression], options: Options, work: Awa
     leaves = flatten(outputs).leaves
     in_use(leaves, 1)
     try:
-        return await (work if options.timeout is None else within(options.timeout, work))
+        return await within(options.timeout, work)
     finally:
         in_use(leaves, -1)

@@ -13,7 +13,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import lost
 from clsched_client._arrays import overlap, write_bytes
 from clsched_client._cuda_array import CudaArray
-from clsched_client._encoding import Encoded, Keep, Sink
+from clsched_client._encoding import Change, Encoded, Keep, Sink
 from clsched_client._links import Links
 from clsched_client._pipeline import Pending, Pipeline
 from clsched_client._retry import is_outage, outage_patience, retry
@@ -29,7 +29,7 @@ _TRANSFER_ATTEMPTS = 3  # The last is always on gRPC.
 
 def overwrites_input(sink: Sink, leaves: Sequence[Expression]) -> bool:
     arrays = (leaf.source for leaf in leaves if isinstance(leaf.source, np.ndarray | CudaArray))
-    return not isinstance(sink, Keep) and any(overlap(sink, array) for array in arrays)
+    return not isinstance(sink, Keep | Change) and any(overlap(sink, array) for array in arrays)
 
 
 class Job:
@@ -98,6 +98,8 @@ class Job:
 
     def _learn_from(self, error: Error, server: Server, encoded: Encoded, pending: Pending) -> None:
         """Prepares for another attempt, or raises an error that rules one out."""
+        if pending.sent and not pending.answered and any(isinstance(sink, Change) for sink in self._sinks):
+            raise Unavailable(f"{error}; the tensor may or may not have been changed", "OUTCOME_UNKNOWN") from None
         if error.reason == "NO_SUCH_REGION":
             server.regions.forget(encoded.regions)
             return

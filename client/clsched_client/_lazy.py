@@ -73,6 +73,11 @@ class Lazy:
         return (self._handle.ref.name or None) if self._handle else None
 
     @property
+    def version(self) -> str | None:
+        """A resident tensor's, as this client last saw it. It changes with every replace, write and append."""
+        return f"{self._handle.ref.id}.{self._handle.revision}" if self._handle else None
+
+    @property
     def server(self) -> str | None:
         """The address of the server that holds a resident tensor."""
         return self._handle.address if self._handle else None
@@ -290,7 +295,7 @@ class Lazy:
         )
 
     def __dask_tokenize__(self) -> object:
-        return self._handle.ref.id if self._handle else os.urandom(16)
+        return self.version or os.urandom(16)
 
     @property
     def _handle(self) -> Handle | None:

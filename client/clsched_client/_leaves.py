@@ -19,19 +19,31 @@ from clsched_client._servers import Server
 
 
 class Handle:
-    """One version of a resident tensor. There is one handle for each in a client, so it can tell when it is dropped."""
+    """A resident tensor, with the rows that it had. A client has one handle for each, and so sees it dropped.
 
-    def __init__(self, server: Server | None, ref: pb.TensorRef, device: int, address: str, attrs: str = "") -> None:
+    The handles from after appends keep the `first` one alive, which stands for the tensor itself.
+    """
+
+    def __init__(
+        self,
+        server: Server | None,
+        ref: pb.TensorRef,
+        device: int,
+        address: str,
+        attrs: str = "",
+        first: "Handle | None" = None,
+    ) -> None:
         """A handle that was unpickled has no server until it is attached."""
         self.server, self.device, self.address = server, device, address
         self.attrs = attrs
         """As JSON."""
         self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
+        self.first, self.revision = first, 0
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
         self._on_drop = None
-        if server and not ref.name:
+        if server and not ref.name and not first:
             self._on_drop = weakref.finalize(self, server.lease.drop, self.ref.id)
             self._on_drop.atexit = False
 
@@ -44,6 +56,8 @@ class Handle:
         self.jobs += jobs
         if self.unused and not self.jobs:
             self.unused.set()
+        if self.first:
+            self.first.count(jobs=jobs)
 
 
 def in_use(leaves: Iterable[Expression], jobs: int) -> None:
@@ -58,13 +72,21 @@ class Handles:
         self._known: weakref.WeakValueDictionary[tuple[Server, str, str], Handle] = weakref.WeakValueDictionary()
 
     def leaf(self, server: Server, tensor: pb.Tensor) -> Expression:
-        key, (axes, attrs) = (server, tensor.ref.name, tensor.ref.id), decode_labels(tensor.labels)
-        if (handle := self._known.get(key)) is None:
-            handle = self._known[key] = Handle(server, tensor.ref, tensor.device, server.address, attrs)
+        (axes, attrs), handle = decode_labels(tensor.labels), None
+        for tensor_id in filter(None, (tensor.first_id, tensor.ref.id)):
+            first, key = handle, (server, tensor.ref.name, tensor_id)
+            if (handle := self._known.get(key)) is None:
+                ref = pb.TensorRef(id=tensor_id, name=tensor.ref.name, server_run=tensor.ref.server_run)
+                handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
+            handle.revision = max(handle.revision, tensor.revision)
         return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
-    def holds(self, server: Server, ref: pb.TensorRef) -> bool:
-        return (server, ref.name, ref.id) in self._known
+    def holds(self, server: Server, tensor: pb.Tensor) -> bool:
+        return (server, tensor.ref.name, tensor.first_id or tensor.ref.id) in self._known
+
+
+class Zeros(NamedTuple):
+    stored: bool = False
 
 
 class File(NamedTuple):
@@ -73,6 +95,8 @@ class File(NamedTuple):
     version: str = ""
     inspected_by: Server | None = None
     """Only this server knows that version. Another may have a copy of its own."""
+    opened: bool = False
+    """Whether the tensor is to stay in the file."""
 
 
 def borrowed(array: AnyArray, quantization: Quantization | None = None) -> Expression:

@@ -128,7 +128,7 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None) -> Any:
     ends = [np.asarray(end)[()] if isinstance(end, type(a)) else end for end in ends]
     if a.dtype.kind in "iu" and max(abs(float(end)) for end in ends) >= 2**53:  # NumPy compares these ends exactly.
         raise _OnHost
-    edges = np.histogram_bin_edges(np.empty(0, a.dtype), bins, ends)
+    edges = np.histogram_bin_edges(np.empty(0, a.dtype), bins, (ends[0], ends[1]))
     return np.asarray(counts), edges
 
 

@@ -23,11 +23,11 @@ _HEAVY_BYTES = 128 * KIB  # On a slow link, more than this could hold up a ping 
 
 
 class Pending:
-    __slots__ = ("id", "message", "outcome", "sent", "started", "streams", "weight")
+    __slots__ = ("answered", "id", "message", "outcome", "sent", "started", "streams", "weight")
 
     def __init__(self, job_id: int, message: bytes, reply_bytes: int, *, streams: bool) -> None:
         self.id, self.message, self.weight = job_id, message, len(message) + reply_bytes
-        self.sent = False
+        self.sent = self.answered = False
         self.outcome: asyncio.Future[pb.JobResult | Error] = asyncio.get_running_loop().create_future()
         self.streams = streams
         if streams:
@@ -98,6 +98,7 @@ class Pipeline:
                 if state in ("result", "failure"):
                     pending = self._sent.pop(update.job_id)
                     self._weight -= pending.weight
+                    pending.answered = True
                     pending.end(update.result if state == "result" else from_failure(update.failure))
                 elif state == "started":
                     self._sent[update.job_id].started.set()

@@ -19,15 +19,18 @@ from clsched.tensor import Array, Quantization, TensorInfo, integers
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._arguments import checked_prefix, keep_sinks, members, prefixed
 from clsched_client._arrays import AnyArray, as_array, destination
+from clsched_client._changes import Data, as_data
 from clsched_client._connection import TLS, Dialer, closed
 from clsched_client._cuda import Card, cards_for
 from clsched_client._cuda_array import CudaArray
-from clsched_client._dispatch import Dispatcher
+from clsched_client._dispatch import Dispatcher, within
 from clsched_client._embedded import embedded_server
+from clsched_client._encoding import Change
 from clsched_client._files import LabelledInfo, file_leaves, inspect_file, load_group
 from clsched_client._groups import Groups
 from clsched_client._lazy import L, Lazy
-from clsched_client._leaves import File, Handle, borrowed
+from clsched_client._leaves import File, Handle, Zeros, borrowed
+from clsched_client._parts import is_too_large, put, read_in_parts
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
 from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, Options, RunOptions, options_of, text
@@ -169,13 +172,27 @@ class Session(Generic[L]):
         """Uploads a snapshot of anything with `__array__` or DLPack, in any layout or byte order."""
         array = as_array(array)
         source = borrowed(array, quantization)
-        try:
-            return (await self._keep([source], [name], options))[0]
-        except ResourceExhausted:
-            if source.op is None or isinstance(array, CudaArray):
-                raise
-        # Permuting on the device takes the memory twice. On the host it takes only time.
-        return (await self._keep([Expression(source.info, source=array)], [name], options))[0]
+        (sink,), checked = keep_sinks([source], [name], options)
+        return self._tensor_type(self, await within(checked.timeout, put(self._ready(), array, source, sink, checked)))
+
+    async def zeros(
+        self, shape: int | Sequence[int], dtype: DTypeLike, *, name: str | None = None, **options: Unpack[KeepOptions]
+    ) -> L:
+        """A resident tensor, with no upload. With a state directory it may be larger than the device."""
+        info = TensorInfo(integers("a shape's sizes", shape), dtype)
+        return (await self._keep([Expression(info, source=Zeros())], [name], options))[0]
+
+    async def open(
+        self,
+        path: str | os.PathLike[str],
+        key: str | None = None,
+        *,
+        name: str | None = None,
+        **options: Unpack[KeepOptions],
+    ) -> L:
+        """A read-only tensor of any size that stays in a file under the server's data root. Only its header is read."""
+        file = File(text("a path", os.fspath(path)), text("a key", key) if key else key, opened=True)
+        return (await self._keep([Expression(_UNKNOWN, source=file)], [name], options))[0]
 
     async def load(
         self,
@@ -271,8 +288,24 @@ class Session(Generic[L]):
     async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Any:
         output, dispatcher = self._own(tensor), self._ready()
         array = destination(out, output.info)
-        await dispatcher.run([output], [array], options)
+        try:
+            await dispatcher.run([output], [array], options)
+        except ResourceExhausted as error:
+            if not (is_too_large(error) and isinstance(output.source, Handle) and isinstance(array, np.ndarray)):
+                raise
+            await within(options.timeout, read_in_parts(dispatcher, output, array, options))
         return _result(out, array)
+
+    async def _change(
+        self, kind: Callable[[Expression, Data], tuple[Expression, Change]], target: Lazy, data: Any, options: Options
+    ) -> L:
+        expression, dispatcher = self._own(target), self._ready()
+        value, sink = kind(expression, self._own(data) if isinstance(data, Lazy) else as_data(data, target.dtype))
+        sink.tensor.count(jobs=1)
+        try:
+            return self._tensor_type(self, (await dispatcher.run([value], [sink], options))[0])
+        finally:
+            sink.tensor.count(jobs=-1)
 
     async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Mapping[str, Any]) -> list[L]:
         return [

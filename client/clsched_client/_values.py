@@ -45,6 +45,12 @@ class DeviceStatus:
     server: str
     number: int
     """What `device=` takes to mean this device of its server."""
+    memory_cached: int = 0
+    """The part of `memory_used` that also lies in files, and gives way when a job needs it."""
+    cache_hits: int = 0
+    """Such blocks that jobs found on the device. Those that they had to read, and that gave way, are counted too."""
+    cache_misses: int = 0
+    cache_evictions: int = 0
 
 
 class RunOptions(TypedDict, total=False):

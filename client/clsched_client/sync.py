@@ -13,13 +13,14 @@ from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization
 from clsched_client._arrays import as_array
 from clsched_client._background import block_on, submit
+from clsched_client._changes import appending, as_data, writing
 from clsched_client._connection import TLS
 from clsched_client._cuda import cards_for
 from clsched_client._cuda_array import CudaArray
 from clsched_client._files import LabelledInfo
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
-from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions
+from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions, options_of
 
 __all__ = ["Client", "Tensor", "connect"]
 
@@ -41,6 +42,12 @@ class Tensor(Lazy):
     def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
         return block_on(self._usable.keep([self], [name], **options))[0]
 
+    def write(self, data: Any, **options: Unpack[RunOptions]) -> None:
+        block_on(self._usable._change(writing, self, self._data(data), options_of(options)))
+
+    def append(self, data: Any, **options: Unpack[RunOptions]) -> "Tensor":
+        return block_on(self._usable._change(appending, self, self._data(data), options_of(options)))
+
     def delete(self) -> None:
         block_on(self._usable.delete(self))
 
@@ -48,6 +55,10 @@ class Tensor(Lazy):
         if copy is False:
             raise ValueError("a tensor on a server cannot become an array without a copy")
         return self.read() if dtype is None else self.read().astype(dtype, copy=False)
+
+    def _data(self, data: Any) -> Any:
+        """A CUDA array is taken here, since the current card and stream are this thread's."""
+        return data if isinstance(data, Lazy) else as_data(data, self.dtype)
 
     @property
     def _usable(self) -> "Session[Tensor]":
@@ -100,6 +111,21 @@ class Client:
         **options: Unpack[KeepOptions],
     ) -> Tensor:
         return block_on(self._usable.put(as_array(array), quantization=quantization, name=name, **options))
+
+    def zeros(
+        self, shape: int | Sequence[int], dtype: DTypeLike, *, name: str | None = None, **options: Unpack[KeepOptions]
+    ) -> Tensor:
+        return block_on(self._usable.zeros(shape, dtype, name=name, **options))
+
+    def open(
+        self,
+        path: str | os.PathLike[str],
+        key: str | None = None,
+        *,
+        name: str | None = None,
+        **options: Unpack[KeepOptions],
+    ) -> Tensor:
+        return block_on(self._usable.open(path, key, name=name, **options))
 
     def load(
         self,

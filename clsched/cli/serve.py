@@ -54,6 +54,9 @@ def serve(
         list[str] | None, _option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
     ] = None,
     data_root: Annotated[Path | None, _option("data-root", "Lets clients load files from here.", "DIR")] = None,
+    state_dir: Annotated[
+        Path | None, _option("state-dir", "Keeps named tensors here, so that they outlive the server.", "DIR")
+    ] = None,
     shared_memory: Annotated[bool, _option("shared-memory", "Lets clients on this host share memory.")] = False,
     token_file: Annotated[
         Path | None, _option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")
@@ -96,6 +99,7 @@ def serve(
         trace=trace,
         direct=direct,
         spin=spin,
+        state_dir=state_dir,
     )
     logs.configure(log_level)
     asyncio.run(_serve(settings))

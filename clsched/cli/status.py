@@ -14,6 +14,16 @@ from clsched.limits import format_size
 from clsched_client import DeviceStatus
 
 _HEADINGS = ("device", "kind", "name", "memory", "queued")
+_COUNTS = (
+    "jobs",
+    "launches",
+    "kernel_seconds",
+    "bytes_uploaded",
+    "bytes_downloaded",
+    "cache_hits",
+    "cache_misses",
+    "cache_evictions",
+)
 
 
 @with_remote(embedded=True)
@@ -63,11 +73,14 @@ def _rates(remote: Remote, before: list[DeviceStatus], after: list[DeviceStatus]
     earlier, rows = {(device.server, device.number): device for device in before}, []
     for device in after:
         old = earlier.get((device.server, device.number), device)
-        jobs, launches, busy, up, down = (
-            max(0, getattr(device, count) - getattr(old, count)) / seconds
-            for count in ("jobs", "launches", "kernel_seconds", "bytes_uploaded", "bytes_downloaded")
+        jobs, launches, busy, up, down, *cache = (
+            max(0, getattr(device, count) - getattr(old, count)) / seconds for count in _COUNTS
         )
         rows.append(
-            (*_row(remote, device), f"{jobs:.0f}", f"{launches:.0f}", f"{busy:.0%}", format_size(up), format_size(down))
+            (
+                *(*_row(remote, device), f"{jobs:.0f}", f"{launches:.0f}", f"{busy:.0%}", format_size(up)),
+                *(format_size(down), format_size(device.memory_cached), *(f"{rate:.0f}" for rate in cache)),
+            )
         )
-    return table((*_HEADINGS, "jobs/s", "launches/s", "busy", "up/s", "down/s"), rows)
+    rates = ("jobs/s", "launches/s", "busy", "up/s", "down/s", "cached", "hits/s", "misses/s", "evictions/s")
+    return table((*_HEADINGS, *rates), rows)

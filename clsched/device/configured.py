@@ -50,7 +50,7 @@ class ConfiguredOperator:
         pool: Pool,
         window_cost: int,
     ) -> None:
-        self.sources, self.results = sources, results
+        self.sources, self.results, self.reads = sources, results, plan.reads
         self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
         sizes = (
             [i.nbytes for i in self.sources],

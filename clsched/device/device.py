@@ -1,7 +1,7 @@
 """One OpenCL device with its own context, queues, memory pool and kernels."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,12 +14,15 @@ from clsched.device.memory import Buffer, Pinned, Pool
 from clsched.device.program import Program
 from clsched.device.queues import STAGING_SLOTS, CommandQueue
 from clsched.errors import InvalidArgument
+from clsched.graph.block_map import BlockMap
 from clsched.graph.graph import Graph
+from clsched.graph.plan import Plan
 from clsched.graph.planner import plan
 from clsched.kernels import Target
 from clsched.limits import CHUNK_BYTES, GIB, MIB, PIECE_BYTES
 from clsched.ops import Operator
 from clsched.tensor import Array, TensorInfo, integer, raw_bytes
+from clsched.view import box_shape
 
 Family = Literal["gpu", "cpu"]
 
@@ -85,14 +88,21 @@ class Device:
             raise InvalidArgument("src differs from the graph's inputs; leave it out")
         return self.configure_values(graph, graph.outputs)
 
-    def configure_values(self, graph: Graph, values: Sequence[int]) -> ConfiguredOperator:
-        """Plans the part of a graph that gives these values."""
+    def configure_values(
+        self, graph: Graph, values: Sequence[int], maps: Mapping[int, BlockMap] | None = None
+    ) -> ConfiguredOperator:
+        """Plans the part of a graph that gives these values. `maps` describes the inputs that lie in blocks."""
         for value in values:
             self.pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
-        planned = plan(graph, values)
+        planned = plan(graph, values, maps, self.pool.capacity)
         self.pool.check(planned.workspace_bytes, "the graph's workspace")  # Before a window is listed for all of it.
-        results = tuple(graph.values[value] for value in values)
-        return ConfiguredOperator(graph.inputs, results, planned, self.program, self.pool, self.window_cost)
+        blocks = [TensorInfo(box_shape(read.block), graph.inputs[read.input].dtype) for read in planned.reads]
+        return self.configure_plan(planned, (*graph.inputs, *blocks), tuple(graph.values[value] for value in values))
+
+    def configure_plan(
+        self, planned: Plan, sources: tuple[TensorInfo, ...], results: tuple[TensorInfo, ...]
+    ) -> ConfiguredOperator:
+        return ConfiguredOperator(sources, results, planned, self.program, self.pool, self.window_cost)
 
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer from the pool. Release it when no command uses it any more."""

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -54,6 +55,8 @@ class Pool:
         self.capacity, self.largest = capacity, largest
         self.used = self.idle = 0
         self.empty = Buffer(self, None, 0)
+        self.make_room: Callable[[int], None] = lambda nbytes: None
+        """It is asked to release that much more before an allocation fails."""
         self._context, self._max_idle = context, max_idle
         self._on_host = bool(context.devices[0].type & cl.device_type.CPU)
         self._by_size: dict[int, dict[int, cl.Buffer]] = defaultdict(dict)
@@ -70,6 +73,8 @@ class Pool:
     def allocate(self, nbytes: int) -> Buffer:
         if not (size := footprint(nbytes)):
             return Buffer(self, None, 0)  # OpenCL has no empty buffers
+        if self.capacity - self.used < size <= self.largest:
+            self.make_room(self.used + size - self.capacity)
         if size in self._by_size:
             block = self._take(next(reversed(self._by_size[size])))
         else:

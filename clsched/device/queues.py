@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -13,8 +14,10 @@ import pyopencl as cl
 
 from clsched.device.memory import Buffer, Pinned
 from clsched.errors import Error, Internal, ResourceExhausted, Unavailable
+from clsched.kernels.layout import round_up
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import wait_out
+from clsched.view import View, coalesce, offsets
 
 Event = cl.Event
 DriverError = cl.Error
@@ -26,6 +29,7 @@ STAGING_SLOTS = 16
 # On a CPU, polling takes a core from the kernels.
 _POLL_SECONDS, _CPU_POLL_SECONDS = 500e-6, 150e-6
 
+_MAX_PITCH = 1 << 30  # NVIDIA takes none of 2 GiB or more.
 _START, _END = cl.profiling_info.START, cl.profiling_info.END
 
 
@@ -58,6 +62,34 @@ class CommandQueue:
     def write(self, buffer: Buffer, offset: int, host: Any) -> Event:
         assert buffer.raw
         return cl.enqueue_copy(self.raw, buffer.raw, host, dst_offset=buffer.offset + offset, is_blocking=False)
+
+    def write_view(self, buffer: Buffer, view: View, host: memoryview, events: list[Event]) -> None:
+        """Scatters contiguous bytes over a view of the buffer, in bytes, that is a box of a row-major tensor."""
+        (view,) = coalesce(view._replace(offset=buffer.offset + view.offset))
+        sizes, strides = list(view.shape) or [1], list(view.strides) or [1]
+        if strides[-1] > 1:
+            sizes, strides = [*sizes, 1], [*strides, 1]
+        inner = min(sum(stride < _MAX_PITCH for stride in strides), 3)  # So many axes go in one command.
+        region, pitches = sizes[: -inner - 1 : -1], strides[-2 : -inner - 1 : -1]
+        each = math.prod(region)
+        outer = zip(sizes[-inner - 1 :: -1], strides[-inner - 1 :: -1], strict=True)
+        assert buffer.raw
+        for number, offset in enumerate((offsets(outer) + view.offset).tolist()):
+            part = host[number * each : (number + 1) * each]
+            if not pitches:
+                events.append(self.write(buffer, offset - buffer.offset, part))
+                continue
+            origin: list[int] = []
+            for pitch in reversed(pitches):
+                position, offset = divmod(offset, pitch)
+                origin.insert(0, position)
+            place: Any = {"buffer_origin": (offset, *origin), "buffer_pitches": pitches, "region": region}
+            events.append(cl.enqueue_copy(self.raw, buffer.raw, part, host_origin=(0,), is_blocking=False, **place))
+
+    def clear(self, buffer: Buffer) -> Event:
+        """It may clear on to the end of the last word, which an allocation always has."""
+        assert buffer.raw
+        return cl.enqueue_fill_buffer(self.raw, buffer.raw, bytes(16), buffer.offset, round_up(buffer.nbytes, 16))
 
     def read(self, buffer: Buffer, offset: int, host: Any) -> Event:
         assert buffer.raw

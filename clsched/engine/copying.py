@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from clsched.device import Buffer
-from clsched.queue.device_job import DeviceJob
+from clsched.queue.device_job import DeviceJob, visiting
 from clsched.queue.worker import Worker
-
-_SAME_DEVICE_BYTES = 256 << 20  # Of one step.
 
 
 @contextlib.asynccontextmanager
@@ -17,29 +15,18 @@ async def reaching(device_job: DeviceJob, worker: Worker, buffer: Buffer) -> Asy
         device_job.use(buffer)
         yield device_job
         return
-    beside = device_job.beside(worker)
-    try:
-        await beside.admit()
+    async with visiting(worker, device_job.ticket.flow, device_job.account.label, urgent=device_job.urgent) as beside:
         beside.use(buffer)
         yield beside
-    finally:
-        beside.stop()
-        try:
-            await beside.idle()
-        finally:
-            beside.close()
 
 
 async def copy(reader: DeviceJob, source: Buffer, writer: DeviceJob, target: Buffer) -> None:
     """Two devices share no context, so between them the bytes go through the host."""
 
-    async def on_the_device(offset: int, size: int) -> None:
-        await writer.copy(source.part(offset, size), target.part(offset, size))
-
     async def through_the_host(offset: int, size: int) -> None:
         await writer.upload(target, offset, memoryview(await reader.download(source, offset, size, bytes)))
 
     if reader is writer:
-        await writer.in_pieces(source.nbytes, on_the_device, _SAME_DEVICE_BYTES)
+        await writer.copy(source, target)
     else:
         await writer.in_pieces(source.nbytes, through_the_host)

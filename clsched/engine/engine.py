@@ -16,6 +16,8 @@ from clsched.limits import Limits
 from clsched.queue.trace import Trace
 from clsched.queue.worker import Worker
 from clsched.store.clients import Clients
+from clsched.store.folding import Folder
+from clsched.store.state import StateDirectory
 from clsched.store.tensors import Store
 
 
@@ -29,14 +31,15 @@ class Engine:
         lease_seconds: float,
         trace: Trace | None = None,
         on_all_lost: Callable[[], None] = lambda: None,
+        state: StateDirectory | None = None,
     ) -> None:
         self.workers = [Worker(number, device, trace, self._device_lost) for number, device in enumerate(devices)]
-        self.clients, self.store = Clients(limits, lease_seconds), Store()
+        self.clients, self.store = Clients(limits, lease_seconds), Store(self.workers, state)
         self.planner = Planner(self.workers, limits)
         self.draining = False
         self.jobs: dict[Job, None] = {}
         """Those that have not ended, oldest first."""
-        self._resources = Resources(self.clients, self.store, self.planner, Quotas(len(devices)))
+        self._resources = Resources(self.clients, self.store, self.planner, Quotas(len(devices)), Folder(self.store))
         self._serials = itertools.count(1)
         self._on_all_lost = on_all_lost
 
@@ -74,8 +77,11 @@ class Engine:
         self.clients.end_all(error)
         for job in list(self.jobs):
             await job.ended()
-        self.store.clear()
+        await self._resources.folder.close()
+        await self.store.close()
         await self.planner.close()
+        for thread in (thread for worker in self.workers for thread in worker.disk_threads):
+            thread.shutdown(wait=False)
 
     def _device_lost(self, worker: Worker) -> None:
         for job in reversed(self.jobs):

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from clsched.device import Buffer
 from clsched.engine.plans import DevicePlan
-from clsched.engine.spec import CardPlace, JobSpec
+from clsched.engine.spec import CardPlace, JobSpec, Source
 from clsched.ops import TensorPack
+from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
+from clsched.store.loading import Wanted, load
 from clsched.tasks import together
 
 
@@ -25,16 +27,20 @@ async def execute(
     sources, sinks, operator = spec.sources, spec.sinks, plan.operator
     # The inputs of another device's share stay empty here, since no kernel of this plan reads them.
     inputs: list[Buffer] = [device_job.worker.pool.empty] * len(sources)
-    for n in plan.inputs:
-        block = None if n in plan.filled else sources[n].block
-        card = sources[n].card if n in plan.read_in_place else None
-        nbytes = plan.filled.get(n, sources[n].info.nbytes)  # A source may have been cropped.
-        inputs[n] = device_job.borrow(block) if block else _buffer(device_job, card, nbytes)
+    for n in plan.whole:
+        inputs[n] = await _whole(device_job, sources[n])
+    for n in plan.read_in_place:
+        inputs[n] = _buffer(device_job, sources[n].card, sources[n].info.nbytes)
+    for n, nbytes in plan.filled.items():
+        inputs[n] = device_job.allocate(nbytes)
     results = [
         _buffer(device_job, sinks[plan.written_in_place[n]].card if n in plan.written_in_place else None, info.nbytes)
         for n, info in enumerate(operator.results, len(inputs))
     ]
-    pack = TensorPack(inputs, results, device_job.allocate(nbytes) if (nbytes := operator.workspace()) else None)
+    blocks = plan.paging.resident(sources, device_job.worker.pool.empty) if plan.paging else []
+    pack = TensorPack(
+        inputs + blocks, results, device_job.allocate(nbytes) if (nbytes := operator.workspace()) else None
+    )
     buffers = inputs + results
 
     if plan.quick:
@@ -47,10 +53,33 @@ async def execute(
         await together(sources[n].fill(device_job, inputs[n]) for n in plan.filled)
         if not plan.read_in_place:
             on_read()
-        await device_job.compute(operator, pack, source_shift)
+        if plan.paging:
+            await plan.paging.compute(device_job, sources, pack)
+        else:
+            await device_job.compute(operator, operator.windows, pack, source_shift)
     on_read()
+    for n, value in plan.shared.items():
+        contents = sources[value].contents
+        assert contents
+        sinks[n].share(contents)
     if plan.drained:
         await together(sinks[n].drain(device_job, buffers[plan.outputs[n]]) for n in plan.drained)
+
+
+async def _whole(device_job: DeviceJob, source: Source) -> Buffer:
+    """A cached block was complete when the job came, but may have been evicted while it waited."""
+    block, contents = source.whole, source.contents
+    assert block and contents
+    if isinstance(block, Block):
+        buffer = block.buffer
+    else:
+        buffer = device_job.use_cached(block)
+        if block.complete:
+            device_job.worker.cache.hits += 1
+        else:
+            with source.naming_errors():
+                await load(device_job, [Wanted(contents.grids[0], block, block.box)])
+    return buffer if buffer.nbytes == source.info.nbytes else buffer.part(0, source.info.nbytes)
 
 
 def _buffer(device_job: DeviceJob, card: CardPlace | None, nbytes: int) -> Buffer:

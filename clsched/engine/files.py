@@ -41,7 +41,7 @@ class JobFiles:
     def reader(self, path: str, key: str | None, version: str) -> Reader:
         """Blocks. A job inspects its sources one at a time."""
         if path not in self._opened:
-            self._opened[path] = (contents := self.root.open(self._tenant, path)), contents.disk.version
+            self._opened[path] = (contents := self.root.open(self._tenant.name, path)), contents.disk.version
         contents, found = self._opened[path]
         if version not in ("", found):
             raise InvalidArgument(f"{contents.name} has changed since it was inspected", "FILE_CHANGED")

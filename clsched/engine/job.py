@@ -4,11 +4,12 @@ One task runs `Job._live`. Only it, and the tasks that it awaits, take or give b
 
 | What | Held by | From | Until |
 |---|---|---|---|
-| Resident inputs, shared regions | Their Source or Sink | `Job.__init__` | `_finish` |
-| The plan | The Planner's budgets, for the job | `_prepare` | `_finish` |
-| The tenant's quota | The Quotas, for the job | `_prepare` | `_finish` |
+| Resident inputs, shared regions | Their Source or Sink | `Job.__init__` | `_release` |
+| The plan | The Planner's budgets, for the job | `_prepare` | `_release` |
+| The tenant's quota | The Quotas, for the job | `_prepare` | `_release` |
 | Buffers: inputs, results, workspace | The DeviceJob | `execute` | Its device is idle: `DeviceJob.close` |
-| A buffer that is to be kept | A Block, held by the Transaction | `DeviceJob.keep` | `_finish`; then its tensor's |
+| Cached blocks | The Cache, pinned by the DeviceJob | Their stage | Its end, or `DeviceJob.close` |
+| A buffer that is to be kept | A Block, held by the Transaction | `DeviceJob.keep` | `_release`; then its tensor's |
 | The bytes of the reply | The Sinks | `execute` | `Job.close`, which the submitter calls |
 
 Sources, sinks and calls only ever borrow a buffer, and can reach it only through the DeviceJob's steps. A stopped
@@ -16,7 +17,8 @@ DeviceJob starts no more steps, and `_live` waits for those in flight before it 
 the call that brought a job, no buffer is reused while a device may still touch it.
 
 On several devices, each DeviceJob but the last is closed as soon as it has finished. A resident input on another device
-is read through a DeviceJob of its own, which allocates nothing and ends inside `ResidentSource.fill`.
+is read through a DeviceJob of its own, which allocates nothing and ends inside `ContentsSource.fill`. So is a
+result that goes to the state directory, inside `Transaction.save`.
 """
 
 import asyncio
@@ -38,7 +40,9 @@ from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Flow
 from clsched.queue.worker import Worker
 from clsched.store.clients import Clients
-from clsched.store.tensors import Store, Transaction
+from clsched.store.folding import Folder
+from clsched.store.tensors import Store
+from clsched.store.transaction import Transaction
 from clsched.tasks import together
 from clsched.tensor import TensorInfo
 
@@ -71,6 +75,7 @@ class Resources(NamedTuple):
     store: Store
     planner: Planner
     quotas: Quotas
+    folder: Folder
 
 
 class Job:
@@ -81,6 +86,7 @@ class Job:
         resources.clients.add_job(client, job_id, self, spec.request_bytes)
         self.id, self.client, self.priority = job_id, client, spec.priority
         self.label = f"{client.id}/{abs(job_id)}"
+        self._flow = Flow(self.priority, client.tenant.name, client.id)
         self.phase = Phase.ACCEPTED
         self.error: Error | None = None
         """The first thing that went wrong."""
@@ -96,7 +102,7 @@ class Job:
         self._resources, self._transaction = resources, Transaction(resources.store, client)
         self._device_jobs: list[DeviceJob] = []
         self._closed = False
-        self._cleanups: list[Callable[[], None]] = []  # `_finish` calls them in reverse.
+        self._cleanups: list[Callable[[], None]] = []  # `_release` calls them in reverse.
         for endpoint in (*spec.sources, *spec.sinks):
             endpoint.open()
             self._cleanups.append(endpoint.close)
@@ -109,7 +115,7 @@ class Job:
 
     @property
     def kept(self) -> bool:
-        return bool(self._transaction.claims)
+        return bool(self._transaction.claims or self._transaction.changes)
 
     def runs_on(self, worker: Worker) -> bool:
         return any(device_job.worker is worker for device_job in self._device_jobs)
@@ -150,6 +156,8 @@ class Job:
                 planned = await self._prepare(spec)
                 if not spec.dry_run:
                     await self._run(spec, planned)
+                    if planned.plan.keeps_tensors:
+                        await self._transaction.save(self._flow, self.label)
         except asyncio.CancelledError:
             self.error = self.error or Cancelled("the server stopped the job")
         except Exception as error:
@@ -160,16 +168,30 @@ class Job:
                 device_job.stop(self.error)
             for device_job in self._device_jobs:
                 await device_job.idle()
+            if not self.error and not spec.dry_run and self.kept:
+                await self._commit()
         finally:
+            self._release()
             self._finish(spec)
             on_end(self)
 
+    async def _commit(self) -> None:
+        """The job holds nothing while its changes are folded in, since it may itself have read the older version."""
+        try:
+            await self._transaction.commit()
+        except Exception as error:
+            self.error = typed(error, job=self.label)
+            return
+        self._release()
+        for change in self._transaction.changes:
+            await self._resources.folder.settle(change.tensor, self._flow)
+
     async def _prepare(self, spec: JobSpec) -> Planned:
         """Plans the job, refuses it if it could never run, and waits for its tenant's quota."""
-        client, (clients, _, planner, quotas) = self.client, self._resources
+        client, clients, quotas = self.client, self._resources.clients, self._resources.quotas
         for source in spec.sources:
             await source.inspect()
-        planned = await planner.acquire(spec)
+        planned = await self._plan(spec)
         self._cleanups += planned.releases
         self.results = planned.plan.results
         for number, box in planned.plan.boxes.items():
@@ -178,12 +200,12 @@ class Job:
             sink.prepare(info, self._transaction, spec.sources[value] if value < len(spec.sources) else None)
         if planned.plan.keeps_tensors:
             self._cleanups.append(self._transaction.close)
-            self._reserve_tensors(spec)
+            self._reserve_tensors(spec, planned)
 
-        flow, limits = Flow(self.priority, client.tenant.name, client.id), client.tenant.limits
+        flow, limits = self._flow, client.tenant.limits
         self.quick = True
         for plan in planned.devices:
-            self._device_jobs.append(plan.new_job(flow, self.label))
+            self._device_jobs.append(plan.new_job(spec.sources, flow, self.label))
             self.need, self.quick = self.need + plan.need, self.quick and plan.quick
         limits.check("tenant_memory", self.need, "the bytes that the job needs")
         if spec.dry_run:
@@ -205,15 +227,31 @@ class Job:
             await quotas.acquire(client.tenant, ticket)
         return planned
 
-    def _reserve_tensors(self, spec: JobSpec) -> None:
+    async def _plan(self, spec: JobSpec) -> Planned:
+        """A job that does not fit beside its inputs' large cached blocks reads those inputs in small ones."""
+        planner = self._resources.planner
+        try:
+            planned = await planner.acquire(spec)
+        except ResourceExhausted:
+            if not _refine(spec):
+                raise
+        else:
+            if all(plan.fits(spec.sources) for plan in planned.devices) or not _refine(spec):
+                return planned
+            for release in planned.releases:
+                release()
+        return await planner.acquire(spec)
+
+    def _reserve_tensors(self, spec: JobSpec, planned: Planned) -> None:
         claims = self._transaction.claims
         if (nbytes := sum(claim.terms.labels.nbytes for claim in claims)) > _MAX_LABELS_BYTES:
             raise ResourceExhausted(
                 f"{format_size(nbytes)} of labels in one job are over the limit of {format_size(_MAX_LABELS_BYTES)}",
                 "LIMIT_ATTRS",
             )
-        for claim in claims if spec.device else ():  # An input may have to be copied to that device.
-            claim.shares = None
+        sharing = {n for plan in planned.devices for n in plan.shared}
+        for claim, number in zip(claims, (n for n, sink in enumerate(spec.sinks) if sink.shares), strict=True):
+            claim.shares = claim.shares if number in sharing else None
         self._transaction.reserve()
 
     def _run(self, spec: JobSpec, planned: Planned) -> Awaitable[None]:
@@ -243,21 +281,21 @@ class Job:
 
         await together(map(run, self._device_jobs, planned.devices))
 
-    def _finish(self, spec: JobSpec) -> None:
+    def _release(self) -> None:
         """Gives everything back. A step that fails is logged, and keeps none of the others from being taken."""
-        self.times = _times(self.arrived, self._device_jobs)
-        if not self.error and not spec.dry_run and self._transaction.claims:
-            try:
-                self._transaction.commit()
-            except Exception as error:
-                self.error = typed(error, job=self.label)
         # The reservations go last. Waiting jobs are judged then, and must see the memory of replaced tensors as free.
+        # Cached blocks go first, since an input that is let go of may drop its own.
+        for device_job in self._device_jobs:
+            device_job.release_cached()
         for cleanup in reversed([device_job.close for device_job in self._device_jobs] + self._cleanups):
             try:
                 cleanup()
             except Exception as error:
                 typed(error, job=self.label)
         self._cleanups.clear()
+
+    def _finish(self, spec: JobSpec) -> None:
+        self.times = _times(self.arrived, self._device_jobs)
         self.phase, self.error = Phase.ENDED, self.error and self.error.with_traceback(None)
         if self._closed:
             self._drop_reply()
@@ -266,6 +304,10 @@ class Job:
     def _drop_reply(self) -> None:
         self._resources.clients.unbuffer(self.client, self.reply_bytes)
         self.reply_bytes, self.sinks = 0, ()
+
+
+def _refine(spec: JobSpec) -> bool:
+    return any([source.refine() for source in spec.sources])  # noqa: C419
 
 
 def _times(arrived: float, jobs: Sequence[DeviceJob]) -> Times:

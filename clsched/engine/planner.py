@@ -17,11 +17,13 @@ from functools import partial
 from clsched.engine.budget import PlanBudget
 from clsched.engine.plans import BYTES_PER_VALUE, DevicePlan, JobPlan, Planned, plan_key
 from clsched.engine.spec import JobSpec
+from clsched.errors import InvalidArgument
 from clsched.graph.graph import scale_count
 from clsched.kernels.gpu_shapes import SEARCHED_BYTES
 from clsched.limits import KIB, MIB, Limits
 from clsched.queue.placement import eligible
 from clsched.queue.worker import Worker
+from clsched.view import box_shape
 
 _CACHE_BYTES = 32 * MIB
 _UNCOUNTED_BYTES, _ORDINARY_BYTES = 32 * KIB, 4 * MIB  # Of one plan.
@@ -50,8 +52,8 @@ class Planner:
     async def acquire(self, spec: JobSpec) -> Planned:
         """Call the result's `releases` at the job's end. A small plan that is cached or trivial comes at once."""
         key, workers = plan_key(spec), eligible(self._workers, spec.device)
-        if len(workers) > 1:
-            workers = _beside_the_caller(spec, workers)
+        if len(self._workers) > 1:
+            workers = _required(spec, workers) or _beside_the_caller(spec, workers)
         planned = self._from_cache(key, spec, workers)
         needed = 0 if planned else _estimate(spec)
         while True:
@@ -86,8 +88,10 @@ class Planner:
         if planned := self._from_cache(key, spec, workers):
             return planned
         slow = _values(spec) >= _SLOW_VALUES or spec.recipe.argument_bytes >= _SLOW_ARGUMENT_BYTES
+        maps = [source.block_map for source in spec.sources if source.block_map]
+        slow = slow or any(grid.block != box_shape(grid.space) for each in maps for grid in each.grids)
         plan = self._cached(key, spec)
-        if not slow and _is_trivial(spec):
+        if not slow and not maps and _is_trivial(spec):
             plan = plan or JobPlan(spec, self._limits)
             if not plan.graph.nodes or all(info.nbytes <= SEARCHED_BYTES for info in plan.results):
                 return self._adopt(key, spec, *self._make(spec, plan, workers))
@@ -135,10 +139,18 @@ def _counted(planned: Planned, budgets: list[PlanBudget]) -> Planned:
     return planned._replace(releases=[partial(budget.release, planned.plan) for budget in budgets])
 
 
+def _required(spec: JobSpec, workers: list[Worker]) -> list[Worker]:
+    """A job that changes tensors runs on their device."""
+    homes = {sink.home for sink in spec.sinks if sink.home}
+    if len(homes) > 1 or not homes <= {*workers}:
+        raise InvalidArgument("the tensors that one job changes must be on one device, and the job must run there")
+    return list(homes)
+
+
 def _beside_the_caller(spec: JobSpec, workers: list[Worker]) -> list[Worker]:
     """A job with no resident input runs on the card that has the caller's memory, if any does."""
     cards = [each.card.worker for each in (*spec.sources, *spec.sinks) if each.card and each.card.worker in workers]
-    return workers if not cards or any(source.block for source in spec.sources) else cards[:1]
+    return workers if not cards or any(source.contents for source in spec.sources) else cards[:1]
 
 
 def _values(spec: JobSpec) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from clsched.device.memory import footprint
+from clsched.engine.paging import Paging
 from clsched.engine.spec import Endpoint, JobSpec, Sink, Source
 from clsched.graph.cropping import cropped
 from clsched.graph.graph import Graph, Node, scale_count
@@ -11,6 +12,7 @@ from clsched.kernels.layout import WIDEST
 from clsched.limits import CHUNK_BYTES, MIB, Limits
 from clsched.ops import Permute, Restride
 from clsched.queue.admission import Ticket
+from clsched.queue.cache import CachedBlock
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Flow
 from clsched.queue.placement import Share, expected_seconds, place
@@ -31,12 +33,29 @@ class DevicePlan:
 
     def __init__(self, graph: Graph, share: Share, spec: JobSpec) -> None:
         """Blocks. It uses only those facts of the job that are in its `plan_key`."""
-        self.share, self.worker, self.inputs = share, share.worker, share.inputs
-        for n in share.inputs:
-            self.worker.pool.check(graph.inputs[n].nbytes)
+        self.share, self.worker = share, share.worker
+        sources, sinks, worker = spec.sources, spec.sinks, share.worker
         values = {n: graph.outputs[n] for n in share.outputs}
-        computed = [n for n, value in values.items() if value >= len(graph.inputs)]
-        self.operator = self.worker.device.configure_values(graph, [values[n] for n in computed])
+        here = {n for n in share.inputs if _home(sources[n]) is worker}
+        self.shared = {n: values.pop(n) for n in share.outputs if sinks[n].shares and graph.outputs[n] in here}
+        """The outputs that are made of an input's own blocks, with that input."""
+        read = {*values.values(), *(operand for node in graph.nodes for operand in node.operands)}
+        self.inputs = [n for n in share.inputs if n in read or n not in here]
+        maps = {n: block_map for n in self.inputs if n in here and (block_map := sources[n].block_map)}
+        self.whole = [n for n in self.inputs if n in here and n not in maps]
+        """The inputs that the store has on this device, each in one block."""
+        self.cached = [n for n in self.whole if isinstance(sources[n].whole, CachedBlock)]
+        for n in {*self.inputs} - here:
+            worker.pool.check(graph.inputs[n].nbytes)
+        # Only one tensor can take an input's buffer over, and only if that is the job's own.
+        takers = {value: n for n, value in values.items() if sinks[n].resident and value not in here}
+        computed = [
+            n
+            for n, value in values.items()
+            if value >= len(graph.inputs) or value in maps or (sinks[n].resident and takers.get(value) != n)
+        ]
+        self.operator = worker.device.configure_values(graph, [values[n] for n in computed], maps)
+        self.paging = Paging(self.operator, sources, worker) if maps else None
         self.outputs = values | {n: position for position, n in enumerate(computed, len(graph.inputs))}
         """Each output's place among the inputs' buffers and then the results'. A bare input is not copied."""
         # An input that is also an output must be copied, since its buffer is kept, or drained into what it overlaps.
@@ -45,15 +64,17 @@ class DevicePlan:
             self.outputs[n]: n for n in computed if _written_in_place(spec.sinks[n], spec.sources) is self.worker
         }
         """The outputs that go straight into the caller's memory on this card, by their buffers' places."""
-        at_hand = self.read_in_place | {n for n in share.inputs if _home(spec.sources[n]) is self.worker}
+        at_hand = self.read_in_place | here
         self.filled = {n: graph.inputs[n].nbytes for n in share.inputs if n not in at_hand}
         """The sizes of the inputs that have yet to be brought to this device."""
 
         results = enumerate(self.operator.results, len(graph.inputs))
         allocated = self.filled | {place: info.nbytes for place, info in results if place not in self.written_in_place}
-        unfinished = [n for n in share.outputs if self.outputs[n] not in self.written_in_place]
-        kept = {self.outputs[n] for n in share.outputs if spec.sinks[n].resident}
-        self.need = sum(map(footprint, [*allocated.values(), self.operator.workspace()]))
+        unfinished = [n for n in values if self.outputs[n] not in self.written_in_place]
+        kept = {self.outputs[n] for n in values if spec.sinks[n].resident}
+        scratch = [sources[n].scratch_bytes for n in self.filled]
+        self.need = sum(map(footprint, [*allocated.values(), *scratch, self.operator.workspace()]))
+        self.need += self.paging.need if self.paging else 0
         self.keeps = sum(footprint(allocated.get(place, 0)) for place in kept)
 
         sent = [n for n in unfinished if not spec.sinks[n].resident]
@@ -66,16 +87,28 @@ class DevicePlan:
             and self.transferred <= CHUNK_BYTES
             and len(self.filled) + len(sent) <= _QUICK_TRANSFERS
             and len(self.operator.windows) <= 1
+            and not (self.paging and self.paging.loads)
             and self.operator.cost <= _URGENT_BYTES
         )
         """Whether it is a single step. That step gives the `replies`, and the other outputs are `drained`."""
         self.replies = sent if self.quick else []
         self.drained = [n for n in unfinished if not self.quick or spec.sinks[n].resident]
 
-    def new_job(self, flow: Flow, label: str) -> DeviceJob:
+    def pins(self, sources: Sequence[Source]) -> dict[Hashable, int] | None:
+        """The large cached blocks that a job reads, with their sizes."""
+        if not self.cached and not self.paging:
+            return None
+        pins: dict[Hashable, int] = {block: footprint(block.nbytes) for n in self.cached if (block := sources[n].whole)}
+        return pins | self.paging.pins(sources) if self.paging else pins
+
+    def fits(self, sources: Sequence[Source]) -> bool:
+        """Whether those blocks leave room for the job."""
+        return not (pins := self.pins(sources)) or self.need + sum(pins.values()) <= self.worker.policy.memory.room
+
+    def new_job(self, sources: Sequence[Source], flow: Flow, label: str) -> DeviceJob:
         """Nothing is reserved or allocated yet."""
         account = Account(label, expected_seconds(self.worker, self.transferred, self.operator.cost))
-        ticket = Ticket(flow, self.need, self.keeps, self.quick)
+        ticket = Ticket(flow, self.need, self.keeps, self.quick, self.pins(sources))
         return DeviceJob(self.worker, ticket, account, urgent=self.short and flow.priority == "high")
 
 
@@ -106,7 +139,7 @@ class JobPlan:
         )
         self._offset, self._shifts = recipe.offset or 0, range(1)
         self._alone: dict[Worker, list[DevicePlan]] = {}  # With no choice of device, placement never changes.
-        movable = recipe.offset is not None and self.graph is graph
+        movable = recipe.offset is not None and self.graph is graph and not spec.sources[0].block_map
         if movable and isinstance(view := graph.nodes[0].op, Restride) and view.selection.view.size:
             extent = view.selection.view.extent()
             self._shifts = range(-extent.start, graph.inputs[0].size - extent.stop + 1)
@@ -152,13 +185,14 @@ def plan_key(spec: JobSpec) -> Hashable:
         info = source.info
         key += info.shape, info.dtype, info.quantization, source.order, source.croppable
         key += source.data is None, _home(source), source.card and _in_place(source)
+        key += source.block_map, source.contents and not source.contents.backing
     for sink in spec.sinks:
-        key += sink.resident, sink.inline, sink.card and _written_in_place(sink, sources)
+        key += sink.resident, sink.shares, sink.inline, sink.card and _written_in_place(sink, sources)
     return tuple(key)
 
 
 def _home(source: Source) -> Worker | None:
-    return source.block.worker if source.block else None
+    return source.contents.worker if source.contents else None
 
 
 def _in_place(endpoint: Endpoint) -> Worker | None:

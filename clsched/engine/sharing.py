@@ -8,7 +8,7 @@ from clsched.engine.spec import CardPlace, Endpoint, Sink, Source
 from clsched.limits import MIB
 from clsched.queue.device_job import DeviceJob
 from clsched.store.shared import CardRegion, HostRegion, Region
-from clsched.store.tensors import Transaction
+from clsched.store.transaction import Transaction
 from clsched.tensor import TensorInfo
 
 R = TypeVar("R", bound=Region)

@@ -1,19 +1,25 @@
 """What goes into the engine: a job's description, and the two protocols by which data gets in and out."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from clsched.device import Buffer
+from clsched.errors import Error
+from clsched.graph.block_map import BlockMap
 from clsched.graph.graph import Graph, Node
 from clsched.labels import NO_LABELS, Labels
 from clsched.queue.block import Block
+from clsched.queue.cache import CachedBlock
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Priority
 from clsched.queue.worker import Worker
 from clsched.store.clients import Client
+from clsched.store.contents import Contents
 from clsched.store.shared import CardRegion
-from clsched.store.tensors import Resident, Transaction
+from clsched.store.tensors import Resident
+from clsched.store.transaction import Transaction
 from clsched.tensor import TensorInfo
 from clsched.view import Box
 
@@ -52,8 +58,15 @@ class Source(Endpoint, ABC):
     info: TensorInfo
     """It is known once `inspect` has returned. So are the `labels`."""
     labels: Labels = NO_LABELS
-    block: Block | None = None
-    """Device memory that holds the input already. A job on that device reads it in place, and calls no `fill`."""
+    contents: Contents | None = None
+    """The input, if the store has it. A job on its device reads it in place, and calls no `fill`."""
+    whole: Block | CachedBlock | None = None
+    """The one block that those contents begin with the input in. If there is none, `block_map` tells where it lies."""
+    block_map: BlockMap | None = None
+    subject: object = "the input"
+    """What errors in reading it are about."""
+    scratch_bytes = 0
+    """The device memory that `fill` may allocate."""
     data: bytes | None = None
     """The input's bytes, if they are at hand. A small job then uploads them itself, in the step that it computes in."""
     reads_caller = False
@@ -69,6 +82,17 @@ class Source(Endpoint, ABC):
     def crop(self, box: Box) -> None:
         """Makes `fill` write only this box, which is all that the job reads. It is called only if `croppable`."""
 
+    def refine(self) -> bool:
+        """Makes the job read the input in small blocks, which takes less memory. Gives whether that is a change."""
+        return False
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise error.within(str(self.subject)) from None
+
     @abstractmethod
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         """Writes every byte of the buffer."""
@@ -79,14 +103,26 @@ class Sink(Endpoint, ABC):
 
     resident = False
     """Whether the output stays on the device."""
+    shares = False
+    """Whether it can `share` an input that the store has, if that is the output as it stands."""
+    home: Worker | None = None
+    """The device that the output must be made on, if any."""
     inline = False
     """Whether the output goes in the reply. A small job then sets `data` itself, and calls no `drain`."""
     data: bytes | None = None
 
     @property
     def tensor(self) -> Resident | None:
-        """What a job that has succeeded left resident."""
+        """What a job that has succeeded left resident, or changed."""
         return None
+
+    @property
+    def info(self) -> TensorInfo | None:
+        """That tensor's metadata as the job left it."""
+        return None
+
+    def share(self, contents: Contents) -> None:
+        """It is called in place of `drain`."""
 
     def prepare(self, info: TensorInfo, transaction: Transaction, origin: Source | None) -> None:
         """Checks that it can take this output, before the job has any device memory.

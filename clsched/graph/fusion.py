@@ -7,17 +7,15 @@ the result; the planner then writes the operand out, after which they always suc
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise, product
 from typing import NamedTuple
 
 from clsched.compute import Block, Compute, Conversion, Counting, Reduction
 from clsched.tensor import Array, Shape
-from clsched.view import Leg, View, Walk, coalesce
+from clsched.view import Span, View, Walk, coalesce, spans_inside
 
 _MAX_FRAGMENTS = 8  # That a view may cut one piece into. Past this, one more pass is the cheaper way.
-
-_Span = tuple[int, int]  # It is (first, count) along one leg of a walk.
 
 
 class Piece(NamedTuple):
@@ -190,8 +188,8 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
     for axis, (first, extent) in enumerate(zip(corner, extents, strict=True)):
         numbers = [n for n, leg in enumerate(walk.legs) if leg.axis == axis]
         numbers.sort(key=lambda n: -abs(walk.legs[n].step))
-        boxes: list[tuple[_Span, ...]] = []
-        for box in _inside([walk.legs[n] for n in numbers], walk.start[axis] - first, extent):
+        boxes: list[tuple[Span, ...]] = []
+        for box in spans_inside([walk.legs[n] for n in numbers], walk.start[axis] - first, extent):
             if box is None or len(boxes) == _MAX_FRAGMENTS:
                 return None
             boxes.append(box)
@@ -211,33 +209,3 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
                 views = [v.narrow(number, *span) for v in views]
         fragments.append(piece.with_views(coalesce(*views)))
     return fragments
-
-
-def _inside(legs: list[Leg], start: int, extent: int) -> Iterator[tuple[_Span, ...] | None]:
-    """Boxes of steps for which 0 <= start + sum(i * leg.step) < extent. Legs come longest step first.
-
-    Yields None on finding that the legs overlap each other, as in a sliding window.
-    """
-    if not legs or legs[0].step == 0:
-        if 0 <= start < extent:
-            yield tuple((0, leg.size) for leg in legs)
-        return
-    low = sum(min(0, (leg.size - 1) * leg.step) for leg in legs[1:])
-    high = sum(max(0, (leg.size - 1) * leg.step) for leg in legs[1:])
-    whole = _steps(legs[0], -low - start, extent - 1 - high - start)
-    touching = _steps(legs[0], -high - start, extent - 1 - low - start)
-    if whole:
-        yield ((whole.start, len(whole)), *((0, leg.size) for leg in legs[1:]))
-    partly = [step for step in sorted({*touching[:1], *touching[-1:]}) if step not in whole]
-    if len(whole) + len(partly) < len(touching):
-        yield None
-    for step in partly:
-        for box in _inside(legs[1:], start + step * legs[0].step, extent):
-            yield None if box is None else ((step, 1), *box)
-
-
-def _steps(leg: Leg, low: int, high: int) -> range:
-    """The i along a leg for which low <= i * leg.step <= high."""
-    if leg.step < 0:
-        low, high = -high, -low
-    return range(max(0, -(-low // abs(leg.step))), min(leg.size, high // abs(leg.step) + 1))

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from clsched.compute import Conversion, Counting, Formula, Reduction
+from clsched.graph.block_map import BlockRead
 from clsched.limits import format_size
 from clsched.view import Copy
 
@@ -35,6 +36,8 @@ class Plan:
     moves: tuple[Move, ...]
     workspace_bytes: int
     constants: bytes
+    reads: tuple[BlockRead, ...] = ()
+    """The sources after the graph's inputs. An input that lies in blocks is read only through these."""
 
     @property
     def bytes_moved(self) -> int:

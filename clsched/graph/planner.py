@@ -3,16 +3,18 @@
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
 from clsched.compute import Compute, Conversion, Counting, Reduction
+from clsched.graph.block_map import BlockMap, BlockRead
 from clsched.graph.fusion import Piece, convert, pick, place, pull, reduce, resize
 from clsched.graph.graph import Graph, Node
 from clsched.graph.plan import Move, Plan, Role, Slot
+from clsched.graph.splitting import split
 from clsched.ops import Part
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Copy, View, coalesce, offsets
@@ -34,9 +36,20 @@ class _Value:
     """How many operators the oldest piece has been carried through."""
 
 
-def plan(graph: Graph, outputs: Sequence[int] | None = None) -> Plan:
-    """`outputs` are the values to write, if they are not the graph's own."""
-    return _Planner(graph, graph.outputs if outputs is None else outputs).plan()
+def plan(
+    graph: Graph, outputs: Sequence[int] | None = None, maps: Mapping[int, BlockMap] | None = None, memory: int = 0
+) -> Plan:
+    """`outputs` are the values to write, if they are not the graph's own.
+
+    `maps` describes the inputs that lie in blocks, which may be larger than the device's `memory`.
+    """
+    planner = _Planner(graph, graph.outputs if outputs is None else outputs)
+    moves, reads = planner.plan(), list[BlockRead]()
+    if maps:
+        moves, reads = split(moves, graph.inputs, planner.temporaries, maps, memory)
+    laid_out, workspace_bytes = _lay_out(moves, [info.nbytes for info in planner.temporaries])
+    constants = b"".join(bits * (_CONSTANT_BYTES // len(bits)) for bits in planner.constants)
+    return Plan(laid_out, workspace_bytes, constants, tuple(reads))
 
 
 class _Planner:
@@ -44,7 +57,7 @@ class _Planner:
         self.nodes, self.outputs = _live_and_shared(graph, outputs)
         self.graph = graph
         self.slots: list[Slot] = []  # by Piece.buffer; a temporary's number is its own until `_lay_out`
-        self.temporaries: list[int] = []  # their sizes in bytes
+        self.temporaries: list[TensorInfo] = []
         self.constants: dict[bytes, int] = {}  # bits -> position among the constants
         self.moves: list[Move] = []
         self.values = {n: _Value(info, self._whole(Slot(Role.SOURCE, n), info)) for n, info in enumerate(graph.inputs)}
@@ -53,7 +66,7 @@ class _Planner:
         for number, value in enumerate(self.outputs):
             self.unwritten[value].append(number)
 
-    def plan(self) -> Plan:
+    def plan(self) -> list[Move]:
         uses = Counter(operand for node in self.nodes.values() for operand in node.operands)
         for number, node in self.nodes.items():
             value = self._fuse(number, node)
@@ -65,9 +78,7 @@ class _Planner:
         for number in self.outputs:
             while self.unwritten[number]:
                 self._write(number)
-        moves, workspace_bytes = _lay_out(self.moves, self.temporaries)
-        constants = b"".join(bits * (_CONSTANT_BYTES // len(bits)) for bits in self.constants)
-        return Plan(moves, workspace_bytes, constants)
+        return self.moves
 
     def _fuse(self, number: int, node: Node) -> _Value:
         info = self.graph.values[number]
@@ -104,7 +115,7 @@ class _Planner:
             target = Slot(Role.DESTINATION, self.unwritten[number].pop())
         else:
             target = Slot(Role.WORKSPACE, len(self.temporaries))
-            self.temporaries.append(value.info.nbytes)
+            self.temporaries.append(value.info)
         self.moves += [Move(self.slots[b], target, copy) for b, copy in _batch(value.pieces, value.info.dtype.itemsize)]
         value.pieces, value.age = self._whole(target, value.info), 0
         return target

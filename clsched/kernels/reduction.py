@@ -24,7 +24,9 @@ def reduction_launches(copy: Copy, target: Target, tables: Tables) -> Iterator[L
     src_start *= source.itemsize
     # A mean needs its sum whole, and a sum of 64-bit integers may not fit 64 bits.
     overflows = reduction.method == "mean" and is_integer(source) and 8 * source.itemsize + count.bit_length() > 63
-    last = Arithmetic(reduction, source, reduction.result, count if reduction.method == "mean" else 1)
+    last = Arithmetic(
+        reduction, source, reduction.result, (reduction.members or count) if reduction.method == "mean" else 1
+    )
     if target.family == "gpu" and (launch := pooling(axes, last, src_start, dst_start, target, tables)):
         yield launch
         return

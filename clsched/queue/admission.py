@@ -23,8 +23,8 @@ Priority alone could starve a large job of low priority. So once higher prioriti
 times, the oldest job of a priority stands first until it has started.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
@@ -59,6 +59,8 @@ class Ticket:
     """The part of that which stays resident if it succeeds."""
     quick: bool
     """Whether it ends within moments of starting, whatever its client does."""
+    pins: Mapping[Hashable, int] | None = None
+    """Cached blocks that it needs besides, with their sizes. All running tickets that pin one reserve it once."""
     state: State = field(default=State.WAITING, init=False)
     age: int = field(default=0, init=False)
     """When it began to compete for memory. Older tickets have lower numbers."""
@@ -70,7 +72,12 @@ class Ticket:
     def __post_init__(self) -> None:
         # Jobs that need no memory wait in a backlog of their own. A job that runs on another device may be waiting
         # for one of them, so putting it behind a job that waits for memory could deadlock.
-        self.backlog_key = self.flow, self.quick, self.need > 0
+        self.backlog_key = self.flow, self.quick, self.total > 0
+
+    @property
+    def total(self) -> int:
+        """What it would reserve if it ran alone."""
+        return self.need + sum(self.pins.values()) if self.pins else self.need
 
     @property
     def rank(self) -> int:
@@ -96,6 +103,8 @@ class Admission:
         """The part of `resident` that jobs use and no tensor owns, being deleted or yet to be committed."""
         self.reserved = 0
         self.running: set[Ticket] = set()
+        self.pinned: Counter[Hashable] = Counter()
+        """How many running tickets pin each block."""
         self._to_keep = self._slow_running = self._clock = 0
         self._backlogs: dict[tuple[Flow, bool, bool], _Backlog] = defaultdict(_Backlog)
         self._competing: dict[Priority, dict[Ticket, None]] = {priority: {} for priority in _RANKS}  # Oldest first.
@@ -105,6 +114,10 @@ class Admission:
     def room(self) -> int:
         """The memory that resident tensors leave. A job that needs more is refused."""
         return self.capacity - self.resident + self.deleted
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.resident - self.reserved
 
     @property
     def projected_room(self) -> int:
@@ -153,22 +166,28 @@ class Admission:
         return decision
 
     def _next(self) -> tuple[Ticket, bool] | None:
-        room, free = self.room, self.capacity - self.resident - self.reserved
+        room, free = self.room, self.free
         blocked: _Blocked | None = None
         for ticket in self._in_order():
-            if ticket.need > room:
+            if (total := ticket.total) > room:
                 return ticket, False
-            if not ticket.need:
+            if not total:
                 return ticket, True
             # Slow jobs may stall, so together they leave some of the room to quick and to urgent ones.
             headroom = room // _HEADROOM_SHARE if self._slow_running and ticket.rank < _RANKS["high"] else 0
-            if ticket.need + headroom <= free and (blocked is None or blocked.lets_pass(ticket)):
+            if self._lacking(ticket) + headroom <= free and (blocked is None or blocked.lets_pass(ticket)):
                 return ticket, True
             blocked = blocked or _Blocked(ticket, self.running, room)
         if self.running:
             return None
         # Nothing runs, so what is in the way is deleted memory that waiting jobs use. Only running one can free it.
-        return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), None)
+        return next(((ticket, True) for ticket in self._in_order() if self._lacking(ticket) <= free), None)
+
+    def _lacking(self, ticket: Ticket) -> int:
+        """What it would add to the reserved memory now."""
+        if not ticket.pins:
+            return ticket.need
+        return ticket.need + sum(size for block, size in ticket.pins.items() if block not in self.pinned)
 
     def _in_order(self) -> Iterable[Ticket]:
         if max(self._overtakes.values()) < _MAX_OVERTAKES:
@@ -197,6 +216,12 @@ class Admission:
         backlog.running += sign
         self.reserved += sign * ticket.need
         self._slow_running += sign * (not ticket.quick)
+        for block, size in ticket.pins.items() if ticket.pins else ():
+            self.reserved += size * (block not in self.pinned)
+            self.pinned[block] += sign
+            if not self.pinned[block]:
+                del self.pinned[block]
+                self.reserved -= size
 
     def _advance(self, member: Ticket, backlog: _Backlog) -> None:
         """Lets the backlog's first waiting ticket compete, if its flow may run one more."""
@@ -211,19 +236,22 @@ class Admission:
 
 
 class _Blocked:
-    """The first ticket in the order that does not fit, and which others may pass it."""
+    """The first ticket in the order that does not fit, and which others may pass it.
+
+    A pin counts in full for each ticket here. Otherwise readers that overlap could keep one block pinned for ever.
+    """
 
     def __init__(self, ticket: Ticket, running: set[Ticket], room: int) -> None:
         self.ticket = ticket
-        self._slack = room - ticket.need - room // _HEADROOM_SHARE
+        self._slack = room - ticket.total - room // _HEADROOM_SHARE
         """What other jobs may hold while it starts."""
-        self._held_by_younger = sum(other.need for other in running if other.age > ticket.age)
+        self._held_by_younger = sum(other.total for other in running if other.age > ticket.age)
         self._held_by_rank = [0] * (_QUICK_RANK + 1)
         for other in running:
-            self._held_by_rank[other.rank] += other.need
+            self._held_by_rank[other.rank] += other.total
 
     def lets_pass(self, newcomer: Ticket) -> bool:
-        if self._held_by_younger + newcomer.need <= self._slack:
+        if self._held_by_younger + newcomer.total <= self._slack:
             return True
         # A slow job of a lower priority could stall, and outlast those that the blocked job waits for now.
         if newcomer.rank < _RANKS[self.ticket.flow.priority]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,17 +11,21 @@ from clsched.device import Buffer, CommandQueue, ConfiguredOperator
 from clsched.device.configured import LAUNCH_COST, Window
 from clsched.device.memory import footprint
 from clsched.errors import Cancelled, Error, typed
-from clsched.limits import CHUNK_BYTES
+from clsched.limits import CHUNK_BYTES, MIB
 from clsched.ops import TensorPack
 from clsched.queue.admission import State, Ticket
 from clsched.queue.block import Block
+from clsched.queue.cache import CachedBlock
+from clsched.queue.fairness import Flow
 from clsched.queue.policy import Lane
 from clsched.queue.worker import Account, Enqueue, Stages, Worker
 from clsched.tasks import together, wait_out
+from clsched.view import View
 
 T = TypeVar("T")
 
 _PIECES_IN_FLIGHT = 4
+_COPY_STEP_BYTES = 256 * MIB
 _BUS_COST = 32  # The bus is about this many times slower than the device's memory.
 
 
@@ -32,32 +37,27 @@ class DeviceJob:
     """
 
     __slots__ = (
-        "_blocks",
         "_buffers",
+        "_cached",
         "_imported",
+        "_on_close",
         "_permits",
-        "_pieces",
         "_submitted",
-        "_urgent",
         "account",
         "ticket",
+        "urgent",
         "worker",
     )
 
     def __init__(self, worker: Worker, ticket: Ticket, account: Account, *, urgent: bool) -> None:
         """An urgent job has all of its steps on the urgent queue."""
-        self.worker, self.ticket, self.account, self._urgent = worker, ticket, account, urgent
+        self.worker, self.ticket, self.account, self.urgent = worker, ticket, account, urgent
         self._buffers: list[Buffer] = []
-        self._blocks: dict[Buffer, Block] = {}  # The resident buffers that it reads or has kept. It owns none.
+        self._cached: list[CachedBlock] = []
         self._imported: tuple[Buffer, ...] = ()
-        self._pieces: tuple[memoryview, ...] = ()  # Staging memory that its abandoned steps may still use.
+        self._on_close: tuple[Callable[[], None], ...] = ()
         self._permits: asyncio.Semaphore | None = None
         self._submitted = False
-
-    def beside(self, worker: Worker) -> "DeviceJob":
-        """A job of the same flow that needs no memory, for reading what is resident on another device."""
-        ticket = Ticket(self.ticket.flow, need=0, keeps=0, quick=True)
-        return DeviceJob(worker, ticket, Account(self.account.label, 0.0), urgent=self._urgent)
 
     async def admit(self) -> None:
         """Returns when the ticket's memory is reserved."""
@@ -90,20 +90,34 @@ class DeviceJob:
                     self._buffers.pop().release()
                 except Exception as error:  # It is logged, and must not cost the other buffers.
                     typed(error, job=self.account.label)
-            self._blocks.clear()
-            for piece in self._pieces:
-                self.worker.staging[self.ticket.flow.priority].release(piece)
-            self._imported = self._pieces = ()
+            self.release_cached()
+            for callback in self._on_close:
+                callback()
+            self._imported = self._on_close = ()
             self.worker.release(self.ticket)
 
     def allocate(self, nbytes: int) -> Buffer:
         self._buffers.append(buffer := self.worker.pool.allocate(nbytes))
         return buffer
 
-    def borrow(self, block: Block) -> Buffer:
-        """A resident buffer to read. The caller holds the block until this job is idle."""
-        self._blocks[block.buffer] = block
-        return block.buffer
+    def use_cached(self, block: CachedBlock, *, scanning: bool = False) -> Buffer:
+        """Keeps a block that the ticket covers on the device. Its buffer may be new, and is then yet to be loaded."""
+        buffer = self.worker.cache.use(block, scanning=scanning)
+        self._cached.append(block)
+        return buffer
+
+    def release_cached(self, blocks: Collection[CachedBlock] | None = None) -> None:
+        """By default it releases all. No step that uses them may be in flight."""
+        for block in list(self._cached) if blocks is None else blocks:
+            self._cached.remove(block)
+            self.worker.cache.release(block)
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """For a job that is failing: gives something back once the steps that nobody awaits any more have ended."""
+        if self.ticket.state is State.ENDED:
+            callback()
+        else:
+            self._on_close += (callback,)
 
     def use(self, buffer: Buffer) -> Buffer:
         """Lets later steps use a buffer that is not the job's, which the caller holds until the job is idle."""
@@ -112,13 +126,10 @@ class DeviceJob:
         return buffer
 
     def keep(self, buffer: Buffer) -> Block:
-        """Makes a finished buffer resident, if it is not yet. The caller gets one hold on the block."""
-        if (block := self._blocks.get(buffer)) is None:
-            self._buffers.remove(buffer)
-            self.worker.policy.kept(self.ticket, footprint(buffer.nbytes))
-            block = self._blocks[buffer] = Block(self.worker, buffer)
-        block.hold()
-        return block
+        """Makes one of its finished buffers resident. The caller gets one hold on the block."""
+        self._buffers.remove(buffer)
+        self.worker.policy.kept(self.ticket, footprint(buffer.nbytes))
+        return Block(self.worker, buffer)
 
     def upload(self, buffer: Buffer, offset: int, data: memoryview, *, pinned: bool = False) -> "asyncio.Future[None]":
         """Writes up to one chunk through a staging slot, or any amount of pinned memory that outlives the job."""
@@ -130,6 +141,15 @@ class DeviceJob:
             self.worker.bytes_uploaded += len(data)
 
         return self._step(Lane.UPLOAD, LAUNCH_COST + len(data), enqueue)
+
+    def upload_view(self, buffer: Buffer, view: View, pinned: memoryview) -> "asyncio.Future[None]":
+        """Scatters pinned memory that outlives the job over a box of the buffer. The view counts in bytes."""
+
+        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+            queue.write_view(buffer, view, pinned, stages[0])
+            self.worker.bytes_uploaded += len(pinned)
+
+        return self._step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
 
     def download(
         self, buffer: Buffer, offset: int, size: int, copy_out: Callable[[memoryview], T]
@@ -149,11 +169,17 @@ class DeviceJob:
 
         return self._step(Lane.DOWNLOAD, LAUNCH_COST + len(pinned), enqueue)
 
-    def copy(self, source: Buffer, target: Buffer) -> "asyncio.Future[None]":
-        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            stages[1].append(queue.copy(source, target))
+    async def copy(self, source: Buffer | None, target: Buffer) -> None:
+        """Fills the target from a buffer on the same device, or with zeros."""
 
-        return self._step(Lane.COMPUTE, LAUNCH_COST + source.nbytes, enqueue)
+        def step(offset: int, size: int) -> "asyncio.Future[None]":
+            def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+                part = target.part(offset, size)
+                stages[1].append(queue.copy(source.part(offset, size), part) if source else queue.clear(part))
+
+            return self._step(Lane.COMPUTE, LAUNCH_COST + size, enqueue)
+
+        await self.in_pieces(target.nbytes, step, _COPY_STEP_BYTES)
 
     @contextlib.asynccontextmanager
     async def staging(self) -> AsyncIterator[memoryview]:
@@ -163,12 +189,19 @@ class DeviceJob:
         try:
             yield piece
         except BaseException:
-            if self.ticket.state is not State.ENDED:  # A step that nobody awaits any more may yet use it.
-                self._pieces += (piece,)
-            else:
-                pool.release(piece)
+            self.when_idle(partial(pool.release, piece))
             raise
         pool.release(piece)
+
+    @contextlib.asynccontextmanager
+    async def disk_thread(self) -> AsyncIterator[Executor]:
+        """A turn at reading or writing files. Take it before staging memory, never while holding some."""
+        threads = self.worker.disk[self.ticket.flow.priority]
+        thread = await threads.acquire(self.ticket.flow)
+        try:
+            yield thread
+        finally:
+            threads.release(thread)
 
     async def in_pieces(
         self, nbytes: int, move: Callable[[int, int], Awaitable[None]], size: int = CHUNK_BYTES
@@ -185,13 +218,15 @@ class DeviceJob:
 
         await together(work() for _ in offsets[:_PIECES_IN_FLIGHT])
 
-    async def compute(self, operator: ConfiguredOperator, pack: TensorPack[Buffer], source_shift: int) -> None:
-        """Runs the kernels, with a step for each window."""
+    async def compute(
+        self, operator: ConfiguredOperator, windows: Sequence[Window], pack: TensorPack[Buffer], source_shift: int = 0
+    ) -> None:
+        """Runs some of the operator's kernels, with a step for each window."""
 
         def enqueue(window: Window, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             operator.enqueue(window, pack, queue, stages[1], source_shift)
 
-        if steps := [self._step(Lane.COMPUTE, window.cost, partial(enqueue, window)) for window in operator.windows]:
+        if steps := [self._step(Lane.COMPUTE, window.cost, partial(enqueue, window)) for window in windows]:
             await steps[-1]
 
     def all_in_one_step(
@@ -238,7 +273,7 @@ class DeviceJob:
             raise self.account.error
         if self._imported:
             enqueue = partial(self._with_imported, enqueue)
-        return self.worker.run(self.ticket, Lane.URGENT if self._urgent else lane, cost, enqueue, result)
+        return self.worker.run(self.ticket, Lane.URGENT if self.urgent else lane, cost, enqueue, result)
 
     def _with_imported(self, enqueue: Enqueue, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
         importer = self.worker.device.importer
@@ -248,3 +283,21 @@ class DeviceJob:
             enqueue(queue, slot, stages)
         finally:  # The step ends with the release, so the other process sees all that it wrote.
             (stages[2] or stages[1] or stages[0]).append(importer.release(queue, self._imported))
+
+
+@contextlib.asynccontextmanager
+async def visiting(
+    worker: Worker, flow: Flow, label: str, pins: Mapping[Hashable, int] | None = None, *, urgent: bool = False
+) -> AsyncIterator[DeviceJob]:
+    """A job that allocates nothing, for steps on memory that the caller holds. Without pins it waits for none."""
+    ticket = Ticket(flow, need=0, keeps=0, quick=True, pins=pins)
+    device_job = DeviceJob(worker, ticket, Account(label, 0.0), urgent=urgent)
+    try:
+        await device_job.admit()
+        yield device_job
+    finally:
+        device_job.stop()
+        try:
+            await device_job.idle()
+        finally:
+            device_job.close()

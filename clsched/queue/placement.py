@@ -85,9 +85,17 @@ def _best(
     made = [graph.values[graph.outputs[n]].nbytes for n in outputs if graph.outputs[n] >= len(graph.inputs)]
     need, largest = sum(map(footprint, sent + made)), max(sent + made, default=0)
     roomy = [w for w in workers if need <= w.policy.memory.projected_room and largest <= w.pool.largest]
-    if keeping or not roomy:  # later jobs follow a tensor, so it goes to the fastest kind of device, and spreads there
-        return max(
-            roomy or workers,
-            key=lambda w: (bool(roomy) and w.device.kind != "cpu", w.policy.memory.projected_room, -w.backlog_seconds),
-        )
+    if not roomy:
+        return max(workers, key=lambda w: (w.policy.memory.projected_room, -w.backlog_seconds))
+    if keeping:
+        return roomiest(roomy)
     return min(roomy, key=lambda w: w.backlog_seconds + expected_seconds(w, sum(sent + made), sum(made)))
+
+
+def roomiest(workers: Sequence[Worker]) -> Worker:
+    """Where a new tensor goes. Later jobs follow it, so it goes to the fastest kind of device, and spreads there."""
+    return max(workers, key=lambda w: (w.device.kind != "cpu", _spare(w), -w.backlog_seconds))
+
+
+def _spare(worker: Worker) -> int:
+    return worker.policy.memory.projected_room - worker.cache.nbytes

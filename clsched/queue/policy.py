@@ -63,7 +63,7 @@ class Policy:
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
 
     def submit(self, ticket: Ticket) -> None:
-        if ticket.need > self.memory.room:
+        if ticket.total > self.memory.room:
             self._refuse(ticket)
         else:
             self.memory.add(ticket)
@@ -110,6 +110,10 @@ class Policy:
     def kept(self, ticket: Ticket, nbytes: int) -> None:
         """That much of a running ticket's memory is now resident."""
         self.memory.keep(ticket, nbytes)
+
+    def taken(self, nbytes: int) -> None:
+        """That much of the free memory is now resident."""
+        self.memory.resident += nbytes
 
     def deleted(self, nbytes: int) -> None:
         """That much resident memory has been deleted, but jobs still use it. A negative amount takes that back."""

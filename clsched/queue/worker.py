@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +16,9 @@ from clsched.device.queues import STAGING_SLOTS, DriverError, Event, failure, sp
 from clsched.errors import Error, ResourceExhausted, Unavailable, typed
 from clsched.limits import MIB, format_size
 from clsched.queue.admission import State, Ticket
+from clsched.queue.cache import Cache
+from clsched.queue.lending import lenders
 from clsched.queue.policy import Lane, Order, Policy, Step
-from clsched.queue.staging import StagingPool
 from clsched.queue.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -27,11 +29,13 @@ Stages = tuple[list[Event], list[Event], list[Event]]
 Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
 """Enqueues a step's work, with a staging slot to use, and appends each event to its stage."""
 
+DISK_THREADS = 8
+
 _KERNEL_STAGE = 1
 _PASSING_LANES = Lane.URGENT, Lane.OVERTAKING
 _STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
 _TRANSFER_BUDGET = 32 * MIB
-_URGENT_PIECES = 8
+_URGENT_PIECES, _URGENT_DISK_THREADS = 8, 4
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
 
 
@@ -69,8 +73,10 @@ class Worker:
         windows = device.window_cost * (2 if device.kind == "cpu" else 3)
         budgets = dict.fromkeys(Lane, _TRANSFER_BUDGET) | {Lane.COMPUTE: windows, Lane.OVERTAKING: windows}
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
-        ordinary, urgent = StagingPool(device.pieces[_URGENT_PIECES:]), StagingPool(device.pieces[:_URGENT_PIECES])
-        self.staging = {"high": urgent, "normal": ordinary, "low": ordinary}
+        self.cache = Cache(self.pool, self.policy.memory.pinned)
+        self.staging = lenders(device.pieces, _URGENT_PIECES)
+        self.disk_threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(DISK_THREADS + _URGENT_DISK_THREADS)]
+        self.disk = lenders(self.disk_threads, _URGENT_DISK_THREADS)
         self.lost = False
         self.accounts: dict[Ticket, Account] = {}
         self.backlog_seconds = 0.0
@@ -133,7 +139,7 @@ class Worker:
                 continue
             account = self.accounts[subject]
             if order is Order.REFUSE:
-                account.error = self.shortage(subject.need)
+                account.error = self.shortage(subject.total)
             if account.changed and not account.changed.done():
                 account.changed.set_result(None)
         if self.policy.memory.deleted and not self._stuck_timer and (ticket := self.policy.memory.stuck):

@@ -14,7 +14,7 @@ from clsched.limits import Limits
 from clsched.store.clients import Tenant
 from clsched.wire.status import to_status
 
-_QUOTAS = ("memory", "tensors", "shared_arrays", "shared_bytes")
+_QUOTAS = ("memory", "tensors", "shared_arrays", "shared_bytes", "disk_bytes")
 
 
 class Identity(NamedTuple):

@@ -6,17 +6,20 @@ from functools import partial
 
 from clsched.engine.files import FileSource, JobFiles
 from clsched.engine.sharing import CardSink, CardSource, HostSink, HostSource
-from clsched.engine.sinks import InlineSink, KeepSink
-from clsched.engine.sources import InlineSource, ResidentSource
+from clsched.engine.sinks import ChangeSink, InlineSink, KeepSink
+from clsched.engine.sources import InlineSource, OpenedSource, ResidentSource, StoredZerosSource, ZerosSource
 from clsched.engine.spec import JobSpec, Recipe, Sink, Source
 from clsched.engine.streams import Streams
-from clsched.errors import InvalidArgument
+from clsched.errors import InvalidArgument, PermissionDenied
 from clsched.limits import Limits
 from clsched.queue.fairness import Priority
+from clsched.queue.placement import eligible, roomiest
 from clsched.service.core import Core
+from clsched.store.changes import Append, Write
 from clsched.store.clients import Client
+from clsched.store.grid import fits
 from clsched.store.shared import CardRegion
-from clsched.store.tensors import Terms
+from clsched.store.tensors import Resident, Terms
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
 from clsched.wire.tensors import decode_info, decode_new_labels
@@ -61,7 +64,7 @@ def decode_job(
             files, file = files or JobFiles(core.files, client.tenant), given.file
             sources.append(FileSource(files, file.path, file.key if file.HasField("key") else None, file.version))
         elif kind != "streamed":
-            sources.append(_source(core, client, number, given, kind, mode))
+            sources.append(_source(core, client, number, message, given, kind, mode))
         elif mode & (Mode.UPLOADS | Mode.VALIDATE):
             streams = streams or Streams(client, on_started)
             sources.append(streams.source(number, decode_info(given.streamed)))
@@ -97,6 +100,10 @@ def decode_terms(keep: pb.Keep) -> Terms:
     return Terms(keep.name, keep.id, keep.replace, ttl, decode_new_labels(keep.labels))
 
 
+def readable(core: Core, client: Client, ref: pb.TensorRef) -> Resident:
+    return core.engine.store.readable(client, ref.id, ref.name, ref.server_run)
+
+
 def _check_counts(message: pb.Job, limits: Limits) -> None:
     for what in ("nodes", "inputs", "outputs"):
         limits.check("graph_nodes", len(getattr(message, what)), f"the graph's {what}")
@@ -104,30 +111,53 @@ def _check_counts(message: pb.Job, limits: Limits) -> None:
     limits.check("graph_nodes", operands // _OPERANDS_PER_NODE, "a quarter of the graph's operands")
 
 
-def _source(core: Core, client: Client, number: int, message: pb.Input, kind: str | None, mode: Mode) -> Source:
+def _source(
+    core: Core, client: Client, number: int, job: pb.Job, given: pb.Input, kind: str | None, mode: Mode
+) -> Source:
     match kind:
         case "resident":
-            ref = message.resident
-            return ResidentSource(core.engine.store.readable(client, ref.id, ref.name, ref.server_run))
+            return ResidentSource(readable(core, client, ref := given.resident), ref.id)
+        case "opened":
+            file, worker = given.opened, roomiest(eligible(core.engine.workers, job.device))
+            return OpenedSource(
+                core.files, client.tenant, file.path, file.key if file.HasField("key") else None, worker
+            )
+        case "zeros":
+            return _zeros(core, job, given.zeros)
         case "inline":
-            info, data = decode_info(message.inline.info), message.inline.data
+            info, data = decode_info(given.inline.info), given.inline.data
             if len(data) != info.nbytes and (data or mode is not Mode.VALIDATE):
                 raise InvalidArgument(
                     f"input {number} has {len(data)} bytes, but {info} takes {info.nbytes}", "BAD_LENGTH"
                 )
             return InlineSource(info, data)
         case "shared":
-            info, place = decode_info(message.shared.info), message.shared.place
+            info, place = decode_info(given.shared.info), given.shared.place
             if isinstance(region := core.shared_memory().find(client, place.region), CardRegion):
                 return CardSource(info, region, place.offset)
             return HostSource(info, region, place.offset)
     raise InvalidArgument(f"input {number} has no source, or one that this server does not know")
 
 
+def _zeros(core: Core, job: pb.Job, zeros: pb.Zeros) -> Source:
+    info, state = decode_info(zeros.info), core.engine.store.state
+    if zeros.stored and not state:
+        raise PermissionDenied("this server stores nothing; start it with --state-dir", "NO_STATE_DIR")
+    worker = roomiest(eligible(core.engine.workers, job.device))
+    if state and (zeros.stored or any(output.keep.name for output in job.outputs) or not fits(info.nbytes, worker)):
+        return StoredZerosSource(info, state.folder, worker)
+    return ZerosSource(info)
+
+
 def _sink(core: Core, client: Client, message: pb.Output, kind: str | None) -> Sink:
     match kind:
         case "keep":
             return KeepSink(decode_terms(message.keep))
+        case "write":
+            write = partial(Write, starts=message.write.starts[:], steps=message.write.steps[:])
+            return ChangeSink(readable(core, client, message.write.ref), write)
+        case "append":
+            return ChangeSink(readable(core, client, message.append), Append)
         case "shared":
             region, offset = core.shared_memory().find(client, message.shared.region), message.shared.offset
             return CardSink(region, offset) if isinstance(region, CardRegion) else HostSink(region, offset)

@@ -1,9 +1,10 @@
 """From the engine's results to messages."""
 
-import asyncio
+import time
 
 from clsched.engine.job import Job
 from clsched.store.tensors import Resident
+from clsched.tensor import TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
 from clsched.wire.tensors import encode_info, encode_labels
@@ -21,7 +22,7 @@ def encode_result(job: Job, *, with_infos: bool) -> Parts:
         if (tensor := sink.tensor) or with_infos:
             message = pb.OutputResult()
             if tensor:
-                encode_tensor(tensor, message.kept)
+                encode_tensor(tensor, message.kept, sink.info)
             if with_infos:
                 encode_info(info, message.info)
             output.append(message.SerializeToString())
@@ -35,10 +36,14 @@ def result_message(job: Job) -> pb.JobResult:
     return pb.JobResult.FromString(b"".join(encode_result(job, with_infos=True)))
 
 
-def encode_tensor(tensor: Resident, message: pb.Tensor) -> None:
-    message.ref.id, message.ref.name, message.ref.server_run = tensor.id, tensor.name, tensor.store.server_run
-    encode_info(tensor.info, message.info)
+def encode_tensor(tensor: Resident, message: pb.Tensor, info: TensorInfo | None = None) -> None:
+    """With `info`, the handle has fewer rows than the tensor may have by now."""
+    info, ref = info or tensor.info, message.ref
+    ref.id, ref.name, ref.server_run = tensor.handle_id(info), tensor.name, tensor.store.server_run
+    encode_info(info, message.info)
     encode_labels(tensor.labels, message.labels)
-    message.device = tensor.block.worker.number
-    if tensor.expiry:
-        message.ttl_seconds = max(0.0, tensor.expiry.when() - asyncio.get_running_loop().time())
+    message.device = tensor.contents.worker.number
+    if tensor.revision:
+        message.revision, message.first_id = tensor.revision, "" if ref.id == tensor.id else tensor.id
+    if tensor.expires is not None:
+        message.ttl_seconds = max(0.0, tensor.expires - time.time())

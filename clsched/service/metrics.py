@@ -21,6 +21,7 @@ _DEVICE_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "memory_total_bytes": ("The memory that the server may use", lambda w: w.pool.capacity),
     "memory_used_bytes": ("The memory of tensors and jobs", lambda w: w.pool.used),
     "memory_idle_bytes": ("The memory that the pool holds for reuse", lambda w: w.pool.idle),
+    "memory_cached_bytes": ("The part of the used memory that also lies in files", lambda w: w.cache.nbytes),
     "queued_jobs": ("Jobs that are waiting or running", lambda w: len(w.accounts)),
 }
 _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
@@ -28,6 +29,9 @@ _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "kernel_seconds": ("Time spent in kernels", lambda w: w.kernel_ns / 1e9),
     "uploaded_bytes": ("Bytes from the host to the device", lambda w: w.bytes_uploaded),
     "downloaded_bytes": ("Bytes from the device to the host", lambda w: w.bytes_downloaded),
+    "cache_hits": ("Blocks that a job found on the device", lambda w: w.cache.hits),
+    "cache_misses": ("Blocks that a job had to read from a file, in whole or in part", lambda w: w.cache.misses),
+    "cache_evictions": ("Blocks that gave way", lambda w: w.cache.evictions),
 }
 
 
@@ -68,7 +72,8 @@ class Metrics(Collector):
                 for worker in self._workers:
                     family.add_metric([str(worker.number), worker.device.name], read(worker))
                 yield family
-        for name, field in (("tensors", "tensors"), ("memory_bytes", "memory"), ("shared_bytes", "shared_bytes")):
+        for field in ("tensors", "memory", "shared_bytes", "disk_bytes"):
+            name = "memory_bytes" if field == "memory" else field
             family = GaugeMetricFamily(
                 f"clsched_tenant_{name}", f"What counts against tenant_{field}", labels=["tenant"]
             )

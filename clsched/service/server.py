@@ -26,6 +26,7 @@ from clsched.service.settings import Settings, host_and_port, unix_path
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
 from clsched.store.files import DataRoot
+from clsched.store.state import StateDirectory
 from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire.pacer import Pacer
 
@@ -115,6 +116,12 @@ class Server:
             )
         ]
 
+        root, state = DataRoot(settings.data_root), None
+        if settings.state_dir:
+            state = await asyncio.to_thread(StateDirectory, settings.state_dir, root)
+            files.callback(state.close)
+            log.info("state directory ready", extra={"tensors": len(state.found)})
+
         devices = await open_devices(settings.device, memory=settings.memory)
         for device in devices:
             cleanup.push_async_callback(device.close)
@@ -122,12 +129,11 @@ class Server:
         timeline = Trace() if trace else None
         if trace and timeline:
             cleanup.callback(timeline.write, trace, [device.name for device in devices])
-        engine = Engine(devices, limits, settings.lease_seconds, timeline, self._on_failure)
+        engine = Engine(devices, limits, settings.lease_seconds, timeline, self._on_failure, state)
+        engine.store.restore(tokens.tenants, limits)
         direct = DirectPort(limits, pacer := Pacer())
         cleanup.push_async_callback(direct.close)
-        core = self.core = Core(
-            engine, limits, DataRoot(settings.data_root), Spinner(enabled=settings.spin), pacer, direct
-        )
+        core = self.core = Core(engine, limits, root, Spinner(enabled=settings.spin), pacer, direct)
 
         self.addresses = [listeners.bind(servers[0], address, tls, files) for address in settings.listen]
         direct.listen(settings, self.addresses, files)

@@ -30,6 +30,7 @@ class Settings:
     direct: str | None = None
     """An address or "off". By default there is a free port beside each plaintext TCP listener."""
     spin: bool = False
+    state_dir: Path | None = None
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):

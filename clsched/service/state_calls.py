@@ -9,8 +9,9 @@ from clsched.errors import Cancelled, InvalidArgument, NotFound
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
-from clsched.service.decoding import decode_terms
+from clsched.service.decoding import decode_terms, readable
 from clsched.service.encoding import encode_tensor
+from clsched.store import copies
 from clsched.store.tensors import Resident
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import encode_info, encode_labels
@@ -25,6 +26,7 @@ async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.Ge
         limits=asdict(call.client.tenant.limits),
         lease_seconds=call.core.engine.clients.lease_seconds,
         shared_memory=call.core.shared is not None,
+        state_dir=call.core.engine.store.state is not None,
     )
 
 
@@ -43,6 +45,10 @@ async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDev
                 bytes_downloaded=worker.bytes_downloaded,
                 kernel_seconds=worker.kernel_ns / 1e9,
                 lost=worker.lost,
+                memory_cached=worker.cache.nbytes,
+                cache_hits=worker.cache.hits,
+                cache_misses=worker.cache.misses,
+                cache_evictions=worker.cache.evictions,
             )
             for worker in call.core.engine.workers
         ]
@@ -50,8 +56,8 @@ async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDev
 
 
 async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorResponse:
-    response, ref = pb.GetTensorResponse(), request.ref
-    encode_tensor(call.core.engine.store.readable(call.client, ref.id, ref.name, ref.server_run), response.tensor)
+    response, tensor = pb.GetTensorResponse(), readable(call.core, call.client, request.ref)
+    encode_tensor(tensor, response.tensor, tensor.as_seen_by(request.ref.id))
     return response
 
 
@@ -64,7 +70,7 @@ async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTen
             response.next_page_token = position
             break
         position = tensor.position
-        if not tensor.block.worker.lost:
+        if not tensor.lost:
             encode_tensor(tensor, response.tensors.add())
             size += response.tensors[-1].ByteSize()
     return response
@@ -73,24 +79,25 @@ async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTen
 async def snapshot(call: Call, request: pb.SnapshotRequest) -> None:
     await call.core.pacer.turn()
     store = call.core.engine.store
-    tensors = store.snapshot(call.client, request.prefix, request.id)
+    tensors = await copies.snapshot(store, call.client, request.prefix, request.id)
     keys = iter(tensors)
     try:
         async for page in _pages(call, tensors.values()):
             await call.write(pb.SnapshotResponse(tensors=page, keys=[next(keys) for _ in page]).SerializeToString())
     except BaseException:
-        store.delete(call.client, list(tensors.values()))
+        for tensor in tensors.values():
+            store.remove(tensor)
         raise
 
 
 async def name_tensors(call: Call, request: pb.NameTensorsRequest) -> None:
     store, client = call.core.engine.store, call.client
     client.tenant.limits.check("tenant_tensors", len(request.namings), "the tensors to name")
-    wanted = [
-        (store.readable(client, each.source.id, each.source.name, each.source.server_run), decode_terms(each.keep))
-        for each in request.namings
-    ]
-    async for page in _pages(call, store.share(client, wanted)):
+    wanted = []
+    for naming in request.namings:
+        source = readable(call.core, client, naming.source)
+        wanted.append((source, source.as_seen_by(naming.source.id), decode_terms(naming.keep)))
+    async for page in _pages(call, await copies.share(store, client, wanted)):
         await call.write(pb.NameTensorsResponse(tensors=page).SerializeToString())
 
 
@@ -121,7 +128,7 @@ async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.Del
         except NotFound:
             if not ref.id:
                 raise
-    store.delete(call.client, tensors)
+    await copies.delete(store, call.client, tensors)
     return pb.DeleteTensorsResponse()
 
 
@@ -139,7 +146,7 @@ async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseRespo
 
 async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.InspectFileResponse:
     def inspect() -> pb.InspectFileResponse:
-        contents = call.core.files.open(call.client.tenant, request.path)
+        contents = call.core.files.open(call.client.tenant.name, request.path)
         readers = contents.all()
         response = pb.InspectFileResponse(version=contents.disk.version, left_out=map(_sendable, contents.left_out()))
         for key, reader in readers.items():

@@ -27,8 +27,9 @@ class Tenant:
     name: str
     limits: Limits
     tensors: int = 0
-    """Those resident, and those that accepted jobs will keep. Likewise `memory`."""
+    """Those resident, and those that accepted jobs will keep. Likewise `memory` and `disk_bytes`."""
     memory: int = 0
+    disk_bytes: int = 0
     shared_arrays: int = 0
     shared_bytes: int = 0
     clients: int = 0

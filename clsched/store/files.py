@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clsched.errors import Error, PermissionDenied
 from clsched.formats import Contents, open_file
-from clsched.store.clients import SHARED_PREFIX, Tenant
+from clsched.store.clients import SHARED_PREFIX
 
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
 _LARGE_PIECES = 2
@@ -27,12 +27,12 @@ class DataRoot:
         self._parsing: weakref.WeakValueDictionary[tuple[Path, Path], threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # It guards those two.
 
-    def open(self, tenant: Tenant, path: str) -> Contents:
+    def open(self, tenant: str, path: str) -> Contents:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""
         if self._directory is None:
             raise PermissionDenied("this server reads no files; start it with --data-root", "NO_DATA_ROOT")
-        shared = bool(tenant.name) and path.startswith(SHARED_PREFIX)
-        root = Path(os.path.realpath(self._directory / (SHARED_PREFIX if shared else tenant.name)))
+        shared = bool(tenant) and path.startswith(SHARED_PREFIX)
+        root = Path(os.path.realpath(self._directory / (SHARED_PREFIX if shared else tenant)))
         key = root, root / (path.removeprefix(SHARED_PREFIX) if shared else path)
         with self._lock:
             parsing = self._parsing.setdefault(key, threading.Lock())

@@ -5,40 +5,96 @@ import heapq
 import itertools
 import math
 import secrets
+import time
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from clsched.errors import AlreadyExists, Error, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief
-from clsched.labels import NO_LABELS, Labels, checked_axes
-from clsched.queue.block import Block
+from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
+from clsched.labels import NO_LABELS, Labels
+from clsched.limits import Limits
+from clsched.ops import Index
+from clsched.queue.placement import roomiest
+from clsched.queue.worker import Worker
 from clsched.store.clients import SHARED_PREFIX, Client, Tenant
+from clsched.store.contents import Contents
+from clsched.store.records import Record, catalog_key
+from clsched.store.state import StateDirectory
+from clsched.store.usage import Usage
 from clsched.tensor import TensorInfo
-
-_MAX_ID_LENGTH, _MAX_SNAPSHOT_ID_LENGTH = 64, 48
 
 
 @dataclass(eq=False)
 class Resident:
+    """A handle keeps the shape that it had. So once the tensor has grown, a handle's id is `id@rows`."""
+
     store: "Store"
     id: str
     name: str
-    info: TensorInfo
     labels: Labels
-    block: Block
-    """Any number of tensors may share it."""
+    contents: Contents
+    """Its latest version. Any number of tensors may share that."""
     tenant: Tenant
     holder: Client | None
     """The client whose lease an unnamed tensor depends on."""
-    expiry: asyncio.TimerHandle | None = None
+    expires: float | None
+    """In seconds since the epoch."""
+    first_rows: int
+    revision: int = 0
+    """How many writes and appends it has had."""
+    removed: bool = False
+    timer: asyncio.TimerHandle | None = None
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """A transaction holds it from when it decides where its data goes until it has committed."""
 
     def __post_init__(self) -> None:
         self.position = f"{self.name}\0{self.id}"
         """Its place in listings."""
 
+    def __str__(self) -> str:
+        return f"tensor {brief(self.name or self.id)}"
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.contents.info
+
+    @property
+    def lost(self) -> bool:
+        return self.contents.worker.lost and not self.contents.backing
+
+    @property
+    def record(self) -> Record:
+        device = self.contents.worker.number
+        return Record(
+            self.tenant.name,
+            self.id,
+            self.name,
+            self.info,
+            self.labels,
+            self.expires,
+            device,
+            self.revision,
+            self.first_rows,
+        )
+
+    def handle_id(self, info: TensorInfo) -> str:
+        return self.id if rows_of(info) == self.first_rows else f"{self.id}@{info.shape[0]}"
+
+    def as_seen_by(self, handle_id: str) -> TensorInfo:
+        """With no id, it is seen as it is now."""
+        info = self.contents.info
+        if not handle_id or not self.revision:
+            return info
+        rows = self.first_rows if handle_id == self.id else int(handle_id.rpartition("@")[2])
+        return info if rows == rows_of(info) else Index((slice(rows),)).validate(info)
+
     def abort(self, error: Error) -> None:
         self.store.remove(self)
+
+
+def rows_of(info: TensorInfo) -> int:
+    return info.shape[0] if info.shape else 0
 
 
 @dataclass(frozen=True)
@@ -56,33 +112,46 @@ class Terms:
             raise InvalidArgument(f"ttl must be a positive number of seconds, not {self.ttl_seconds}")
 
 
-@dataclass(eq=False)
-class Claim:
-    """A tensor that a transaction is to make."""
-
-    terms: Terms
-    info: TensorInfo
-    shares: Block | None = None
-    """Memory that is resident already, and that it is expected to be made of."""
-    block: Block | None = None
-    """Its data, once that is written. The transaction has one hold on it."""
-    tensor: Resident | None = None
-    """The result of the commit."""
-
-
 class Store:
-    """Owned by the event loop's thread. To a caller, another tenant's tensor is one that does not exist."""
+    """Owned by the event loop's thread. To a caller, another tenant's tensor is one that does not exist.
 
-    def __init__(self) -> None:
+    Clients change it through a Transaction, which also keeps the state directory in step.
+    """
+
+    def __init__(self, workers: Sequence[Worker], state: StateDirectory | None = None) -> None:
         self.server_run = secrets.token_hex(8)
         """It tells this start of the server from every other."""
+        self.workers, self.state, self.usage = workers, state, Usage()
+        self.committing = asyncio.Lock()
+        """It is held from a durable transaction's last check until the store shows what it did."""
         self._by_id: dict[Tenant, dict[str, Resident]] = defaultdict(dict)
         self._by_name: dict[Tenant | None, dict[str, Resident]] = defaultdict(dict)  # None has the shared names.
         self._listings: dict[Tenant | Client | None, list[Resident]] = {}  # By position. Clients have the unnamed.
-        self._shares: Counter[tuple[Tenant, Block]] = Counter()
 
     def __len__(self) -> int:
         return sum(map(len, self._by_id.values()))
+
+    def restore(self, tenants: Mapping[str, Tenant], limits: Limits) -> None:
+        """Takes the state directory's tensors. Those of a tenant that has no token any more are kept too."""
+        known = dict(tenants)
+        while self.state and self.state.found:
+            record, backing = self.state.found.pop()
+            tenant = known.get(record.tenant) or known.setdefault(record.tenant, Tenant(record.tenant, limits))
+            worker = self.workers[record.device % len(self.workers)]
+            contents = Contents.over(backing, worker)
+            tensor = Resident(
+                self,
+                record.id,
+                record.name,
+                record.labels,
+                contents,
+                tenant,
+                None,
+                record.expires,
+                record.first_rows,
+                record.revision,
+            )
+            self.add(tensor)
 
     def with_id(self, tenant: Tenant, tensor_id: str) -> Resident | None:
         return self._by_id[tenant].get(tensor_id)
@@ -90,29 +159,30 @@ class Store:
     def named(self, tenant: Tenant, name: str) -> Resident | None:
         return self._by_name[_namespace(tenant, name)].get(name)
 
-    def shares(self, tenant: Tenant, block: Block | None) -> int:
-        """How many of the tenant's tensors are made of the block. It counts against the tenant's memory once."""
-        return self._shares[tenant, block] if block else 0
-
-    def find(self, client: Client, tensor_id: str, name: str, server_run: str) -> Resident:
-        found = self._by_id[client.tenant].get(tensor_id) or self.named(client.tenant, name)
-        if found and tensor_id in ("", found.id) and server_run in ("", self.server_run):
+    def find(self, client: Client, handle_id: str, name: str, server_run: str) -> Resident:
+        tenant = client.tenant
+        found = self._by_id[tenant].get(handle_id) or self.named(tenant, name)
+        found = found or self._by_id[tenant].get(handle_id.rpartition("@")[0])
+        same_run = server_run in ("", self.server_run)
+        if found and _answers_to(found, handle_id) and (same_run or (self.state and found.name)):
             return found
-        if not tensor_id and not name:
+        if not handle_id and not name:
             raise InvalidArgument("a tensor is referred to by its id or its name, and this has neither")
-        if server_run not in ("", self.server_run):
-            raise NotFound(f"tensor {brief(name or tensor_id)} is gone: the server restarted", "SERVER_RESTARTED")
-        if tensor_id:
-            message = f"tensor {brief(name or tensor_id)} was deleted or replaced, or its ttl or lease ran out"
+        if not same_run and not (self.state and name):
+            raise NotFound(f"tensor {brief(name or handle_id)} is gone: the server restarted", "SERVER_RESTARTED")
+        if handle_id:
+            message = f"tensor {brief(name or handle_id)} was deleted or replaced, or its ttl or lease ran out"
             raise NotFound(message, "TENSOR_GONE")
         raise NotFound(f"no tensor is named {brief(name)}", "NO_SUCH_TENSOR")
 
-    def readable(self, client: Client, tensor_id: str, name: str, server_run: str) -> Resident:
-        found = self.find(client, tensor_id, name, server_run)
-        if found.block.worker.lost:
-            raise Unavailable(
-                f"tensor {brief(found.name or found.id)} is lost: {found.block.worker.loss()}", "TENSOR_LOST"
-            )
+    def readable(self, client: Client, handle_id: str, name: str, server_run: str) -> Resident:
+        """A tensor that lies in files moves on from a lost device to another."""
+        found = self.find(client, handle_id, name, server_run)
+        if (worker := found.contents.worker).lost:
+            working = [each for each in self.workers if not each.lost]
+            if not (backing := found.contents.backing) or not working:
+                raise Unavailable(f"{found} is lost: {worker.loss()}", "TENSOR_LOST")
+            self.update(found, Contents.over(backing, roomiest(working)))
         return found
 
     def listed(self, client: Client, prefix: str, after: str = "") -> Iterator[Resident]:
@@ -126,65 +196,34 @@ class Store:
         tails = [tail(self._listings.get(owner, [])) for owner in (client, client.tenant, None)]
         return (tensor for tensor in heapq.merge(*tails, key=_position) if tensor.name.startswith(prefix))
 
-    def share(self, client: Client, wanted: Sequence[tuple[Resident, Terms]]) -> list[Resident]:
-        """New tensors that are made of the memory of others, all at once or not at all."""
-        transaction = Transaction(self, client)
-        try:
-            for source, terms in wanted:
-                claim = transaction.claim(terms, source.info, source.labels, source.block)
-                claim.block = source.block
-                source.block.hold()
-            transaction.reserve()
-            transaction.commit()
-        finally:
-            transaction.close()
-        return [claim.tensor for claim in transaction.claims if claim.tensor]
-
-    def snapshot(self, client: Client, prefix: str, snapshot_id: str = "") -> dict[str, Resident]:
-        """An unnamed tensor for each named one under the prefix, by the rest of its name."""
-        if not client.leased:
-            raise InvalidArgument("a snapshot needs a client id, and so a lease")
-        if len(snapshot_id) > _MAX_SNAPSHOT_ID_LENGTH:
-            raise InvalidArgument(f"the id {brief(snapshot_id)} is over {_MAX_SNAPSHOT_ID_LENGTH} characters")
-        snapshot_id = snapshot_id or secrets.token_hex(16)
-        for number in itertools.count():
-            if not (earlier := self.with_id(client.tenant, f"{snapshot_id}.{number}")) or earlier.name:
-                break
-            self.remove(earlier)
-        sources = [self.readable(client, "", each.name, "") for each in self.listed(client, prefix) if each.name]
-        tensors = self.share(client, [(source, Terms(id=f"{snapshot_id}.{n}")) for n, source in enumerate(sources)])
-        return {source.name.removeprefix(prefix): tensor for source, tensor in zip(sources, tensors, strict=True)}
-
-    def add(self, client: Client, terms: Terms, info: TensorInfo, block: Block) -> Resident:
+    def add(self, tensor: Resident) -> None:
         """It takes the name from a tensor that has it."""
-        tenant, holder = client.tenant, None if terms.name else client
-        tensor_id = terms.id or secrets.token_hex(16)
-        tensor = Resident(self, tensor_id, terms.name, info, terms.labels, block, tenant, holder)
-        block.add_tensor()
-        if holder:
-            holder.resources.add(tensor)
+        tenant, namespace = tensor.tenant, _namespace(tensor.tenant, tensor.name)
+        tensor.contents.add_tensor()
+        if tensor.holder:
+            tensor.holder.resources.add(tensor)
         else:
-            if replaced := self.named(tenant, terms.name):
+            if replaced := self.named(tenant, tensor.name):
                 self.remove(replaced)
-            self._by_name[_namespace(tenant, terms.name)][terms.name] = tensor
+            self._by_name[namespace][tensor.name] = tensor
         self._by_id[tenant][tensor.id] = tensor
-        insort(self._listings.setdefault(holder or _namespace(tenant, terms.name), []), tensor, key=_position)
+        insort(self._listings.setdefault(tensor.holder or namespace, []), tensor, key=_position)
         tenant.tensors += 1
-        tenant.memory += 0 if self.shares(tenant, block) else info.nbytes
-        self._shares[tenant, block] += 1
-        if terms.ttl_seconds is not None:
-            tensor.expiry = asyncio.get_running_loop().call_later(terms.ttl_seconds, self.remove, tensor)
-        return tensor
+        self.usage.change(tenant, None, tensor.contents)
+        if tensor.expires is not None:
+            tensor.timer = asyncio.get_running_loop().call_later(tensor.expires - time.time(), self._expire, tensor)
 
-    def delete(self, client: Client, tensors: Sequence[Resident]) -> None:
-        for tensor in tensors:
-            check_writable(client, tensor.name)
-        for tensor in tensors:
-            self.remove(tensor)
+    def update(self, tensor: Resident, contents: Contents) -> None:
+        old, tensor.contents = tensor.contents, contents
+        contents.add_tensor()
+        self.usage.change(tensor.tenant, old, contents)
+        old.remove_tensor()
 
     def remove(self, tensor: Resident) -> None:
-        if self._by_id[tensor.tenant].get(tensor.id) is not tensor:
+        """Only from memory."""
+        if tensor.removed:
             return
+        tensor.removed = True
         del self._by_id[tensor.tenant][tensor.id]
         namespace = _namespace(tensor.tenant, tensor.name)
         if tensor.holder:
@@ -195,104 +234,41 @@ class Store:
         del listing[listing.index(tensor, bisect_left(listing, tensor.position, key=_position))]
         if not listing:
             del self._listings[tensor.holder or namespace]
-        if tensor.expiry:
-            tensor.expiry.cancel()
+        if tensor.timer:
+            tensor.timer.cancel()
         tensor.tenant.tensors -= 1
-        self._shares[tensor.tenant, tensor.block] -= 1
-        if not self.shares(tensor.tenant, tensor.block):
-            del self._shares[tensor.tenant, tensor.block]
-            tensor.tenant.memory -= tensor.info.nbytes
-        tensor.block.remove_tensor()
+        self.usage.change(tensor.tenant, tensor.contents, None)
+        tensor.contents.remove_tensor()
 
-    def clear(self) -> None:
+    async def close(self) -> None:
+        """Frees every tensor. The state directory keeps its own."""
+        tensors = [tensor for tensors in self._by_id.values() for tensor in tensors.values()]
+        for tensor in tensors:
+            if tensor.timer:
+                tensor.timer.cancel()
+        if self.state:
+            async with self.committing:
+                await asyncio.to_thread(self.state.close)
         for tensor in [tensor for tensors in self._by_id.values() for tensor in tensors.values()]:
             self.remove(tensor)
 
-
-class Transaction:
-    """The tensors that one job or call makes. They appear together or not at all. With claims, it must be closed."""
-
-    __slots__ = ("_client", "_reserved", "_store", "claims")
-
-    def __init__(self, store: Store, client: Client) -> None:
-        self.claims: list[Claim] = []
-        self._store, self._client = store, client
-        self._reserved = 0, 0  # Tensors, and bytes.
-
-    def claim(self, terms: Terms, info: TensorInfo, inherited: Labels, shares: Block | None) -> Claim:
-        """A tensor that is an input as it stands inherits its labels, and shares its memory if that is resident."""
-        if (labels := terms.labels.over(inherited)).axes:
-            checked_axes(labels.axes, info.ndim)
-        self.claims.append(claim := Claim(replace(terms, labels=labels), info, shares))
-        return claim
-
-    def reserve(self) -> None:
-        """Counts the claims against the tenant's quotas, or refuses them, before the job does its work."""
-        self._check()
-        store, tenant = self._store, self._client.tenant
-        sizes = {claim: 0 if store.shares(tenant, claim.shares) else claim.info.nbytes for claim in self.claims}
-        if new := [size for claim, size in sizes.items() if not store.with_id(tenant, claim.terms.id)]:
-            held = [store.named(tenant, claim.terms.name) for claim in self.claims if claim.terms.replace]
-            replaced = [tensor for tensor in held if tensor and tensor.tenant is tenant]
-            tenant.limits.check("tenant_tensors", tenant.tensors + len(new) - len(replaced), "the tenant's tensors")
-            leaving = Counter(tensor.block for tensor in replaced)
-            leaving.subtract(claim.shares for claim in self.claims if claim.shares)
-            freed = {t.block: t.info.nbytes for t in replaced if leaving[t.block] == store.shares(tenant, t.block)}
-            if any(new):
-                after = tenant.memory + sum(new) - sum(freed.values())
-                tenant.limits.check("tenant_memory", after, "the bytes of the tenant's tensors")
-        self._count(len(sizes), sum(sizes.values()))
-
-    def commit(self) -> None:
-        """A claim whose id exists already gets that tensor, which makes a job safe to repeat."""
-        self._check()
-        for claim in self.claims:
-            claim.tensor = self._store.with_id(self._client.tenant, claim.terms.id)
-        for claim in self.claims:
-            assert claim.block, "every output has been written"
-            claim.tensor = claim.tensor or self._store.add(self._client, claim.terms, claim.info, claim.block)
-
-    def close(self) -> None:
-        """Frees the blocks that no tensor has taken."""
-        self._count(0, 0)
-        for claim in self.claims:
-            if block := claim.block:
-                claim.block = None
-                block.release()
-
-    def _count(self, tensors: int, nbytes: int) -> None:
-        self._client.tenant.tensors += tensors - self._reserved[0]
-        self._client.tenant.memory += nbytes - self._reserved[1]
-        self._reserved = tensors, nbytes
-
-    def _check(self) -> None:
-        store, client = self._store, self._client
-        for what in ("id", "name"):
-            if len(given := [value for claim in self.claims if (value := getattr(claim.terms, what))]) != len({*given}):
-                raise InvalidArgument(f"two outputs of the job are to be kept with one {what}")
-        for claim in self.claims:
-            terms = claim.terms
-            client.tenant.limits.check("name_length", len(terms.name), "the length of a name")
-            if len(terms.id) > _MAX_ID_LENGTH:
-                raise InvalidArgument(f"the tensor id {brief(terms.id)} is over {_MAX_ID_LENGTH} characters")
-            if not terms.name and not client.leased:
-                raise InvalidArgument("a tensor that is kept needs a name, or a client id and so a lease")
-            if not terms.name and client.ended:
-                raise Unavailable("the client's lease has ended; call again for a new one", "LEASE_EXPIRED")
-            check_writable(client, terms.name)
-            if repeated := store.with_id(client.tenant, terms.id):
-                if (repeated.name, repeated.info) != (terms.name, claim.info):
-                    raise AlreadyExists(f"a different tensor has the id {brief(terms.id)}", "ID_TAKEN")
-            elif (holder := store.named(client.tenant, terms.name)) and not (terms.replace or holder.block.worker.lost):
-                raise AlreadyExists(
-                    f"a tensor is already named {brief(terms.name)}; replace=True or --replace swaps it",
-                    "NAME_TAKEN",
-                )
+    def _expire(self, tensor: Resident) -> None:
+        """Nobody waits for the catalog here. If it fails, the next start finds the tensor expired."""
+        if self.state and tensor.name:
+            self.state.commit([catalog_key(tensor.tenant.name, tensor.id)]).add_done_callback(asyncio.Future.exception)
+        self.remove(tensor)
 
 
-def check_writable(client: Client, name: str) -> None:
-    if name.startswith(SHARED_PREFIX) and not client.may_publish:
-        raise PermissionDenied(f"only a token marked publish=true may write {brief(name)}", "NOT_A_PUBLISHER")
+def _answers_to(tensor: Resident, handle_id: str) -> bool:
+    if handle_id in ("", tensor.id):
+        return True
+    own, _, rows = handle_id.rpartition("@")
+    return (
+        own == tensor.id
+        and rows.isdecimal()
+        and len(rows) < 20
+        and tensor.first_rows < int(rows) <= rows_of(tensor.info)
+    )
 
 
 def _namespace(tenant: Tenant, name: str) -> Tenant | None:

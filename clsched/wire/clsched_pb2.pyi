@@ -68,18 +68,22 @@ class TensorRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., server_run: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels")
+    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id")
     REF_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
     ref: TensorRef
     info: TensorInfo
     device: int
     ttl_seconds: float
     labels: Labels
-    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
+    revision: int
+    first_id: str
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct")
@@ -102,18 +106,30 @@ class Job(_message.Message):
     def __init__(self, id: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., priority: _Optional[_Union[Priority, str]] = ..., timeout_seconds: _Optional[float] = ..., device: _Optional[str] = ..., direct: bool = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("resident", "inline", "streamed", "file", "shared")
+    __slots__ = ("resident", "inline", "streamed", "file", "shared", "zeros", "opened")
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
     STREAMED_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    ZEROS_FIELD_NUMBER: _ClassVar[int]
+    OPENED_FIELD_NUMBER: _ClassVar[int]
     resident: TensorRef
     inline: InlineTensor
     streamed: TensorInfo
     file: FileRef
     shared: SharedTensor
-    def __init__(self, resident: _Optional[_Union[TensorRef, _Mapping]] = ..., inline: _Optional[_Union[InlineTensor, _Mapping]] = ..., streamed: _Optional[_Union[TensorInfo, _Mapping]] = ..., file: _Optional[_Union[FileRef, _Mapping]] = ..., shared: _Optional[_Union[SharedTensor, _Mapping]] = ...) -> None: ...
+    zeros: Zeros
+    opened: FileRef
+    def __init__(self, resident: _Optional[_Union[TensorRef, _Mapping]] = ..., inline: _Optional[_Union[InlineTensor, _Mapping]] = ..., streamed: _Optional[_Union[TensorInfo, _Mapping]] = ..., file: _Optional[_Union[FileRef, _Mapping]] = ..., shared: _Optional[_Union[SharedTensor, _Mapping]] = ..., zeros: _Optional[_Union[Zeros, _Mapping]] = ..., opened: _Optional[_Union[FileRef, _Mapping]] = ...) -> None: ...
+
+class Zeros(_message.Message):
+    __slots__ = ("info", "stored")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    info: TensorInfo
+    stored: bool
+    def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., stored: bool = ...) -> None: ...
 
 class InlineTensor(_message.Message):
     __slots__ = ("info", "data")
@@ -150,16 +166,30 @@ class SharedPlace(_message.Message):
     def __init__(self, region: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("value", "keep", "streamed", "shared")
+    __slots__ = ("value", "keep", "streamed", "shared", "write", "append")
     VALUE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     STREAMED_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
     value: int
     keep: Keep
     streamed: Streamed
     shared: SharedPlace
-    def __init__(self, value: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., streamed: _Optional[_Union[Streamed, _Mapping]] = ..., shared: _Optional[_Union[SharedPlace, _Mapping]] = ...) -> None: ...
+    write: Write
+    append: TensorRef
+    def __init__(self, value: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., streamed: _Optional[_Union[Streamed, _Mapping]] = ..., shared: _Optional[_Union[SharedPlace, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., append: _Optional[_Union[TensorRef, _Mapping]] = ...) -> None: ...
+
+class Write(_message.Message):
+    __slots__ = ("ref", "starts", "steps")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ref: TensorRef
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Streamed(_message.Message):
     __slots__ = ()
@@ -533,7 +563,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "server_run", "limits", "lease_seconds", "shared_memory")
+    __slots__ = ("version", "server_run", "limits", "lease_seconds", "shared_memory", "state_dir")
     class LimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -546,12 +576,14 @@ class GetServerInfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    STATE_DIR_FIELD_NUMBER: _ClassVar[int]
     version: str
     server_run: str
     limits: _containers.ScalarMap[str, int]
     lease_seconds: float
     shared_memory: bool
-    def __init__(self, version: _Optional[str] = ..., server_run: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., lease_seconds: _Optional[float] = ..., shared_memory: bool = ...) -> None: ...
+    state_dir: bool
+    def __init__(self, version: _Optional[str] = ..., server_run: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., lease_seconds: _Optional[float] = ..., shared_memory: bool = ..., state_dir: bool = ...) -> None: ...
 
 class ListDevicesRequest(_message.Message):
     __slots__ = ()
@@ -564,7 +596,7 @@ class ListDevicesResponse(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("name", "kind", "memory_total", "memory_used", "queued", "launches", "jobs", "bytes_uploaded", "bytes_downloaded", "kernel_seconds", "lost")
+    __slots__ = ("name", "kind", "memory_total", "memory_used", "queued", "launches", "jobs", "bytes_uploaded", "bytes_downloaded", "kernel_seconds", "lost", "memory_cached", "cache_hits", "cache_misses", "cache_evictions")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     MEMORY_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -576,6 +608,10 @@ class Device(_message.Message):
     BYTES_DOWNLOADED_FIELD_NUMBER: _ClassVar[int]
     KERNEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_CACHED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MISSES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_EVICTIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     memory_total: int
@@ -587,7 +623,11 @@ class Device(_message.Message):
     bytes_downloaded: int
     kernel_seconds: float
     lost: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., memory_total: _Optional[int] = ..., memory_used: _Optional[int] = ..., queued: _Optional[int] = ..., launches: _Optional[int] = ..., jobs: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., kernel_seconds: _Optional[float] = ..., lost: bool = ...) -> None: ...
+    memory_cached: int
+    cache_hits: int
+    cache_misses: int
+    cache_evictions: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., memory_total: _Optional[int] = ..., memory_used: _Optional[int] = ..., queued: _Optional[int] = ..., launches: _Optional[int] = ..., jobs: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., kernel_seconds: _Optional[float] = ..., lost: bool = ..., memory_cached: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., cache_evictions: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
     __slots__ = ("job",)

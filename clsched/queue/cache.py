@@ -1,0 +1,91 @@
+"""The blocks on a device that also lie in a file, and so can give way.
+
+Admission does not count them, any more than the pool's idle memory: an allocation that finds no room evicts some. A
+block that a job uses cannot be evicted, so the job's ticket covers it, with a pin or within its need.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Container, Hashable
+from itertools import chain
+
+from clsched.device import Buffer
+from clsched.device.memory import Pool, footprint
+from clsched.tensor import Array
+from clsched.view import Box
+
+
+class CachedBlock:
+    """A box of a tensor. It is on the device if it has a buffer, which is then filled page by page as jobs need."""
+
+    __slots__ = ("box", "buffer", "complete", "loading", "nbytes", "pages", "users")
+
+    def __init__(self, box: Box, nbytes: int) -> None:
+        self.box, self.nbytes = box, nbytes
+        self.buffer: Buffer | None = None
+        self.complete = False
+        self.pages: Array | None = None
+        """Which of them have been loaded, until it is complete."""
+        self.loading: dict[Box, asyncio.Event] = {}
+        """The parts that some job is writing now. Each event is set when the device has finished with that."""
+        self.users = 0
+
+
+class Cache:
+    """Owned by the event loop's thread.
+
+    The least recently used block goes first. But blocks that only a scan has used go before all others: a job that
+    reads more than the device holds gains nothing from them, and would push out everything else.
+    """
+
+    def __init__(self, pool: Pool, pinned: Container[Hashable]) -> None:
+        self.nbytes = self.hits = self.misses = self.evictions = 0
+        self._pool, self._pinned = pool, pinned
+        self._scanned: OrderedDict[CachedBlock, None] = OrderedDict()
+        self._recent: OrderedDict[CachedBlock, None] = OrderedDict()
+        pool.make_room = self._make_room
+
+    def use(self, block: CachedBlock, *, scanning: bool = False) -> Buffer:
+        """Keeps the block on the device, with a buffer that may be new, until `release`."""
+        if block.buffer is None:
+            self._add(block, self._pool.allocate(block.nbytes), self._scanned if scanning else self._recent)
+        elif not scanning:
+            self._scanned.pop(block, None)
+            self._recent[block] = None
+            self._recent.move_to_end(block)
+        block.users += 1
+        assert block.buffer
+        return block.buffer
+
+    def release(self, block: CachedBlock) -> None:
+        block.users -= 1
+
+    def adopt(self, block: CachedBlock, buffer: Buffer) -> None:
+        """Takes over a buffer that has all of the block's data."""
+        self._add(block, buffer, self._recent)
+        block.complete = True
+
+    def drop(self, block: CachedBlock) -> None:
+        assert not block.users, "a job may still read it"
+        if buffer := block.buffer:
+            self._scanned.pop(block, None)
+            self._recent.pop(block, None)
+            self.nbytes -= footprint(block.nbytes)
+            block.buffer, block.pages, block.complete = None, None, False
+            buffer.release()
+
+    def _add(self, block: CachedBlock, buffer: Buffer, order: OrderedDict[CachedBlock, None]) -> None:
+        block.buffer, order[block] = buffer, None
+        self.nbytes += footprint(block.nbytes)
+
+    def _make_room(self, nbytes: int) -> None:
+        leaving = []
+        for block in chain(self._scanned, self._recent):
+            if nbytes <= 0:
+                break
+            if not block.users and block not in self._pinned:
+                leaving.append(block)
+                nbytes -= footprint(block.nbytes)
+        for block in leaving:
+            self.drop(block)
+        self.evictions += len(leaving)

@@ -1,0 +1,43 @@
+"""What jobs borrow for a moment: pinned host memory, and threads that read and write files."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from clsched.queue.fairness import FairQueue, Flow, Priority
+
+T = TypeVar("T")
+
+
+class Lender(Generic[T]):
+    """When all items are lent, they are handed out in fair order. Owned by the event loop's thread."""
+
+    def __init__(self, items: Sequence[T]) -> None:
+        self.free = list(items)
+        """The last to come back is the first to go, so a lone transfer touches few."""
+        self._waiting: FairQueue[asyncio.Future[T]] = FairQueue(credit=len(items))
+
+    async def acquire(self, flow: Flow) -> T:
+        if self.free:
+            return self.free.pop()
+        granted: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.push(flow, granted, cost=1)
+        try:
+            return await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled():
+                self.release(granted.result())
+            raise
+
+    def release(self, item: T) -> None:
+        while self._waiting:
+            if not (granted := self._waiting.pop()).cancelled():
+                granted.set_result(item)
+                return
+        self.free.append(item)
+
+
+def lenders(items: Sequence[T], urgent: int) -> dict[Priority, Lender[T]]:
+    """So many of the items are for high priority alone, which then never waits for other work to give one back."""
+    ordinary = Lender(items[urgent:])
+    return {"high": Lender(items[:urgent]), "normal": ordinary, "low": ordinary}

@@ -1,0 +1,172 @@
+"""One version of a tensor's elements, as a device has them. A version never changes, so readers need no lock.
+
+A write or an append makes a new version that shares the old one's grids, and has the new data as a *patch* over them.
+That is what makes it atomic. folding.py then copies the patch into the grids, once no version can see the difference.
+"""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from clsched.boxes import overlap
+from clsched.graph.block_map import BlockMap, GridMap
+from clsched.queue.block import Block
+from clsched.queue.cache import CachedBlock
+from clsched.queue.worker import Worker
+from clsched.store.backing import Backing
+from clsched.store.grid import Grid, fits
+from clsched.store.stored import Stored
+from clsched.tensor import MAX_BYTES, TensorInfo
+from clsched.view import Box, whole_box
+
+
+@dataclass(eq=False)
+class Patch:
+    box: Box
+    """It may have steps."""
+    block: Block
+    backing: Backing | None
+    """That of the version which it made."""
+    folded_into: set[Grid] = field(default_factory=set)
+
+
+class Lineage:
+    """What all versions that may share a grid have in common."""
+
+    __slots__ = ("folding", "versions", "waiters")
+
+    def __init__(self) -> None:
+        self.folding = asyncio.Lock()
+        self.versions: set[Contents] = set()
+        self.waiters: list[asyncio.Future[None]] = []
+
+    def changed(self) -> "asyncio.Future[None]":
+        """It is done when a tensor has let go of one of the versions, or the last job has."""
+        self.waiters.append(waiter := asyncio.get_running_loop().create_future())
+        return waiter
+
+    def wake(self) -> None:
+        while self.waiters:
+            if not (waiter := self.waiters.pop()).done():
+                waiter.set_result(None)
+
+
+class Contents:
+    """Tensors and jobs hold it, and its maker must do so at once. When the last lets go, it frees what only it had."""
+
+    __slots__ = ("_jobs", "_map", "backing", "blocks", "grids", "info", "lineage", "patches", "tensors", "worker")
+
+    def __init__(
+        self,
+        info: TensorInfo,
+        worker: Worker,
+        grids: Sequence[Grid],
+        patches: Sequence[Patch] = (),
+        backing: Backing | None = None,
+        lineage: Lineage | None = None,
+    ) -> None:
+        """The grids follow each other along the first axis. With a backing, all of them are cached."""
+        self.info, self.worker, self.grids, self.patches = info, worker, tuple(grids), tuple(patches)
+        self.backing, self.lineage = backing, lineage or Lineage()
+        self.blocks = (*(grid.block for grid in grids if grid.block), *(patch.block for patch in patches))
+        """Its resident ones."""
+        self.tensors = self._jobs = 0
+        self._map: BlockMap | None = None
+        self.lineage.versions.add(self)
+        for grid in grids:
+            grid.users += 1
+
+    @staticmethod
+    def of(info: TensorInfo, block: Block) -> "Contents":
+        return Contents(info, block.worker, [Grid(whole_box(info.shape), block)])
+
+    @staticmethod
+    def over(backing: Backing, worker: Worker, *, fine: bool = False) -> "Contents":
+        """Nothing is on the device yet."""
+        info, space = backing.info, whole_box(backing.info.shape)
+        single = not info.size or (fits(info.nbytes, worker) and not fine)
+        grid = Grid(space, backing) if single else Grid.fine(space, backing, worker)
+        return Contents(info, worker, [grid], backing=backing)
+
+    def changed(
+        self, info: TensorInfo, grids: Sequence[Grid], patches: Sequence[Patch], backing: Backing | None
+    ) -> "Contents":
+        return Contents(info, self.worker, grids, patches, backing, self.lineage)
+
+    def first_rows(self, info: TensorInfo) -> "Contents":
+        """The version that a handle from before some appends sees."""
+        whole, backing = whole_box(info.shape), self.backing
+        assert backing is None or isinstance(backing, Stored)
+        grids = self.under(whole) or self.grids[:1]
+        # A patch must not reach into rows that the new version may gain by appends of its own.
+        shown = ((patch, box) for patch in self.patches if (box := overlap(patch.box, whole)) is not None)
+        patches = [patch if box == patch.box else Patch(box, patch.block, patch.backing) for patch, box in shown]
+        return self.changed(info, grids, patches, backing and backing.resized(info))
+
+    @property
+    def map(self) -> BlockMap:
+        """Appends leave it the same while they fit in the last grid, so plans stay valid."""
+        if self._map is None:
+            grids = tuple(GridMap(grid.space, grid.block_shape, box) for grid, box in self._parts(MAX_BYTES))
+            self._map = BlockMap(grids, tuple(patch.box for patch in self.patches))
+        return self._map
+
+    def whole(self, info: TensorInfo) -> Block | CachedBlock | None:
+        """The block that begins with all of that many rows, as one row-major buffer, if there is one now."""
+        first = self.grids[0]
+        if self.patches or (len(self.grids) > 1 and info.shape[0] > self.grids[1].space[0].start):
+            return None
+        if first.block or not first.is_single:
+            return first.block
+        block = first.cached_block(first.space)
+        return block if block.complete or not info.size else None
+
+    def parts(self) -> Iterator[tuple[Grid, Box]]:
+        """Each grid, with the box of the tensor that it holds."""
+        return self._parts(self.info.shape[0] if self.info.ndim else 0)
+
+    def under(self, region: Box) -> list[Grid]:
+        return [grid for grid, box in self.parts() if overlap(region, box) is not None]
+
+    def hold(self) -> None:
+        self._jobs += 1
+        for block in self.blocks:
+            block.hold()
+
+    def release(self) -> None:
+        self._jobs -= 1
+        for block in self.blocks:
+            block.release()
+        if not self._jobs and not self.tensors:
+            self._end()
+
+    def add_tensor(self) -> None:
+        self.tensors += 1
+        for block in self.blocks:
+            block.add_tensor()
+
+    def remove_tensor(self) -> None:
+        self.tensors -= 1
+        for block in self.blocks:
+            block.remove_tensor()
+        self.lineage.wake()
+        if not self._jobs and not self.tensors:
+            self._end()
+
+    def _parts(self, rows: int) -> Iterator[tuple[Grid, Box]]:
+        ends = [grid.space[0].start for grid in self.grids[1:]] + [rows]
+        for grid, end in zip(self.grids, ends, strict=True):
+            space = grid.space
+            yield grid, space and (range(space[0].start, min(space[0].stop, end)), *space[1:])
+
+    def _end(self) -> None:
+        for grid in self.grids:
+            grid.users -= 1
+            if not grid.users:
+                for block in grid.cached.values():
+                    self.worker.cache.drop(block)
+                grid.backing = None
+        # Files go with the last reference to them, which a job that has ended must not be.
+        self.grids, self.patches, self.blocks, self.backing = (), (), (), None
+        self.lineage.versions.remove(self)
+        self.lineage.wake()

@@ -1,0 +1,179 @@
+"""Copies a tensor's patches into its grids, which frees them and makes reads plain again.
+
+A version that has a patch never reads what lies under it. So a patch can be folded into a grid, with readers at work,
+as soon as every version that sees that part of the grid has it. Older versions go when their jobs end. One that a
+snapshot holds may stay for long, and then the tensor gets grids of its own instead.
+"""
+
+import asyncio
+import logging
+from collections.abc import Hashable
+from functools import partial
+
+from clsched.boxes import overlap, view_of
+from clsched.device import Buffer
+from clsched.device.memory import footprint
+from clsched.errors import Error, typed
+from clsched.graph.plan import Move, Plan, Role, Slot
+from clsched.ops import TensorPack
+from clsched.queue.block import Block
+from clsched.queue.device_job import DeviceJob, visiting
+from clsched.queue.fairness import Flow
+from clsched.store.backing import Backing
+from clsched.store.contents import Contents, Patch
+from clsched.store.grid import Grid
+from clsched.store.tensors import Resident, Store
+from clsched.tensor import DType, TensorInfo
+from clsched.view import Box, Copy, box_shape
+
+log = logging.getLogger(__name__)
+
+_MOST_PATCHES = 32  # With more, reading through them costs more than one copy of the grids under them.
+_PATCH_SHARE = 16  # Patches cannot be evicted, so those of a stored tensor take at most this share of the device.
+
+
+class Folder:
+    """Owned by the event loop's thread."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: dict[Resident, asyncio.Task[None]] = {}
+
+    async def settle(self, tensor: Resident, flow: Flow) -> None:
+        """Folds what can be folded now, and the rest later. It raises nothing: a patch that stays is still right."""
+        if await self._fold_all(tensor, flow) and tensor not in self._waiting:
+            self._waiting[tensor] = asyncio.create_task(self._fold_later(tensor, flow))
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._waiting.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _fold_later(self, tensor: Resident, flow: Flow) -> None:
+        try:
+            while await self._fold_all(tensor, flow):
+                await tensor.contents.lineage.changed()
+        finally:
+            del self._waiting[tensor]
+
+    async def _fold_all(self, tensor: Resident, flow: Flow) -> bool:
+        """Gives whether patches are left that older versions keep from being folded."""
+        async with tensor.contents.lineage.folding:
+            try:
+                while not tensor.removed and (contents := tensor.contents).patches:
+                    if not await self._fold_first(tensor, contents, flow):
+                        return True
+            except Exception as cause:
+                log.warning("a patch was not folded", extra={"error": str(typed(cause))})
+        return False
+
+    async def _fold_first(self, tensor: Resident, contents: Contents, flow: Flow) -> bool:
+        patch = contents.patches[0]
+        grids = [grid for grid in contents.under(patch.box) if grid not in patch.folded_into]
+        older = {
+            version: grid
+            for version in contents.lineage.versions
+            if patch not in version.patches
+            for grid in version.under(patch.box)
+            if grid in grids
+        }
+        if older and not _outgrown(contents, grids, shared=any(version.tensors for version in older)):
+            return False
+        if older and contents.backing:
+            self._reload(tensor)
+            return True
+        contents.hold()
+        try:
+            if older:
+                return await self._unshare(tensor, contents, next(iter(older.values())), flow)
+            await _fold(contents, patch, grids, flow)
+            patch.folded_into.update(grids)
+            if not tensor.removed:
+                now = tensor.contents
+                rest = [each for each in now.patches if each is not patch]
+                self._store.update(tensor, now.changed(now.info, now.grids, rest, now.backing))
+        except Error:
+            if not contents.backing or tensor.removed:
+                raise
+            self._reload(tensor)
+        finally:
+            contents.release()
+        return True
+
+    def _reload(self, tensor: Resident) -> None:
+        """Gives a stored tensor empty grids where it has patches. Its files have everything."""
+        now = tensor.contents
+        assert now.backing
+        patched = {grid for patch in now.patches for grid in now.under(patch.box)}
+        grids = [_like(grid, now.backing.within(grid.space), now) if grid in patched else grid for grid in now.grids]
+        self._store.update(tensor, now.changed(now.info, grids, (), now.backing))
+
+    async def _unshare(self, tensor: Resident, contents: Contents, grid: Grid, flow: Flow) -> bool:
+        """Gives the tensor a copy of the grid, if there is memory for one."""
+        source, tenant = grid.block, tensor.tenant
+        assert source
+        if tenant.memory + source.nbytes > tenant.limits.tenant_memory:
+            return False
+        if (block := Block.allocate(contents.worker, source.nbytes)) is None:
+            return False
+        try:
+            async with visiting(contents.worker, flow, "unshare") as device_job:
+                await device_job.copy(source.buffer, block.buffer)
+            if not tensor.removed:
+                now = tensor.contents
+                own = [_like(grid, block, now) if each is grid else each for each in now.grids]
+                self._store.update(tensor, now.changed(now.info, own, now.patches, now.backing))
+        finally:
+            block.release()
+        return True
+
+
+def _outgrown(contents: Contents, grids: list[Grid], *, shared: bool) -> bool:
+    """Whether it is time for grids of its own. Those of a stored tensor cost nothing until they are read."""
+    nbytes = sum(patch.block.nbytes for patch in contents.patches)
+    if len(contents.patches) > _MOST_PATCHES:
+        return True
+    if contents.backing:
+        return shared or nbytes > contents.worker.pool.capacity // _PATCH_SHARE
+    return nbytes > sum(grid.block.nbytes for grid in grids if grid.block)
+
+
+async def _fold(contents: Contents, patch: Patch, grids: list[Grid], flow: Flow) -> None:
+    # From here on, whatever is loaded has the patch in it. What is on the device, or on its way there, gets it below.
+    for grid in grids if patch.backing else ():
+        grid.backing = patch.backing and patch.backing.within(grid.space)
+    cached = [
+        block
+        for grid in grids
+        for block in grid.cached.values()
+        if block.buffer and overlap(patch.box, block.box) is not None
+    ]
+    targets = [(grid.space, grid.block.buffer) for grid in grids if grid.block]
+    if not cached and not targets:
+        return
+    pins: dict[Hashable, int] = {block: footprint(block.nbytes) for block in cached}
+    async with visiting(contents.worker, flow, "fold", pins) as device_job:
+        targets += [(block.box, device_job.use_cached(block, scanning=True)) for block in cached if block.buffer]
+        for loading in [event for block in cached for event in block.loading.values()]:
+            await loading.wait()
+        await paste(device_job, contents.info.dtype, patch.box, patch.block.buffer, targets)
+
+
+async def paste(device_job: DeviceJob, dtype: DType, box: Box, data: Buffer, targets: list[tuple[Box, Buffer]]) -> None:
+    """Copies the elements of a box, which may have steps, to the buffers that hold boxes around parts of it."""
+    moves = []
+    for number, (holder, _) in enumerate(targets):
+        if (part := overlap(box, holder)) is not None:
+            copy = Copy(view_of(part, box), view_of(part, holder), dtype.itemsize)
+            moves.append(Move(Slot(Role.SOURCE), Slot(Role.DESTINATION, number), copy))
+    source, *results = (TensorInfo(box_shape(each), dtype) for each in (box, *(holder for holder, _ in targets)))
+    configure = partial(device_job.worker.device.configure_plan, Plan(tuple(moves), 0, b""), (source,), tuple(results))
+    operator = await asyncio.to_thread(configure)
+    await device_job.compute(operator, operator.windows, TensorPack([data], [buffer for _, buffer in targets]))
+
+
+def _like(grid: Grid, data: Block | Backing, owner: Contents) -> Grid:
+    new = Grid(grid.space, data, grid.block_shape)
+    if grid is owner.grids[-1] and grid.space:
+        new.claimed = owner.info.shape[0]
+    return new

@@ -1,0 +1,58 @@
+"""A durable tensor's description, as the JSON that the catalog keeps. docs/storage.md has the format."""
+
+import json
+from dataclasses import asdict
+from typing import NamedTuple
+
+from clsched.labels import Axis, Labels
+from clsched.store.opened import FileRecord
+from clsched.tensor import DTYPE_NAMES, DTYPES, Quantization, TensorInfo
+
+
+class Record(NamedTuple):
+    tenant: str
+    id: str
+    name: str
+    info: TensorInfo
+    labels: Labels
+    expires: float | None
+    """In seconds since the epoch."""
+    device: int
+    revision: int
+    first_rows: int
+    segments: int = 0
+    """How many it has, so that a lost one cannot pass for zeros."""
+    file: FileRecord | None = None
+
+    @property
+    def key(self) -> str:
+        return catalog_key(self.tenant, self.id)
+
+    def encode(self) -> str:
+        fields, info = self._asdict(), self.info
+        del fields["info"], fields["labels"]
+        fields |= {
+            "shape": info.shape,
+            "dtype": DTYPE_NAMES[info.dtype],
+            "quantization": info.quantization and vars(info.quantization),
+            "axes": [axis and asdict(axis) for axis in self.labels.axes],
+            "attrs": self.labels.attrs,
+            "file": self.file and self.file._asdict(),
+        }
+        return json.dumps(fields, separators=(",", ":"))
+
+    @staticmethod
+    def decode(text: str) -> "Record":
+        fields = json.loads(text)
+        quantization, file = fields.pop("quantization"), fields.pop("file")
+        info = TensorInfo(
+            fields.pop("shape"), DTYPES[fields.pop("dtype")], quantization and Quantization(**quantization)
+        )
+        labels = Labels(tuple(axis and Axis(**axis) for axis in fields.pop("axes")), fields.pop("attrs"))
+        if file:
+            file = FileRecord(**file | {"chunk": tuple(file["chunk"]), "order": file["order"] and tuple(file["order"])})
+        return Record(info=info, labels=labels, file=file, **fields)
+
+
+def catalog_key(tenant: str, tensor_id: str) -> str:
+    return f"{tenant}/{tensor_id}"

@@ -1,0 +1,326 @@
+"""What one job or call does to the store. It happens all at once or not at all, and with a state directory, durably."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief
+from clsched.labels import Labels, checked_axes
+from clsched.queue.block import Block
+from clsched.queue.device_job import visiting
+from clsched.queue.fairness import Flow
+from clsched.store.backing import Backing
+from clsched.store.changes import Change
+from clsched.store.clients import SHARED_PREFIX, Client
+from clsched.store.contents import Contents
+from clsched.store.grid import Grid, fits
+from clsched.store.records import catalog_key
+from clsched.store.saving import Visit, saved, written
+from clsched.store.segments import Segment
+from clsched.store.state import Update
+from clsched.store.stored import Stored
+from clsched.store.tensors import Resident, Store, Terms, rows_of
+from clsched.store.usage import stored_of
+from clsched.tasks import together, wait_out
+from clsched.tensor import TensorInfo
+from clsched.view import whole_box
+
+_MAX_ID_LENGTH = 64
+_SAVED_AT_ONCE = 8
+_SPILLED_SHARE = 0.5  # An unnamed tensor that grows past this share of its device moves to the state directory.
+
+
+@dataclass(eq=False)
+class Claim:
+    """A tensor that a transaction is to make."""
+
+    terms: Terms
+    info: TensorInfo
+    shares: Contents | None = None
+    """What exists already, and it is expected to be made of."""
+    contents: Contents | None = None
+    """Its data, once that is there. The transaction has one hold on it."""
+    stored: Stored | None = None
+    """A copy of that in the state directory, if it needs one."""
+    tensor: Resident | None = None
+    """The result of the commit."""
+
+    def take(self, block: Block) -> None:
+        """The claim takes over the caller's hold."""
+        self.contents, self.shares = Contents.of(self.info, block), None
+        self.contents.hold()
+        block.release()
+
+    def share(self, contents: Contents) -> None:
+        """It has the claim's rows of them."""
+        self.shares = contents
+        self.contents = contents if contents.info == self.info else contents.first_rows(self.info)
+        self.contents.hold()
+
+
+class Transaction:
+    """After its claims, changes and removals come `reserve`, `save` and `commit`, and `close` whatever has happened."""
+
+    __slots__ = ("_client", "_locked", "_reserved", "_store", "changes", "claims", "removals")
+
+    def __init__(self, store: Store, client: Client) -> None:
+        self.claims: list[Claim] = []
+        self.changes: list[Change] = []
+        self.removals: Sequence[Resident] = ()
+        self._store, self._client = store, client
+        self._reserved = 0, 0, 0  # Tensors, and bytes of memory and of disk.
+        self._locked: tuple[Resident, ...] = ()
+
+    def claim(self, terms: Terms, info: TensorInfo, inherited: Labels, shares: Contents | None) -> Claim:
+        """A tensor that is an input as it stands inherits its labels, and shares its contents if it has any."""
+        if (labels := terms.labels.over(inherited)).axes:
+            checked_axes(labels.axes, info.ndim)
+        self.claims.append(claim := Claim(replace(terms, labels=labels), info, shares))
+        return claim
+
+    def change(self, change: Change) -> None:
+        if change.tensor.tenant is not self._client.tenant:
+            raise PermissionDenied(f"{change.tensor} is another tenant's, and only that may change it", "NOT_THE_OWNER")
+        if any(other.tensor is change.tensor for other in self.changes):
+            raise InvalidArgument(f"two outputs of the job are to change {change.tensor}")
+        self.changes.append(change)
+
+    def reserve(self) -> None:
+        """Counts what is to come against the tenant's quotas, or refuses it, before the job does its work."""
+        self._check()
+        store, tenant = self._store, self._client.tenant
+        new = [claim for claim in self.claims if not store.with_id(tenant, claim.terms.id)]
+        held = [store.named(tenant, claim.terms.name) for claim in new if claim.terms.replace]
+        replaced = [tensor.contents for tensor in held if tensor and tensor.tenant is tenant]
+        memory = disk = 0
+        shared: list[Contents] = []
+        for claim in new:
+            if self._is_durable(claim.terms) and not (claim.shares and claim.shares.backing):
+                disk += claim.info.nbytes
+            elif claim.shares:
+                shared.append(claim.shares)
+            else:
+                memory += claim.info.nbytes
+        for change in self.changes:
+            if change.tensor.contents.backing:
+                disk += change.data.nbytes
+            else:
+                memory += change.data.nbytes
+        if new:
+            tenant.limits.check("tenant_tensors", tenant.tensors + len(new) - len(replaced), "the tenant's tensors")
+        for name, used, added, parts, what in (
+            ("tenant_memory", tenant.memory, memory, _blocks, "the bytes of the tenant's tensors"),
+            ("tenant_disk_bytes", tenant.disk_bytes, disk, _segments, "the bytes of the tenant's stored tensors"),
+        ):
+            if added or store.usage.growth(tenant, parts(shared), ()):
+                tenant.limits.check(
+                    name, used + added + store.usage.growth(tenant, parts(shared), parts(replaced)), what
+                )
+        self._count(len(new), memory, disk)
+
+    async def save(self, flow: Flow, label: str) -> None:
+        """Settles where each change goes, and writes the files. It may be cancelled, and nothing is visible yet."""
+        visit: Visit = partial(visiting, flow=flow, label=label)
+        for change in sorted(self.changes, key=lambda change: change.tensor.id):  # One order rules out a deadlock.
+            await change.tensor.changing.acquire()
+            self._locked += (change.tensor,)
+        self._check()
+        for change in self.changes:
+            await self._save_change(visit, change)
+        unsaved = iter([each for each in self.claims if self._is_durable(each.terms)])
+
+        async def work() -> None:
+            for claim in unsaved:
+                assert claim.contents and self._store.state
+                if not claim.contents.backing:
+                    claim.stored = await saved(visit, self._store.state.folder, claim.contents)
+
+        if self._store.state:
+            await together(work() for _ in self.claims[:_SAVED_AT_ONCE])
+
+    async def commit(self) -> None:
+        """A claim whose id exists already gets that tensor, which makes a job safe to repeat.
+
+        A cancellation takes effect only when the store and its directory agree again.
+        """
+        named = [claim.terms for claim in self.claims] + [each.tensor for each in self.changes] + [*self.removals]
+        if self._store.state and any(each.name for each in named):
+            await wait_out(task := asyncio.create_task(self._commit_durably()))
+            task.result()
+        else:
+            self._apply(self._new_tensors())
+
+    def close(self) -> None:
+        """Frees what no tensor has taken."""
+        self._count(0, 0, 0)
+        for claim in self.claims:
+            contents, claim.contents, claim.stored = claim.contents, None, None
+            if contents:
+                contents.release()
+        for change in self.changes:
+            block, change.block, change.backing = change.block, None, None
+            if block:
+                block.release()
+        for tensor in self._locked:
+            tensor.changing.release()
+        self._locked = ()
+
+    async def finish(self) -> None:
+        """All the steps but `close`, for a call that has its data already."""
+        self.reserve()
+        await self.save(Flow("normal", self._client.tenant.name, self._client.id), self._client.id)
+        await self.commit()
+
+    def _is_durable(self, terms: Terms) -> bool:
+        return bool(self._store.state and terms.name)
+
+    async def _save_change(self, visit: Visit, change: Change) -> None:
+        change.info, change.region = change.place()
+        change.check_patches()
+        contents, state = change.tensor.contents, self._store.state
+        stored = stored_of(contents)
+        grows = change.info.nbytes > contents.info.nbytes
+        if state and not stored and grows and not fits(change.info.nbytes, contents.worker, _SPILLED_SHARE):
+            tenant = self._client.tenant
+            tenant.limits.check(
+                "tenant_disk_bytes", tenant.disk_bytes + change.info.nbytes, "the tenant's stored bytes"
+            )
+            contents.hold()
+            try:
+                stored = await saved(visit, state.folder, contents)
+            finally:
+                contents.release()
+        if stored:
+            assert change.block
+            async with visit(change.block.worker) as device_job:
+                change.backing = await written(
+                    device_job, stored.resized(change.info), change.region, change.block.buffer
+                )
+
+    async def _commit_durably(self) -> None:
+        store = self._store
+        assert store.state
+        async with store.committing:
+            tensors = self._new_tensors()
+            going = [*self.removals, *(store.named(each.tenant, each.name) for each in tensors.values())]
+            updates = []
+            for claim, tensor in tensors.items():
+                if tensor.name:
+                    backing: Backing | None = claim.stored or tensor.contents.backing
+                    assert backing
+                    updates.append(Update(tensor.record, backing))
+            for change in self.changes:
+                if (tensor := change.tensor).name:
+                    assert change.backing
+                    record = tensor.record._replace(info=change.info, revision=tensor.revision + 1)
+                    updates.append(Update(record, change.backing, tensor.contents.backing))
+            removed = [
+                catalog_key(each.tenant.name, each.id) for each in going if each and each.name and not each.removed
+            ]
+            await store.state.commit(removed, [each for each in updates if each.record.key not in removed])
+            self._apply(tensors)
+
+    def _new_tensors(self) -> dict[Claim, Resident]:
+        """It is the last check. They are not in the store yet."""
+        self._check()
+        tensors, client, now = {}, self._client, time.time()
+        for claim in self.claims:
+            assert claim.contents, "every output has been written"
+            terms = claim.terms
+            claim.tensor = self._store.with_id(client.tenant, terms.id)
+            if not claim.tensor:
+                tensors[claim] = Resident(
+                    self._store,
+                    terms.id or secrets.token_hex(16),
+                    terms.name,
+                    terms.labels,
+                    claim.contents,
+                    client.tenant,
+                    None if terms.name else client,
+                    terms.ttl_seconds and now + terms.ttl_seconds,
+                    rows_of(claim.info),
+                )
+        return tensors
+
+    def _apply(self, tensors: dict[Claim, Resident]) -> None:
+        """It cannot fail. While the catalog was written, a ttl or a lease may have run out."""
+        store, tenant = self._store, self._client.tenant
+        for change in self.changes:
+            if not (tensor := change.tensor).removed:
+                if change.backing and not tensor.contents.backing:
+                    (new := Contents.over(change.backing, tensor.contents.worker)).hold()
+                else:
+                    new = change.applied(tensor.contents, tenant.limits.tenant_memory - tenant.memory)
+                tensor.revision += 1
+                store.update(tensor, new)
+                new.release()
+        for claim, tensor in tensors.items():
+            if claim.stored:
+                tensor.contents = _cached(claim, claim.stored)
+            claim.tensor = tensor
+            store.add(tensor)
+        for tensor in (*self.removals, *(each for each in tensors.values() if each.holder and each.holder.ended)):
+            store.remove(tensor)
+
+    def _count(self, tensors: int, memory: int, disk: int) -> None:
+        tenant = self._client.tenant
+        tenant.tensors += tensors - self._reserved[0]
+        tenant.memory += memory - self._reserved[1]
+        tenant.disk_bytes += disk - self._reserved[2]
+        self._reserved = tensors, memory, disk
+
+    def _check(self) -> None:
+        store, client = self._store, self._client
+        for what in ("id", "name"):
+            if len(given := [value for claim in self.claims if (value := getattr(claim.terms, what))]) != len({*given}):
+                raise InvalidArgument(f"two outputs of the job are to be kept with one {what}")
+        for tensor in (*self.removals, *(change.tensor for change in self.changes)):
+            _check_writable(client, tensor.name)
+        for change in self.changes:
+            if change.tensor.removed:
+                raise NotFound(f"{change.tensor} was deleted or replaced, or its ttl or lease ran out", "TENSOR_GONE")
+        for claim in self.claims:
+            terms = claim.terms
+            client.tenant.limits.check("name_length", len(terms.name), "the length of a name")
+            if len(terms.id) > _MAX_ID_LENGTH:
+                raise InvalidArgument(f"the tensor id {brief(terms.id)} is over {_MAX_ID_LENGTH} characters")
+            if not terms.name and not client.leased:
+                raise InvalidArgument("a tensor that is kept needs a name, or a client id and so a lease")
+            if not terms.name and client.ended:
+                raise Unavailable("the client's lease has ended; call again for a new one", "LEASE_EXPIRED")
+            _check_writable(client, terms.name)
+            if repeated := store.with_id(client.tenant, terms.id):
+                if (repeated.name, repeated.as_seen_by(terms.id)) != (terms.name, claim.info):
+                    raise AlreadyExists(f"a different tensor has the id {brief(terms.id)}", "ID_TAKEN")
+            elif (holder := store.named(client.tenant, terms.name)) and not (terms.replace or holder.lost):
+                raise AlreadyExists(
+                    f"a tensor is already named {brief(terms.name)}; replace=True or --replace swaps it",
+                    "NAME_TAKEN",
+                )
+
+
+def _cached(claim: Claim, stored: Stored) -> Contents:
+    """The contents of a claim that has been saved. A block that only the claim has becomes the cache's."""
+    assert claim.contents
+    worker = claim.contents.worker
+    if claim.shares or not claim.info.size:
+        return Contents.over(stored, worker)
+    (block,), grid = claim.contents.blocks, Grid(whole_box(claim.info.shape), stored)
+    worker.cache.adopt(grid.cached_block(grid.space), block.surrender())
+    return Contents(claim.info, worker, [grid], backing=stored)
+
+
+def _blocks(contents: Sequence[Contents]) -> list[Block | Segment]:
+    return [block for each in contents for block in each.blocks]
+
+
+def _segments(contents: Sequence[Contents]) -> list[Block | Segment]:
+    return [segment for each in contents if (stored := stored_of(each)) for segment in stored.segments()]
+
+
+def _check_writable(client: Client, name: str) -> None:
+    if name.startswith(SHARED_PREFIX) and not client.may_publish:
+        raise PermissionDenied(f"only a token marked publish=true may write {brief(name)}", "NOT_A_PUBLISHER")
