@@ -99,6 +99,8 @@ class Quantization:
     axis: int | None
 
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> None:
+        if is_masked([scale, zero_point]):
+            raise InvalidArgument("quantization: the mask of a scale or a zero point would be lost")
         scales, zeros = np.asarray(scale), np.asarray(zero_point)
         if scales.dtype.kind not in "fiu" or not np.all(np.isfinite(scales) & (scales > 0)):
             raise InvalidArgument(f"quantization: scales must be positive and finite, not {brief(scale)}")

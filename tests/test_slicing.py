@@ -184,9 +184,14 @@ def test_an_index_as_text():
     for text in ("a", "1:2:3:4", "1,,2", "__import__('os')"):
         with pytest.raises(InvalidArgument, match="cannot read"):
             Index.parse(text)
+    assert Index.parse("np.newaxis, 1").items == (None, 1)
+    with pytest.raises(InvalidArgument, match="FULLWIDTH COMMA"):
+        Index.parse("1\uff0c2")
 
 
-@pytest.mark.parametrize("text", ["1:3, ::\u22121", "np.s_[1:3, ::-1]", "volume[1:3, \u2026, ::\u20131]"])
+@pytest.mark.parametrize(
+    "text", ["1:3, ::\u22121", "np.s_[1:3, ::-1]", "volume[1:3, \u2026, ::\u20131]", "\u201c1:3, Ellipsis, ::-1\u201d"]
+)
 def test_pasted_index_text_is_read(text):
     array = np.arange(30).reshape(5, 6)
     np.testing.assert_array_equal(array[Index.parse(text).items], array[1:3, ::-1])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import clsched_client
-from clsched_client import InvalidArgument, sync, to_torch
+from clsched_client import InvalidArgument, Quantization, sync, to_torch
 from tests.arrays import assert_same, noise
 
 ARRAY = noise((12, 10, 8), "int16")
@@ -120,6 +120,8 @@ def test_a_mask_is_never_dropped(blocking):
     for data in (masked, [masked, masked], [[masked]], Variable()):
         with pytest.raises(InvalidArgument, match="mask"):
             blocking.put(data)
-    with pytest.raises(InvalidArgument, match="mask"):
-        blocking.tensor(np.arange(9)).take(np.ma.masked_equal([1, 2], 2))
+    tensor = blocking.tensor(np.arange(3))
+    for call in (tensor.take, tensor.rescale, lambda m: tensor.pad(1, m[1]), lambda m: Quantization(m, axis=0)):
+        with pytest.raises(InvalidArgument, match=r"the mask|no mask"):
+            call(np.ma.masked_equal([1, 2, 1], 2))
     assert blocking.put(np.ma.array([4, 6])).read().tolist() == [4, 6]

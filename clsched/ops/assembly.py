@@ -73,6 +73,8 @@ class Pad(Operator):
     _bits: str = field(repr=False)  # tells -0.0 from 0.0, which compare equal
 
     def __init__(self, widths: ArrayLike, constant_values: Any = 0) -> None:
+        if is_masked([widths, constant_values]):
+            raise InvalidArgument("pad: a tensor has no mask, so neither the widths nor the constants may be masked")
         pairs, constants = _pairs("widths", widths), _pairs("constant_values", constant_values)
         pairs = tuple((integer("pad: a width", before), integer("pad: a width", after)) for before, after in pairs)
         vars(self).update(widths=pairs, constants=constants, _bits=repr(constants))

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from clsched.compute import FLOAT32, FLOAT64, Conversion, Formula, is_float8, is_integer
 from clsched.errors import InvalidArgument, brief
 from clsched.ops.base import Operator, Part, check_plain, check_real
-from clsched.tensor import MAX_RANK, Array, DType, Quantization, Shape, TensorInfo, native_dtype
+from clsched.tensor import MAX_RANK, Array, DType, Quantization, Shape, TensorInfo, is_masked, native_dtype
 from clsched.view import View
 
 
@@ -181,6 +181,8 @@ def _result_dtype(what: str, dtype: DTypeLike) -> DType:
 
 
 def _numbers(what: str, values: ArrayLike) -> Array:
+    if is_masked(values):
+        raise InvalidArgument(f"rescale: the {what} is masked, and the mask would be lost; give its .filled(VALUE)")
     try:
         return np.asarray(float(values) if isinstance(values, int) else values).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError, OverflowError):

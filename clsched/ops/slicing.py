@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -12,6 +13,8 @@ import numpy as np
 from clsched.errors import BadIndex, InvalidArgument, brief
 from clsched.ops.selection import IndexItem, Selection, ViewOperator
 from clsched.tensor import MAX_RANK, normal_axes
+
+_QUOTES = "'\"`\u2018\u2019\u201c\u201d"
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,11 @@ class Index(ViewOperator):
     @staticmethod
     def parse(text: str) -> "Index":
         """Reads what would stand between the brackets, such as `:, 120, ::-1`. The brackets may be there too."""
-        inner = re.sub(r"^([\w.]*\[)", "", plain_signs(text).strip()).removesuffix("]")
+        inner = re.sub(r"^([\w.]*\[)", "", plain_signs(text).strip().strip(_QUOTES)).removesuffix("]")
+        if odd := next((c for c in inner if not (c.isascii() or c.isspace() or c.isdecimal())), None):
+            raise BadIndex(
+                f"index: {brief(text)} holds U+{ord(odd):04X} {unicodedata.name(odd, '')}, which is not ASCII"
+            )
         words = inner.strip().removesuffix(",").split(",", 2 * MAX_RANK + 1)
         try:
             return Index(tuple(_parse_item(word.strip()) for word in words) if words != [""] else ())
@@ -57,7 +64,9 @@ def spelled_out(items: tuple[IndexItem, ...], rank: int) -> tuple[Any, ...]:
 def _parse_item(word: str) -> IndexItem:
     if ":" in word:
         return slice(*(None if bound.strip() in ("", "None") else int(bound) for bound in word.split(":", 3)))
-    return ... if word == "..." else None if word == "None" else int(word)
+    if word in ("None", "newaxis", "np.newaxis", "numpy.newaxis"):
+        return None
+    return ... if word in ("...", "Ellipsis") else int(word)
 
 
 def _index_item(item: Any) -> IndexItem:
