@@ -16,6 +16,9 @@ from clsched.limits import KIB
 MAX_ATTRS_BYTES = 64 * KIB
 MAX_LABEL_LENGTH = 256
 
+WARNINGS = "clsched_warnings"
+"""The attr that lists what a tensor lacks of its file, or may lack. As an attr it reaches whoever gets the data."""
+
 _MAX_ATTRS_DEPTH = 64  # Every JSON parser that may meet the attrs can follow this many levels.
 
 
@@ -128,6 +131,10 @@ def parsed_attrs(text: str) -> Attrs:
     if not isinstance(attrs, dict):
         raise InvalidArgument(f"attrs must be a JSON object, not {brief(attrs)}", "BAD_ATTRS")
     return attrs
+
+
+def warnings_in(attrs: Attrs) -> list[str]:
+    return [str(text) for text in texts] if isinstance(texts := attrs.get(WARNINGS), list) else []
 
 
 def _plain(value: Any, depth: int) -> Any:

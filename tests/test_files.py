@@ -325,6 +325,44 @@ def test_a_picture_keeps_its_colours_or_the_command_says_not(clsched, tmp_path):
     assert "indices" in clsched("run", tmp_path / "palette.tif", "-o", tmp_path / "out.png", "--downsample", "2")
 
 
+def test_what_a_picture_hides_stays_hidden_or_the_command_says_not(clsched, tmp_path):
+    Image.fromarray(noise((8, 9, 3), "uint8")).quantize(8).save(tmp_path / "palette.png", transparency=2)
+    assert not clsched("run", tmp_path / "palette.png", "-o", tmp_path / "out.png")
+    with Image.open(tmp_path / "out.png") as result, Image.open(tmp_path / "palette.png") as source:
+        np.testing.assert_array_equal(result, source.convert("RGBA"))
+    Image.fromarray(noise((8, 9), "uint8")).save(tmp_path / "grey.png", transparency=7)
+    tifffile.imwrite(tmp_path / "map.tif", VOLUME[0], extratags=[(42113, "s", 0, "7", True)])
+    for name in ("grey.png", "map.tif"):
+        for steps in ((), ("--downsample", "2")):
+            assert "7 stands for no data" in clsched("run", tmp_path / name, "-o", tmp_path / "out.npy", *steps)
+
+
+def test_a_files_warnings_reach_the_user_by_every_way(clsched, blocking, data_root, tmp_path):
+    (folder := data_root / "gap").mkdir()
+    for number in (0, 1, 3):
+        tifffile.imwrite(folder / f"{number}.tif", VOLUME[number])
+    assert "seem to be missing" in clsched("run", folder, "-o", tmp_path / "out.npy")
+    assert "seem to be missing" in clsched("put", folder)
+    for call in (blocking.load, blocking.load_all, blocking.inspect):
+        with pytest.warns(UserWarning, match="'gap': some slices seem to be missing"):
+            call("gap")
+    np.savez(tmp_path / "a.npz", data=VOLUME, text="a")
+    assert "left out 'text'" in clsched("run", tmp_path / "a.npz", "-o", tmp_path / "out.npy")
+
+
+def test_an_affine_follows_its_voxels(clsched, tmp_path):
+    affine = np.array([[0, 0.5, 0, 5], [-2, 0, 0, 6], [0, 0, 3, 7], [0, 0, 0, 1]])
+    world = nibabel.affines.apply_affine(affine, np.moveaxis(np.indices((8, 6, 4)), 0, -1))
+    nibabel.Nifti1Image(world, affine).to_filename(source := tmp_path / "in.nii")
+    steps = "--index", "2:, ::-1", "--downsample", "2,3,1,1", "--permute", "2,0,1,3"
+    assert not clsched("run", source, "-o", tmp_path / "out.zarr", *steps)
+    reader = open_file(tmp_path / "out.zarr").one()
+    indices = np.moveaxis(np.indices(reader.info.shape[:3]), 0, -1)
+    np.testing.assert_allclose(nibabel.affines.apply_affine(np.array(reader.attrs["affine"]), indices), reader.read())
+    assert not clsched("run", source, "-o", tmp_path / "out.zarr", "--index", "3")
+    assert not open_file(tmp_path / "out.zarr").one().attrs
+
+
 def test_a_slice_that_fits_is_never_refused(clsched, spawn, tmp_path):
     server, array = spawn("--memory", "16MiB").address, noise((40, 512, 512))
     for order in "CF":

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import struct
 import sys
 import tracemalloc
@@ -18,7 +19,9 @@ import nibabel.testing
 import numcodecs
 import numpy as np
 import pytest
+import safetensors.numpy
 import tifffile
+import xarray
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,9 +29,9 @@ from PIL import Image
 
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied
 from clsched.formats import open_file
+from clsched.formats.numbering import in_natural_order
 from clsched.formats.reader import slices
-from clsched.formats.slices import in_natural_order
-from clsched.labels import Axis
+from clsched.labels import Axis, warnings_in
 from clsched.limits import GIB, MIB
 from tests.arrays import noise
 from tests.files import GREY, SAVERS, VOLUME, ome_text, read_one, save_hdf5, save_linked, save_pages, save_shards
@@ -45,6 +48,10 @@ def random_boxes(shape, count):
     for _ in range(count):
         ends = [sorted(random.integers(0, size, 2).tolist()) for size in shape]
         yield tuple(range(low, high + 1, int(random.choice([1, 1, 2, 5]))) for low, high in ends)
+
+
+def warned(reader):
+    return "; ".join(warnings_in(reader.attrs))
 
 
 def names(reader):
@@ -172,6 +179,30 @@ def test_a_git_lfs_pointer_is_named(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.safetensors", "<!DOCTYPE html><title>Sign in</title>", "a web page"),
+        ("a.nii.gz", "/annex/objects/MD5E-s9--0.nii.gz", "git annex get"),
+        ("a.pt", "PK", "a pickle"),
+        ("model/pytorch_model.bin", "PK", "a pickle"),
+        ("a.zarr/c/0/0", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_what_stands_in_the_place_of_data_is_named(tmp_path, name, text, cause):
+    zarr.save_array(tmp_path / "a.zarr", PLANE)
+    (tmp_path / "model").mkdir()
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InvalidArgument, match=cause):
+        read_one(tmp_path / name.partition("/")[0])
+
+
+@pytest.mark.parametrize("name", ["stack.TIFF", "big.ome.btf", "contiguous.h5"])
+def test_tiff_and_hdf5_are_known_under_any_name(tmp_path, name):
+    SAVERS[name](tmp_path / name, VOLUME)
+    assert_equal(read_one((tmp_path / name).rename(tmp_path / "scan.001")), VOLUME)
+
+
+@pytest.mark.parametrize(
     ("name", "module"),
     [("scan.nii", "nibabel"), ("stack.TIFF", "tifffile"), ("group", "zarr"), ("lzf.nxs", "h5py")],
 )
@@ -238,6 +269,18 @@ def test_a_checkpoint_by_its_index_or_its_folder(tmp_path):
         open_file(folder)
 
 
+def test_no_tensor_of_a_checkpoint_is_dropped_or_repeated(tmp_path):
+    save_shards(folder := tmp_path / "model", {"a": PLANE})
+    safetensors.numpy.save_file({"a": PLANE, "b": VOLUME}, shard := folder / "model-00001-of-00001.safetensors")
+    (cause,) = open_file(folder).left_out()
+    assert cause.startswith("'b' of")
+    assert "the index does not list it" in cause
+    header = json.dumps({key: {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]} for key in "ab"}).encode()
+    shard.write_bytes(struct.pack("<Q", len(header)) + header + bytes(2))
+    with pytest.raises(InvalidArgument, match="the same bytes to two tensors"):
+        open_file(shard)
+
+
 # NIfTI and MRC
 
 
@@ -286,6 +329,16 @@ def test_mrc_labels(tmp_path):
     expected = Axis("z", 4, 30, "angstrom"), Axis("y", 2, 20, "angstrom"), Axis("x", 1.5, 10, "angstrom")
     assert open_file(tmp_path / "a.mrc").one().axes == expected
     assert open_file(tmp_path / "a.mrcs").one().axes == (None, Axis("y"), Axis("x"))
+
+
+@pytest.mark.parametrize(("flags", "dtype"), [(0, "uint8"), (1, "int8")])
+def test_imod_says_whether_its_bytes_have_a_sign(tmp_path, flags, dtype):
+    array = noise((2, 6, 5), dtype)
+    mrcfile.write(path := tmp_path / "a.rec", array.view("int8"))
+    with path.open("r+b") as file:
+        file.seek(152)
+        file.write(b"IMOD" + struct.pack("<i", flags))
+    assert_equal(read_one(path), array)
 
 
 # TIFF and pictures
@@ -345,6 +398,7 @@ def test_pages_are_never_dropped_and_extras_are_not_the_image(tmp_path):
             writer.write(PLANE[:2], subfiletype=1, metadata=metadata)
             writer.write(PLANE > 0, subfiletype=4, photometric="mask", metadata=metadata)
         assert_equal(read_one(tmp_path / "batches.tif"), VOLUME)
+        assert "its mask is left out" in warned(open_file(tmp_path / "batches.tif").one())
     save_pages(tmp_path / "mixed.tif", [PLANE, PLANE[:2]])
     with pytest.raises(InvalidArgument, match="give one of the keys"):
         read_one(tmp_path / "mixed.tif")
@@ -404,7 +458,81 @@ def test_a_folder_stacks_alike_files_and_names_unlike_ones(tmp_path):
     assert names(reader) == [None, *"zcyx"]
     assert_equal(reader.read(), times)
     tifffile.imwrite(tmp_path / "overview.tif", PLANE)
-    assert list(open_file(tmp_path).all()) == ["overview.tif", "t0.ome.tif", "t1.ome.tif"]
+    assert list(open_file(tmp_path).all()) == ["overview.tif", "t*.ome.tif"]
+    assert_equal(read_one(tmp_path, "t*.ome.tif"), times)
+    tifffile.imwrite(tmp_path / "t2.ome.tif", PLANE)
+    assert list(open_file(tmp_path).all()) == ["overview.tif", "t0.ome.tif", "t1.ome.tif", "t2.ome.tif"]
+
+
+def test_a_folders_masks_and_thumbnails_are_not_among_its_slices(tmp_path):
+    for name, plane in zip(("s09", "s10", "s09_mask", "s10_mask", "Thumbnail"), VOLUME, strict=False):
+        tifffile.imwrite(tmp_path / f"{name}.tif", plane)
+    Image.fromarray(noise((6, 5))).save(tmp_path / "s11.png")
+    contents = open_file(tmp_path)
+    assert (list(contents.all()), list(contents.refused)) == (["s*.tif", "s*_mask.tif", "Thumbnail.tif"], ["s11.png"])
+    assert_equal(contents.one("s*.tif").read(), VOLUME[:2])
+    assert_equal(contents.one("s*_mask.tif").read(), VOLUME[2:4])
+
+
+@pytest.mark.parametrize(
+    ("stems", "cause"),
+    [
+        ("s1 s2 s4", "missing: 's2.tif' is followed by 's4.tif'"),
+        ("a_-20 a_-10 a_10", "missing: 'a_-10.tif'"),
+        ("s01 s1 s2", "the same number"),
+        ("c0_z0 c0_z1 c1_z0 c1_z1", "count along several"),
+        ("t_0 t_m5 t_p5", "several kinds"),
+        ("blue green red", None),
+        ("s0_17ms s1_30ms s2_95ms", None),
+        ("z_0.5 z_1 z_3", None),
+    ],
+)
+def test_odd_names_of_slices_are_warned_of(tmp_path, stems, cause):
+    for stem, plane in zip(stems.split(), VOLUME, strict=False):
+        tifffile.imwrite(tmp_path / f"{stem}.tif", plane)
+    reader = open_file(tmp_path).one()
+    assert_equal(reader.read(), VOLUME[: len(stems.split())])
+    assert cause in warned(reader) if cause else not reader.attrs
+
+
+def test_each_plane_of_a_linked_set_appears_once(tmp_path):
+    save_linked(folder := tmp_path / "set", volume := VOLUME[:3])
+    shutil.copy(folder / "z1.ome.tif", folder / "z1 copy.ome.tif")
+    assert_equal(read_one(folder), volume)
+    assert "'z1 copy.ome.tif' is left out" in warned(open_file(folder).one())
+    (folder / "z1 copy.ome.tif").unlink()
+    files = [f"z{z}.ome.tif" for z in range(3)]
+    for described, own in ((lambda z: 3, lambda z: 0), (lambda z: z + 1, lambda z: z)):  # One text, or a growing one.
+        for z, name in enumerate(files):
+            text = ome_text((described(z), 6, 5), files[: described(z)], own(z))
+            tifffile.imwrite(folder / name, volume[z], description=text, metadata=None)
+        for path in (folder, folder / files[2]):
+            assert_equal(read_one(path), volume)
+    tifffile.imwrite(folder / files[1], PLANE, description=ome_text((3, 6, 5), files, "other"), metadata=None)
+    with pytest.raises(InvalidArgument, match=r"z1\.ome\.tif' is not the file that was meant"):
+        read_one(folder / files[2])
+
+
+@pytest.mark.parametrize("options", [{"metadata": {"Name": "Thumbnail"}}, {"subfiletype": 1}])
+def test_an_ome_tiffs_levels_and_thumbnail_are_not_the_image(tmp_path, options):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as writer:
+        writer.write(VOLUME, subifds=1, **GREY)
+        writer.write(VOLUME[:, ::2, ::2], subfiletype=1, **GREY)
+        writer.write(PLANE[:2], **options)
+    assert_equal(read_one(tmp_path / "a.ome.tif"), VOLUME)
+
+
+def test_no_plane_gets_the_palette_of_another(tmp_path):
+    (folder := tmp_path / "planes").mkdir()
+    pictures = [Image.fromarray(noise((8, 9, 3), "uint8", seed=n)).quantize(8) for n in range(2)]
+    pictures[0].save(tmp_path / "a.tif", save_all=True, append_images=pictures[1:])
+    for number, picture in enumerate(pictures):
+        picture.save(folder / f"{number}.png")
+    for path in (tmp_path / "a.tif", folder):
+        reader = open_file(path).one()
+        assert_equal(reader.read(), np.stack(pictures))
+        assert "palette" not in reader.attrs
+        assert "palettes that differ" in warned(reader)
 
 
 @pytest.mark.parametrize(
@@ -422,6 +550,13 @@ def test_a_folder_stacks_alike_files_and_names_unlike_ones(tmp_path):
         "2024-01-09 2024-01-10 2024-02-01",
         "a_1_-2 a_1_3 a_2_-5",
         "d_1.5e-05 d_0.001",
+        "d_1e-3 d_1e-2 d_1",
+        "d_.25 d_.5 d_1",
+        "d_0,25 d_0,5 d_1,0",
+        "d_0p25 d_0p5 d_1p0",
+        "t1p9 t1p10 t2p1",
+        "s--10 s--5 s-0 s-5",
+        "z_\u201310 z_\u20135 z_0",
     ],
 )
 def test_the_order_of_slices(stems):
@@ -467,12 +602,17 @@ def test_the_levels_of_an_ome_zarr(tmp_path, version):
             {"axes": axes, "datasets": [level("s0", 1), level("s1", 2)], "coordinateTransformations": overall}
         ]
     }
+    ome["omero"] = {"channels": [{"label": "nuclei"}]}
+    (tmp_path := tmp_path / "0").mkdir()
     group = zarr.create_group(tmp_path, zarr_format=version, attributes=ome if version == 2 else {"ome": ome})
     group.create_array("s0", data=VOLUME, attributes={"stain": "DAPI"})
     group.create_array("s1", data=VOLUME[:, ::2, ::2])
     contents = open_file(tmp_path)
     assert_equal(contents.one().read(), VOLUME)
-    assert contents.one().attrs == {"stain": "DAPI"}
+    assert contents.one().attrs == {"stain": "DAPI", "channels": ["nuclei"]}
+    assert open_file(tmp_path / "s1").one().axes == contents.one("s1").axes
+    zarr.open_group(tmp_path.parent, mode="a", zarr_format=version)  # As bioformats2raw lays out one image.
+    assert_equal(read_one(tmp_path.parent), VOLUME)
     assert contents.one("s1").axes == (Axis("c"), Axis("y", 1, 2.5, "micrometer"), Axis("x", 1, 3.5, "micrometer"))
 
 
@@ -490,6 +630,31 @@ def test_an_hdf5_chunk_that_was_never_written_is_the_fill_value(tmp_path):
         file.create_dataset("some", (4,), "u1", chunks=(2,), compression=4, fillvalue=7)[:2] = 1
         file.create_dataset("none", (4,), "u1", chunks=(2,), compression=4, fillvalue=7)
     assert [read_one(tmp_path / "a.h5", key).tolist() for key in ("some", "none")] == [[1, 1, 7, 7], [7] * 4]
+
+
+def test_hdf5_data_that_was_never_written_is_warned_of(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("cut short", (4,), "u1", chunks=(2,))[:2] = 1
+        file.create_dataset("sparse", (4,), "u1", chunks=(2,), fillvalue=0)[:2] = 1
+        file.create_dataset("whole", data=np.zeros(4, "u1"), chunks=(3,))
+        layout = h5py.VirtualLayout((6,), "u1")
+        layout[:4] = h5py.VirtualSource(file["cut short"])
+        file.create_virtual_dataset("virtual", layout)
+    said = {key: warned(reader) for key, reader in open_file(tmp_path / "a.h5").all().items()}
+    assert said["sparse"] == said["whole"] == ""
+    assert "1 of its 2 chunks were never written" in said["cut short"]
+    assert "no source covers 2 of its 6 values" in said["virtual"]
+    assert said["cut short"] in said["virtual"]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_store_that_xarray_wrote(tmp_path):
+    coords = {"y": ("y", 1 + 2.0 * np.arange(6), {"units": "mm"}), "x": np.arange(5) ** 2}
+    xarray.Dataset({"a": (("y", "x"), PLANE), "b": ("x", PLANE[0])}, coords).to_zarr(path := tmp_path / "a.zarr")
+    assert open_file(path).one("a").axes == (Axis("y", 2, 1, "millimeter"), Axis("x"))
+    shutil.rmtree(path / "b")
+    with pytest.raises(InvalidArgument, match=r"'b' of .* is missing"):
+        open_file(path).all()
 
 
 def test_a_zarr_that_would_unpickle_is_refused(tmp_path):
@@ -528,6 +693,14 @@ def test_nexus_names_its_signal_and_axes(tmp_path):
     reader = open_file(tmp_path / "a.nxs").one()
     assert_equal(reader.read(), VOLUME)
     assert (reader.axes, reader.attrs) == ((Axis("angle", -0.5, 3, "degree"), None, Axis("energy")), {"gain": 2})
+
+
+def test_an_older_nexus_file_marks_the_signal_itself(tmp_path):
+    with h5py.File(tmp_path / "a.nxs", "w") as file:
+        file["entry/data/counts"], file["entry/data/y"] = PLANE, np.arange(6) * 2.0
+        file["entry/data"].attrs["NX_class"] = "NXdata"
+        file["entry/data/counts"].attrs.update(signal=1, axes="y:x")
+    assert open_file(tmp_path / "a.nxs").one().axes == (Axis("y", 2), Axis("x"))
 
 
 def test_hdf5_scales_and_voxel_sizes(tmp_path):

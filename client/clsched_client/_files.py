@@ -3,9 +3,9 @@
 import warnings
 from dataclasses import dataclass
 
-from clsched.errors import ResourceExhausted
+from clsched.errors import ResourceExhausted, brief
 from clsched.graph.expression import Expression
-from clsched.labels import Attrs, Axes, parsed_attrs
+from clsched.labels import Attrs, Axes, parsed_attrs, warnings_in
 from clsched.limits import GIB
 from clsched.tensor import TensorInfo
 from clsched.wire import clsched_pb2 as pb
@@ -42,7 +42,16 @@ async def inspect_file(server: Server, path: str) -> pb.InspectFileResponse:
     response: pb.InspectFileResponse = await server.call("InspectFile", pb.InspectFileRequest(path=path))
     if response.left_out:
         warnings.warn(f"left out {'; '.join(response.left_out)}", stacklevel=1)
+    for tensor in response.tensors:
+        warn_of(
+            f"{brief(tensor.key)} of {brief(path)}" if tensor.key else brief(path), parsed_attrs(tensor.labels.attrs)
+        )
     return response
+
+
+def warn_of(name: str, attrs: Attrs) -> None:
+    for text in warnings_in(attrs):
+        warnings.warn(f"{name}: {text}", stacklevel=1)
 
 
 def file_leaves(server: Server, path: str, found: pb.InspectFileResponse) -> list[Expression]:

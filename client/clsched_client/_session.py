@@ -26,7 +26,7 @@ from clsched_client._cuda_array import CudaArray
 from clsched_client._dispatch import Dispatcher, within
 from clsched_client._embedded import embedded_server
 from clsched_client._encoding import Change
-from clsched_client._files import LabelledInfo, file_leaves, inspect_file, load_group
+from clsched_client._files import LabelledInfo, file_leaves, inspect_file, load_group, warn_of
 from clsched_client._groups import Groups
 from clsched_client._lazy import L, Lazy
 from clsched_client._leaves import File, Handle, Zeros, borrowed
@@ -204,7 +204,9 @@ class Session(Generic[L]):
     ) -> L:
         """Has the server read a file under its data root, with its labels. `key` picks one of several tensors."""
         file = File(text("a path", os.fspath(path)), text("a key", key) if key else key)
-        return (await self._keep([Expression(_UNKNOWN, source=file)], [name], options))[0]
+        (tensor,) = await self._keep([Expression(_UNKNOWN, source=file)], [name], options)
+        warn_of(brief(file.path), tensor.attrs)
+        return tensor
 
     async def load_all(
         self, path: str | os.PathLike[str], prefix: str | None = "", **options: Unpack[KeepOptions]

@@ -7,12 +7,12 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from clsched.cli.readers import device_memory, read_part
+from clsched.cli.readers import device_memory, open_tensor, read_part
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.terminal import printable
 from clsched.cli.writers import Labelled, check_writable, to_bytes, write
 from clsched.errors import Internal, InvalidArgument
-from clsched.formats import Reader, open_file
+from clsched.formats import Reader
 from clsched.limits import format_size
 from clsched.tensor import Array, TensorInfo
 from clsched_client import sync
@@ -38,7 +38,7 @@ def demo(
     key: Annotated[str | None, Option(help="Which of the file's tensors.")] = None,
 ) -> None:
     """Upload a volume, read three orthogonal planes, check them against NumPy, and draw them."""
-    stored = None if file is None else open_file(file).one(key)
+    stored = None if file is None else open_tensor(file, key)
     if stored and (stored.info.ndim < 3 or not stored.info.size):
         raise InvalidArgument(f"the demo needs a volume with three axes or more, and this is {stored.info}")
     check_writable(output, {"tensor": TensorInfo((1, 1), np.uint8)})

@@ -2,16 +2,39 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
+from clsched.cli.terminal import note
 from clsched.errors import ResourceExhausted
-from clsched.formats import Reader
+from clsched.formats import Contents, Reader, open_file
+from clsched.labels import warnings_in
 from clsched.limits import format_size
 from clsched.ops.selection import IndexItem
 from clsched.ops.slicing import spelled_out
 from clsched.tensor import Array
 from clsched_client import sync
+
+
+def open_tensor(path: Path, key: str | None) -> Reader:
+    """One tensor of a file. If it is taken only because nothing else can be read, the other members are named."""
+    contents = open_file(path)
+    reader = contents.one(key)
+    if key is None and contents.default is None:
+        note_left_out(contents)
+    note_warnings(reader)
+    return reader
+
+
+def note_left_out(contents: Contents) -> None:
+    for cause in contents.left_out():
+        note(f"left out {cause}")
+
+
+def note_warnings(reader: Reader) -> None:
+    for text in warnings_in(reader.attrs):
+        note(f"{reader.name}: {text}")
 
 
 def device_memory(client: sync.Client) -> int:

@@ -1,14 +1,16 @@
 """The commands that move tensors between files and a server."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
 from clsched.cli.options import with_options
-from clsched.cli.readers import check_fits, device_memory, read_part
+from clsched.cli.readers import check_fits, device_memory, note_left_out, note_warnings, open_tensor, read_part
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
@@ -16,7 +18,7 @@ from clsched.cli.writers import Labelled, check_writable, write
 from clsched.errors import AlreadyExists, InvalidArgument, NotFound, brief
 from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
-from clsched.labels import Attrs, Axis, describe_axes
+from clsched.labels import Attrs, Axes, Axis, describe_axes
 from clsched.limits import format_size
 from clsched.tensor import TensorInfo, native_dtype
 from clsched_client import sync
@@ -37,7 +39,7 @@ Group = dict[str, sync.Tensor]
 @with_options(steps=Steps)
 def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = None) -> None:
     """Slice, reduce, convert and permute a file's tensor. Runs an embedded server unless --server is given."""
-    reader, key = open_file(file).one(key), key or "tensor"
+    reader, key = open_tensor(file, key), key or "tensor"
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
     draft = steps.after_index(whole[steps.items])
@@ -63,8 +65,8 @@ def put(
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
     contents, name = open_file(file), name or stem(file)
     readers = contents.all() if key is None else {}
-    for cause in contents.left_out() if key is None else ():
-        note(f"left out {cause}")
+    if key is None:
+        note_left_out(contents)
     with remote.connect() as client:
         if len(readers) > 1:
             tensors = _put_group(client, readers, f"{name.removesuffix('/')}/", device, replace=replace, ttl=ttl)
@@ -161,6 +163,7 @@ def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> s
 
 
 def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **options: Any) -> sync.Tensor:
+    note_warnings(reader)
     with progress_bar(name or reader.name) as progress:
         array = read_part(reader, memory)
         return client.put(array, name=name, axes=reader.axes, attrs=reader.attrs, progress=progress, **options)
@@ -184,14 +187,30 @@ def _put_group(
 def _still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: Steps) -> Attrs:
     """The source's attrs that hold for the result too."""
     attrs = dict(attrs)
-    if (result.shape, result.axes) != (source.shape, source.axes):
-        attrs.pop("affine", None)
+    moved = (result.shape, result.axes) != (source.shape, source.axes)
+    if moved and (affine := _moved_affine(attrs.pop("affine", None), source.axes, result.axes)):
+        attrs["affine"] = affine
+    if steps.computes and (nodata := attrs.pop("nodata", None)) is not None:
+        note(f"the value {brief(nodata)} stands for no data, and the result is computed from it as from any other")
     if _channels(source) != _channels(result):
         attrs.pop("channels", None)
     if steps.computes and attrs.pop("palette", None):
         note("the values are indices into a palette, and the result is computed from those, not from the colours")
         attrs.pop("photometric", None)
     return attrs
+
+
+def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
+    """An affine takes the indices along x, y and z, in the order in which those axes stand, to a place in the world."""
+    old, new = ([axis for axis in axes if axis and axis.name in ("x", "y", "z")] for axes in (before, after))
+    with contextlib.suppress(TypeError, ValueError):
+        if len(old) == len(new) == 3 and np.shape(affine) == (4, 4):
+            to_old = np.diag([0, 0, 0, 1.0])
+            for row, was in enumerate(old):
+                now = new[column := [axis.name for axis in new].index(was.name)]
+                to_old[row, [column, 3]] = now.spacing / was.spacing, (now.origin - was.origin) / was.spacing
+            return [list(map(float, row)) for row in np.array(affine, float) @ to_old]
+    return None
 
 
 def _channels(tensor: sync.Tensor) -> list[tuple[int, Axis]]:

@@ -62,9 +62,11 @@ def write(path: Path, tensors: Mapping[str, Labelled]) -> dict[str, Array]:
     arrays = {key: np.asarray(tensor.array, order="C") for key, tensor in tensors.items()}
     check_writable(path, {key: TensorInfo(array.shape, array.dtype) for key, array in arrays.items()})
     kind, partial = _KINDS[path.suffix.lower()], path.with_name(f".clsched-{secrets.token_hex(4)}.partial")
-    if kind not in ("png", "zarr", "tiff"):
-        for tensor in tensors.values():
+    for tensor in tensors.values() if kind not in ("zarr", "tiff") else ():
+        if kind != "png":
             _note_colours(tensor)
+        if (nodata := tensor.attrs.get("nodata")) is not None:
+            note(f"the output cannot say that the value {brief(nodata)} stands for no data")
     try:
         match kind, list(tensors.items()):
             case "npz", _:
@@ -123,7 +125,7 @@ def _picture(tensor: Labelled) -> Image.Image:
     is_index = (
         plane.ndim == 2 and plane.dtype.kind in "biu" and 0 <= plane.min() <= plane.max() < len(np.atleast_1d(palette))
     )
-    if is_index and palette.shape[1:] == (3,):
+    if is_index and palette.shape[1:] in ((3,), (4,)):
         return Image.fromarray(palette.astype(np.uint8)[plane.astype(np.intp)])
     if photometric == "miniswhite":
         return Image.fromarray(255 - to_bytes(plane))

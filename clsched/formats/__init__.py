@@ -6,7 +6,8 @@ from pathlib import Path
 from clsched.errors import InvalidArgument, brief
 from clsched.formats import hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
 from clsched.formats.disk import Disk, File
-from clsched.formats.reader import Contents, Reader, reading
+from clsched.formats.raw import head
+from clsched.formats.reader import Contents, Reader, Unsupported, reading
 from clsched.formats.slices import read_slices
 
 __all__ = ["Contents", "Reader", "open_file", "stem"]
@@ -32,6 +33,10 @@ _FORMATS: dict[tuple[str, ...], Callable[[Contents, File], object]] = {
     _compressible(".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"): mrc.read_mrc,
     _PICTURE: picture.read_picture,
 }
+_SIGNATURES: dict[tuple[bytes, ...], Callable[[Contents, File], object]] = {
+    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): tiff.read_tiff,
+    (b"\x89HDF\r\n\x1a\n",): hdf5.read_hdf5,
+}
 _KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, pictures, and folders of slices or shards"
 
 
@@ -46,10 +51,7 @@ def open_file(path: Path, root: Path | None = None) -> Contents:
             zarr.read_folder(contents, path.parent)
         else:
             file = disk.file(path)
-            read = next((read for ends, read in _FORMATS.items() if path.name.lower().endswith(ends)), None)
-            if read is None:
-                raise InvalidArgument(f"cannot tell the format of {contents.name}; clsched reads {_KNOWN}", "BAD_FILE")
-            read(contents, file)
+            _format(file)(contents, file)
     if not contents.readers:
         contents.all()  # With nothing to read, the first member's error is the file's.
     return contents
@@ -64,6 +66,18 @@ def stem(path: Path) -> str:
     return Path(name).stem if Path(name).suffix[1:].isalpha() else name  # A folder may be named model-3.1 or dose_0.5.
 
 
+def _format(file: File) -> Callable[[Contents, File], object]:
+    """The extension decides. TIFF and HDF5 go by too many to list, so a file with another is known by its start."""
+    for ends, read in _FORMATS.items():
+        if file.path.name.lower().endswith(ends):
+            return read
+    safetensors.refuse_pickle(file.disk, file.path)
+    for starts, read in _SIGNATURES.items():
+        if head(file, 8).startswith(starts):
+            return read
+    raise InvalidArgument(f"cannot tell the format of {file.name}; clsched reads {_KNOWN}", "BAD_FILE")
+
+
 def _read_folder(contents: Contents, folder: Path) -> None:
     if any(contents.disk.exists(folder / marker) for marker in zarr.MARKERS):
         zarr.read_folder(contents, folder)
@@ -75,6 +89,9 @@ def _read_folder(contents: Contents, folder: Path) -> None:
 
     if paths := files(_TIFF):
         read_slices(contents, paths, tiff=True)
+        for path in files(_SHARD + _PICTURE):
+            with contents.member(path.name):
+                raise Unsupported("it is not a TIFF file, and the folder is read as a stack of those", "BAD_FILE")
     elif paths := files(_INDEX[:1]):
         if len(paths) > 1:
             raise ValueError(f"it holds several checkpoints; give one of {brief([path.name for path in paths])}")
@@ -84,4 +101,6 @@ def _read_folder(contents: Contents, folder: Path) -> None:
     elif paths := files(_PICTURE):
         read_slices(contents, paths, tiff=False)
     else:
+        for name in names:
+            safetensors.refuse_pickle(contents.disk, folder / name)
         raise ValueError("the folder is no Zarr store, and holds no TIFF files, pictures or safetensors files")

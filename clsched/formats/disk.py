@@ -16,7 +16,15 @@ from typing import Any, BinaryIO, NamedTuple
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
 
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
-_LFS_POINTER = b"version https://git-lfs"
+_WEB_PAGE = "is a web page, not the data; a download has probably failed"
+_STAND_INS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
+    b"/annex/objects/": "is a git-annex pointer, not the data; fetch that with `git annex get`",
+    b"<!doctype html": _WEB_PAGE,
+    b"<html>": _WEB_PAGE,
+    b"<html ": _WEB_PAGE,
+}
+_STAND_IN_BYTES = max(map(len, _STAND_INS))
 
 
 class Version(NamedTuple):
@@ -49,10 +57,7 @@ class Disk:
             raise
         self._watch(path, file.version)
         with file.opened() as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise InvalidArgument(
-                    f"{self.name(path)} is a Git LFS pointer, not the data; fetch that with `git lfs pull`", "BAD_FILE"
-                )
+            file.refuse_stand_in(stream)
         return file
 
     def unwatched(self, path: Path) -> "File":
@@ -186,6 +191,13 @@ class File(NamedTuple):
             raise ValueError(f"{self.name} has {self.version.size} bytes, which is over the limit of {limit}")
         with self.opened() as stream:
             return stream.read()
+
+    def refuse_stand_in(self, stream: BinaryIO) -> None:
+        """Names the text that a tool has left in the place of the data. The stream is this file's, at its start."""
+        start = stream.read(_STAND_IN_BYTES).lower()
+        for mark, cause in _STAND_INS.items():
+            if start.startswith(mark):
+                raise InvalidArgument(f"{self.name} {cause}", "BAD_FILE")
 
     def require(self, end: int) -> None:
         if end > self.version.size:

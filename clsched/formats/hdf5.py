@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from clsched.formats.coordinates import listed_axis
 from clsched.formats.disk import File
 from clsched.formats.hdf5_datasets import Opener, dataset_reader
 from clsched.formats.reader import Contents, Reader, label
-from clsched.formats.units import unit_name
 from clsched.labels import MAX_ATTRS_BYTES, Attrs, Axis
 
-_MAX_COORDINATES = 1 << 20
 _BOOKKEEPING = "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "CLASS", "NAME"
 
 
@@ -78,38 +77,31 @@ def _axes(dataset: Any, attrs: Attrs) -> list[Axis | None]:
     return axes
 
 
-def _coordinates(contents: Contents, key: str, name: str, size: int) -> Axis | None:
-    """A label with the positions that another data set lists, if those are evenly spaced."""
-    reader = contents.readers.get(contents.resolve(key))
-    if reader is None or reader.info.shape not in ((size,), (size + 1,)) or not 0 < size <= _MAX_COORDINATES:
-        return label(name)
-    with contextlib.suppress(ValueError), np.errstate(all="ignore"):
-        values = reader.read().real.astype(float)
-        values = values if len(values) == size else (values[1:] + values[:-1]) / 2  # Those were the edges of bins.
-        spacing = (values[-1] - values[0]) / (size - 1) if size > 1 else 1
-        if np.allclose(values, values[0] + spacing * np.arange(size), rtol=0, atol=1e-3 * abs(spacing)):
-            return label(name, spacing, values[0], unit_name(reader.attrs.get("units")))
-    return label(name)
-
-
 def _label_scales(contents: Contents, reader: Reader, keys: list[str | None]) -> None:
     reader.labelled(
-        _coordinates(contents, key, old.name if old else key.rpartition("/")[2], size) if key else old
+        listed_axis(contents, key, old.name if old else key.rpartition("/")[2], size) if key else old
         for key, size, old in zip(keys, reader.info.shape, reader.axes, strict=False)
     )
 
 
 def _label_nexus(contents: Contents, groups: dict[str, Attrs]) -> None:
     signals = {}
+    # In older files the data set itself says that it is the signal.
+    marked = dict(
+        key.rpartition("/")[::2]
+        for key, reader in contents.readers.items()
+        if _one(reader.attrs.get("signal")) in (1, "1")
+    )
     for key, attrs in groups.items():
-        if isinstance(signal := _one(attrs.get("signal")), str):
+        older = marked.get(key) if _one(attrs.get("NX_class")) == "NXdata" else None
+        if isinstance(signal := _one(attrs.get("signal", older)), str):
             signals[key] = contents.resolve(f"{key}/{signal}")
             if reader := contents.readers.get(signals[key]):
                 names = attrs.get("axes", reader.attrs.get("axes", []))
                 names = names.replace(":", ",").split(",") if isinstance(names, str) else names
                 if isinstance(names, Sequence) and len(names) == reader.info.ndim:
                     reader.labelled(
-                        old if name == "." else _coordinates(contents, f"{key}/{name}", name, size)
+                        old if name == "." else listed_axis(contents, f"{key}/{name}", name, size)
                         for name, size, old in zip(names, reader.info.shape, reader.axes, strict=True)
                     )
     # Each group may name its default child, and that chain ends at the data to plot.

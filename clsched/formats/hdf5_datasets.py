@@ -29,6 +29,7 @@ from clsched.formats.reader import (
     slices,
     tensor_info,
 )
+from clsched.labels import warnings_in
 from clsched.tensor import Array, Shape
 from clsched.view import Box, box_shape, whole_box
 
@@ -106,6 +107,11 @@ def dataset_reader(opener: Opener, file: File, dataset: Any, depth: int = 0) -> 
     return _Stored(opener, file, dataset)
 
 
+def _has_own_fill_value(opener: Opener, dataset: Any) -> bool:
+    """A writer that chose a value for the gaps meant to leave some."""
+    return bool(dataset.id.get_create_plist().fill_value_defined() == opener.h5py.h5d.FILL_VALUE_USER_DEFINED)
+
+
 class _Stored(Reader):
     def __init__(self, opener: Opener, file: File, dataset: Any) -> None:
         info = tensor_info(dataset.shape, dataset.dtype)
@@ -126,6 +132,10 @@ class _Stored(Reader):
                 raise ValueError(f"{file.disk.side} lacks HDF5's filter {code}; try `pip install hdf5plugin` there")
         if info.size and dataset.chunks is None and not dataset.id.get_storage_size():
             raise Unsupported("no data was ever written to it", "BAD_FILE")
+        if dataset.chunks and not _has_own_fill_value(opener, dataset):
+            total = math.prod(-(-size // part) for size, part in zip(info.shape, self.chunk, strict=True))
+            if (absent := total - dataset.id.get_num_chunks()) > 0:
+                self.warn(f"{absent} of its {total} chunks were never written, and are read as zeros")
 
     def fill(self, box: Box, out: Array) -> None:
         with Opener(self._file) as opener:
@@ -172,6 +182,8 @@ class _Virtual(Reader):
             raise ValueError("its virtual data sets form a loop, are nested too deeply, or have too many sources")
         self._mappings = []
         for target, file_name, name, selection in dataset.virtual_sources():
+            if "%b" in file_name + name:
+                raise Unsupported(f"it names its sources by the pattern {brief(file_name)}", "BAD_FILE")
             home, node = opener.find(_beside(file, file_name), name)
             if (identity := opener.identity(home, node)) not in opener.readers:
                 opener.readers[identity] = dataset_reader(opener, home, node, depth + 1)
@@ -191,6 +203,12 @@ class _Virtual(Reader):
         super().__init__(
             file.disk, f"{brief(dataset.name)} of {file.name}", info, ((1,) * info.ndim + chunk)[len(chunk) :]
         )
+        covered = sum(math.prod(box_shape(mapping.box)) for mapping in self._mappings)
+        if covered < info.size and not _has_own_fill_value(opener, dataset):
+            self.warn(f"no source covers {info.size - covered} of its {info.size} values, which are read as zeros")
+        for mapping in self._mappings:
+            for text in warnings_in(mapping.source.attrs):
+                self.warn(f"its source {mapping.source.name}: {text}")
 
     def fill(self, box: Box, out: Array) -> None:
         out[...] = self._fill_value

@@ -6,6 +6,8 @@ from clsched.formats.disk import File
 from clsched.formats.raw import Raw, decompressed, head
 from clsched.formats.reader import Contents, Reader, Unsupported, label, library
 
+_IMOD_STAMP, _IMOD_STAMP_AT = 1146047817, 152
+
 
 def read_mrc(contents: Contents, file: File) -> None:
     """Only parts of mrcfile are used, since its reader takes in the extended header, which may claim any size."""
@@ -24,6 +26,9 @@ def read_mrc(contents: Contents, file: File) -> None:
             dtype = utils.data_dtype_from_header(header)
         except ValueError:
             raise Unsupported(f"it has the unsupported mode {header.mode}") from None
+        stamp, flags = np.frombuffer(block, header.dtype["mode"], 2, _IMOD_STAMP_AT)
+        if header.mode == 0 and stamp == _IMOD_STAMP and not flags & 1:
+            dtype = np.dtype(np.uint8)  # IMOD says so when its bytes have no sign, and mrcfile does not look.
         shape = utils.data_shape_from_header(header)
         order = [int(header[field]) for field in ("maps", "mapr", "mapc")]
         names = ["xyz"[number - 1] for number in order] if sorted(order) == [1, 2, 3] else list("zyx")

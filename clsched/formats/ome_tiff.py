@@ -6,6 +6,7 @@ tifffile reads it too, but it opens the other files itself, and fills in zeros f
 import contextlib
 import json
 import math
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 from clsched.errors import brief
 from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label
-from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours
+from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_mask
 from clsched.formats.units import unit_name
 from clsched.labels import Axis
 
@@ -25,6 +26,7 @@ NAMESPACE = "clsched"
 """That of the annotation in which the commands keep what OME cannot say, such as a flipped axis."""
 
 _MAX_XML_BYTES = 4 * MAX_HEADER_BYTES
+_OWN_UUID = re.compile(r'<(?:\w+:)?OME\b[^<>]*\sUUID="([^"]+)"')
 _OTHER_AXES = {"A": "angle", "E": "wavelength", "H": "lifetime", "M": "mosaic", "P": "phase", "R": "tile"}
 _MODULO_LETTERS = {"angle": "A", "lambda": "E", "lifetime": "H", "phase": "P", "tile": "R"}
 
@@ -73,6 +75,11 @@ class _DataSet:
         self._file, self._root, self._kinds = file, root, kinds
         self._images = [image for image in root.iterfind("{*}Image") if image.find("{*}Pixels/{*}TiffData") is not None]
         self._annotations = {each.get("ID"): each for each in root.iterfind("{*}StructuredAnnotations/*")}
+        links = root.findall(".//{*}TiffData/{*}UUID")
+        self._uuids = {file.path.parent / link.get("FileName", ""): link.text for link in links if link.text}
+        if tiff and root.get("UUID") not in self._uuids.values():
+            self._uuids = {}  # The text is wrong about its own file, so its UUIDs tell nothing.
+        self._renamed = file.path.name not in {link.get("FileName") for link in links}
         self._recent = tiff  # Only one file is kept open, since there may be one for each plane.
 
     def is_stale(self, tiff: Tiff) -> bool:
@@ -82,20 +89,37 @@ class _DataSet:
         return not self._images or [str(first.imagelength), str(first.imagewidth)] not in sizes
 
     def read(self, contents: Contents) -> set[Path]:
-        for number, image in enumerate(self._images):
-            contents.add(str(number) if len(self._images) > 1 else "", partial(self._image, image))
+        images = [image for image in self._images if not self._is_extra(image)] or self._images
+        for number, image in enumerate(images):
+            contents.add(str(number) if len(images) > 1 else "", partial(self._image, image))
         return {self._file.path, *map(self._path, self._root.iterfind(".//{*}TiffData"))}
 
+    def _is_extra(self, image: Element) -> bool:
+        """Whether its name or its first page says that it is a thumbnail or a mask."""
+        if image.get("Name", "").lower() == "thumbnail":
+            return True
+        run = image.findall("{*}Pixels/{*}TiffData")[0]
+        with contextlib.suppress(LookupError, ValueError):  # Reading the image names what is wrong with it.
+            if len(self._images) > 1 and self._recent and self._recent.file.path == self._path(run):
+                page = self._recent.library.pages[int(run.get("IFD", 0))].keyframe
+                return bool(page.is_reduced or is_mask(page))
+        return False
+
     def _path(self, run: Element) -> Path:
-        """A file knows itself by its UUID, so it may be renamed."""
+        """A file that the text does not name knows itself by its UUID, so it may be renamed."""
         link = run.find("{*}UUID")
-        if link is None or (link.text and link.text == self._root.get("UUID")):
+        if link is None or (self._renamed and link.text and link.text == self._root.get("UUID")):
             return self._file.path
         return self._file.path.parent / link.get("FileName", link.text or "")
 
     def _tiff(self, path: Path) -> Tiff:
         if self._recent is None or self._recent.file.path != path:
-            self._recent = Tiff(self._file.disk.file(path), self._kinds)
+            tiff = Tiff(self._file.disk.file(path), self._kinds)
+            found = _OWN_UUID.search(tiff.library.pages.first.description)
+            # Some writers put the same text in every file, and so the same UUID.
+            if found and path in self._uuids and found[1] not in (self._uuids[path], self._root.get("UUID")):
+                raise ValueError(f"{tiff.file.name} is not the file that was meant: its UUID is {brief(found[1])}")
+            self._recent = tiff
         return self._recent
 
     def _image(self, image: Element) -> Reader:

@@ -37,7 +37,12 @@ class _Picture(Reader):
                 swatch = Image.new("P", (1, 1))  # Asking the picture itself would decode it.
                 swatch.putpalette(image.palette.palette, image.palette.rawmode or "RGB")
                 palette = np.reshape(swatch.getpalette() or [], (-1, 3))
+                if (clear := image.info.get("transparency")) is not None:
+                    alpha = list(clear) if isinstance(clear, bytes) else [255] * clear + [0]
+                    palette = np.column_stack([palette, (alpha + [255] * len(palette))[: len(palette)]])
                 self.labelled(attrs={"photometric": "palette", "palette": palette})
+            elif "transparency" in image.info and not self._colours:
+                self.labelled(attrs={"nodata": image.info["transparency"]})
             elif image.mode == "CMYK":
                 self.labelled(attrs={"photometric": "separated"})
         self._file, self._animated = file, frames > 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
 from clsched.formats.disk import Disk
-from clsched.labels import MAX_ATTRS_BYTES, Attrs, Axes, Axis, attrs_json, checked_attrs
+from clsched.labels import MAX_ATTRS_BYTES, WARNINGS, Attrs, Axes, Axis, attrs_json, checked_attrs, warnings_in
 from clsched.limits import MIB, format_size
 from clsched.tensor import Array, DType, Shape, TensorInfo
 from clsched.view import Box, box_shape, whole_box
@@ -21,8 +21,10 @@ from clsched.view import Box, box_shape, whole_box
 MAX_HEADER_BYTES = 16 * MIB
 MAX_CHUNK_BYTES = 256 * MIB
 MAX_MEMBERS = 1 << 17
+UNLIKE_PALETTES = "its values are indices into palettes that differ from plane to plane, and the palettes are left out"
 
 _NAMED_MEMBERS = 20
+_MAX_WARNINGS = 8
 _PIECE_BYTES = 32 * MIB
 _PIECE_CHUNKS = 1024  # A library keeps some objects for each chunk of a read, however small the chunks are.
 
@@ -113,6 +115,11 @@ class Reader(ABC):
                 if (size := len(attrs_json({key: value}).encode())) <= room:
                     self.attrs, room = self.attrs | checked_attrs({key: value}), room - size
         return self
+
+    def warn(self, text: str) -> None:
+        """Records something that the user should know, though the tensor can be read."""
+        if text not in (known := warnings_in(self.attrs)) and len(known) < _MAX_WARNINGS:
+            self.labelled(attrs={WARNINGS: [*known, text]})
 
     @abstractmethod
     def fill(self, box: Box, out: Array) -> None:

@@ -1,5 +1,6 @@
 """safetensors files, and checkpoints that are sharded over several."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -7,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clsched.errors import brief
-from clsched.formats.disk import File
+from clsched.errors import InvalidArgument, brief
+from clsched.formats.disk import Disk, File
 from clsched.formats.raw import Raw
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, Unsupported
 from clsched.tensor import DTYPES
@@ -34,10 +35,12 @@ def read_safetensors(contents: Contents, file: File) -> None:
             if length > MAX_HEADER_BYTES:
                 raise ValueError(f"its length of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
             entries = {key: entry for key, entry in json.loads(stream.read(length)).items() if key != "__metadata__"}
-            end = max((int(entry["data_offsets"][1]) for entry in entries.values()), default=0)
+            spans = sorted((int(entry["data_offsets"][0]), int(entry["data_offsets"][1])) for entry in entries.values())
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise ValueError(f"the header is truncated or is not a safetensors header: {brief(str(error))}") from None
-    file.require(8 + length + end)
+    if any(before[1] > after[0] for before, after in itertools.pairwise(spans)):
+        raise ValueError("its header gives the same bytes to two tensors")
+    file.require(8 + length + max((end for _, end in spans), default=0))
     for key, entry in entries.items():
         if key in contents.readers or key in contents.refused:
             raise ValueError(f"two of its files hold {brief(key)}, so they are not shards of one checkpoint")
@@ -52,6 +55,7 @@ def read_index(contents: Contents, file: File) -> None:
     shards: dict[Path, Contents] = {}
 
     def tensor(key: str, path: Path) -> Reader:
+        refuse_pickle(file.disk, path)
         if (shard := shards.get(path)) is None:
             shard = Contents(file.disk, file.disk.name(path))
             read_safetensors(shard, file.disk.file(path))
@@ -60,6 +64,10 @@ def read_index(contents: Contents, file: File) -> None:
 
     for key, name in places.items():
         contents.add(key, partial(tensor, key, file.path.parent / name))
+    for shard in shards.values():
+        for key in sorted({*shard.readers, *shard.refused} - places.keys()):
+            with contents.member(key):
+                raise Unsupported(f"it lies in {shard.name}, but the index does not list it", "NO_SUCH_KEY")
 
 
 def read_folder(contents: Contents, paths: Sequence[Path]) -> None:
@@ -71,6 +79,12 @@ def read_folder(contents: Contents, paths: Sequence[Path]) -> None:
             if len(series) < int(match[4]):
                 raise ValueError(f"it has only {len(series)} of the shards {brief(f'{match[1]}*{match[3]}')}")
         read_safetensors(contents, contents.disk.file(path))
+
+
+def refuse_pickle(disk: Disk, path: Path) -> None:
+    if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".pkl", ".pickle") or path.match("pytorch_model*.bin"):
+        message = f"{disk.name(path)} is a pickle, and reading one can run any code; save it as .safetensors"
+        raise InvalidArgument(message, "BAD_FILE")
 
 
 def _tensor(file: File, base: int, entry: Any) -> Reader:

@@ -1,86 +1,111 @@
 """A folder of TIFF files or pictures, as one stack."""
 
+import itertools
 import re
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from clsched.errors import brief
+from clsched.formats.disk import Disk
+from clsched.formats.numbering import in_natural_order, oddity, parsed_names
 from clsched.formats.picture import read_picture
-from clsched.formats.reader import Contents, Reader, reading
+from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, reading
 from clsched.formats.tiff import read_tiff
+from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Box
 
-_NUMBER = re.compile(r"([-+]?)((?<![\d.])\d+\.\d+(?:e[-+]\d+)?(?!\.?\d)|\d+)")
+_EXTRA = re.compile("(?i)mask|thumb")
+
+Parts = Mapping[Path, Contents]
 
 
 def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> None:
-    """Alike files are stacked, and unlike ones get their names as keys. Files that describe each other count once."""
-    disk, kinds = contents.disk, dict[int, Any]()
-    parts: dict[Path, Contents] = {}
-    covered: set[Path] = set()
-    for path in in_natural_order(paths):
-        if path not in covered:
-            part = parts[path] = Contents(disk, disk.name(path))
-            with reading(part.name, disk):
-                if tiff:
-                    covered |= read_tiff(part, disk.file(path), kinds)
-                else:
-                    read_picture(part, disk.file(path))
-    first, *others = parts.values()
-    if not others and len(covered) > 1:
-        contents.readers, contents.refused = first.readers, first.refused
-    elif all(not part.refused and _likeness(part) == _likeness(first) for part in parts.values()):
-        for key in first.readers:
-            contents.add(key, partial(_Stack, contents.name, [part.readers[key] for part in parts.values()]))
-    else:
-        for path, part in parts.items():
-            part.all()  # A damaged slice must not pass for one of another kind.
+    """Alike files are one stack. Otherwise each series of names is a stack, and each other file has its name as key."""
+    parts, spread = _data_sets(contents.disk, paths, tiff=tiff)
+    if spread and len(parts) == 1:
+        (only,) = parts.values()
+        contents.readers, contents.refused = only.readers, only.refused
+        return
+    if _are_alike(parts):
+        _add_stacks(contents, "", parts)
+        return
+    series: dict[tuple[str, ...], dict[Path, Contents]] = {}
+    for path, name in parsed_names(list(parts)).items():
+        parts[path].all()  # A damaged slice must not pass for one of another kind.
+        series.setdefault(name.texts, {})[path] = parts[path]
+    for members in series.values():
+        if len(members) > 1 and _are_alike(members) and (pattern := _pattern(members)) not in contents.readers:
+            _add_stacks(contents, pattern, members)
+            continue
+        for path, part in members.items():
             contents.readers |= {f"{path.name}/{key}".rstrip("/"): reader for key, reader in part.readers.items()}
             contents.refused |= {f"{path.name}/{key}".rstrip("/"): error for key, error in part.refused.items()}
 
 
-def in_natural_order(paths: Sequence[Path]) -> list[Path]:
-    """By the values of the numbers in their names: a2 before a10, z_-5 before z_0, and 0.25 before 0.5.
-
-    What the names have in common tells a sign from a hyphen, and a decimal point from a dot between two counters.
-    """
-    pieces = {path: _NUMBER.split(path.stem.lower().replace("\u2212", "-")) for path in paths}
-    numbers: list[Any] = [
-        (place, *words[place : place + 3]) for words in pieces.values() for place in range(0, len(words) - 1, 3)
-    ]
-    # In "z-5" the hyphen is a sign only if another name has "z5" or "z+5". In "z_-5" it always is.
-    signed = {(place, text) for place, text, sign, _ in numbers if sign != "-" and (text or not place)}
-    signed |= {(place, text) for place, text, _, _ in numbers if not text[-1:].isalnum() and (text or not place)}
-    # A program that writes 1.9 and then 1.10 is counting, since it would pad the first or trim the second.
-    fractions = [(place, number.partition(".")[2]) for place, _, _, number in numbers if "." in number]
-    widths = {(place, len(digits)) for place, digits in fractions}
-    counted = {place for place, digits in fractions if digits.endswith("0") and (place, len(digits) - 1) in widths}
-
-    def key(path: Path) -> tuple[Any, ...]:
-        words, result = pieces[path], []
-        for place in range(0, len(words) - 1, 3):
-            text, sign, number = words[place : place + 3]
-            values = [Decimal(part) for part in number.split(".")] if place in counted else [Decimal(number)]
-            if sign == "-" and (place, text) in signed:
-                values = [value.copy_negate() for value in values]
-            result.append((text, values))
-        return [*result, (words[-1], [])], path.name
-
-    return sorted(paths, key=key)
+def _data_sets(disk: Disk, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts, bool]:
+    """The contents of each file, and whether any lies in several files. Files that describe each other count once."""
+    kinds: dict[int, Any] = {}
+    parts: dict[Path, Contents] = {}
+    files: dict[Path, set[Path]] = {}
+    owners: dict[Path, Path] = {}
+    for path in in_natural_order(paths):
+        if path in owners:
+            continue
+        part, own = Contents(disk, disk.name(path)), {path}
+        with reading(part.name, disk):
+            if tiff:
+                own = read_tiff(part, disk.file(path), kinds)
+            else:
+                read_picture(part, disk.file(path))
+        # A copy of one file of a data set describes all of it again, and a later file may describe more of it.
+        rivals = {owners[each] for each in own if each in owners} & parts.keys()
+        if fuller := [rival for rival in rivals if len(files[rival]) >= len(own)]:
+            for reader in parts[fuller[0]].readers.values():
+                reader.warn(f"{brief(path.name)} is left out, since it describes the same data as another file")
+            continue
+        for rival in rivals:
+            del parts[rival]
+        parts[path], files[path] = part, own
+        owners |= dict.fromkeys(own, path)
+    return parts, any(len(own) > 1 for own in files.values())
 
 
-def _likeness(part: Contents) -> Any:
-    return [
-        (key, reader.info, [axis and axis.name for axis in reader.axes], reader.attrs.get("photometric"))
-        for key, reader in part.readers.items()
-    ]
+def _are_alike(parts: Parts) -> bool:
+    def likeness(path: Path, part: Contents) -> Any:
+        return _EXTRA.findall(path.name.lower()), [
+            (key, reader.info, [axis and axis.name for axis in reader.axes], reader.attrs.get("photometric"))
+            for key, reader in part.readers.items()
+        ]
+
+    first = likeness(*next(iter(parts.items())))
+    return all(not part.refused and likeness(path, part) == first for path, part in parts.items())
+
+
+def _pattern(parts: Parts) -> str:
+    """Such as `slice_*.tif`."""
+    names = [path.name for path in parts]
+    start = _shared_start(names)
+    return f"{start}*{_shared_start([name[len(start) :][::-1] for name in names])[::-1]}"
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    """It ends with no digit, so that it holds no part of a number."""
+    shared = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in shared).rstrip("0123456789")
+
+
+def _add_stacks(contents: Contents, pattern: str, parts: Parts) -> None:
+    warning = oddity(list(parts))
+    for key in next(iter(parts.values())).readers:
+        slices = [part.readers[key] for part in parts.values()]
+        contents.add(f"{pattern}/{key}".strip("/"), partial(_Stack, contents.name, slices, warning))
 
 
 class _Stack(Reader):
-    def __init__(self, name: str, slices: Sequence[Reader]) -> None:
+    def __init__(self, name: str, slices: Sequence[Reader], warning: str | None) -> None:
         first, self._slices = slices[0], slices
         info = TensorInfo((len(slices), *first.info.shape), first.info.dtype)
         super().__init__(first.disk, name, info, (1, *first.chunk))
@@ -90,6 +115,11 @@ class _Stack(Reader):
             for a, axis in enumerate(first.axes)
         ]
         self.labelled([None, *axes], {k: v for k, v in first.attrs.items() if all(s.attrs.get(k) == v for s in slices)})
+        if "palette" in first.attrs and "palette" not in self.attrs:
+            self.warn(UNLIKE_PALETTES)
+        for text in [warning, *(text for each in slices for text in warnings_in(each.attrs))]:
+            if text:
+                self.warn(text)
 
     def fill(self, box: Box, out: Array) -> None:
         for place, number in enumerate(box[0]):

@@ -9,11 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from clsched.formats import ome_tiff
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw
-from clsched.formats.reader import Contents, Reader, label
-from clsched.formats.tiff_pages import Pages, Tiff, colours
+from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, label
+from clsched.formats.tiff_pages import Pages, Tiff, colours, is_mask
 from clsched.formats.units import unit_name
 from clsched.labels import Axis
 
@@ -31,17 +33,21 @@ def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = Non
     tiff = Tiff(file, kinds)
     if paths := ome_tiff.read_described(contents, tiff, kinds):
         return paths
-    if series := _described_series(tiff):
+    if parts := _described_series(tiff):
+        series = _without_extras(parts)
         joinable = all(_is_plain(one) for one in series) and len({_likeness(one.keyframe) for one in series}) == 1
         images = [partial(_series, tiff, one) for one in series]
         images = [partial(_joined, tiff, series)] if len(series) > 1 and joinable else images
     else:
         groups: dict[Any, list[Any]] = {}
-        for page in _without_extras(_all_pages(tiff)):
+        for page in _without_extras(parts := _all_pages(tiff)):
             groups.setdefault(_likeness(page), []).append(page)
         images = [partial(_stack, tiff, pages) for pages in groups.values()]
     for number, image in enumerate(images):
         contents.add(str(number) if len(images) > 1 else "", image)
+    if 0 < sum(is_mask(part.keyframe) for part in parts) < len(parts):
+        for reader in contents.readers.values():
+            reader.warn("its mask is left out, so the values that the mask hides are read as data")
     return {file.path}
 
 
@@ -58,7 +64,7 @@ def _described_series(tiff: Tiff) -> list[Any]:
         raise ValueError(f"it is truncated or damaged: its pages break off after number {tiff.count}")
     if tiff.count == 1 and not lone and _is_cut_stack(tiff, tiff.library.pages.first):
         raise ValueError("it is truncated: it has fewer planes than its description promises")
-    return _without_extras(series)
+    return series
 
 
 def _fits(tiff: Tiff, series: Any) -> bool:
@@ -91,7 +97,7 @@ def _all_pages(tiff: Tiff) -> list[Any]:
 
 def _without_extras(parts: list[Any]) -> list[Any]:
     """Pages or series, without the thumbnails and masks, unless there is nothing else."""
-    extra = [part.keyframe.is_reduced or part.keyframe.is_mask or part.keyframe.photometric == 4 for part in parts]
+    extra = [part.keyframe.is_reduced or is_mask(part.keyframe) for part in parts]
     return [part for part, is_extra in zip(parts, extra, strict=True) if not is_extra] or parts
 
 
@@ -133,7 +139,11 @@ def _joined(tiff: Tiff, series: Sequence[Any]) -> Reader:
 def _stack(tiff: Tiff, pages: Sequence[Any]) -> Reader:
     kind, several = pages[0].keyframe, len(pages) > 1
     reader = Pages(tiff.file.disk, [tiff.page(page) for page in pages], (len(pages),) * several + kind.shape)
-    return reader.labelled(_axes(tiff, kind, "I" * several + kind.axes), colours(kind))
+    attrs = colours(kind)
+    if "palette" in attrs and not all(np.array_equal(page.keyframe.colormap, kind.colormap) for page in pages):
+        del attrs["palette"]
+        reader.warn(UNLIKE_PALETTES)
+    return reader.labelled(_axes(tiff, kind, "I" * several + kind.axes), attrs)
 
 
 def _axes(tiff: Tiff, page: Any, letters: str) -> list[Axis | None]:

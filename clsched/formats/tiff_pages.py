@@ -96,8 +96,16 @@ def _find_pages(file: File) -> tuple[list[int], bool]:
     return sorted(seen), True
 
 
+def is_mask(kind: Any) -> bool:
+    return bool(kind.is_mask or kind.photometric == 4)
+
+
 def colours(kind: Any) -> Attrs:
-    """What the values of a page mean, unless they are plain grey or RGB."""
+    """What the values of a page mean, unless they are plain grey or RGB and each of them counts."""
+    return _photometric(kind) | ({"nodata": kind.nodata} if _NO_DATA_TAG in kind.tags else {})
+
+
+def _photometric(kind: Any) -> Attrs:
     name = getattr(kind.photometric, "name", str(kind.photometric)).lower()
     if name in _PLAIN_COLOURS or (name == "ycbcr" and kind.compression in (6, 7)):  # JPEG is decoded to RGB.
         return {}

@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from clsched.errors import Error
 from clsched.formats.archive import Archive
+from clsched.formats.coordinates import listed_axis
 from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label, library
 from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
@@ -18,9 +20,16 @@ MARKERS = "zarr.json", ".zarray", ".zgroup"
 AXES_ATTRIBUTE = "clsched_axes"
 """Where the commands keep the labels of an array that cannot be OME-Zarr."""
 
+_MAX_COORDINATE_ARRAYS = _MAX_COORDINATE_CHUNKS = 64  # They are read with the header, which must stay quick.
+_BAD_LABELS = LookupError, TypeError, ValueError, AttributeError  # They cost no data.
+
 
 def read_folder(contents: Contents, path: Path) -> None:
     _read(contents, Folder(contents.disk, path))
+    if reader := contents.readers.get(""):  # It may be one level of an image, whose labels lie in the folder above.
+        with contextlib.suppress(OSError, Error, *_BAD_LABELS):
+            _, attrs = _node(Folder(contents.disk, path.absolute().parent), "") or ({}, {})
+            _label_levels(Contents(contents.disk, contents.name, {path.name: reader}), "", attrs.get("ome", attrs))
 
 
 def read_zip(contents: Contents, file: File) -> None:
@@ -42,7 +51,7 @@ def _read(contents: Contents, tree: Tree) -> None:
             reader.labelled([axis and label(**axis) for axis in attrs.pop(AXES_ATTRIBUTE, None)])
         return reader.labelled(attrs=attrs)
 
-    groups, seen = {}, dict[object, str]()
+    groups, seen, listed = {}, dict[object, str](), list[str]()
     pending = deque([""])
     while pending:
         with contents.member(key := pending.popleft()):
@@ -56,9 +65,42 @@ def _read(contents: Contents, tree: Tree) -> None:
             else:
                 groups[key] = node[1]
                 pending += [joined(key, name) for name in tree.names(key)]
+                with contextlib.suppress(*_BAD_LABELS):
+                    listed += [joined(key, name) for name in node[0]["consolidated_metadata"]["metadata"]]
+    for key in listed:
+        if contents.resolve(key) not in groups:
+            _expect(contents, contents.resolve(key), "consolidated")
+    _label_coordinates(contents)
+    finest = {}
     for key, attrs in groups.items():
-        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # Bad labels cost no data.
-            _label_levels(contents, key, attrs.get("ome", attrs))
+        with contextlib.suppress(*_BAD_LABELS):
+            finest[key] = _label_levels(contents, key, attrs.get("ome", attrs))[0]
+    # With no key, the image at the root is meant, or else the only one. Its segmentations are not the image.
+    images = [level for key, level in finest.items() if "labels" not in key.split("/")]
+    contents.default = finest.get("", images[0] if len(images) == 1 else None)
+
+
+def _expect(contents: Contents, key: str, kind: str) -> None:
+    if key not in contents.readers and key not in contents.refused:
+        with contents.member(key):
+            raise ValueError(f"the {kind} metadata names it, but it is missing")
+
+
+def _label_coordinates(contents: Contents) -> None:
+    """xarray keeps an axis's positions in an array of the axis's name, beside the data."""
+    found: dict[tuple[str, int], Axis | None] = {}
+
+    def placed(group: str, axis: Axis | None, size: int) -> Axis | None:
+        if axis is None or axis != Axis(axis.name):
+            return axis
+        listing = contents.readers.get(key := joined(group, axis.name))
+        cheap = listing and listing.info.ndim == 1 and size <= _MAX_COORDINATE_CHUNKS * listing.chunk[0]
+        if cheap and (key, size) not in found and len(found) < _MAX_COORDINATE_ARRAYS:
+            found[key, size] = listed_axis(contents, key, axis.name, size)
+        return found.get((key, size), axis)
+
+    for key, reader in contents.readers.items():
+        reader.labelled(map(partial(placed, key.rpartition("/")[0]), reader.axes, reader.info.shape))
 
 
 def _node(tree: Tree, key: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -75,20 +117,21 @@ def _node(tree: Tree, key: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
     return None
 
 
-def _label_levels(contents: Contents, group: str, ome: dict[str, Any]) -> None:
-    """The finest level of the image at the root is what is meant when no key is given."""
+def _label_levels(contents: Contents, group: str, ome: dict[str, Any]) -> list[str]:
+    """Gives the keys of the levels of a group's image, the finest first."""
+    keys, attrs = [], {}
+    with contextlib.suppress(*_BAD_LABELS):
+        attrs = {"channels": [channel["label"] for channel in ome["omero"]["channels"]]}
     for image in ome["multiscales"]:
         axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
         for level in image["datasets"]:
-            key = contents.resolve(joined(group, level["path"]))
-            if key not in contents.readers and key not in contents.refused:
-                with contents.member(key):
-                    raise ValueError("the OME metadata names it, but it is missing")
-            if not group and contents.default is None:
-                contents.default = key
+            keys.append(key := contents.resolve(joined(group, level["path"])))
+            _expect(contents, key, "OME")
             if reader := contents.readers.get(key):
-                steps = [*level.get("coordinateTransformations", []), *image.get("coordinateTransformations", [])]
-                reader.labelled([_axis(axis, number, steps) for number, axis in enumerate(axes)])
+                with contextlib.suppress(*_BAD_LABELS):
+                    steps = [*level.get("coordinateTransformations", []), *image.get("coordinateTransformations", [])]
+                    reader.labelled([_axis(axis, number, steps) for number, axis in enumerate(axes)], attrs)
+    return keys
 
 
 def _axis(axis: dict[str, Any], number: int, steps: list[dict[str, Any]]) -> Axis | None:

@@ -54,8 +54,9 @@ class Folder:
         if found != path:
             return None
         file = self.disk.unwatched(path)
-        span = _span(key, file.version.size, part, limit)
         with file.opened() as stream:
+            file.refuse_stand_in(stream)
+            span = _span(key, file.version.size, part, limit)
             stream.seek(span.start)
             return stream.read(len(span))
 
