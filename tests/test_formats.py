@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
+import imagecodecs
 import mrcfile
 import nibabel
 import nibabel.testing
@@ -577,7 +578,11 @@ def test_pictures_and_folders_of_them(tmp_path, mode):
         np.testing.assert_array_equal(np.array(reader.attrs["palette"])[reader.read()[0]], image.convert("RGB"))
 
 
-# Zarr and HDF5
+def test_the_lost_bits_of_a_deep_png_are_warned_of(tmp_path):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(colours := noise((6, 5, 3), "uint16")))
+    reader = open_file(tmp_path / "a.png").one()
+    assert_equal(reader.read(), (colours >> 8).astype("u1"))
+    assert "only the upper 8" in warned(reader)
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.png"])
@@ -587,6 +592,9 @@ def test_an_animation_keeps_every_frame(tmp_path, name):
     first.save(tmp_path / name, save_all=True, append_images=others)
     assert_equal(read_one(tmp_path / name), frames)
     assert [axis.name for axis in open_file(tmp_path / name).one().axes] == list("tyxc")
+
+
+# Zarr and HDF5
 
 
 @pytest.mark.parametrize("version", [2, 3])

@@ -5,7 +5,7 @@ from PIL import Image, ImageMode
 
 from clsched.formats.disk import File
 from clsched.formats.raw import head
-from clsched.formats.reader import Contents, Reader, Unsupported, check_chunk, label, slices, tensor_info
+from clsched.formats.reader import Contents, Reader, check_chunk, label, slices, tensor_info
 from clsched.tensor import Array
 from clsched.view import Box
 
@@ -27,12 +27,12 @@ class _Picture(Reader):
             )
             mode = ImageMode.getmode(self._colours or image.mode)
             colours = (len(mode.bands),) if len(mode.bands) > 1 else ()
-            if image.format == "PNG" and colours and head(file, _PNG_DEPTH_AT + 1)[-1] == 16:
-                raise Unsupported("it has colours of 16 bits, of which Pillow would keep 8")
             info = tensor_info((*[frames] * (frames > 1), image.height, image.width, *colours), np.dtype(mode.typestr))
             check_chunk(file.disk, info.nbytes, info.nbytes)
             super().__init__(file.disk, file.name, info, info.shape)
             self.labelled(map(label, "t" * (frames > 1) + "yx" + "c" * len(colours)))
+            if image.format == "PNG" and colours and head(file, _PNG_DEPTH_AT + 1)[-1] == 16:
+                self.warn("its colours have 16 bits, and only the upper 8 are read, as in Pillow")
             if image.mode == "P" and image.palette and frames == 1:
                 swatch = Image.new("P", (1, 1))  # Asking the picture itself would decode it.
                 swatch.putpalette(image.palette.palette, image.palette.rawmode or "RGB")
