@@ -1,4 +1,4 @@
-"""Split a GPT-2 checkpoint for tensor parallelism, write a file for each rank, and merge them back bit for bit.
+"""Split a GPT-2 checkpoint for tensor parallelism, publish it as a group, save each rank, and merge them back.
 
 python examples/reshard_checkpoint.py model.safetensors RANKS OUTPUT_FOLDER [SERVER]
 """
@@ -45,16 +45,19 @@ async def main(path: str, count: str, folder: str, address=...) -> None:
     files = [Path(folder, f"rank{rank}.safetensors") for rank in range(ranks)]
     Path(folder).mkdir(parents=True, exist_ok=True)
     async with connect(address) as client:
-        shards = {key: shard(key, await client.put(weight), ranks) for key, weight in weights.items()}
-        for rank, file in enumerate(files):  # one job for each rank
-            save_file(
-                dict(zip(shards, await client.read([parts[rank] for parts in shards.values()]), strict=True)), file
-            )
+        model = await client.keep({key: client.tensor(weight) for key, weight in weights.items()})
+        shards = {key: shard(key, weight, ranks) for key, weight in model.items()}
+        # Every rank's tensors get their names at one instant, so no reader finds half of a new version.
+        group = {f"rank{rank}/{key}": parts[rank] for key, parts in shards.items() for rank in range(ranks)}
+        published = await client.keep(group, prefix="resharded/", replace=True)
+        for rank, file in enumerate(files):  # Each rank's own process could do this, with its own client.
+            save_file(await client.read(await client.snapshot(f"resharded/rank{rank}/")), file)
+        await client.delete(published)
 
         saved = [load_file(file) for file in files]
-        merged = await client.read([merge(key, [client.tensor(rank[key]) for rank in saved]) for key in weights])
-    for (key, weight), result in zip(weights.items(), merged, strict=True):
-        assert (result.shape, result.tobytes()) == (weight.shape, weight.tobytes()), key
+        merged = await client.read({key: merge(key, [client.tensor(rank[key]) for rank in saved]) for key in weights})
+    for key, weight in weights.items():
+        assert (merged[key].shape, merged[key].tobytes()) == (weight.shape, weight.tobytes()), key
     print(f"{len(weights)} tensors went to {ranks} ranks, and came back bit for bit")
 
 
