@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
 
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
+_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
 _WEB_PAGE = "is a web page, not the data; a download has probably failed"
 _STAND_INS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
@@ -133,22 +134,20 @@ class Disk:
         return "the server" if self.root else "this machine"
 
     def _open(self, path: Path) -> int:
-        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
         if (root := self.root) is None:
-            return os.open(path, flags)
+            return os.open(path, _FLAGS)
         # The text is judged first, so that the answer never depends on what exists outside.
-        written = Path(os.path.normpath(path))
-        if not written.is_relative_to(root) or not (target := Path(os.path.realpath(written))).is_relative_to(root):
+        parts = self._inside(root, written := os.path.normpath(path), path)
+        try:
+            return _open_unlinked(root, parts)
+        except OSError:  # Few paths have a link in them, and resolving one takes longer than a small read.
+            return _open_unlinked(root, self._inside(root, os.path.realpath(written), path))
+
+    def _inside(self, root: Path, normal: str, path: Path) -> list[str]:
+        """The names on the way from the root to a normalized path."""
+        if not (normal + os.sep).startswith(start := str(root).rstrip(os.sep) + os.sep):
             raise PermissionDenied(f"the path {self.name(path)} leaves the data root", "OUTSIDE_DATA_ROOT")
-        # This follows no links, so one that is swapped in after the check cannot lead outside.
-        descriptor = os.open(root, flags)
-        for part in target.parts[len(root.parts) :]:
-            parent = descriptor
-            try:
-                descriptor = os.open(part, flags | os.O_NOFOLLOW, dir_fd=parent)
-            finally:
-                os.close(parent)
-        return descriptor
+        return [part for part in normal[len(start) :].split(os.sep) if part]  # noqa: PTH206
 
     def _watch(self, path: Path, version: Version) -> None:
         self.parts += path not in self._versions
@@ -157,6 +156,18 @@ class Disk:
         # Once the tick of its last change has passed, any further change gives the file another version.
         if 0 <= (age := time.time() - version.changed_ns / 1e9) < _CLOCK_TICK_SECONDS:
             time.sleep(_CLOCK_TICK_SECONDS - age)
+
+
+def _open_unlinked(root: Path, parts: list[str]) -> int:
+    """It follows no links, so one that is swapped in after a check cannot lead outside."""
+    descriptor = os.open(root, _FLAGS)
+    for part in parts:
+        parent = descriptor
+        try:
+            descriptor = os.open(part, _FLAGS | os.O_NOFOLLOW, dir_fd=parent)
+        finally:
+            os.close(parent)
+    return descriptor
 
 
 class File(NamedTuple):
