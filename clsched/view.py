@@ -127,7 +127,7 @@ class Walk(NamedTuple):
         low, high = list(start), list(start)
         for leg in legs:
             (low if leg.step < 0 else high)[leg.axis] += (leg.size - 1) * leg.step
-        if min(low) < 0 or any(last >= size for last, size in zip(high, grid, strict=True)):
+        if min(low, default=0) < 0 or any(last >= size for last, size in zip(high, grid, strict=True)):
             return None
         return Walk(start, tuple(legs))
 

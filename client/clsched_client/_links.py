@@ -99,7 +99,7 @@ class Links:
             await self._pacer.turn(transfer.priority, frame.size)
             landing = Landing(transfer.outputs[frame.number], frame.offset, frame.size)
             while link.unread:
-                await link.readable()
+                await link.ready()
                 if frame.job_id not in self._expected:
                     return
                 await link.receive_into(landing.memory[frame.size - link.unread :])

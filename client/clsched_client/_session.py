@@ -191,22 +191,18 @@ class Session(Generic[L]):
         **options: Unpack[KeepOptions],
     ) -> L:
         """A read-only tensor of any size that stays in a file under the server's data root. Only its header is read."""
-        file = File(text("a path", os.fspath(path)), text("a key", key) if key else key, opened=True)
-        return (await self._keep([Expression(_UNKNOWN, source=file)], [name], options))[0]
+        return await self._keep_file(path, key, name, options, opened=True)
 
     async def load(
         self,
         path: str | os.PathLike[str],
-        *,
         key: str | None = None,
+        *,
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> L:
         """Has the server read a file under its data root, with its labels. `key` picks one of several tensors."""
-        file = File(text("a path", os.fspath(path)), text("a key", key) if key else key)
-        (tensor,) = await self._keep([Expression(_UNKNOWN, source=file)], [name], options)
-        warn_of(brief(file.path), tensor.attrs)
-        return tensor
+        return await self._keep_file(path, key, name, options, opened=False)
 
     async def load_all(
         self, path: str | os.PathLike[str], prefix: str | None = "", **options: Unpack[KeepOptions]
@@ -314,6 +310,20 @@ class Session(Generic[L]):
             self._tensor_type(self, leaf)
             for leaf in await self._ready().run(outputs, *keep_sinks(outputs, names, options))
         ]
+
+    async def _keep_file(
+        self,
+        path: str | os.PathLike[str],
+        key: str | None,
+        name: str | None,
+        options: Mapping[str, Any],
+        *,
+        opened: bool,
+    ) -> L:
+        file = File(text("a path", os.fspath(path)), text("a key", key) if key else key, opened=opened)
+        (tensor,) = await self._keep([Expression(_UNKNOWN, source=file)], [name], options)
+        warn_of(brief(file.path), tensor.attrs)
+        return tensor
 
     def _by_key(self, keys: Iterable[K], leaves: Iterable[Expression]) -> dict[K, L]:
         return {key: self._tensor_type(self, leaf) for key, leaf in zip(keys, leaves, strict=True)}

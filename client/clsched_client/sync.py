@@ -130,8 +130,8 @@ class Client:
     def load(
         self,
         path: str | os.PathLike[str],
-        *,
         key: str | None = None,
+        *,
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> Tensor:

@@ -61,8 +61,15 @@ def put(
     replace: Annotated[bool, Option("--replace", help="Take the name from a tensor that has it.")] = False,
     ttl: Annotated[float | None, Option(help="Seconds until it is deleted.")] = None,
     device: Annotated[str | None, Option(help="A device's number, kind or name.")] = None,
+    open_: Annotated[
+        bool, Option("--open", help="The path is under the server's data root. The tensor stays there, at any size.")
+    ] = False,
 ) -> None:
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
+    if open_:
+        with remote.connect() as client:
+            _print_kept([client.open(file, key, name=name or stem(file), replace=replace, ttl=ttl, device=device)])
+        return
     contents, name = open_file(file), name or stem(file)
     readers = contents.all() if key is None else {}
     if key is None:
@@ -74,6 +81,10 @@ def put(
             tensors = [
                 _put(client, contents.one(key), device_memory(client), name, device=device, replace=replace, ttl=ttl)
             ]
+    _print_kept(tensors)
+
+
+def _print_kept(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         print(f"{printable(tensor.name or '')}: {tensor.dtype}{list(tensor.shape)}, {format_size(tensor.nbytes)}")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from clsched.device.memory import Buffer, Pinned
@@ -85,6 +86,18 @@ class CommandQueue:
                 origin.insert(0, position)
             place: Any = {"buffer_origin": (offset, *origin), "buffer_pitches": pitches, "region": region}
             events.append(cl.enqueue_copy(self.raw, buffer.raw, part, host_origin=(0,), is_blocking=False, **place))
+
+    def map(self, buffer: Buffer) -> tuple[Any, Event]:
+        """An array of the buffer's bytes, for the host to overwrite once the event has ended, and until `unmap`."""
+        assert buffer.raw
+        flags, shape = cl.map_flags.WRITE_INVALIDATE_REGION, (buffer.nbytes,)
+        return cl.enqueue_map_buffer(  # type: ignore[return-value]
+            self.raw, buffer.raw, flags, buffer.offset, shape, np.dtype("u1"), is_blocking=False
+        )
+
+    def unmap(self, mapped: Any) -> Event:
+        event: Event = mapped.base.release(self.raw)
+        return event
 
     def clear(self, buffer: Buffer) -> Event:
         """It may clear on to the end of the last word, which an allocation always has."""

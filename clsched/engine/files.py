@@ -10,21 +10,24 @@ from functools import partial
 
 import numpy as np
 
+from clsched.boxes import box_size
 from clsched.device import Buffer
 from clsched.engine.spec import Source
 from clsched.errors import InvalidArgument
 from clsched.formats import Contents, Reader
+from clsched.formats.reader import part_of
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES, KIB, MIB, PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
 from clsched.tasks import in_thread
-from clsched.tensor import Shape, raw_bytes
+from clsched.tensor import Array, Shape, raw_bytes
 from clsched.view import Box, View, box_shape, whole_box
 
 _DECODED_BYTES = 16 * MIB, 64 * MIB, 256 * MIB  # The sizes to try for a piece of a chunked file.
 _LONG_RUN_BYTES = 32 * KIB  # An upload costs about as much as copying this.
+_MAPPED_PIECE_BYTES = 32 * MIB
 _THREADS = 4
 _UPLOADS_IN_FLIGHT = 16
 
@@ -64,6 +67,10 @@ class FileSource(Source):
 
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
         reader = self._reader
+        if _is_plain(reader) and device_job.worker.device.kind == "cpu" and buffer.nbytes:
+            async with device_job.mapped(buffer) as memory:
+                await self._read_into(device_job, memory)
+            return
         pieces = reader.pieces(self._box, self._piece_bytes, self._order)
         large = max(reader.chunk_bytes, self._piece_bytes) > _DECODED_BYTES[0]
         turn: AbstractAsyncContextManager[None] = self._root.large_pieces if large else contextlib.nullcontext()
@@ -86,15 +93,29 @@ class FileSource(Source):
         self._box, (self._order, self._piece_bytes) = whole_box(reader.info.shape), _layout(reader)
         self.order = None if self._order == tuple(range(reader.info.ndim)) else self._order
 
+    async def _read_into(self, device_job: DeviceJob, memory: memoryview) -> None:
+        whole = self._array(memory, self._box)
+        pieces = self._reader.pieces(self._box, _MAPPED_PIECE_BYTES, self._order)
+
+        async def work(*_: int) -> None:
+            for piece, place in pieces:
+                async with device_job.disk_thread() as thread:
+                    await in_thread(partial(self._reader.read, piece, part_of(whole, place)), thread)
+
+        await device_job.in_pieces(1 if len(memory) <= _MAPPED_PIECE_BYTES else _THREADS, work, 1)
+
+    def _array(self, memory: memoryview, box: Box) -> Array:
+        """The memory as that box, with its axes laid out in the buffer's order."""
+        shape = [len(box[axis]) for axis in self._order]
+        return np.frombuffer(memory, self.info.dtype).reshape(shape).transpose(np.argsort(self._order))
+
     async def _move(
         self, device_job: DeviceJob, buffer: Buffer, piece: Box, place: Place, pinned: memoryview | None
     ) -> None:
         order, dtype = self._order, self.info.dtype
-        shape = tuple(len(piece[a]) for a in order)
-        nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = box_size(piece) * dtype.itemsize
         memory = raw_bytes(np.empty(nbytes, np.uint8)) if pinned is None else pinned[:nbytes]
-        out = np.frombuffer(memory, dtype).reshape(shape).transpose(np.argsort(order))
-        await in_thread(partial(self._reader.read, piece, out))
+        await in_thread(partial(self._reader.read, piece, self._array(memory, piece)))
         parts = _parts(memory, _runs(self._box, place, order, dtype.itemsize), nbytes if pinned else CHUNK_BYTES)
         while batch := list(itertools.islice(parts, _UPLOADS_IN_FLIGHT)):
             for step in [device_job.upload(buffer, offset, data, pinned=bool(pinned)) for offset, data in batch]:

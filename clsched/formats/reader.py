@@ -73,8 +73,8 @@ class Reader(ABC):
         """Raises an error if a file that the header came from has changed or gone. `read` checks what it reads."""
         self.disk.check()
 
-    def current(self) -> "Reader":
-        """A reader for the data as it is now, given that `check` passes."""
+    def current(self, since_ns: int | None = None) -> "Reader":
+        """A reader for the data as it is now, or has been since that time, given that `check` passes."""
         return self
 
     def pieces(self, box: Box, nbytes: int, order: Sequence[int] = ()) -> Iterator[tuple[Box, tuple[slice, ...]]]:

@@ -55,9 +55,9 @@ class ZarrArray(Reader):
         self._key, self._metadata, self._outer = key, metadata, tuple(outer)
         self._open(tree)
 
-    def current(self) -> Self:
+    def current(self, since_ns: int | None = None) -> Self:
         reader = copy.copy(self)
-        reader._open(self._tree.current())  # noqa: SLF001
+        reader._open(self._tree.current(since_ns))  # noqa: SLF001
         return reader
 
     def fill(self, box: Box, out: Array) -> None:

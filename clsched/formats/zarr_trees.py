@@ -22,9 +22,9 @@ class Folder:
     def __init__(self, disk: Disk, path: Path) -> None:
         self.disk, self._path, self._opened_ns = disk, path, time.time_ns()
 
-    def current(self) -> "Folder":
+    def current(self, since_ns: int | None) -> "Folder":
         tree = copy.copy(self)
-        tree._opened_ns = time.time_ns()  # noqa: SLF001
+        tree._opened_ns = since_ns or time.time_ns()  # noqa: SLF001
         return tree
 
     def names(self, key: str) -> list[str]:
@@ -71,7 +71,7 @@ class Zipped:
             parent, _, name = node.rpartition("/")
             self._names[parent].add(name)
 
-    def current(self) -> "Zipped":
+    def current(self, since_ns: int | None) -> "Zipped":
         return self
 
     def names(self, key: str) -> list[str]:

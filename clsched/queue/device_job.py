@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from clsched.device import Buffer, CommandQueue, ConfiguredOperator
 from clsched.device.configured import LAUNCH_COST, Window
 from clsched.device.memory import footprint
+from clsched.device.queues import DriverError
 from clsched.errors import Cancelled, Error, typed
 from clsched.limits import CHUNK_BYTES, MIB
 from clsched.ops import TensorPack
@@ -192,6 +193,33 @@ class DeviceJob:
             self.when_idle(partial(pool.release, piece))
             raise
         pool.release(piece)
+
+    @contextlib.asynccontextmanager
+    async def mapped(self, buffer: Buffer) -> AsyncIterator[memoryview]:
+        """A buffer's memory, for the caller's threads to fill. On a CPU, that saves the copy that an upload is."""
+        maps: list[tuple[CommandQueue, Any]] = []
+
+        def begin(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+            array, event = queue.map(buffer)
+            maps.append((queue, array))
+            stages[0].append(event)
+
+        def end(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+            stages[0].append(queue.unmap(maps.pop()[1]))
+            self.worker.bytes_uploaded += buffer.nbytes
+
+        def abandon() -> None:
+            for queue, array in maps:
+                with contextlib.suppress(DriverError):
+                    queue.unmap(array)
+
+        try:
+            await self._step(Lane.UPLOAD, LAUNCH_COST, begin)
+            yield memoryview(maps[0][1])
+            await self._step(Lane.UPLOAD, LAUNCH_COST, end)
+        except BaseException:
+            self.when_idle(abandon)
+            raise
 
     @contextlib.asynccontextmanager
     async def disk_thread(self) -> AsyncIterator[Executor]:

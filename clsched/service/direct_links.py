@@ -72,7 +72,7 @@ class LinkGroup:
         try:
             await self._pacer.turn(self.priority, frame.size)
             while link.unread:
-                await link.readable()
+                await link.ready()
                 await streams.push_staged(frame.number, frame.offset + frame.size - link.unread, link.receive_into)
                 self.client.heard_heartbeat()
         except StreamClosed:

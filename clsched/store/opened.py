@@ -21,6 +21,7 @@ from clsched.tensor import Array, Shape, TensorInfo
 from clsched.view import Box
 
 _SHORTEST_ROW_BYTES = 128  # The bus is slow for shorter rows.
+_FEWEST_ROWS = 8
 _STREAM_CHUNK_BYTES, _LARGE_CHUNK_BYTES = 16 * MIB, 16 * MIB
 
 
@@ -47,8 +48,8 @@ class Opened(Backing):
     @staticmethod
     def open(root: DataRoot, tenant: Tenant, path: str, key: str | None) -> tuple["Opened", Reader]:
         """Blocks, but reads only the header."""
-        opened_ns, contents = time.time_ns(), root.open(tenant.name, path)
-        reader = contents.one(key)
+        contents, opened_ns = root.open(tenant.name, path), time.time_ns()
+        reader = contents.one(key).current(opened_ns)
         order = reader.order if reader.sequential else None
         record = FileRecord(tenant.name, path, key, contents.disk.version, opened_ns, _chunk(reader), order)
         return Opened(root, record, reader.info, reader), reader
@@ -73,7 +74,7 @@ class Opened(Backing):
         contents = self._root.open(record.tenant, record.path)
         if contents.disk.version != record.version:
             raise InvalidArgument(f"{contents.name} has changed since it was opened", "FILE_CHANGED")
-        return contents.one(record.key).current()
+        return contents.one(record.key).current(record.opened_ns)
 
     @contextlib.contextmanager
     def _remembering(self) -> Iterator[None]:
@@ -90,9 +91,9 @@ def _chunk(reader: Reader) -> Shape:
     if reader.sequential:
         stored = run_shape(tuple(shape[axis] for axis in reader.order), _STREAM_CHUNK_BYTES // itemsize)
         return tuple(stored[position] for position in np.argsort(reader.order))
-    chunk = list(reader.chunk)
-    if chunk:
-        chunk[-1] *= max(
-            1, min(_SHORTEST_ROW_BYTES // (chunk[-1] * itemsize), _LARGE_CHUNK_BYTES // reader.chunk_bytes)
-        )
-    return tuple(chunk)
+    if not shape:
+        return ()
+    # Thin chunks are taken several at a time, but a long axis still gets enough blocks for a plane to touch few.
+    row, last = _SHORTEST_ROW_BYTES // itemsize, reader.chunk[-1]
+    wanted = shape[-1] if shape[-1] <= row else min(row, shape[-1] // _FEWEST_ROWS)
+    return (*reader.chunk[:-1], last * max(1, min(wanted // last, _LARGE_CHUNK_BYTES // reader.chunk_bytes)))

@@ -84,7 +84,7 @@ class Link:
     async def next_frame(self) -> Frame:
         """Skips whatever is unread of the last one."""
         while self.unread:
-            await self.readable()
+            await self.ready()
             await self.receive_into(memoryview(bytearray(min(self.unread, CHUNK_BYTES))))
         header = b""
         while True:
@@ -92,7 +92,7 @@ class Link:
                 header += self._socket.recv(_HEADER.size - len(header), socket.MSG_DONTWAIT) or _closed()
             if len(header) == _HEADER.size:
                 break
-            await self.readable()
+            await self._readable_now()
         frame = Frame(*_HEADER.unpack(header))
         if frame.size > PIECE_BYTES:
             self.close(f"a frame of {frame.size} bytes is over the limit of {PIECE_BYTES}")
@@ -100,7 +100,13 @@ class Link:
         self.unread, self._silent_seconds = frame.size, 0
         return frame
 
-    async def readable(self) -> None:
+    async def ready(self) -> None:
+        """Returns when `receive_into` is likely to get bytes at once. A link that has kept up so far is not asked."""
+        self._check_open()
+        if not self._fast:
+            await self._readable_now()
+
+    async def _readable_now(self) -> None:
         self._check_open()
         self._readable = self._loop.create_future()
         self._loop.add_reader(self._socket, self._wake_reader)
@@ -112,7 +118,7 @@ class Link:
         self._check_open()
 
     async def receive_into(self, memory: memoryview) -> int:
-        """Receives some of the current frame, and gives how many bytes. Await `readable` first."""
+        """Receives some of the current frame, and gives how many bytes. Await `ready` first."""
         wanted = min(len(memory), self.unread)
 
         def receive() -> int:
