@@ -40,7 +40,7 @@ def index_of(box):
 
 
 async def run_in_blocks(device, graph, array, block_map, memory):
-    """The grids have noise wherever a patch hides them or the tensor does not reach, and patches under later ones too."""
+    """Grids and patches have noise wherever a later patch hides them, or the tensor does not reach."""
     layers, hidden = [], np.zeros(array.shape, bool)
     for box in reversed(block_map.patches):
         layers.insert(0, np.where(hidden, noise(array.shape, array.dtype, 9), array))

@@ -1,8 +1,9 @@
 """Putting and reading whole tensors, a part at a time if they do not fit on the device. Each is atomic all the same."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched_client._arrays import AnyArray
 from clsched_client._dispatch import Dispatcher
 from clsched_client._encoding import Change, Keep
-from clsched_client._leaves import Zeros, borrowed
+from clsched_client._leaves import Handle, Zeros, borrowed
 from clsched_client._retry import retry
 from clsched_client._servers import Server
 from clsched_client._values import Options
@@ -26,7 +27,7 @@ from clsched_client._values import Options
 _MOST_PART_BYTES, _PART_SHARE = 256 * MIB, 16  # The share is of the device's memory.
 
 
-def is_too_large(error: Error) -> bool:
+def _is_too_large(error: Error) -> bool:
     return isinstance(error, ResourceExhausted) and error.reason in ("TENSOR_TOO_LARGE", "OUT_OF_MEMORY")
 
 
@@ -39,7 +40,7 @@ async def put(dispatcher: Dispatcher, array: AnyArray, source: Expression, sink:
             raise
         if source.op:  # Permuting on the device takes the memory twice.
             return await put(dispatcher, array, Expression(source.info, source=array), sink, options)
-        if not is_too_large(error):
+        if not _is_too_large(error):
             raise
         server = await dispatcher.server_for(sink.name) if sink.name else dispatcher.servers.next()
         if not server.has_state_dir:
@@ -58,30 +59,38 @@ async def _put_in_parts(
             raise AlreadyExists(
                 f"a tensor is already named {brief(sink.name)}; replace=True or --replace swaps it", "NAME_TAKEN"
             )
-    async with _unnamed(dispatcher, Expression(info, source=Zeros(stored=True)), sink.server, options) as staged:
+    async with _unnamed(dispatcher, [Expression(info, source=Zeros(stored=True))], [sink.server], options) as (staged,):
         for index, each in _parts(info, await _part_bytes(sink.server), options):
             await dispatcher.run([borrowed(array[index])], [Change(staged.source, [at.start for at in index])], each)
         return (await dispatcher.run([staged], [sink], replace(options, progress=None, device=None)))[0]
 
 
-async def read_in_parts(dispatcher: Dispatcher, tensor: Expression, out: Array, options: Options) -> None:
-    """Reads a copy, which costs nothing, so that no write comes between the parts."""
-    server = tensor.source.server
-    async with _unnamed(dispatcher, tensor, server, options) as copy:
-        for index, each in _parts(tensor.info, await _part_bytes(server), options):
-            await dispatcher.run([apply(Index(index), [copy])], [out[index]], each)
+async def read_in_parts(
+    dispatcher: Dispatcher, tensors: Sequence[Expression], arrays: Sequence[Any], options: Options
+) -> None:
+    """Reads copies, which cost nothing, so that no write comes between the parts."""
+    async with _unnamed(dispatcher, tensors, [tensor.source.server for tensor in tensors], options) as copies:
+        for copy, out in zip(copies, arrays, strict=True):
+            for index, each in _parts(copy.info, await _part_bytes(copy.source.server), options):
+                await dispatcher.run([apply(Index(index), [copy])], [out[(*index, ...)]], each)
+
+
+def needs_parts(error: Error, tensors: Sequence[Expression], arrays: Sequence[AnyArray]) -> bool:
+    whole = all(isinstance(tensor.source, Handle) for tensor in tensors)
+    return _is_too_large(error) and whole and all(isinstance(array, np.ndarray) for array in arrays)
 
 
 @contextlib.asynccontextmanager
 async def _unnamed(
-    dispatcher: Dispatcher, value: Expression, server: Server, options: Options
-) -> AsyncIterator[Expression]:
-    sink = Keep.new("", NO_LABELS)._replace(server=server)
-    (leaf,) = await dispatcher.run([value], [sink], Options(priority=options.priority, device=options.device))
+    dispatcher: Dispatcher, values: Sequence[Expression], servers: Sequence[Server], options: Options
+) -> AsyncIterator[list[Expression]]:
+    sinks = [Keep.new("", NO_LABELS)._replace(server=server) for server in servers]
+    leaves = await dispatcher.run(values, sinks, Options(priority=options.priority, device=options.device))
     try:
-        yield leaf
-    finally:  # An error's traceback would keep its handle, and so its data.
-        server.lease.drop(sink.id)
+        yield leaves
+    finally:  # An error's traceback would keep their handles, and so their data.
+        for server, sink in zip(servers, sinks, strict=True):
+            server.lease.drop(sink.id)
 
 
 async def _part_bytes(server: Server) -> int:

@@ -30,7 +30,7 @@ from clsched_client._files import LabelledInfo, file_leaves, inspect_file, load_
 from clsched_client._groups import Groups
 from clsched_client._lazy import L, Lazy
 from clsched_client._leaves import File, Handle, Zeros, borrowed
-from clsched_client._parts import is_too_large, put, read_in_parts
+from clsched_client._parts import needs_parts, put, read_in_parts
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
 from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, Options, RunOptions, options_of, text
@@ -127,8 +127,13 @@ class Session(Generic[L]):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:
-            dispatcher = self._ready()
-            await (self._groups.read if keyed else dispatcher.run)(outputs, arrays, options_of(options))
+            dispatcher, checked = self._ready(), options_of(options)
+            try:
+                await (self._groups.read if keyed else dispatcher.run)(outputs, arrays, checked)
+            except ResourceExhausted as error:
+                if not needs_parts(error, outputs, arrays):
+                    raise
+                await within(checked.timeout, read_in_parts(dispatcher, outputs, arrays, checked))
         results = list(map(_result, given, arrays))
         return dict(zip(tensors, results, strict=True)) if keyed else results
 
@@ -289,9 +294,9 @@ class Session(Generic[L]):
         try:
             await dispatcher.run([output], [array], options)
         except ResourceExhausted as error:
-            if not (is_too_large(error) and isinstance(output.source, Handle) and isinstance(array, np.ndarray)):
+            if not needs_parts(error, [output], [array]):
                 raise
-            await within(options.timeout, read_in_parts(dispatcher, output, array, options))
+            await within(options.timeout, read_in_parts(dispatcher, [output], [array], options))
         return _result(out, array)
 
     async def _change(

@@ -15,12 +15,13 @@ from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
 from clsched.cli.writers import Labelled, check_writable, write
-from clsched.errors import AlreadyExists, InvalidArgument, NotFound, brief
+from clsched.errors import AlreadyExists, InvalidArgument, NotFound, ResourceExhausted, brief
 from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
 from clsched.labels import Attrs, Axes, Axis, describe_axes
-from clsched.limits import format_size
+from clsched.limits import MIB, format_size
 from clsched.tensor import TensorInfo, native_dtype
+from clsched.view import whole_box
 from clsched_client import sync
 
 Input = Annotated[
@@ -84,7 +85,7 @@ def put(
     _print_kept(tensors)
 
 
-def _print_kept(tensors: Iterable[Tensor]) -> None:
+def _print_kept(tensors: list[sync.Tensor]) -> None:
     for tensor in tensors:
         print(f"{printable(tensor.name or '')}: {tensor.dtype}{list(tensor.shape)}, {format_size(tensor.nbytes)}")
 
@@ -176,8 +177,25 @@ def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> s
 def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **options: Any) -> sync.Tensor:
     note_warnings(reader)
     with progress_bar(name or reader.name) as progress:
-        array = read_part(reader, memory)
-        return client.put(array, name=name, axes=reader.axes, attrs=reader.attrs, progress=progress, **options)
+        options |= {"axes": reader.axes, "attrs": reader.attrs}
+        if reader.info.nbytes > memory:
+            return _stored(client, reader, memory, progress, options.pop("device")).keep(name, **options)
+        return client.put(read_part(reader, memory), name=name, progress=progress, **options)
+
+
+def _stored(
+    client: sync.Client, reader: Reader, memory: int, progress: Callable[[int, int], object], device: str | None
+) -> sync.Tensor:
+    """A tensor larger than the device, which only a server with a state directory takes. It is decoded piece by piece."""
+    info, done = reader.info, 0
+    try:
+        tensor = client.zeros(info.shape, info.dtype, device=device)
+    except ResourceExhausted as error:
+        raise ResourceExhausted(f"{reader.name}: {error}; --open or --state-dir serves it", error.reason) from None
+    for box, place in reader.pieces(whole_box(info.shape), min(memory // 16, 256 * MIB)):
+        tensor[place].write(part := reader.read(box))
+        progress(done := done + part.nbytes, info.nbytes)
+    return tensor
 
 
 def _put_group(
