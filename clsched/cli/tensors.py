@@ -186,7 +186,7 @@ def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **o
 def _stored(
     client: sync.Client, reader: Reader, memory: int, progress: Callable[[int, int], object], device: str | None
 ) -> sync.Tensor:
-    """A tensor larger than the device, which only a server with a state directory takes. It is decoded piece by piece."""
+    """A tensor larger than the device, which only a server with a state directory takes. It goes piece by piece."""
     info, done = reader.info, 0
     try:
         tensor = client.zeros(info.shape, info.dtype, device=device)
