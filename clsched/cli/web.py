@@ -1,0 +1,155 @@
+"""`clsched web` and `clsched view`."""
+
+import asyncio
+import contextlib
+import os
+import re
+import secrets
+import signal
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from typer import Argument, Option
+
+from clsched.cli.demo import _phantom
+from clsched.cli.options import with_options
+from clsched.cli.remote import Remote, with_remote
+from clsched.cli.serve import tune_process
+from clsched.cli.terminal import note
+from clsched.errors import InvalidArgument, Unavailable
+from clsched.formats import open_file, stem
+from clsched.service import logs
+from clsched.service.listeners import tcp_listener
+from clsched.service.settings import _is_local, host_and_port
+from clsched_client import Axis, Client, connect
+
+
+class Site(NamedTuple):
+    listener: socket.socket
+    secret: str
+    tls: ssl.SSLContext | None
+    printed_url: str
+
+
+def _option(name: str, text: str, metavar: str | None = None) -> Any:
+    """The variables differ from the server's, since the two commands may share an environment."""
+    return Option(f"--{name}", envvar=f"CLSCHED_WEB_{name.upper().replace('-', '_')}", help=text, metavar=metavar)
+
+
+def _site(
+    listen: Annotated[str, _option("listen", "HOST:PORT. Port 0 picks one.", "ADDR")] = "127.0.0.1:0",
+    secret: Annotated[
+        str | None, _option("secret", "The URL's path; by default random. Prefer the variable.", "TEXT")
+    ] = None,
+    hide_secret: Annotated[
+        bool, _option("hide-secret", "Leaves the secret out of the printed URL, for when output is logged.")
+    ] = False,
+    tls_cert: Annotated[Path | None, _option("tls-cert", "A certificate chain for HTTPS, as PEM.", "FILE")] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "Its private key.", "FILE")] = None,
+    insecure: Annotated[bool, _option("insecure", "Allows listening beyond loopback without HTTPS.")] = False,
+) -> Site:
+    if missing := [module for module in ("aiohttp", "numcodecs") if not find_spec(module)]:
+        raise Unavailable(f"this command needs {missing[0]}; install the web extra: pip install '.[web]'")
+    host, port = host_and_port(listen)
+    tls = _tls(tls_cert, tls_key)
+    if not (_is_local(listen) or tls or insecure):
+        raise InvalidArgument(
+            f"listening on {listen} is open to other hosts. That needs TLS (--tls-cert, --tls-key); or pass --insecure"
+        )
+    if secret is None and hide_secret:
+        raise InvalidArgument(
+            "--hide-secret needs --secret or CLSCHED_WEB_SECRET, since nobody could know a random one"
+        )
+    secret = secrets.token_hex(16) if secret is None else secret.strip()
+    if not re.fullmatch(r"[A-Za-z0-9_-]{16,256}", secret):
+        raise InvalidArgument("the secret must be 16 to 256 letters, digits, - and _; try `openssl rand -hex 16`")
+    listener = tcp_listener(host, port)
+    address = f"{listen.rpartition(':')[0]}:{listener.getsockname()[1]}"
+    return Site(listener, secret, tls, f"http{'s' * bool(tls)}://{address}/{'SECRET' if hide_secret else secret}/")
+
+
+def _tls(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if not cert and not key:
+        return None
+    if not cert or not key:
+        raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise InvalidArgument(
+            f"cannot use {cert} and {key}, which must be PEM, the key unencrypted and the certificate's own: {error}"
+        ) from None
+    return context
+
+
+@with_remote(embedded=False)
+@with_options(site=_site)
+def web(remote: Remote, site: Site) -> None:
+    """Serve a server's tensors to browsers, napari, neuroglancer and Zarr readers, until SIGTERM or Ctrl-C."""
+    _run(site, connect(remote.address, token=remote.token, tls=remote.tls))
+
+
+@with_options(site=_site)
+def view(
+    site: Site,
+    file: Annotated[Path | None, Argument(help="Any file that put reads. By default, a synthetic head.")] = None,
+    key: Annotated[str | None, Option(help="Which of the file's tensors. By default, all.")] = None,
+) -> None:
+    """Show a file in the browser. Runs an embedded server, and serves it as the web command does."""
+    if file is None:
+        if key is not None:
+            raise InvalidArgument("--key picks a tensor of a file, and no file was given")
+        _run(site, connect(), _put_demo)
+        return
+    # The header is read here first, to find mistakes before a device takes its seconds to open.
+    contents, name = open_file(file), stem(file)
+    keys = list(contents.all()) if key is None else []
+    for cause in contents.left_out() if key is None else ():
+        note(f"left out {cause}")
+    if len(keys) < 2:
+        contents.one(key)
+    names: dict[str, str | None] = {f"{name}/{each}": each for each in keys} if len(keys) > 1 else {name: key}
+    path = file.resolve()
+    os.environ["CLSCHED_DATA_ROOT"] = str(path.parent)
+    _run(site, connect(), partial(_open, path=path.name, keys=names))
+
+
+async def _put_demo(client: Client) -> None:
+    await client.put(_phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
+
+
+async def _open(client: Client, path: str, keys: dict[str, str | None]) -> None:
+    for name, key in keys.items():
+        await client.load(path, key=key, name=name)
+
+
+def _run(
+    site: Site,
+    connecting: AbstractAsyncContextManager[Client],
+    fill: Callable[[Client], Awaitable[None]] | None = None,
+) -> None:
+    from clsched.web import serve
+
+    async def main() -> None:
+        task = asyncio.current_task()
+        assert task
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        async with connecting as client:
+            if fill:
+                await fill(client)
+            async with serve(client, site.listener, site.secret, site.tls):
+                tune_process()
+                print(f"listening on {site.printed_url}", flush=True)
+                await asyncio.Event().wait()
+
+    logs.configure("warning")
+    with site.listener, contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(main())

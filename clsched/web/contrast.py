@@ -1,0 +1,96 @@
+"""Each channel's name, colour, histogram and contrast limits, from a sample of its values."""
+
+import asyncio
+import math
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clsched.web.image import Image
+from clsched_client import Tensor
+
+_BINS = 256
+_TAIL = 0.001  # This share of the values may lie beyond each limit, so that a hot pixel does not darken the rest.
+_SAMPLE_SIZE = 1 << 20
+_SAMPLE_PLANES = 8  # A tensor in a file is read only where these cross it.
+_MOST_CHANNELS = 16  # More than these share one histogram.
+_CACHED_TENSORS = 64
+_RGB = "FF0000", "00FF00", "0000FF", "000000"
+_COLOURS = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
+
+
+class Histogram(NamedTuple):
+    """Equal bins from `least` to `most`, and the contrast limits. NaNs and infinities are left out."""
+
+    counts: list[int]
+    least: float
+    most: float
+    low: float
+    high: float
+
+
+class Histograms:
+    """Keeps those of the tensors that were last looked at."""
+
+    def __init__(self) -> None:
+        self._cache: OrderedDict[tuple[str | None, str | None], list[Histogram]] = OrderedDict()
+
+    async def of(self, tensor: Tensor) -> list[Histogram]:
+        """One for each channel, or else one for all."""
+        key = tensor.name, tensor.version
+        if not (found := self._cache.pop(key, None)):
+            image = Image.of(tensor)
+            values, axis = image.values, image.channel_axis
+            if axis is not None and 0 < values.shape[axis] <= _MOST_CHANNELS:
+                channels = values.permute([axis, *(other for other in range(values.ndim) if other != axis)])
+            else:
+                channels = values.expand_dims(0)
+            sample = await channels[:, *_sample(channels.shape[1:], _SAMPLE_SIZE // len(channels))].read()
+            found = await asyncio.to_thread(lambda: [histogram(channel) for channel in sample])
+        self._cache[key] = found
+        if len(self._cache) > _CACHED_TENSORS:
+            self._cache.popitem(last=False)
+        return found
+
+
+def histogram(values: NDArray[Any]) -> Histogram:
+    finite = np.sort(values[np.isfinite(values)], axis=None).astype(np.float64)
+    if not finite.size:
+        return Histogram([0] * _BINS, 0, 1, 0, 1)
+    least, most, tail = float(finite[0]), float(finite[-1]), int(finite.size * _TAIL)
+    if least == most:
+        least, most = min(least, 0), max(most, 0) if least else 1
+    low, high = float(finite[tail]), float(finite[-1 - tail])
+    # With fewer integers than bins, the bins between them would be empty.
+    bins = _BINS if values.dtype.kind == "f" else int(min(_BINS, most - least + 1))
+    shares = np.arange(1, bins) / bins
+    ends = np.searchsorted(finite, least * (1 - shares) + most * shares)
+    counts = np.diff(ends, prepend=0, append=finite.size).clip(0).tolist()
+    return Histogram(counts, least, most, *((low, high) if low < high else (least, most)))
+
+
+def channel_labels(tensor: Tensor, image: Image) -> list[tuple[str, str]]:
+    """A name and a colour for each channel. The names are the attribute `channels`, which files may give."""
+    if (axis := image.channel_axis) is None:
+        return [(tensor.name or "", "FFFFFF")]
+    count, names = image.values.shape[axis], tensor.attrs.get("channels")
+    if not isinstance(names, list) or len(names) != count:
+        names = ["real", "imaginary"] if axis == tensor.ndim else [None] * count
+    is_photo = axis == image.values.ndim - 1 and count in (3, 4)
+    colours = _RGB if is_photo else _COLOURS if count > 1 else ("FFFFFF",)
+    return [(str(name or f"channel {n}"), colours[n % len(colours)]) for n, name in enumerate(names)]
+
+
+def _sample(shape: tuple[int, ...], size: int) -> list[slice]:
+    """Evenly spaced positions. The steps are odd, since patterns in data tend to repeat at even distances."""
+    steps = [1] * len(shape)
+    while True:
+        index = [slice(min(step, n) // 2, None, step) for n, step in zip(shape, steps, strict=True)]
+        counts = [len(range(n)[part]) for n, part in zip(shape, index, strict=True)]
+        if math.prod(counts) <= size:
+            return index
+        candidates = counts[:-2] if math.prod(counts[:-2]) > _SAMPLE_PLANES else counts
+        axis = counts.index(max(candidates))
+        steps[axis] += 2 * (1 + steps[axis] // 8)

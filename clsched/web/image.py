@@ -1,0 +1,111 @@
+"""A tensor as viewers need it: with real values, and with a name and a kind for every axis."""
+
+from itertools import chain, count
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from clsched_client import Axis, Tensor
+
+Kind = Literal["time", "channel", "space"]
+
+KINDS: dict[Kind, str] = {"time": "t", "channel": "c", "space": "xyz"}
+"""The kinds in the order that OME-Zarr prescribes, each with a name for every axis that it may have."""
+
+_KIND_OF_NAME = {name: kind for kind, names in KINDS.items() for name in names}
+_KIND_OF_NAME |= {"time": "time", "channel": "channel"}
+_PREFIXES = {"": "", "m": "milli", "u": "micro", "\u00b5": "micro", "\u03bc": "micro", "n": "nano", "p": "pico"}
+_UNITS: dict[Kind, dict[str, str]] = {
+    "space": {f"{symbol}m": f"{prefix}meter" for symbol, prefix in _PREFIXES.items()}
+    | {"cm": "centimeter", "km": "kilometer", "\u00c5": "angstrom", "micron": "micrometer", "in": "inch"},
+    "time": {f"{symbol}s": f"{prefix}second" for symbol, prefix in _PREFIXES.items()}
+    | {"min": "minute", "h": "hour", "d": "day"},
+}
+_NARROWEST_PHOTO = 31  # This is napari's rule for telling a colour picture from a thin volume.
+
+
+class Image(NamedTuple):
+    values: Tensor
+    axes: tuple[Axis, ...]
+    kinds: tuple[Kind | None, ...]
+    """Only a tensor of more than five axes has any that are None."""
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Image":
+        """The axes keep their order. A complex tensor gains a last one, for its two parts."""
+        values, labels = real_values(tensor), list(tensor.axes)
+        stated = [axis and _stated_kind(axis) for axis in labels]
+        if values.dtype.kind == "c":
+            values = values.expand_dims(-1).view(np.finfo(values.dtype).dtype)
+            labels.append(None)
+            stated.append("channel")
+        kinds = _kinds(stated, values.shape)
+        return Image(values, _named(labels, kinds), kinds)
+
+    @property
+    def channel_axis(self) -> int | None:
+        return self.kinds.index("channel") if "channel" in self.kinds else None
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """NumPy's files and zarr-python know neither bfloat16 nor float8. float32 holds all of their values."""
+    return tensor if tensor.dtype.type.__module__ == "numpy" else tensor.astype(np.float32)
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """What the stored values stand for, in a dtype that a browser can read unless it is complex."""
+    if tensor.quantization:
+        return tensor.dequantize()
+    if tensor.dtype == np.bool_:
+        return tensor.view(np.uint8)
+    return tensor.astype(np.float32) if tensor.dtype == np.float16 else widened(tensor)
+
+
+def ome_unit(axis: Axis, kind: Kind | None) -> str | None:
+    """The unit as OME-Zarr spells it, if it has such a unit for that kind of axis."""
+    units = _UNITS.get(kind, {}) if kind else {}
+    return axis.unit if axis.unit in units.values() else units.get(axis.unit or "")
+
+
+def free_name(wanted: str, taken: list[str | None]) -> str:
+    return next(name for name in chain([wanted], (f"{wanted}_{n}" for n in count(1))) if name not in taken)
+
+
+def _stated_kind(axis: Axis) -> Kind | None:
+    return _KIND_OF_NAME.get(axis.name.lower()) or next((kind for kind in _UNITS if ome_unit(axis, kind)), None)
+
+
+def _kinds(stated: list[Kind | None], shape: tuple[int, ...]) -> tuple[Kind | None, ...]:
+    """No guess rests on the size of axis 0, so that a tensor keeps its kinds as it grows."""
+    kinds: list[Kind | None] = [None] * len(shape)
+    backwards = range(len(shape))[::-1]
+
+    def offer(axis: int, kind: Kind | None) -> None:
+        if kind and not kinds[axis] and kinds.count(kind) < len(KINDS[kind]):
+            kinds[axis] = kind
+
+    for axis in backwards:
+        offer(axis, stated[axis])
+    if len(shape) > 2 and shape[-1] in (3, 4) and shape[-2] >= _NARROWEST_PHOTO:
+        offer(len(shape) - 1, "channel")
+    for axis in backwards:
+        offer(axis, "space")
+    for axis in range(len(shape)):
+        offer(axis, "time")
+        offer(axis, "channel")
+    for axis in backwards:  # A picture needs two axes, even if one of them is time.
+        if kinds.count("space") < 2:
+            kinds[axis] = "space"
+    return tuple(kinds)
+
+
+def _named(labels: list[Axis | None], kinds: tuple[Kind | None, ...]) -> tuple[Axis, ...]:
+    names = [axis and axis.name for axis in labels]
+    axes: list[Axis] = []
+    for number, (axis, kind) in reversed(list(enumerate(zip(labels, kinds, strict=True)))):
+        if not axis:
+            usual = (name for name in (KINDS[kind] if kind else "") if name not in names)
+            axis = Axis(free_name(next(usual, f"dim_{number}"), names))
+            names.append(axis.name)
+        axes.insert(0, axis)
+    return tuple(axes)

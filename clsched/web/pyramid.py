@@ -1,0 +1,82 @@
+"""A tensor as an OME-Zarr 0.5 image, for viewers. Each level is computed from level 0."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from clsched.errors import InvalidArgument
+from clsched.web.arrays import Json, Method, ZarrArray
+from clsched.web.contrast import Histogram, channel_labels
+from clsched.web.image import KINDS, Image, ome_unit
+from clsched_client import Tensor
+
+_CHUNK_SHAPES = {2: (512, 512), 3: (32, 128, 128)}  # By the number of axes of space.
+_COARSEST_SIZE = 128  # napari draws a volume from its last level, so that one must not be too small.
+_MOST_LISTED_CHANNELS = 1024
+
+
+class Pyramid:
+    def __init__(self, tensor: Tensor, method: Method) -> None:
+        self._tensor, self._method, self._image = tensor, method, Image.of(tensor)
+        values, axes, kinds = self._image
+        if tensor.ndim < 2 or values.ndim > 5:
+            parts = ", with one more for the parts of a complex number" * (values.ndim > tensor.ndim)
+            raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and this tensor has {tensor.ndim}{parts}; use /zarr/")
+        order = [number for kind in KINDS for number in range(values.ndim) if kinds[number] == kind]
+        self._axes, self._kinds = [axes[number] for number in order], [kinds[number] for number in order]
+        source = _readable(values, method)
+        source = source if order == sorted(order) else source.permute(order)
+
+        apart = values.ndim - kinds.count("space")
+        usual, names = (1,) * apart + _CHUNK_SHAPES[values.ndim - apart], [axis.name for axis in self._axes]
+        self.arrays: dict[str, ZarrArray] = {}
+        for level in range(max(2, 1 + ((max(source.shape[apart:]) - 1) // _COARSEST_SIZE).bit_length())):
+            factors = [1] * apart + [1 << level] * (values.ndim - apart)
+            # The tensor's axis 0 may grow, and a reader's idea of a chunk must stay good when it does.
+            chunk_shape = [
+                extent if number == 0 else min(extent, -(-size // factor) or 1)
+                for number, extent, size, factor in zip(order, usual, source.shape, factors, strict=True)
+            ]
+            self.arrays[str(level)] = ZarrArray(source, chunk_shape, names, {}, factors, method)
+
+    def attributes(self, histograms: Sequence[Histogram]) -> Json:
+        axes = [
+            {"name": axis.name, "type": kind} | ({"unit": unit} if (unit := ome_unit(axis, kind)) else {})
+            for axis, kind in zip(self._axes, self._kinds, strict=True)
+        ]
+        datasets = [
+            {"path": path, "coordinateTransformations": self._placement(array.factors)}
+            for path, array in self.arrays.items()
+        ]
+        multiscale = {"name": self._tensor.name, "type": self._method, "axes": axes, "datasets": datasets}
+        ome: Json = {"version": "0.5", "multiscales": [multiscale]}
+        axis = self._image.channel_axis
+        if axis is None or self._image.values.shape[axis] <= _MOST_LISTED_CHANNELS:
+            channels = [
+                {"label": name, "color": colour, "active": True, "window": _window(histograms[n % len(histograms)])}
+                for n, (name, colour) in enumerate(channel_labels(self._tensor, self._image))
+            ]
+            ome["omero"] = {"channels": channels, "rdefs": {"model": "color" if len(channels) > 1 else "greyscale"}}
+        return {"ome": ome}
+
+    def _placement(self, factors: Sequence[int]) -> list[Json]:
+        """A mean lies at the centre of its block, and a stride's sample at the block's first position."""
+        axes = [
+            axis.sampled((factor - 1) / 2 if self._method == "mean" else 0, factor)
+            for axis, factor in zip(self._axes, factors, strict=True)
+        ]
+        return [
+            {"type": "scale", "scale": [axis.spacing for axis in axes]},
+            {"type": "translation", "translation": [axis.origin for axis in axes]},
+        ]
+
+
+def _readable(values: Tensor, method: Method) -> Tensor:
+    """neuroglancer reads neither float64 nor int64. Labels must stay distinct, so they keep their bits."""
+    if values.dtype == np.int64 and method == "stride":
+        return values.view(np.uint64)
+    return values.astype(np.float32) if values.dtype in (np.int64, np.float64) else values
+
+
+def _window(histogram: Histogram) -> Json:
+    return {"min": histogram.least, "max": histogram.most, "start": histogram.low, "end": histogram.high}

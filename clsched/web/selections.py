@@ -1,0 +1,135 @@
+"""One selection of a tensor, as a .npy file or as a picture."""
+
+import io
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from aiohttp import web
+from numpy.typing import NDArray
+
+from clsched import Index
+from clsched.errors import InvalidArgument, brief
+from clsched.limits import MIB, format_size
+from clsched.web.contrast import histogram
+from clsched.web.image import Image, real_values, widened
+from clsched.web.replies import Replies
+from clsched_client import Tensor
+
+_MOST_BYTES = 64 * MIB
+_MOST_PICTURE_VALUES = 1 << 24
+_URGENT_BYTES = 32 * MIB  # A selection that reads more than this is bulk work, however small its result.
+_SELECTING = "index", "downsample", "method"
+
+
+class Selections:
+    def __init__(self, replies: Replies) -> None:
+        self._replies = replies
+
+    async def npy(self, request: web.Request) -> web.StreamResponse:
+        _check_query(request, *_SELECTING)
+        return await self._send(request, request.match_info["name"], widened)
+
+    async def plane(self, request: web.Request) -> web.StreamResponse:
+        """For the page, which needs real values. The name is in the query, since a browser would resolve `..`."""
+        _check_query(request, *_SELECTING, "name")
+        return await self._send(request, request.query.get("name", ""), lambda tensor: Image.of(tensor).values)
+
+    async def png(self, request: web.Request) -> web.StreamResponse:
+        _check_query(request, *_SELECTING, "low", "high")
+        low, high = _limit(request, "low"), _limit(request, "high")
+        if low is not None and high is not None and low >= high:
+            raise InvalidArgument(f"low={low:g} must be less than high={high:g}")
+        return await self._send(request, request.match_info["name"], real_values, partial(_png, low=low, high=high))
+
+    async def _send(
+        self,
+        request: web.Request,
+        name: str,
+        convert: Callable[[Tensor], Tensor],
+        draw: Callable[[NDArray[Any]], bytes] | None = None,
+    ) -> web.StreamResponse:
+        async def reply(tensor: Tensor) -> web.StreamResponse:
+            part = convert(tensor)[Index.parse(request.query.get("index", "")).items]
+            values = _downsampled(part, request)
+            if values.nbytes > _MOST_BYTES:
+                raise _too_large(f"{format_size(values.nbytes)} is over the limit of {format_size(_MOST_BYTES)}")
+            values = _as_picture(values) if draw else values
+            return await self._replies.send(
+                request,
+                values,
+                draw or _npy,
+                nbytes=values.nbytes + (8 * values.size if draw else 0),  # A picture is scaled in float64.
+                content_type="image/png" if draw else "application/octet-stream",
+                priority="high" if part.nbytes <= _URGENT_BYTES else "normal",
+            )
+
+        return await self._replies.about(request, name, reply)
+
+
+def _check_query(request: web.Request, *known: str) -> None:
+    if unknown := [key for key in request.query if key not in known]:
+        raise InvalidArgument(f"there is no parameter {brief(unknown[0])}; the parameters are {', '.join(known)}")
+
+
+def _too_large(cause: str) -> web.HTTPException:
+    return web.HTTPRequestEntityTooLarge(0, 0, text=f"the selection's {cause}; select less, or read it as Zarr\n")
+
+
+def _downsampled(part: Tensor, request: web.Request) -> Tensor:
+    if (text := request.query.get("downsample")) is None:
+        return part
+    try:
+        factors = [int(word) for word in text.split(",")]
+    except ValueError:
+        raise InvalidArgument(f"downsample must be integers, such as 2 or 1,4,4, not {brief(text)}") from None
+    method: Any = request.query.get("method", "mean")
+    return part.downsample(factors[0] if len(factors) == 1 else factors, method)
+
+
+def _limit(request: web.Request, key: str) -> float | None:
+    if (text := request.query.get(key)) is None:
+        return None
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise InvalidArgument(f"{key} must be a finite number, not {brief(text)}")
+
+
+def _as_picture(values: Tensor) -> Tensor:
+    """Drops the axes of size 1 that a slice such as 90:91 or a projection leaves."""
+    shape = values.shape
+    while values.ndim > 2 and 1 in values.shape:
+        values = values.squeeze(values.shape.index(1))
+    if values.ndim < 2 or values.shape[2:] not in ((), (3,), (4,)) or not values.size or values.dtype.kind == "c":
+        raise InvalidArgument(
+            "a picture needs real values on two axes, and perhaps a third of 3 or 4 colours, "
+            f"but the selection is {values.dtype}{list(shape)}"
+        )
+    if values.size > _MOST_PICTURE_VALUES:
+        raise _too_large(f"{values.size} values are over a picture's limit of {_MOST_PICTURE_VALUES}")
+    return values
+
+
+def _npy(values: NDArray[Any]) -> bytes:
+    np.save(file := io.BytesIO(), values, allow_pickle=False)
+    return file.getvalue()
+
+
+def _png(values: NDArray[Any], low: float | None, high: float | None) -> bytes:
+    """A limit that was not given is the least or the greatest value, except that bytes stay as they are."""
+    if low is None or high is None:
+        least, most = (0, 255) if values.dtype == np.uint8 else histogram(values)[1:3]
+        low, high = least if low is None else low, most if high is None else high
+    with np.errstate(all="ignore"):
+        scaled = values.astype(np.float64)
+        scaled -= low
+        scaled *= 255 / (high - low) if high > low else math.inf
+        np.rint(np.fmin(np.fmax(scaled, 0, out=scaled), 255, out=scaled), out=scaled)  # fmax makes a NaN black.
+    PIL.Image.fromarray(scaled.astype(np.uint8)).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
