@@ -12,7 +12,7 @@ from clsched.errors import Error
 
 def application() -> typer.Typer:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what errors say; it is read at import
-    from clsched.cli import bench, demo, serve, status, tensors
+    from clsched.cli import bench, demo, serve, status, tensors, web
 
     app = typer.Typer(
         help="Slices, permutes, converts and reduces tensors on OpenCL devices, and serves them over gRPC.",
@@ -22,7 +22,7 @@ def application() -> typer.Typer:
         rich_markup_mode=None,
     )
     commands = serve.serve, demo.demo, tensors.run, tensors.put, tensors.get, tensors.ls, tensors.rm
-    for command in (*commands, status.devices, status.top, bench.bench):
+    for command in (*commands, status.devices, status.top, bench.bench, web.web, web.view):
         app.command()(command)
     return app
 

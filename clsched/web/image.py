@@ -34,7 +34,7 @@ class Image(NamedTuple):
     def of(tensor: Tensor) -> "Image":
         """The axes keep their order. A complex tensor gains a last one, for its two parts."""
         values, labels = real_values(tensor), list(tensor.axes)
-        stated = [axis and _stated_kind(axis) for axis in labels]
+        stated = [_stated_kind(axis) if axis else None for axis in labels]
         if values.dtype.kind == "c":
             values = values.expand_dims(-1).view(np.finfo(values.dtype).dtype)
             labels.append(None)
@@ -100,7 +100,7 @@ def _kinds(stated: list[Kind | None], shape: tuple[int, ...]) -> tuple[Kind | No
 
 
 def _named(labels: list[Axis | None], kinds: tuple[Kind | None, ...]) -> tuple[Axis, ...]:
-    names = [axis and axis.name for axis in labels]
+    names = [axis.name if axis else None for axis in labels]
     axes: list[Axis] = []
     for number, (axis, kind) in reversed(list(enumerate(zip(labels, kinds, strict=True)))):
         if not axis:

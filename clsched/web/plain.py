@@ -13,7 +13,7 @@ _LEAST_DEPTH = 16  # A plane along axis 0 then reads a small part of a volume, a
 
 
 def plain_arrays(tensor: Tensor) -> dict[str, ZarrArray]:
-    names = [axis and axis.name for axis in tensor.axes]
+    names = [axis.name if axis else None for axis in tensor.axes]
     attributes = tensor.attrs
     if any(tensor.axes):
         attributes["clsched_axes"] = [axis and asdict(axis) for axis in tensor.axes]
