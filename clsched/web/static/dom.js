@@ -33,4 +33,4 @@ export function formatSize(bytes) {
   return `${formatNumber(bytes / 1024 ** power, 3)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-export const describe = ({ dtype, shape, nbytes }) => `${dtype} ${shape.join("×")} · ${formatSize(nbytes)}`;
+export const describe = ({ dtype, shape }) => `${dtype} ${shape.join("×")}`;

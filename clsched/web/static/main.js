@@ -2,7 +2,7 @@
 
 import { getJson, oneAtATime, poll } from "./api.js";
 import { showControls } from "./controls.js";
-import { byId, describe, setText } from "./dom.js";
+import { byId, describe, formatSize, setText } from "./dom.js";
 import { showLinks } from "./links.js";
 import { showPlanes } from "./planes.js";
 import { linkTo, showDevices, showTensors } from "./sidebar.js";
@@ -47,7 +47,7 @@ function watch(name, signal) {
 
   function show(tensor) {
     byId("controls").hidden = false;
-    byId("summary").textContent = describe(tensor);
+    byId("summary").textContent = `${describe(tensor)} · ${formatSize(tensor.nbytes)}`;
     setText(byId("attrs"), JSON.stringify(tensor.attrs, null, 2));
     byId("attributes").hidden = !Object.keys(tensor.attrs).length;
     showLinks(tensor, false);

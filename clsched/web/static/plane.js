@@ -24,9 +24,9 @@ export class Plane {
 
   /** The pixels for each unit of length at which the whole plane just fits. */
   get fittingScale() {
-    if (!this.canvas.clientWidth) return Infinity;
-    const length = (axis) => this.view.axes[axis].size * this.view.spacing(axis);
-    return 0.97 * Math.min(this.canvas.clientWidth / length(this.across), this.canvas.clientHeight / length(this.down));
+    const { clientWidth: width, clientHeight: height } = this.canvas;
+    if (!width || !height) return Infinity;
+    return 0.97 * Math.min(width / this.view.length(this.across), height / this.view.length(this.down));
   }
 
   /** Along a screen axis, sample i begins at the pixel `offset + i * step`. */

@@ -1,7 +1,7 @@
 // A view's planes, at one scale, and the value under the pointer.
 
 import { getValues, oneAtATime } from "./api.js";
-import { byId, formatNumber } from "./dom.js";
+import { byId, clamp, formatNumber } from "./dom.js";
 import { Plane } from "./plane.js";
 import { unitSymbol } from "./view.js";
 
@@ -17,7 +17,10 @@ export function showPlanes(view, signal) {
       readSoon();
     },
   };
-  const cuts = z === undefined ? [[x, y]] : [[x, y, z], [x, z, y], [y, z, x]];
+  // A thin stack gives most of the room to its face, with its two sides as strips below it and beside it.
+  const depth = () => view.length(z) / Math.max(view.length(x), view.length(y));
+  const isThin = z !== undefined && depth() < 0.5;
+  const cuts = z === undefined ? [[x, y]] : [[x, y, z], [x, z, y], isThin ? [z, y, x] : [y, z, x]];
   const planes = cuts.map((axes) => new Plane(view, axes, options));
 
   // The picture may hold means, so the value is read from the tensor itself.
@@ -32,6 +35,7 @@ export function showPlanes(view, signal) {
   });
 
   function refresh() {
+    if (isThin) byId("planes").style.setProperty("--depth", `${clamp(depth(), 0.25, 1)}fr`);
     for (const plane of planes) plane.refresh();
     readSoon();
   }
@@ -44,6 +48,7 @@ export function showPlanes(view, signal) {
     byId("planes").replaceChildren();
     byId("readout").value = "";
   });
+  byId("planes").classList.toggle("thin", isThin);
   byId("planes").replaceChildren(...planes.map((plane) => plane.element));
   refresh();
   return () => planes.some((plane) => plane.error.textContent) && refresh();

@@ -107,6 +107,10 @@ export class View extends EventTarget {
     return Math.abs(spacing) * (METERS[unit] / METERS[this.axes[this.space[0]].unit] || 1);
   }
 
+  length(axis) {
+    return this.axes[axis].size * this.spacing(axis);
+  }
+
   colour(axis) {
     return COLOURS[this.space.indexOf(axis)] ?? COLOURS[2];
   }
