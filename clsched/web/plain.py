@@ -1,6 +1,8 @@
 """A tensor as a Zarr group with one array, for programs."""
 
+import base64
 import math
+import struct
 from dataclasses import asdict
 
 from clsched.limits import MIB
@@ -20,6 +22,9 @@ def plain_arrays(tensor: Tensor) -> dict[str, ZarrArray]:
     if tensor.quantization:
         attributes["clsched_quantization"] = asdict(tensor.quantization)
     source = widened(tensor.view(tensor.dtype) if tensor.quantization else tensor)
+    if source.dtype.kind == "f" and isinstance(fill := attributes.get("_FillValue"), int | float):
+        # Files from netCDF have this attribute, and xarray refuses a Zarr array unless it is written in this way.
+        attributes["_FillValue"] = base64.b64encode(struct.pack("<d", fill)).decode()
     is_series = tensor.ndim > 0 and Image.of(tensor).kinds[0] != "space"
     chunk_shape = _chunk_shape(source.shape, _CHUNK_BYTES // source.dtype.itemsize, 1 if is_series else _LEAST_DEPTH)
     dimensions = [name or free_name(f"dim_{number}", names) for number, name in enumerate(names)]

@@ -22,6 +22,10 @@ class Pyramid:
         if tensor.ndim < 2 or values.ndim > 5:
             parts = ", with one more for the parts of a complex number" * (values.ndim > tensor.ndim)
             raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and this tensor has {tensor.ndim}{parts}; use /zarr/")
+        # neuroglancer refuses a negative scale. Turning such an axis round leaves every sample where it lies in space.
+        if flipped := [number for number, axis in enumerate(axes) if axis.spacing < 0]:
+            values = values.flip(flipped)
+            axes = tuple(a.sampled(n - 1, -1) if a.spacing < 0 else a for a, n in zip(axes, values.shape, strict=True))
         order = [number for kind in KINDS for number in range(values.ndim) if kinds[number] == kind]
         self._axes, self._kinds = [axes[number] for number in order], [kinds[number] for number in order]
         source = _readable(values, method)
