@@ -12,7 +12,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends python3-venv ca
 COPY . /src
 # The optional secret is a pip.conf, for those who install from an index of their own.
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf python3 -m venv /opt/clsched \
-    && /opt/clsched/bin/pip install --no-cache-dir -c /src/constraints.txt /src
+    && /opt/clsched/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[web]'
 
 # With no CPU driver in it, the NVIDIA image has nothing to fall back to.
 FROM build AS build-nvidia
@@ -23,10 +23,10 @@ RUN useradd --system --uid 10001 --home-dir /cache clsched && install -d -o clsc
 # /cache is the only place that is written to. It holds compiled kernels, and may be lost at any time.
 ENV PATH=/opt/clsched/bin:$PATH \
     XDG_CACHE_HOME=/cache CUDA_CACHE_PATH=/cache/nvidia TMPDIR=/cache \
-    CLSCHED_LISTEN=0.0.0.0:50051 CLSCHED_HEALTH=0.0.0.0:50052
+    CLSCHED_LISTEN=0.0.0.0:50051 CLSCHED_HEALTH=0.0.0.0:50052 CLSCHED_WEB_LISTEN=0.0.0.0:8080
 COPY docker/healthcheck.py /opt/healthcheck.py
 VOLUME /cache
-EXPOSE 50051 50052
+EXPOSE 50051 50052 8080
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["python", "/opt/healthcheck.py"]
 ENTRYPOINT ["clsched"]
 CMD ["serve"]

@@ -251,11 +251,6 @@ def test_view_shows_each_tensor_of_a_file(tmp_path):
         assert (process.wait(), process.log.read()) == (0, "")
 
 
-def test_view_shows_the_demo():
-    with web_process("view") as process:
-        assert picture_in(fetched(f"{process.url}png/demo?index=112")).shape == (256, 240)
-
-
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -14,7 +14,7 @@ from playwright.async_api import async_playwright, expect
 
 from clsched_client import Axis, connect
 from tests.arrays import noise
-from tests.browsing import AWKWARD_NAMES, serving
+from tests.browsing import AWKWARD_NAMES, serving, web_process
 from tests.servers import eventually
 
 pytestmark = pytest.mark.browser
@@ -23,7 +23,7 @@ expect.set_options(timeout=60_000)
 VOLUME = 100 + noise((12, 14, 16)) % 900
 FACE, FRONT, SIDE = range(3)
 
-# The colour at the middle of each of rows x columns cells, in the box that is not transparent above the scale bar.
+# The colour at the middle of each of rows x columns cells, in the box that is not transparent.
 _CELLS = """(canvas, [rows, columns]) => {
   const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   const opaque = (x, y) => data[4 * (y * width + x) + 3] === 255;
@@ -138,6 +138,22 @@ async def test_planes_sliders_windows_and_projections(client, page, viewer):
         await viewer.shows(plane, grey(VOLUME.max(plane)))
     await viewer.point_at(FACE, boxes[0], 5, 1, (14, 16))
     await expect(page.locator("#readout")).to_contain_text(f"max [:, 5, 1] = {VOLUME[:, 5, 1].max()}")
+
+
+async def test_view_shows_the_demo(page):
+    with web_process("view") as process:
+        await page.goto(process.url)
+        await expect(page.locator("#summary")).to_contain_text("uint16 224\u00d7256\u00d7240")
+        await expect(page.locator("#readout")).to_contain_text("z 120 mm [112, 128, 120] = 620")
+        await expect(page.locator(".plane[aria-busy=false]")).to_have_count(3)
+
+
+async def test_a_thin_stack_has_strips_beside_its_face(client, viewer):
+    await client.put(stack := VOLUME[:4], name="stack")
+    await viewer.open("stack")
+    await viewer.set_window(0, 1000)
+    for plane, values in enumerate([stack[2], stack[:, 7], stack[:, :, 8].T]):
+        await viewer.shows(plane, grey(values))
 
 
 async def test_a_large_plane_comes_as_means_until_it_is_zoomed(client, page, viewer):

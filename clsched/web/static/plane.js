@@ -15,7 +15,8 @@ export class Plane {
     this.canvas = element("canvas", { tabIndex: 0 });
     this.title = element("p", { className: "title" });
     this.error = element("p", { className: "error" });
-    this.element = element("div", { className: "plane" }, this.canvas, this.title, this.error);
+    this.scaleBar = element("p", { className: "scale" });
+    this.element = element("div", { className: "plane" }, this.canvas, this.title, this.scaleBar, this.error);
     this.element.style.setProperty("--colour", view.colour(through));
     this.picture = element("canvas");
     this.fetchSoon = oneAtATime(() => this.fetch());
@@ -112,7 +113,7 @@ export class Plane {
       context.restore();
     }
     if (view.switches.crosshair && through !== undefined) this.drawCrosshair(context, x, y);
-    this.drawScaleBar(context, x, y);
+    this.showScale(x);
 
     const name = (axis) => view.axes[axis].name;
     const cut = through === undefined ? "" : view.switches.projection
@@ -151,14 +152,13 @@ export class Plane {
     context.fillRect(left + 9, top, x.extent - left, 1);
   }
 
-  drawScaleBar(context, x, y) {
+  showScale(x) {
     const axis = this.view.axes[this.across];
     const pixelsPerUnit = x.step / Math.abs(axis.spacing);
     const most = 100 / pixelsPerUnit;
     const length = [5, 2, 1].map((digit) => digit * 10 ** Math.floor(Math.log10(most))).find((each) => each <= most) ?? most;
-    Object.assign(context, { fillStyle: "#e3e8ef", font: "11px system-ui, sans-serif", shadowColor: "#000", shadowBlur: 3 });
-    context.fillRect(12, y.extent - 12, length * pixelsPerUnit, 2);
-    context.fillText(`${formatNumber(length, 2)} ${unitSymbol(axis)}`, 12, y.extent - 17);
+    this.scaleBar.style.width = `${length * pixelsPerUnit}px`;
+    this.scaleBar.textContent = `${formatNumber(length, 2)} ${unitSymbol(axis)}`;
   }
 
   /** Where the pointer is along each screen axis, in samples. */
