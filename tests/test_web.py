@@ -17,6 +17,7 @@ import yarl
 from clsched.cli import main
 from clsched.limits import MIB
 from clsched.web import replies
+from clsched.web.names import Names
 from clsched_client import Cancelled, connect
 from tests.arrays import assert_same, noise
 from tests.browsing import AWKWARD_NAMES, SECRET, serving, web_process
@@ -182,6 +183,27 @@ async def test_a_tensor_that_is_replaced_under_a_request_is_read_anew(client, si
 
     monkeypatch.setattr(client, "get", get_then_replace)
     assert_same(array_in((await site.get("npy/t")).body), VOLUME // 2)
+
+
+async def test_requests_share_look_ups_but_miss_no_change(client, site, monkeypatch):
+    get, answers, gate = client.get, [], asyncio.Event()
+
+    async def slow_get(name):
+        answers.append(tensor := await get(name))
+        await gate.wait()
+        return tensor
+
+    monkeypatch.setattr(client, "get", slow_get)
+    names = Names(client)
+    early = asyncio.create_task(names.get("t"))
+    await eventually(lambda: answers)
+    newer = await client.put(VOLUME // 2, name="t", replace=True)
+    leaving, *late = [asyncio.create_task(names.get("t")) for _ in range(5)]
+    await asyncio.sleep(0)
+    leaving.cancel()
+    gate.set()
+    assert [tensor.version == newer.version for tensor in await asyncio.gather(early, *late)] == [False] + [True] * 4
+    assert len(answers) == 2
 
 
 def has_data(reader):

@@ -130,6 +130,14 @@ async def test_levels_have_dtypes_that_neuroglancer_reads(client, site, dtype, s
     np.testing.assert_array_equal(levels[1], downsampled(levels[0], [2, 2]), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+async def test_float_levels_are_tensorstores_but_for_rounding(client, site, dtype):
+    await client.put(np.random.default_rng(0).random((5, 9, 261), dtype), name="t")
+    _, levels = await pyramid(site.url("ome", "t"))
+    for number, level in enumerate(levels):
+        np.testing.assert_allclose(level, downsampled(levels[0], [2**number] * 3), rtol=1e-6, strict=True)
+
+
 async def test_wide_labels_stay_distinct(client, site):
     await client.put(array := 2**60 + np.arange(12).reshape(3, 4), name="t")
     _, levels = await pyramid(site.url("ome-stride", "t"))

@@ -18,9 +18,10 @@ _BLOSC = {"cname": "lz4", "clevel": 5, "blocksize": 0}
 
 
 class ZarrArray(NamedTuple):
-    """`source`, downsampled by `factors`."""
+    """`source`, downsampled by `factors`, and then cast to `dtype`."""
 
     source: Tensor
+    dtype: np.dtype[Any]
     chunk_shape: Sequence[int]
     names: Sequence[str]
     attributes: Json
@@ -32,7 +33,7 @@ class ZarrArray(NamedTuple):
         return [-(-size // factor) for size, factor in zip(self.source.shape, self.factors, strict=True)]
 
     def metadata(self) -> Json:
-        dtype = self.source.dtype
+        dtype = self.dtype
         return {
             "zarr_format": 3,
             "node_type": "array",
@@ -56,7 +57,8 @@ class ZarrArray(NamedTuple):
         if len(position) != len(grid) or not all(0 <= at < count for at, count in zip(position, grid, strict=True)):
             raise InvalidArgument(f"chunk {brief(list(position))} is outside the grid of {grid} chunks")
         box = self.source[tuple(slice(at * span, (at + 1) * span) for at, span in zip(position, spans, strict=True))]
-        return box.downsample(self.factors, self.method) if max(self.factors, default=1) > 1 else box
+        values = box.downsample(self.factors, self.method) if max(self.factors, default=1) > 1 else box
+        return values if values.dtype == self.dtype else values.astype(self.dtype)
 
     def encoded(self, values: NDArray[Any]) -> bytes:
         """Blocks, but lets other threads run."""

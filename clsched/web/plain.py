@@ -28,7 +28,7 @@ def plain_arrays(tensor: Tensor) -> dict[str, ZarrArray]:
     is_series = tensor.ndim > 0 and Image.of(tensor).kinds[0] != "space"
     chunk_shape = _chunk_shape(source.shape, _CHUNK_BYTES // source.dtype.itemsize, 1 if is_series else _LEAST_DEPTH)
     dimensions = [name or free_name(f"dim_{number}", names) for number, name in enumerate(names)]
-    return {"data": ZarrArray(source, chunk_shape, dimensions, attributes, [1] * tensor.ndim)}
+    return {"data": ZarrArray(source, source.dtype, chunk_shape, dimensions, attributes, [1] * tensor.ndim)}
 
 
 def _chunk_shape(shape: tuple[int, ...], elements: int, least_depth: int) -> list[int]:

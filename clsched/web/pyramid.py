@@ -1,6 +1,7 @@
 """A tensor as an OME-Zarr 0.5 image, for viewers. Each level is computed from level 0."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Pyramid:
             axes = tuple(a.sampled(n - 1, -1) if a.spacing < 0 else a for a, n in zip(axes, values.shape, strict=True))
         order = [number for kind in KINDS for number in range(values.ndim) if kinds[number] == kind]
         self._axes, self._kinds = [axes[number] for number in order], [kinds[number] for number in order]
-        source = _readable(values, method)
+        source, dtype = _readable(values, method)
         source = source if order == sorted(order) else source.permute(order)
 
         apart = values.ndim - kinds.count("space")
@@ -41,7 +42,7 @@ class Pyramid:
                 extent if number == 0 else min(extent, -(-size // factor) or 1)
                 for number, extent, size, factor in zip(order, usual, source.shape, factors, strict=True)
             ]
-            self.arrays[str(level)] = ZarrArray(source, chunk_shape, names, {}, factors, method)
+            self.arrays[str(level)] = ZarrArray(source, dtype, chunk_shape, names, {}, factors, method)
 
     def attributes(self, histograms: Sequence[Histogram]) -> Json:
         axes = [
@@ -75,11 +76,12 @@ class Pyramid:
         ]
 
 
-def _readable(values: Tensor, method: Method) -> Tensor:
-    """neuroglancer reads neither float64 nor int64. Labels must stay distinct, so they keep their bits."""
-    if values.dtype == np.int64 and method == "stride":
-        return values.view(np.uint64)
-    return values.astype(np.float32) if values.dtype in (np.int64, np.float64) else values
+def _readable(values: Tensor, method: Method) -> tuple[Tensor, np.dtype[Any]]:
+    """What to downsample, and the dtype to serve it in. neuroglancer reads neither int64 nor float64."""
+    if values.dtype == np.int64:  # Labels must stay distinct, so they keep their bits.
+        values = values.view(np.uint64) if method == "stride" else values.astype(np.float32)
+    # Casting float64 first would take device memory for a copy of all that a chunk covers.
+    return values, np.dtype(np.float32) if values.dtype == np.float64 else values.dtype
 
 
 def _window(histogram: Histogram) -> Json:

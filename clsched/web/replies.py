@@ -13,6 +13,7 @@ from clsched import __version__
 from clsched.errors import NotFound, Unavailable, brief
 from clsched.limits import KIB, MIB
 from clsched.tasks import in_thread
+from clsched.web.names import Names
 from clsched_client import Client, Tensor
 
 ETAG = web.RequestKey("etag", str)
@@ -26,7 +27,7 @@ _ATTEMPTS = 8
 
 class Replies:
     def __init__(self, client: Client) -> None:
-        self._client = client
+        self._names = Names(client)
         self._held_bytes = 0
         self._freed = asyncio.Event()
 
@@ -38,7 +39,7 @@ class Replies:
         The version is taken before the values. A write between the two then costs the reader only a second download.
         """
         for _ in range(_ATTEMPTS):
-            tensor = await self._client.get(name)
+            tensor = await self._names.get(name)
             request[ETAG] = hashlib.sha256(f"{__version__} {tensor.version}".encode()).hexdigest()[:32]
             if any(etag.value == request[ETAG] for etag in request.if_none_match or ()):
                 return web.Response(status=304)
