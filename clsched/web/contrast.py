@@ -15,6 +15,7 @@ _BINS = 256
 _TAIL = 0.001  # This share of the values may lie beyond each limit, so that a hot pixel does not darken the rest.
 _SAMPLE_SIZE = 1 << 20
 _SAMPLE_PLANES = 8  # A tensor in a file is read only where these cross it.
+_SAMPLES_IN_MEMORY = 4
 _MOST_CHANNELS = 16  # More than these share one histogram.
 _CACHED_TENSORS = 64
 _RGB = "FF0000", "00FF00", "0000FF", "000000"
@@ -36,23 +37,28 @@ class Histograms:
 
     def __init__(self) -> None:
         self._cache: OrderedDict[tuple[str | None, str | None], list[Histogram]] = OrderedDict()
+        self._turns = asyncio.Semaphore(_SAMPLES_IN_MEMORY)
 
     async def of(self, tensor: Tensor) -> list[Histogram]:
         """One for each channel, or else one for all."""
         key = tensor.name, tensor.version
-        if not (found := self._cache.pop(key, None)):
-            image = Image.of(tensor)
-            values, axis = image.values, image.channel_axis
-            if axis is not None and 0 < values.shape[axis] <= _MOST_CHANNELS:
-                channels = values.permute([axis, *(other for other in range(values.ndim) if other != axis)])
-            else:
-                channels = values.expand_dims(0)
-            sample = await channels[:, *_sample(channels.shape[1:], _SAMPLE_SIZE // len(channels))].read()
-            found = await asyncio.to_thread(lambda: [histogram(channel) for channel in sample])
-        self._cache[key] = found
+        if key not in self._cache:
+            async with self._turns:
+                self._cache[key] = self._cache.get(key) or await _measured(Image.of(tensor))
+        self._cache.move_to_end(key)
         if len(self._cache) > _CACHED_TENSORS:
             self._cache.popitem(last=False)
-        return found
+        return self._cache[key]
+
+
+async def _measured(image: Image) -> list[Histogram]:
+    values, axis = image.values, image.channel_axis
+    if axis is not None and 0 < values.shape[axis] <= _MOST_CHANNELS:
+        channels = values.permute([axis, *(other for other in range(values.ndim) if other != axis)])
+    else:
+        channels = values.expand_dims(0)
+    sample = await channels[:, *_sample(channels.shape[1:], _SAMPLE_SIZE // len(channels))].read()
+    return await asyncio.to_thread(lambda: [histogram(channel) for channel in sample])
 
 
 def histogram(values: NDArray[Any]) -> Histogram:

@@ -65,10 +65,11 @@ class Replies:
         Cancelling it cancels the job. The reply begins only when it is whole, so that an error still has a status.
         """
         async with self._holding(nbytes):
-            body = memoryview(await _encoded(values, encode, priority))
+            body = await _encoded(values, encode, priority)
             response = web.StreamResponse(headers={"Content-Type": content_type, "Content-Length": str(len(body))})
             try:
                 await response.prepare(request)
+                # The pieces are copies. A view that waits in the transport would keep the whole body alive.
                 for start in range(0, 0 if request.method == "HEAD" else len(body), _PIECE_BYTES):
                     async with asyncio.timeout(_STALL_SECONDS):
                         await response.write(body[start : start + _PIECE_BYTES])
