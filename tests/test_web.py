@@ -13,6 +13,7 @@ import PIL.Image
 import pytest
 import trustme
 import yarl
+import zarr
 
 from clsched.cli import main
 from clsched.limits import MIB
@@ -130,10 +131,15 @@ async def test_etags_are_strong_shared_and_follow_the_tensor(address, client, si
     head = await site.get(path, "HEAD")
     assert (head.body, head.content_length) == (b"", len(first.body))
 
-    await client.put(VOLUME // 2, name="t", replace=True)
-    second = await site.get(path, **known)
-    assert second.status == 200
-    assert second.body != first.body
+    for change in (
+        lambda tensor: tensor[0].write(VOLUME[1] // 3),
+        lambda tensor: tensor.append(VOLUME[:2]),
+        lambda tensor: client.put(VOLUME // 2, name="t", replace=True),
+    ):
+        await change(await client.get("t"))
+        later = await site.get(path, **{"If-None-Match": first.headers["ETag"]})
+        assert (later.status, later.body != first.body) == (200, True)
+        first = later
 
 
 async def test_nothing_is_served_without_the_secret(site):
@@ -262,13 +268,17 @@ async def test_the_secret_stays_out_of_the_log(site, caplog):
     assert SECRET not in caplog.text
 
 
-def test_view_shows_each_tensor_of_a_file(tmp_path):
-    np.savez(tmp_path / "scan.npz", raw=VOLUME, mask=VOLUME > 9)
-    with web_process("view", tmp_path / "scan.npz") as process:
+def test_view_shows_each_tensor_of_a_file_that_exceeds_the_device(tmp_path):
+    group, large = zarr.create_group(tmp_path / "scan.zarr"), noise((128, 512, 512))
+    group.create_array("raw", data=large, chunks=(32, 128, 128), compressors=None)
+    group.create_array("mask", data=VOLUME > 9)
+    with web_process("view", tmp_path / "scan.zarr", env={"CLSCHED_MEMORY": "32MiB"}) as process:
         url = yarl.URL(process.url)
         assert (url.host, len(url.path)) == ("127.0.0.1", 34)
         assert [t["name"] for t in json.loads(fetched(f"{url}api/tensors"))["tensors"]] == ["scan/mask", "scan/raw"]
-        assert_same(array_in(fetched(f"{url}npy/scan/raw")), VOLUME)
+        assert_same(array_in(fetched(f"{url}npy/scan/raw?index=:,7")), large[:, 7])
+        overview = zarr.open_group(f"{url}ome/scan/raw.zarr", mode="r")["2"][...]
+        assert_same(overview, np.rint(large.reshape(32, 4, 128, 4, 128, 4).mean((1, 3, 5))).astype("u2"))
         process.terminate()
         assert (process.wait(), process.log.read()) == (0, "")
 

@@ -181,19 +181,21 @@ async def test_a_large_plane_comes_as_means_until_it_is_zoomed(client, page, vie
 
 
 async def test_it_follows_a_growing_tensor_until_the_user_steps_back(client, page, viewer):
-    await client.put(VOLUME[:3], name="live", axes="tyx")
+    tensor = await client.put(VOLUME[:3], name="live", axes="tyx")
     await viewer.open("live")
     await viewer.set_window(0, 1000)
     await viewer.shows(FACE, grey(VOLUME[0]))
-    await client.put(VOLUME[:5], name="live", axes="tyx", replace=True)
+    await tensor.append(VOLUME[3:5])
     await viewer.shows(FACE, grey(VOLUME[4]))
 
     await viewer.slide("t", 1)
-    await client.put(VOLUME[:9], name="live", axes="tyx", replace=True)
+    tensor = await tensor.append(VOLUME[5:9])
     await expect(page.locator("#sliders output").first).to_have_text("1 / 8")
     await viewer.shows(FACE, grey(VOLUME[1]))
     await page.check("#follow")
     await viewer.shows(FACE, grey(VOLUME[8]))
+    await tensor[8].write(VOLUME[0])
+    await viewer.shows(FACE, grey(VOLUME[0]))
 
 
 async def test_channels_labels_and_other_dtypes(client, page, viewer):

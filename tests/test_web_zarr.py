@@ -226,12 +226,13 @@ async def test_a_reader_with_a_cache_sees_changes(client, site):
 @pytest.mark.parametrize(("route", "path"), [("zarr", "data"), ("ome", "0")])
 async def test_a_reader_outlasts_growth(client, site, route, path):
     array = noise((70, 30, 40))
-    await client.put(array[:3], name="t")
+    tensor = await client.put(array[:3], name="t")
     early = await to_thread(zarr.open_array, f"{site.url(route, 't')}/{path}", mode="r")
-    await client.put(array, name="t", replace=True)
+    await tensor.append(array[3:])
     late = await to_thread(zarr.open_array, f"{site.url(route, 't')}/{path}", mode="r")
     np.testing.assert_array_equal(await to_thread(lambda: early[...]), array[:3])
     np.testing.assert_array_equal(await to_thread(lambda: late[...]), array)
+    np.testing.assert_array_equal((await pyramid(site.url("ome", "t")))[1][1], downsampled(array, [2, 2, 2]))
 
 
 @pytest.mark.parametrize("fate", ["deleted", "shrunk"])

@@ -127,7 +127,7 @@ async def _put_demo(client: Client) -> None:
 
 async def _open(client: Client, path: str, keys: dict[str, str | None]) -> None:
     for name, key in keys.items():
-        await client.load(path, key=key, name=name)
+        await client.open(path, key=key, name=name)
 
 
 def _run(

@@ -36,12 +36,12 @@ class Histograms:
     """Keeps those of the tensors that were last looked at."""
 
     def __init__(self) -> None:
-        self._cache: OrderedDict[tuple[str | None, str | None], list[Histogram]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str | None, tuple[int, ...]], list[Histogram]] = OrderedDict()
         self._turns = asyncio.Semaphore(_SAMPLES_IN_MEMORY)
 
     async def of(self, tensor: Tensor) -> list[Histogram]:
         """One for each channel, or else one for all."""
-        key = tensor.name, tensor.version
+        key = tensor.version, tensor.shape
         if key not in self._cache:
             async with self._turns:
                 self._cache[key] = self._cache.get(key) or await _measured(Image.of(tensor))

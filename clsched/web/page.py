@@ -8,7 +8,7 @@ from aiohttp import web
 
 from clsched.web.contrast import Histograms, channel_labels
 from clsched.web.image import Image, ome_unit
-from clsched.web.replies import Replies
+from clsched.web.replies import ETAG, Replies
 from clsched_client import Client, Tensor
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,7 +47,7 @@ class Page:
                 {"name": name, "colour": colour, **histogram._asdict()}
                 for (name, colour), histogram in zip(labels, histograms, strict=True)
             ]
-            details = {"version": tensor.version, "axes": axes, "channels": channels, "attrs": tensor.attrs}
+            details = {"version": request[ETAG], "axes": axes, "channels": channels, "attrs": tensor.attrs}
             return web.json_response(_summary(tensor) | details)
 
         return await self._replies.about(request, request.query.get("name", ""), reply)

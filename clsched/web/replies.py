@@ -40,7 +40,8 @@ class Replies:
         """
         for _ in range(_ATTEMPTS):
             tensor = await self._names.get(name)
-            request[ETAG] = hashlib.sha256(f"{__version__} {tensor.version}".encode()).hexdigest()[:32]
+            # A handle keeps its shape, but its version moves on with whatever the client has seen since.
+            request[ETAG] = hashlib.sha256(f"{__version__} {tensor.version} {tensor.shape}".encode()).hexdigest()[:32]
             if any(etag.value == request[ETAG] for etag in request.if_none_match or ()):
                 return web.Response(status=304)
             try:
