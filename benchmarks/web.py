@@ -93,7 +93,7 @@ async def fetch_all(urls: Sequence[str], decode: Callable[[bytes], Any]) -> tupl
 
 
 def coarse_chunks(url: str, volume: np.ndarray) -> None:
-    """LocalVolume sends raw bytes, which on one host is faster than its default, and may go past its default level 2."""
+    """LocalVolume sends raw bytes, which spares it its default zlib, and may go past its default of level 2."""
     import neuroglancer
 
     neuroglancer.local_volume.encode_raw = np.ndarray.tobytes  # Its own calls a method that NumPy has removed.
@@ -131,7 +131,7 @@ def report_rates(measure: str, count: float, ours: float, theirs: float) -> None
 
 
 def level_0(url: str, volume: np.ndarray, rounds: int) -> None:
-    """The static chunks lie in the page cache, both as clsched sends them and raw. Each side gets its best concurrency."""
+    """The static chunks lie in the page cache, as clsched sends them and raw. Each side gets its best concurrency."""
     arrays = {"clsched": zarr.open_array(f"{url}/0", mode="r")}
     part = volume[: LEVEL_0_BYTES // volume[0].nbytes]
     with tempfile.TemporaryDirectory() as folder, listening("benchmarks.web", "--static", folder) as static:

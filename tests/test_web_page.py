@@ -120,7 +120,8 @@ async def test_planes_sliders_windows_and_projections(client, page, viewer):
     await page.press("#level", "Enter")
     await viewer.shows(SIDE, grey(VOLUME[:, :, 8], 200, 400))
     await page.locator("#histogram").click(position={"x": 220, "y": 40})
-    assert (high := float(await page.input_value("#high"))) > 600
+    high = float(await page.input_value("#high"))
+    assert high > 600
     await viewer.shows(FACE, grey(VOLUME[2], 200, high))
 
     await viewer.set_window(0, 1000)
