@@ -30,7 +30,7 @@ from clsched_client import sync
 
 CORES = len(os.sched_getaffinity(0))
 CONNECTIONS = 6  # A browser opens this many to one host.
-CHUNKS_PER_LEVEL = 18
+CHUNKS_BY_LEVEL = {"1": 192, "2": 48, "3": 12}
 LEVEL_0_BYTES = 512 * MIB
 
 
@@ -104,9 +104,9 @@ def coarse_chunks(url: str, volume: np.ndarray) -> None:
     peer = f"{viewer.get_viewer_url().partition('/v/')[0]}/neuroglancer/raw/{viewer.token}.{local.token}"
 
     group, random, totals = zarr.open_group(url, mode="r"), np.random.default_rng(0), np.zeros(3)
-    for level in sorted(set("123") & set(group.array_keys())):
+    for level in sorted(set(CHUNKS_BY_LEVEL) & set(group.array_keys())):
         array, factor = group[level], 2 ** int(level)
-        positions = random.permutation(list(np.ndindex(array.cdata_shape)))[:CHUNKS_PER_LEVEL]
+        positions = random.permutation(list(np.ndindex(array.cdata_shape)))[: CHUNKS_BY_LEVEL[level]]
         boxes = [(position * array.chunks, (position + 1) * array.chunks) for position in positions]
         own_urls = [f"{url}/{level}/c/{'/'.join(map(str, position))}" for position in positions]
         peer_urls = ["/".join([peer, *(",".join(map(str, each)) for each in ([factor] * 3, *box))]) for box in boxes]
@@ -120,9 +120,9 @@ def coarse_chunks(url: str, volume: np.ndarray) -> None:
             check(np.frombuffer(own, np.uint16), right.ravel())
             # neuroglancer rounds its means down.
             check(right.ravel() - np.frombuffer(other, np.uint16) <= 1, np.ones(right.size, bool))
-        totals += (len(boxes), ours, theirs)
+        totals += (1, ours / len(boxes), theirs / len(boxes))
         report_rates(f"Random chunks of level {level}, {list(array.chunks)}", len(boxes), ours, theirs)
-    report_rates("Those chunks together", *totals)
+    report_rates("The same, with an equal number from each level", *totals)
     neuroglancer.stop()
 
 
