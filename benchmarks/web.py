@@ -31,7 +31,7 @@ from clsched_client import sync
 CORES = len(os.sched_getaffinity(0))
 CONNECTIONS = 6  # A browser opens this many to one host.
 CHUNKS_BY_LEVEL = {"1": 192, "2": 48, "3": 12}
-LEVEL_0_BYTES = 512 * MIB
+LEVEL_0_BYTES = 256 * MIB
 
 
 def make_volume(side: int) -> np.ndarray:
