@@ -13,7 +13,7 @@ from clsched_client import Tensor
 
 _BINS = 256
 _TAIL = 0.001  # This share of the values may lie beyond each limit, so that a hot pixel does not darken the rest.
-_SAMPLE_SIZE = 1 << 20
+_SAMPLE_SIZE = 1 << 18
 _SAMPLE_PLANES = 8  # A tensor in a file is read only where these cross it.
 _SAMPLES_IN_MEMORY = 4
 _MOST_CHANNELS = 16  # More than these share one histogram.
@@ -58,11 +58,11 @@ async def _measured(image: Image) -> list[Histogram]:
     else:
         channels = values.expand_dims(0)
     sample = await channels[:, *_sample(channels.shape[1:], _SAMPLE_SIZE // len(channels))].read()
-    return await asyncio.to_thread(lambda: [histogram(channel) for channel in sample])
+    return await asyncio.to_thread(lambda: [_histogram(channel) for channel in sample])
 
 
-def histogram(values: NDArray[Any]) -> Histogram:
-    finite = np.sort(values[np.isfinite(values)], axis=None).astype(np.float64)
+def _histogram(values: NDArray[Any]) -> Histogram:
+    finite = np.sort(values[np.isfinite(values)].astype(np.float64))  # NumPy sorts small integers more slowly.
     if not finite.size:
         return Histogram([0] * _BINS, 0, 1, 0, 1)
     least, most, tail = float(finite[0]), float(finite[-1]), int(finite.size * _TAIL)

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from clsched import Index
 from clsched.errors import InvalidArgument, brief
 from clsched.limits import MIB, format_size
-from clsched.web.contrast import histogram
 from clsched.web.image import Image, real_values, widened
 from clsched.web.replies import Replies
 from clsched_client import Tensor
@@ -124,8 +123,9 @@ def _npy(values: NDArray[Any]) -> bytes:
 def _png(values: NDArray[Any], low: float | None, high: float | None) -> bytes:
     """A limit that was not given is the least or the greatest value, except that bytes stay as they are."""
     if low is None or high is None:
-        least, most = (0, 255) if values.dtype == np.uint8 else histogram(values)[1:3]
-        low, high = least if low is None else low, most if high is None else high
+        ends = np.array([0, 255]) if values.dtype == np.uint8 else values[np.isfinite(values)]
+        low = float(ends.min() if ends.size else 0) if low is None else low
+        high = float(ends.max() if ends.size else 0) if high is None else high
     with np.errstate(all="ignore"):
         scaled = values.astype(np.float64)
         scaled -= low
