@@ -44,7 +44,7 @@ def demo(
     check_writable(output, {"tensor": TensorInfo((1, 1), np.uint8)})
     planes = []
     with remote.connect() as client:
-        array = _first_volume(stored, client) if stored else _phantom()
+        array = _first_volume(stored, client) if stored else phantom()
         start = time.perf_counter()
         volume = client.put(array)
         milliseconds, device = 1000 * (time.perf_counter() - start), client.devices()[volume.device or 0]
@@ -70,7 +70,7 @@ def _first_volume(stored: Reader, client: sync.Client) -> Array:
     return read_part(stored, device_memory(client), (slice(None),) * 3 + (0,) * (stored.info.ndim - 3))
 
 
-def _phantom() -> Array:
+def phantom() -> Array:
     axes = np.ogrid[-1:1:224j, -1:1:256j, -1:1:240j]
     volume = np.zeros([axis.size for axis in axes], np.uint16)
     for centre, radii, brightness in _PHANTOM:

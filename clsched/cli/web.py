@@ -17,7 +17,7 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-from clsched.cli.demo import _phantom
+from clsched.cli.demo import phantom
 from clsched.cli.options import with_options
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.serve import tune_process
@@ -26,7 +26,7 @@ from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
 from clsched.service import logs
 from clsched.service.listeners import tcp_listener
-from clsched.service.settings import _is_local, host_and_port
+from clsched.service.settings import host_and_port, is_local
 from clsched_client import Axis, Client, connect
 
 
@@ -58,7 +58,7 @@ def _site(
         raise Unavailable(f"this command needs {missing[0]}; install the web extra: pip install '.[web]'")
     host, port = host_and_port(listen)
     tls = _tls(tls_cert, tls_key)
-    if not (_is_local(listen) or tls or insecure):
+    if not (is_local(listen) or tls or insecure):
         raise InvalidArgument(
             f"listening on {listen} is open to other hosts. That needs TLS (--tls-cert, --tls-key); or pass --insecure"
         )
@@ -122,7 +122,7 @@ def view(
 
 
 async def _put_demo(client: Client) -> None:
-    await client.put(_phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
+    await client.put(phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
 
 
 async def _open(client: Client, path: str, keys: dict[str, str | None]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numcodecs
 import numpy as np
@@ -18,8 +18,8 @@ from zarr.storage import StorePath
 from clsched.errors import brief
 from clsched.formats.inflate import COMPRESSORS, inflate, stored_limit
 from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, slices, tensor_info
-from clsched.formats.zarr_trees import Tree
-from clsched.tensor import DTYPES, Array
+from clsched.formats.zarr_trees import Tree, joined
+from clsched.tensor import DTYPES, Array, DType, Shape
 from clsched.view import Box
 
 _BOUNDED = "clsched.bounded"
@@ -53,6 +53,7 @@ class ZarrArray(Reader):
         self._chunks_per_file = math.prod(outer) // math.prod(self.chunk)
         check_chunk(self.disk, _INDEX_ENTRY_BYTES * self._chunks_per_file, 0)
         self._key, self._metadata, self._outer = key, metadata, tuple(outer)
+        self._plain = _plain_chunks(metadata, info.dtype)
         self._open(tree)
 
     def current(self, since_ns: int | None = None) -> Self:
@@ -63,12 +64,29 @@ class ZarrArray(Reader):
     def fill(self, box: Box, out: Array) -> None:
         if not box:
             out[...] = self._array[...]
+        elif self._plain:
+            for position, part, place in chunks_of(box, self.chunk):
+                if (chunk := self._decoded(position, self._plain)) is None:  # Zarr knows what its fill value means.
+                    out[place] = self._array[slices(tuple(span[at] for span, at in zip(box, place, strict=True)))]
+                else:
+                    out[place] = chunk[slices(part)]
         elif self._chunks_per_file == 1 and all(span.step <= size for span, size in zip(box, self.chunk, strict=True)):
             out[...] = self._array[slices(box)]
         else:
             # zarr would look at every chunk between those that a long step touches, and hold many shards' indices.
             for _, _, place in chunks_of(box, self._outer):
                 out[place] = self._array[slices(tuple(span[at] for span, at in zip(box, place, strict=True)))]
+
+    def _decoded(self, position: Shape, plain: "_Plain") -> Array | None:
+        """zarr takes several times as long, in handing each chunk from thread to thread."""
+        key = joined(self._key, self._array.metadata.encode_chunk_key(position))
+        if (data := self._tree.chunk(key, slice(None), stored_limit(self.chunk_bytes))) is None:
+            return None
+        for compressor in plain.compressors:
+            data = inflate(data=data, **compressor)
+        if len(data) != self.chunk_bytes:
+            raise ValueError(f"the chunk {brief(key)} has {len(data)} bytes, and should have {self.chunk_bytes}")
+        return np.ndarray(self.chunk, plain.dtype, data)
 
     def _open(self, tree: Tree) -> None:
         limit = self._chunks_per_file * stored_limit(self.chunk_bytes)
@@ -100,6 +118,27 @@ class ZarrArray(Reader):
                 codec = {"name": _BOUNDED, "configuration": bounded}
             result.append(codec)
         return result
+
+
+class _Plain(NamedTuple):
+    """Chunks that are a file each of row-major elements, perhaps compressed, as most are."""
+
+    dtype: DType
+    compressors: list[dict[str, Any]]
+    """The arguments of `inflate`, in the order of decoding."""
+
+
+def _plain_chunks(metadata: dict[str, Any], dtype: DType) -> _Plain | None:
+    if metadata["zarr_format"] == 2:
+        compressors = [metadata["compressor"]] if metadata["compressor"] else []
+        if metadata["filters"] or metadata.get("order") != "C" or any(each["id"] != _BOUNDED for each in compressors):
+            return None
+        return _Plain(np.dtype(metadata["dtype"]), [{"config": c["config"], "limit": c["limit"]} for c in compressors])
+    first, *rest = metadata["codecs"]
+    if first["name"] != "bytes" or any(codec["name"] != _BOUNDED for codec in rest):
+        return None
+    big = first.get("configuration", {}).get("endian") == "big"
+    return _Plain(dtype.newbyteorder(">" if big else "<"), [codec["configuration"] for codec in reversed(rest)])
 
 
 class _BoundedVersion2(Codec):  # type: ignore[misc]

@@ -47,13 +47,16 @@ class Folder:
     def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
         """Zarr leaves out the chunks that hold only the fill value. One that was deleted has changed its folder."""
         path = found = self._path / key
-        while not self.disk.exists(found) and found != self._path:
-            found = found.parent
-        if self.disk.status(found).st_ctime_ns > self._opened_ns:
-            raise self.disk.changed(found)
-        if found != path:
+        try:
+            file = self.disk.unwatched(path)
+        except NotFound:
+            while not self.disk.exists(found) and found != self._path:
+                found = found.parent
+            if self.disk.status(found).st_ctime_ns > self._opened_ns or found == path:
+                raise self.disk.changed(found) from None
             return None
-        file = self.disk.unwatched(path)
+        if file.version.changed_ns > self._opened_ns:
+            raise self.disk.changed(path)
         with file.opened() as stream:
             file.refuse_stand_in(stream)
             span = _span(key, file.version.size, part, limit)

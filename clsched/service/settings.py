@@ -37,7 +37,7 @@ class Settings:
             raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
         guarded = self.tls_cert and (self.token_file or self.tls_client_ca)
         for address in self.listen:
-            if not _is_local(address) and not guarded and not self.insecure:
+            if not is_local(address) and not guarded and not self.insecure:
                 raise InvalidArgument(
                     f"listening on {address} is open to other hosts. That needs TLS (--tls-cert, --tls-key) "
                     "with --token-file or --tls-client-ca; or pass --insecure"
@@ -65,7 +65,7 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _is_local(address: str) -> bool:
+def is_local(address: str) -> bool:
     if unix_path(address):
         return True
     host, _ = host_and_port(address)
