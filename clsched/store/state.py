@@ -52,9 +52,10 @@ class StateDirectory:
                 (path / "segments").mkdir(exist_ok=True)
                 self.folder = SegmentFolder(path / "segments")
                 stack.callback(self.folder.close)
-                if not (path / "catalog.sqlite").exists() and self.folder.names():
-                    raise InvalidArgument("it has segments, but its catalog.sqlite is missing")
-                self._catalog = Catalog(path / "catalog.sqlite")
+                catalog = path / "catalog.sqlite"
+                if not (catalog.exists() and catalog.stat().st_size) and self.folder.names():
+                    raise InvalidArgument("it has segments, but its catalog.sqlite is missing or empty")
+                self._catalog = Catalog(catalog)
                 stack.callback(self._catalog.close)
                 sync_folder(path)
                 self._restore()
@@ -100,7 +101,9 @@ class StateDirectory:
         for key, text, files, _ in self._catalog.entries():
             record = Record.decode(text) if text else None
             if record is None or record.segments != len(files):
-                log.error("damaged catalog entry; its files are kept", extra={"key": key})
+                log.error(
+                    "damaged catalog entry; its files are kept", extra={"key": key, "tensor": record and record.name}
+                )
                 damaged.update(name for name, _ in files)
             elif record.expires is not None and record.expires <= time.time():
                 expired.append(key)
