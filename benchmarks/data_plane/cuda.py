@@ -29,7 +29,7 @@ async def cuda(client: Client) -> None:
     out, on_host = await client.cuda_array(array.T.shape, np.int16), await client.shared_array(array.T.shape, np.int16)
     host_tensor, ordinary, ordinary_too = (
         torch.from_numpy(on_host),
-        *(torch.empty_like(own.T.contiguous()) for _ in "12"),
+        *(own.new_empty(array.T.shape) for _ in "12"),
     )
     torch.cuda.cudart().cudaHostRegister(host_tensor.data_ptr(), on_host.nbytes, 0)  # Pinned, the way up is fastest.
 

@@ -57,7 +57,8 @@ def _torch_round_trips(volume: np.ndarray) -> dict[str, Callable[[], Any]]:
     import torch
 
     plain = torch.from_numpy(volume.view(np.int16).copy())
-    ends = {"PyTorch": (plain, torch.ones_like(plain)), "PyTorch, pinned": (plain.pin_memory(), plain.pin_memory())}
+    out = torch.ones(volume.shape[::-1], dtype=plain.dtype)
+    ends = {"PyTorch": (plain, out), "PyTorch, pinned": (plain.pin_memory(), out.pin_memory())}
     return {name: lambda a=a, b=b: b.copy_(a.cuda().permute(2, 1, 0).contiguous()) for name, (a, b) in ends.items()}
 
 

@@ -6,6 +6,7 @@ pyopencl wraps none of the extension, so it is called through ctypes, in the sam
 import contextlib
 import ctypes
 import inspect
+import os
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -47,9 +48,12 @@ class Importer:
 
     def open(self, descriptor: int, nbytes: int) -> cl.Buffer:
         """Blocks. The descriptor stays the caller's, and the memory outlives both it and its exporter."""
-        properties, code = (c_uint64 * 3)(_OPAQUE_FD, descriptor, 0), c_int32()
+        # The driver gets a descriptor of its own, since it may close that when the memory is released.
+        given = os.dup(descriptor)
+        properties, code = (c_uint64 * 3)(_OPAQUE_FD, given, 0), c_int32()
         memory = self._create(self._context.int_ptr, properties, cl.mem_flags.READ_WRITE, nbytes, None, byref(code))
         if code.value or not memory:
+            os.close(given)
             raise InvalidArgument(
                 f"the descriptor is not that of {nbytes} bytes of memory on this card (driver code {code.value})",
                 "BAD_DESCRIPTOR",
