@@ -19,14 +19,15 @@ FROM build AS build-nvidia
 RUN /opt/clsched/bin/pip uninstall -y pocl-binary-distribution
 
 FROM python AS runtime
-RUN useradd --system --uid 10001 --home-dir /cache clsched && install -d -o clsched -m 1777 /cache
-# /cache is the only place that is written to. It holds compiled kernels, and may be lost at any time.
+RUN useradd --system --uid 10001 --home-dir /cache clsched && install -d -o clsched -m 1777 /cache \
+    && install -d -o clsched -m 700 /state
+# /cache holds compiled kernels, and may be lost at any time. /state is for a volume, with --state-dir.
 ENV PATH=/opt/clsched/bin:$PATH \
     XDG_CACHE_HOME=/cache CUDA_CACHE_PATH=/cache/nvidia TMPDIR=/cache \
     CLSCHED_LISTEN=0.0.0.0:50051 CLSCHED_HEALTH=0.0.0.0:50052 CLSCHED_WEB_LISTEN=0.0.0.0:8080
 COPY docker/healthcheck.py /opt/healthcheck.py
 VOLUME /cache
-EXPOSE 50051 50052 8080
+EXPOSE 50051 50052 50053 8080
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["python", "/opt/healthcheck.py"]
 ENTRYPOINT ["clsched"]
 CMD ["serve"]

@@ -4,11 +4,13 @@
 x-server: &server
   environment:
     CLSCHED_INSECURE: "true"
-  ports: ["127.0.0.1:50051:50051"]
+    CLSCHED_DIRECT: 0.0.0.0:50053
+    CLSCHED_STATE_DIR: /state
+  ports: ["127.0.0.1:50051:50051", "127.0.0.1:50053:50053"]
   networks:
     default: {aliases: [clsched]}
   read_only: true
-  volumes: ["cache:/cache"]
+  volumes: ["cache:/cache", "state:/state"]
   cap_drop: [ALL]
   stop_grace_period: 35s
   restart: unless-stopped
@@ -40,3 +42,4 @@ services:
 
 volumes:
   cache:
+  state:

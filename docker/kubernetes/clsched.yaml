@@ -9,6 +9,7 @@ spec:
     app: clsched
   ports:
     - {name: grpc, port: 50051}
+    - {name: direct, port: 50053}
     - {name: metrics, port: 9100}
 ---
 apiVersion: apps/v1
@@ -34,6 +35,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # or each start would visit every stored file
         seccompProfile: {type: RuntimeDefault}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -43,6 +45,8 @@ spec:
           args:
             - serve
             - --grace=25
+            - --state-dir=/state
+            # - --direct=0.0.0.0:50053 # Bulk data is several times as fast this way, but travels unencrypted.
             - --metrics=0.0.0.0:9100
             - --token-file=/secrets/tokens/tokens
             - --tls-cert=/secrets/tls/tls.crt
@@ -50,6 +54,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50052}
+            - {name: direct, containerPort: 50053}
             - {name: metrics, containerPort: 9100}
           resources:
             requests: {cpu: "4", memory: 4Gi}
@@ -73,9 +78,17 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: state, mountPath: /state}
             - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
       volumes:
         - {name: cache, emptyDir: {}}
         - {name: tokens, secret: {secretName: clsched-tokens, defaultMode: 288}}
         - {name: tls, secret: {secretName: clsched-tls, defaultMode: 288}}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 500Gi}
