@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
+import psutil
 
 from benchmarks.harness import Served, check, noise, report, server
 from clsched.limits import format_size
@@ -140,10 +141,11 @@ if __name__ == "__main__":
 
         def sample(done: int) -> None:
             if done % max(1, args.jobs // 10) == 0:
+                client = psutil.Process().memory_info().rss
                 report(
                     f"the server after {done} jobs",
                     format_size(served.process.memory_info().rss),
-                    f"{served.process.num_threads()} threads",
+                    f"{served.process.num_threads()} threads; the client {format_size(client)}",
                 )
 
         print(dict(asyncio.run(soak(served, args.jobs, args.seed, sample))), "and device memory is back at zero")

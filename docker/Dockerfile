@@ -12,10 +12,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends python3-venv ca
 COPY . /src
 # The optional secret is a pip.conf, for those who install from an index of their own.
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf python3 -m venv /opt/clsched \
-    && /opt/clsched/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[web]'
+    && /opt/clsched/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[formats,web]'
 
-# With no CPU driver in it, the NVIDIA image has nothing to fall back to.
-FROM build AS build-nvidia
+# The bundled PoCL cannot start on the newest CPUs. Without it, the NVIDIA image also has nothing to fall back to.
 RUN /opt/clsched/bin/pip uninstall -y pocl-binary-distribution
 
 FROM python AS runtime
@@ -33,9 +32,9 @@ ENTRYPOINT ["clsched"]
 CMD ["serve"]
 
 FROM runtime AS cpu
-# The PoCL wheel is for x86-64 only, and links its kernels with the system's linker and C runtime.
+# PoCL links its kernels with the system's linker and C runtime.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev $([ "$(uname -m)" = x86_64 ] || echo pocl-opencl-icd) \
+    && apt-get install -y --no-install-recommends gcc libc6-dev pocl-opencl-icd \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/clsched /opt/clsched
 ENV CLSCHED_DEVICE=cpu
@@ -44,7 +43,7 @@ USER 10001
 FROM runtime AS nvidia
 # The container toolkit mounts the driver's library, but not the file that tells OpenCL about it.
 RUN mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd
-COPY --from=build-nvidia /opt/clsched /opt/clsched
+COPY --from=build /opt/clsched /opt/clsched
 ENV CLSCHED_DEVICE=gpu NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 USER 10001

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import socket
 
@@ -10,7 +11,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched_client import AlreadyExists, Unavailable, concatenate, connect
 from tests.arrays import assert_same, noise
-from tests.servers import closed_port
+from tests.servers import closed_port, eventually, running
 from tests.test_wire import inline
 
 ARRAY = noise((20, 30))
@@ -111,3 +112,51 @@ async def test_a_read_in_place_is_not_repeated_on_half_written_input(spawn):
     async with connect(server.address) as client:
         with pytest.raises(Unavailable, match="half written"):
             await client.tensor(array)[::-1].read(out=array, progress=progress)
+
+
+@pytest.fixture
+def dns(monkeypatch):
+    """The hosts that every name stands for, which a test may change."""
+    hosts, real = [], socket.getaddrinfo
+
+    def getaddrinfo(host, port, *arguments):
+        if not host.endswith(".test"):
+            return real(host, port, *arguments)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (each, int(port))) for each in hosts]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr("clsched_client._servers._RESOLVE_SECONDS", 0)
+    return hosts
+
+
+async def test_a_name_that_goes_from_one_address_to_two(start, dns):
+    port, large = closed_port().rpartition(":")[2], noise((1500, 1000))
+    await start(listen=(f"127.0.0.2:{port}",))
+    dns.append("127.0.0.2")
+    async with connect(f"nodes.test:{port}") as client:
+        tensor = await client.put(large)
+        assert tensor.server == f"nodes.test:{port}"
+        await start(listen=(f"127.0.0.1:{port}",))
+        dns.insert(0, "127.0.0.1")
+
+        async def found():
+            return len(await client.devices()) == 2
+
+        await eventually(found)
+        for priority in ("high", "normal", "low") * 2:
+            assert_same(await tensor.read(priority=priority), large)
+            assert_same(await client.tensor(ARRAY).read(priority=priority), ARRAY)
+        assert min(await jobs(client)) > 0
+
+
+async def test_handles_follow_a_server_that_comes_back_at_another_address(dns, tmp_path):
+    port = closed_port().rpartition(":")[2]
+    async with contextlib.AsyncExitStack() as stack:
+        async with running(listen=(f"127.0.0.1:{port}",), state_dir=tmp_path):
+            dns.append("127.0.0.1")
+            client = await stack.enter_async_context(connect(f"nodes.test:{port}"))
+            tensor = await client.put(ARRAY, name="t")
+        async with running(listen=(f"127.0.0.2:{port}",), state_dir=tmp_path):
+            dns[:] = ["127.0.0.2"]
+            assert_same(await tensor.read(), ARRAY)
+            assert len(await client.devices()) == 1

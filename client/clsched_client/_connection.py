@@ -75,9 +75,10 @@ class Dialer:
             self._credentials = grpc.ssl_channel_credentials(*map(_pem, (self._tls.ca, self._tls.key, self._tls.cert)))
 
     def channel(self, api: Any, address: str, host: str | None) -> Any:
-        """`api` is grpc or grpc.aio. `host` is the DNS name that the address came from."""
+        """`api` is grpc or grpc.aio. `host` is the DNS name that the address came from, which proxies route by."""
         if not self._tls:
-            return api.insecure_channel(address, _OPTIONS)
+            authority = [("grpc.default_authority", f"{host}:{address.rpartition(':')[2]}")] if host else []
+            return api.insecure_channel(address, _OPTIONS + authority)
         name = self._tls.server_name or host
         return api.secure_channel(
             address, self._credentials, _OPTIONS + [("grpc.ssl_target_name_override", name)] * bool(name)
@@ -94,6 +95,8 @@ def _pem(source: Pem | None) -> bytes | None:
 class Connection:
     def __init__(self, dialer: Dialer, address: str, host: str | None = None) -> None:
         self.address, self.metadata, self.pacer = address, dialer.metadata, dialer.pacer
+        self.dialled = address
+        """It differs from `address` if that is a DNS name with just this one."""
         self.encrypted = dialer._tls is not None
         self.server_run = ""
         """Empty until the server has answered once."""
@@ -104,6 +107,15 @@ class Connection:
         self._unary_calls = asyncio.Semaphore(_UNARY_CALLS)
         self._channels: dict[str, grpc.aio.Channel] = {}
 
+    async def move(self, address: str, host: str | None) -> None:
+        """The server has come back at another address, as a pod does. Its stored tensors' handles work there."""
+        channels, self._channels = self._channels.values(), {}
+        self.lease.stop()
+        self.dialled, self._host = address, host
+        self.lease = Lease(self._dialer.channel(grpc, address, host), self.metadata)
+        for channel in channels:
+            await channel.close()
+
     def check_open(self) -> None:
         if self.closed:
             raise closed()
@@ -112,7 +124,7 @@ class Connection:
         """A method whose messages are bytes. Each channel is a TCP connection of its own."""
         self.check_open()
         if channel not in self._channels:
-            self._channels[channel] = self._dialer.channel(grpc.aio, self.address, self._host)
+            self._channels[channel] = self._dialer.channel(grpc.aio, self.dialled, self._host)
         return getattr(self._channels[channel], arity)(f"/{SERVICE}/{name}")
 
     async def call(self, name: str, request: Message | None = None, timeout: float | None = None) -> Any:
@@ -139,6 +151,13 @@ class Connection:
         self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
         self.lease.update(reachable=True, seconds=info.lease_seconds)
 
+    async def probe(self) -> None:
+        """Finds out now whether it is reachable."""
+        try:
+            await self.call("RenewLease", timeout=_FAREWELL_SECONDS)
+        except Error:
+            self.lease.update(reachable=False)
+
     async def free_dropped(self) -> None:
         """Makes sure that the memory of dropped handles is free before what follows."""
         while self.lease.dropped:
@@ -158,7 +177,7 @@ class Connection:
             ) from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and not task.cancelling():  # gRPC's way to say that its channel closed
-                raise closed() from None
+                raise (closed() if self.closed else Unavailable(f"{self.address} has moved", "UNREACHABLE")) from None
             raise
 
     async def close(self) -> None:

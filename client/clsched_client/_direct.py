@@ -49,7 +49,7 @@ class Direct:
 
     async def _open(self, priority: Priority) -> Links | None:
         connection = self._connection
-        host, port = _host_and_port(connection.address)
+        host, port = _host_and_port(connection.dialled)
         request = pb.OpenDirectRequest(
             priority=PRIORITIES[priority], connections=_LINKS, listener_port=0 if connection.encrypted else port
         )

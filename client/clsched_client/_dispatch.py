@@ -83,8 +83,8 @@ class Dispatcher:
     async def _route(
         self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
     ) -> list[Expression]:
-        if len(self.servers.all) == 1:
-            return await self._run_on(None, flat, outputs, sinks, options)
+        if self.servers.only:
+            return await self._run_on(self.servers.only, flat, outputs, sinks, options)
         homes = _homes(flat)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from clsched import memfd
 from clsched.limits import Limits, parse_size
 
 _FOREVER = 10**9  # the server shares the client's loop, so a pause says nothing about whether the client lives
@@ -28,7 +29,7 @@ async def embedded_server() -> AsyncIterator[str]:
             device=os.environ.get("CLSCHED_DEVICE") or None,
             memory=parse_size(memory) if memory else None,
             data_root=Path(os.environ.get("CLSCHED_DATA_ROOT", ".")).absolute(),
-            shared_memory=hasattr(os, "memfd_create"),
+            shared_memory=memfd.AVAILABLE,
             lease_seconds=_FOREVER,
             grace_seconds=0,
             limits=Limits(stall_seconds=_FOREVER),

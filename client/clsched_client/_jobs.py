@@ -44,6 +44,7 @@ class Job:
         cuda_outputs = [sink for sink in self._sinks if isinstance(sink, CudaArray)]
 
         async def attempt() -> tuple[Server, pb.JobResult]:
+            servers.refresh()
             chosen = server or servers.next()
             if not cuda_inputs and not cuda_outputs:
                 return chosen, await self._attempt(chosen, {})

@@ -345,7 +345,9 @@ class Session(Generic[L]):
     def _check_process(self) -> None:
         if self._first_pid != os.getpid():
             raise InvalidArgument(
-                "a client cannot be used after a fork; start the process with spawn, and connect there", "FORKED"
+                "this process was forked from one that had connected, and gRPC's threads do not survive a fork. "
+                "Start workers with spawn, as in DataLoader(..., multiprocessing_context='spawn'), and connect in each",
+                "FORKED",
             )
 
     def _ready(self) -> Dispatcher:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import mmap
 import os
 import socket
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from clsched import memfd
 from clsched.errors import Error, PermissionDenied, ResourceExhausted, Unavailable, exhaustion
 from clsched.tasks import in_thread
 from clsched.tensor import Array, TensorInfo
@@ -36,7 +36,7 @@ class Regions:
         self._spans: dict[str, range] = {}  # region -> its addresses in this process
 
     async def allocate(self, info: TensorInfo) -> Array:
-        if not hasattr(os, "memfd_create"):
+        if not memfd.AVAILABLE:
             raise PermissionDenied("shared arrays need Linux", "NO_SHARED_MEMORY")
         memory, _ = await self._share(pb.ShareMemoryRequest(size=max(info.nbytes, 1)), _host_memory)
         return np.frombuffer(memory, np.uint8)[: info.nbytes].view(info.dtype).reshape(info.shape)
@@ -119,7 +119,7 @@ def _quota_patience(error: Error) -> float:
 
 def _host_memory(size: int) -> tuple[mmap.mmap, int, int]:
     with contextlib.ExitStack() as on_failure:
-        descriptor = os.memfd_create("clsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create()
         on_failure.callback(os.close, descriptor)
         try:
             os.posix_fallocate(descriptor, 0, size)  # Running out later would be a SIGBUS.
@@ -127,7 +127,7 @@ def _host_memory(size: int) -> tuple[mmap.mmap, int, int]:
             raise ResourceExhausted(
                 f"cannot make {size} bytes of shared memory: {error.strerror}", "OUT_OF_MEMORY"
             ) from None
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memfd.seal_size(descriptor)
         memory = mmap.mmap(descriptor, size)
         on_failure.pop_all()
     return memory, np.frombuffer(memory, np.uint8).ctypes.data, descriptor

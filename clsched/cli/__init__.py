@@ -3,11 +3,27 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from clsched import __version__
 from clsched.cli.terminal import printable
 from clsched.errors import Error
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"clsched {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def application() -> typer.Typer:
@@ -21,6 +37,7 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_options)
     commands = serve.serve, demo.demo, tensors.run, tensors.put, tensors.get, tensors.ls, tensors.rm
     for command in (*commands, status.devices, status.top, bench.bench, web.web, web.view):
         app.command()(command)

@@ -115,7 +115,9 @@ async def _serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until it serves, there is nothing to reload.
     async with serve(settings, on_failure=stop.set) as server:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.reloader.reload)
         tune_process()
         for address in server.addresses:
             print(f"listening on {address}", flush=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike
 
+from clsched.device.capacity import default_capacity, shares_host_memory
 from clsched.device.configured import ConfiguredOperator
 from clsched.device.importing import Importer
 from clsched.device.memory import Buffer, Pinned, Pool
@@ -61,11 +62,12 @@ class Device:
         self.context = cl.Context([device])
         self.program = _build(self.context, family or ("cpu" if on_host else "gpu"))
 
-        # A CPU device's memory is the host's, which others need too.
-        capacity = min(memory or int(device.global_mem_size * (0.6 if on_host else 0.9)), device.global_mem_size)
+        capacity = min(memory or default_capacity(device), device.global_mem_size)
         # NVIDIA reports a quarter of the card as its largest allocation, but grants the rest too.
         largest = capacity if "NVIDIA" in device.vendor else min(capacity, device.max_mem_alloc_size)
-        self.pool = Pool(self.context, capacity, largest, min(capacity, GIB) if on_host else capacity)
+        self.pool = Pool(
+            self.context, capacity, largest, min(capacity, GIB) if shares_host_memory(device) else capacity
+        )
         self.importer = Importer(self.context) if Importer.supports(device) else None
         self.compute_units: int = device.max_compute_units
         self.window_cost = self.compute_units * (16 if on_host else 4) * MIB

@@ -42,6 +42,11 @@ async def open_devices(
 
 
 def _cause(error: Exception) -> str:
+    if "unknown target CPU" in str(error):
+        return (
+            "this PoCL is older than the CPU, as the bundled one is than AMD's Zen 5. Install the system's "
+            "(Debian: apt install pocl-opencl-icd), and pip uninstall pocl-binary-distribution"
+        )
     lines = str(error).strip().splitlines()
     return next((line for line in lines if "error:" in line), lines[0])  # of a build, the compiler's first
 

@@ -19,7 +19,7 @@ class Quotas:
     def __init__(self, devices: int) -> None:
         self._devices = devices
         self._admissions: dict[tuple[Tenant, int], Admission] = {}
-        self._granted: dict[Ticket, asyncio.Future[None]] = {}
+        self._granted: dict[Ticket, tuple[asyncio.Future[None], Admission]] = {}  # A quota may change meanwhile.
 
     @staticmethod
     def binds(tenant: Tenant) -> bool:
@@ -27,14 +27,15 @@ class Quotas:
 
     async def acquire(self, tenant: Tenant, ticket: Ticket) -> None:
         """The ticket needs no more than the whole quota. Pair with `release`, even if the wait is cancelled."""
-        granted = self._granted[ticket] = asyncio.get_running_loop().create_future()
-        (admission := self._admission(tenant, ticket)).add(ticket)
+        granted, admission = asyncio.get_running_loop().create_future(), self._admission(tenant, ticket)
+        self._granted[ticket] = granted, admission
+        admission.add(ticket)
         self._grant(admission)
         await granted
 
     def release(self, tenant: Tenant, ticket: Ticket) -> None:
-        del self._granted[ticket]
-        (admission := self._admission(tenant, ticket)).remove(ticket)
+        _, admission = self._granted.pop(ticket)
+        admission.remove(ticket)
         self._grant(admission)
 
     def _admission(self, tenant: Tenant, ticket: Ticket) -> Admission:
@@ -48,5 +49,5 @@ class Quotas:
     def _grant(self, admission: Admission) -> None:
         # Nothing is resident in a quota, so no ticket is ever refused.
         while decision := admission.decide():
-            if not (granted := self._granted[decision[0]]).done():
+            if not (granted := self._granted[decision[0]][0]).done():
                 granted.set_result(None)

@@ -1,9 +1,12 @@
 """Tokens, and the gate that every call but health passes."""
 
+import asyncio
+import contextlib
 import hashlib
 import hmac
 import re
-from collections.abc import Awaitable, Callable, Iterable
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +14,7 @@ import grpc
 
 from clsched.errors import InvalidArgument, Unauthenticated
 from clsched.limits import Limits
-from clsched.store.clients import Tenant
+from clsched.store.clients import Client, Clients, Tenant
 from clsched.wire.status import to_status
 
 _QUOTAS = ("memory", "tensors", "shared_arrays", "shared_bytes", "disk_bytes")
@@ -20,22 +23,49 @@ _QUOTAS = ("memory", "tensors", "shared_arrays", "shared_bytes", "disk_bytes")
 class Identity(NamedTuple):
     tenant: Tenant
     may_publish: bool
+    digest: bytes = b""
+    """Of its token."""
 
 
 class Tokens:
     def __init__(self, file: Path | None, limits: Limits) -> None:
         """Without a file, every caller is the one unnamed tenant."""
-        self._anyone = None if file else Identity(Tenant("", limits), may_publish=True)
+        self.tenants: dict[str, Tenant] = {}
+        """A tenant stays here when its tokens go, so that it finds its tensors again with a new one."""
+        self._file, self._limits = file, limits
+        self._anyone = None if file else Identity(self.tenant(""), may_publish=True)
         self._known: dict[bytes, Identity] = {}
-        self.tenants = {"": self._anyone.tenant} if self._anyone else {}
-        for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines() if file else (), 1):
+        self.load()
+
+    def tenant(self, name: str) -> Tenant:
+        return self.tenants.get(name) or self.tenants.setdefault(name, Tenant(name, self._limits))
+
+    def load(self) -> None:
+        """Reads the file, or raises and changes nothing."""
+        if not (file := self._file):
+            return
+        granted: dict[bytes, tuple[str, bool]] = {}
+        quotas: dict[str, Limits] = {}
+        for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
             if (words := line.split()) and not words[0].startswith("#"):
                 try:
-                    self._add(words, limits)
+                    name, digest = _name_and_digest(words)
+                    if digest in granted:
+                        raise InvalidArgument("this token is on an earlier line too")
+                    quotas[name], may_publish = _options(words[2:], quotas.get(name, self._limits))
+                    granted[digest] = name, may_publish
                 except InvalidArgument as error:
                     raise error.within(f"{file}, line {number}") from None
-        if file and not self._known:
+        if not granted:
             raise InvalidArgument(f"{file} holds no token; write lines of `tenant token [key=value ...]`")
+        for name, limits in quotas.items():
+            self.tenant(name).limits = limits
+        self._known = {
+            digest: Identity(self.tenant(name), may_publish, digest) for digest, (name, may_publish) in granted.items()
+        }
+
+    def is_valid(self, identity: Identity) -> bool:
+        return bool(self._anyone) or self._known.get(identity.digest) == identity
 
     def identify(self, metadata: Iterable[tuple[str, Any]] | None) -> Identity:
         if self._anyone:
@@ -47,30 +77,70 @@ class Tokens:
             raise Unauthenticated("the token is not known to this server" if token else "this server needs a token")
         return matches[0]
 
-    def _add(self, words: list[str], limits: Limits) -> None:
-        """No message quotes the line, since any word of a malformed one could be a token."""
-        if len(words) < 2 or not words[1].isascii():
-            raise InvalidArgument("write `tenant token [key=value ...]`, with the token in ASCII")
-        name, token, *options = words
-        if not re.fullmatch(r"\w[\w.-]*", name) or name == "shared":
-            raise InvalidArgument("a tenant's name is made of letters, digits, '_', '.' and '-', and is not 'shared'")
-        if (digest := hashlib.sha256(token.encode()).digest()) in self._known:
-            raise InvalidArgument("this token is on an earlier line too")
-        tenant, may_publish = self.tenants.setdefault(name, Tenant(name, limits)), False
-        for option in options:
-            key, _, value = option.removeprefix("tenant_").partition("=")
-            if option.startswith("#"):
-                break
-            if key == "publish" and value.lower() in ("true", "false"):
-                may_publish = value.lower() == "true"
-            elif key in _QUOTAS:
-                try:
-                    tenant.limits = tenant.limits.with_setting(f"tenant_{key}={value}")
-                except InvalidArgument:
-                    raise InvalidArgument(f"{key}= needs a positive size, such as 4096 or 2GiB") from None
-            else:
-                raise InvalidArgument(f"an option is not publish=true, nor one of {'=, '.join(_QUOTAS)}=")
-        self._known[digest] = Identity(tenant, may_publish)
+
+def _name_and_digest(words: list[str]) -> tuple[str, bytes]:
+    """No message quotes the line, since any word of a malformed one could be a token."""
+    if len(words) < 2 or not words[1].isascii():
+        raise InvalidArgument("write `tenant token [key=value ...]`, with the token in ASCII")
+    if not re.fullmatch(r"\w[\w.-]*", words[0]) or words[0] == "shared":
+        raise InvalidArgument("a tenant's name is made of letters, digits, '_', '.' and '-', and is not 'shared'")
+    return words[0], hashlib.sha256(words[1].encode()).digest()
+
+
+def _options(options: list[str], limits: Limits) -> tuple[Limits, bool]:
+    """The tenant's limits with the line's quotas, and whether its token may publish."""
+    may_publish = False
+    for option in options:
+        key, _, value = option.removeprefix("tenant_").partition("=")
+        if option.startswith("#"):
+            break
+        if key == "publish" and value.lower() in ("true", "false"):
+            may_publish = value.lower() == "true"
+        elif key in _QUOTAS:
+            try:
+                limits = limits.with_setting(f"tenant_{key}={value}")
+            except InvalidArgument:
+                raise InvalidArgument(f"{key}= needs a positive size, such as 4096 or 2GiB") from None
+        else:
+            raise InvalidArgument(f"an option is not publish=true, nor one of {'=, '.join(_QUOTAS)}=")
+    return limits, may_publish
+
+
+class Access:
+    """Which token each open call and each client came with, so that they end when it is revoked."""
+
+    def __init__(self, tokens: Tokens, clients: Clients) -> None:
+        self.tokens, self._clients = tokens, clients
+        self._calls: dict[asyncio.Timeout, Identity] = {}
+        self._latest: weakref.WeakKeyDictionary[Client, Identity] = weakref.WeakKeyDictionary()
+
+    @contextlib.asynccontextmanager
+    async def call(self, identity: Identity, client: Client) -> AsyncIterator[None]:
+        scope, self._latest[client] = asyncio.timeout(None), identity
+        try:
+            async with scope:
+                self._calls[scope] = identity
+                yield
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise _revoked() from None
+        finally:
+            self._calls.pop(scope, None)
+
+    def reload(self) -> None:
+        """A client that has moved on to a valid token keeps its lease."""
+        self.tokens.load()
+        for scope, identity in self._calls.items():
+            if not self.tokens.is_valid(identity) and not scope.expired():
+                scope.reschedule(0)
+        for client, identity in list(self._latest.items()):
+            if not self.tokens.is_valid(identity):
+                self._clients.end(client, _revoked())
+
+
+def _revoked() -> Unauthenticated:
+    return Unauthenticated("the token has been revoked, or its tenant or rights have changed", "TOKEN_REVOKED")
 
 
 class Gate(grpc.aio.ServerInterceptor):

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from clsched.engine.stall import StallTimeout
 from clsched.errors import InvalidArgument, typed
 from clsched.limits import KIB
-from clsched.service.auth import Tokens
+from clsched.service.auth import Access
 from clsched.service.core import Core
 from clsched.store.clients import Client
 from clsched.wire import CLIENT_HEADER, SERVICE
@@ -50,7 +50,7 @@ Handler = Callable[..., Awaitable[Message | None]]
 """Takes the Call, and the request unless the client streams. Gives the response unless the server does."""
 
 
-def service_handler(core: Core, tokens: Tokens, handlers: dict[str, Handler]) -> grpc.GenericRpcHandler:
+def service_handler(core: Core, access: Access, handlers: dict[str, Handler]) -> grpc.GenericRpcHandler:
     """Messages stay bytes in gRPC, so that a malformed one gets a typed error and a chunk is not copied again."""
     clients = core.engine.clients
 
@@ -67,10 +67,13 @@ def service_handler(core: Core, tokens: Tokens, handlers: dict[str, Handler]) ->
             try:
                 metadata = context.invocation_metadata()
                 client_id = next((value for key, value in metadata if key == CLIENT_HEADER), None)
-                identity, limited = tokens.identify(metadata), method.name not in _LEASE_CALLS
-                client = clients.enter(*identity, client_id, context.peer(), limited=limited)
+                identity, limited = access.tokens.identify(metadata), method.name not in _LEASE_CALLS
+                client = clients.enter(
+                    identity.tenant, identity.may_publish, client_id, context.peer(), limited=limited
+                )
                 call = Call(core, client, context)
-                response = await (handler(call) if method.client_streaming else handler(call, await request(call)))
+                async with access.call(identity, client):
+                    response = await (handler(call) if method.client_streaming else handler(call, await request(call)))
                 return None if response is None else response.SerializeToString()
             except DecodeError:
                 status = to_status(InvalidArgument(f"the request is not a valid {method.input_type.name}", "MALFORMED"))

@@ -9,24 +9,30 @@ from pathlib import Path
 import grpc
 
 from clsched.errors import InvalidArgument, Unavailable
-from clsched.service.settings import Settings, host_and_port, unix_path
+from clsched.service.settings import host_and_port, unix_path
 
 
-def credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    if not settings.tls_cert or not settings.tls_key:
-        return None
-    pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-    authority = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
-    try:  # gRPC would report a bad certificate only as a failure to bind
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-        if settings.tls_client_ca:
-            context.load_verify_locations(settings.tls_client_ca)
-    except ssl.SSLError as error:
-        raise InvalidArgument(
-            f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
-        ) from None
-    return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+class Certificates:
+    """gRPC asks for the latest at each handshake, so connections that are open outlast a change."""
+
+    def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
+        self.files = [cert, key, *([client_ca] if client_ca else [])]
+        self.load()
+        self.credentials = grpc.dynamic_ssl_server_credentials(self._latest, lambda: self._latest, bool(client_ca))
+
+    def load(self) -> None:
+        """Reads the files, or raises and changes nothing."""
+        cert, key, *authority = (file.read_bytes() for file in self.files)
+        try:  # gRPC would report a bad certificate only as a failure to bind.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.files[0], self.files[1], password="")
+            if authority:
+                context.load_verify_locations(self.files[2])
+        except ssl.SSLError as error:
+            raise InvalidArgument(
+                f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
+            ) from None
+        self._latest = grpc.ssl_server_certificate_configuration([(key, cert)], *authority)
 
 
 def bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None, cleanup: ExitStack) -> str:

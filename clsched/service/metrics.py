@@ -39,12 +39,8 @@ class Metrics(Collector):
     """Served from a thread, which reads the loop's counters but changes nothing."""
 
     def __init__(self, host: str, port: int, engine: Engine, direct: DirectPort, tenants: Iterable[Tenant]) -> None:
-        self._workers, self._clients, self._direct, self._tenants = (
-            engine.workers,
-            engine.clients,
-            direct,
-            list(tenants),
-        )
+        """`tenants` may grow, as when tokens are reloaded."""
+        self._workers, self._clients, self._direct, self._tenants = engine.workers, engine.clients, direct, tenants
         registry = CollectorRegistry()
         self._jobs = Counter("clsched_jobs", "Jobs that have ended", ["priority", "code"], registry=registry)
         self._seconds, self._queued = (
@@ -77,7 +73,7 @@ class Metrics(Collector):
             family = GaugeMetricFamily(
                 f"clsched_tenant_{name}", f"What counts against tenant_{field}", labels=["tenant"]
             )
-            for tenant in self._tenants:
+            for tenant in list(self._tenants):
                 family.add_metric([tenant.name], getattr(tenant, field))
             yield family
         yield GaugeMetricFamily("clsched_clients", "Clients with a lease or a call", len(self._clients))

@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 
 from clsched.engine.job import Job
-from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable, typed
+from clsched.errors import Cancelled, Error, InvalidArgument, Unauthenticated, Unavailable, typed
 from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
 from clsched.service.decoding import Mode
@@ -48,7 +48,7 @@ class Pipeline:
 
     def abort(self, error: Error) -> None:
         """The client's lease has ended. A new call would get a new one."""
-        self._error = Unavailable(str(error), error.reason)
+        self._error = error if isinstance(error, Unauthenticated) else Unavailable(str(error), error.reason)
         self._wake.set()
 
     async def _read(self) -> None:

@@ -16,12 +16,13 @@ from clsched.engine.engine import Engine
 from clsched.errors import Unavailable
 from clsched.queue.trace import Trace
 from clsched.service import job_calls, listeners, route_calls, state_calls
-from clsched.service.auth import Gate, Tokens
+from clsched.service.auth import Access, Gate, Tokens
 from clsched.service.calls import Handler, service_handler
 from clsched.service.core import Core
 from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
 from clsched.service.pipeline import Pipeline
+from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import Settings, host_and_port, unix_path
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
@@ -94,6 +95,7 @@ class Server:
     def __init__(self, settings: Settings, on_failure: Callable[[], None]) -> None:
         self.addresses: list[str] = []
         self.core: Core
+        self.reloader: Reloader
         self._settings, self._on_failure = settings, on_failure
         self._health = _Health()
 
@@ -103,7 +105,10 @@ class Server:
 
     async def _start(self, cleanup: AsyncExitStack) -> None:
         settings, limits = self._settings, self._settings.limits
-        tokens, tls = Tokens(settings.token_file, limits), listeners.credentials(settings)
+        tokens, tls, watched = Tokens(settings.token_file, limits), None, []
+        if settings.tls_cert and settings.tls_key:
+            certificates = listeners.Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+            tls, watched = certificates.credentials, [Watched("certificates", certificates.files, certificates.load)]
         files = cleanup.enter_context(ExitStack())
         trace = files.enter_context(settings.trace.open("w")) if settings.trace else None
         options = [*_OPTIONS, ("grpc.max_receive_message_length", limits.request_bytes)]
@@ -130,7 +135,7 @@ class Server:
         if trace and timeline:
             cleanup.callback(timeline.write, trace, [device.name for device in devices])
         engine = Engine(devices, limits, settings.lease_seconds, timeline, self._on_failure, state)
-        engine.store.restore(tokens.tenants, limits)
+        engine.store.restore(tokens.tenant)
         direct = DirectPort(limits, pacer := Pacer())
         cleanup.push_async_callback(direct.close)
         core = self.core = Core(engine, limits, root, Spinner(enabled=settings.spin), pacer, direct)
@@ -156,7 +161,11 @@ class Server:
             )
             cleanup.push_async_callback(core.shared.close)
 
-        servers[0].add_generic_rpc_handlers([service_handler(core, tokens, _HANDLERS)])
+        access = Access(tokens, engine.clients)
+        watched += [Watched("tokens", [settings.token_file], access.reload)] if settings.token_file else []
+        self.reloader = Reloader(watched)
+        cleanup.push_async_callback(self.reloader.close)
+        servers[0].add_generic_rpc_handlers([service_handler(core, access, _HANDLERS)])
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], servers[0])
         await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         for server in servers:

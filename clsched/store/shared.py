@@ -1,6 +1,5 @@
 """Memory that a client on this host shares with the server: the host's, pinned in place, or a card's."""
 
-import fcntl
 import mmap
 import os
 import secrets
@@ -9,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from clsched import memfd
 from clsched.device import Buffer
 from clsched.device.memory import Pinned, check_host_room
 from clsched.device.queues import DriverError
@@ -71,10 +71,7 @@ class HostRegion(Region):
         try:
             status = os.fstat(descriptor)
             # Touching a mapping past the end of its file, or a huge page that cannot be had, is a fatal SIGBUS.
-            if (
-                not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-                or status.st_blksize > mmap.PAGESIZE * 16
-            ):
+            if not memfd.cannot_shrink(descriptor) or status.st_blksize > mmap.PAGESIZE * 16:
                 raise InvalidArgument("shared memory must be an ordinary memfd that is sealed against shrinking")
             for worker in self.workers:
                 memory = np.frombuffer(mmap.mmap(descriptor, self.size), np.uint8)

@@ -8,12 +8,11 @@ import secrets
 import time
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
 from clsched.labels import NO_LABELS, Labels
-from clsched.limits import Limits
 from clsched.ops import Index
 from clsched.queue.placement import roomiest
 from clsched.queue.worker import Worker
@@ -131,12 +130,11 @@ class Store:
     def __len__(self) -> int:
         return sum(map(len, self._by_id.values()))
 
-    def restore(self, tenants: Mapping[str, Tenant], limits: Limits) -> None:
+    def restore(self, tenant_named: Callable[[str], Tenant]) -> None:
         """Takes the state directory's tensors. Those of a tenant that has no token any more are kept too."""
-        known = dict(tenants)
         while self.state and self.state.found:
             record, backing = self.state.found.pop()
-            tenant = known.get(record.tenant) or known.setdefault(record.tenant, Tenant(record.tenant, limits))
+            tenant = tenant_named(record.tenant)
             worker = self.workers[record.device % len(self.workers)]
             contents = Contents.over(backing, worker)
             tensor = Resident(

@@ -1,0 +1,59 @@
+"""What differs from one host to another: containers' limits, and the modules that Python has."""
+
+import subprocess
+import sys
+
+import pytest
+
+from clsched import __version__
+from clsched.device import capacity, open_devices
+from clsched.limits import GIB
+from tests.servers import command
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/\n", {"memory.max": GIB}),
+        ("0::/pods/a\n", {"pods/a/memory.max": "max", "pods/memory.max": GIB}),
+        ("5:cpu:/x\n4:memory:/docker/abc\n", {"memory/memory.limit_in_bytes": GIB}),
+    ],
+)
+def test_a_containers_limit_is_found(tmp_path, groups, files):
+    for name, text in {"../../../proc/self/cgroup": groups, **files}.items():
+        (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(text))
+    assert list(capacity.container_limits(tmp_path)) == [GIB]
+
+
+async def test_the_default_memory_heeds_it(monkeypatch):
+    monkeypatch.setattr(capacity, "container_limits", lambda: [GIB])
+    (device, *_) = await open_devices("cpu")
+    await device.close()
+    assert device.pool.capacity == int(0.6 * GIB)
+
+
+def python(code):
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_the_client_imports_without_posix_modules_or_a_driver():
+    blocked = "fcntl", "resource", "pyopencl", "typer"
+    assert python(f"import sys; sys.modules |= dict.fromkeys({blocked}); import clsched_client.sync; print(1)") == "1\n"
+
+
+def test_shared_memory_needs_no_memfd_in_python():
+    code = """
+import fcntl, os
+del os.memfd_create, fcntl.F_ADD_SEALS, fcntl.F_GET_SEALS, fcntl.F_SEAL_SHRINK
+from clsched_client import sync
+with sync.connect() as client:
+    print(client.tensor([1, 2, 3])[::-1].read(out=client.shared_array(3, "i8")))
+"""
+    assert python(code) == "[3 2 1]\n"
+
+
+def test_the_version():
+    assert command("--version").stdout == f"clsched {__version__}\n"

@@ -1,0 +1,92 @@
+"""Tokens and certificates that change under a running server."""
+
+import asyncio
+import signal
+
+import pytest
+import trustme
+
+from clsched.service import reloading
+from clsched.wire import clsched_pb2 as pb
+from clsched_client import TLS, ResourceExhausted, Unauthenticated, connect
+from tests.arrays import assert_same, noise
+from tests.servers import as_client, eventually
+from tests.test_security import bearer
+
+ARRAY = noise((900, 700))
+
+
+class Secret:
+    """A folder of files that are swapped together, as Kubernetes does it."""
+
+    def __init__(self, path):
+        self.path, self._versions = path, 0
+
+    def swap(self, tokens, authority):
+        self._versions += 1
+        (folder := self.path.with_name(f"version{self._versions}")).mkdir()
+        (folder / "tokens").write_text(tokens)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "tls")
+        (link := self.path.with_name("link")).symlink_to(folder)
+        link.replace(self.path)
+
+
+async def test_a_token_and_a_certificate_rotate_under_load(start, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
+    secret, authorities = Secret(tmp_path / "secret"), [trustme.CA(), trustme.CA()]
+    old_tls, new_tls = (TLS(each.cert_pem.bytes()) for each in authorities)
+    secret.swap("lab old\nlab steady\n", authorities[0])
+    server = await start(token_file=secret.path / "tokens", tls_cert=secret.path / "tls", tls_key=secret.path / "tls")
+    both = TLS(old_tls.ca + new_tls.ca)
+    revoked, steady = await server.client(token="old", tls=old_tls), await server.client(token="steady", tls=both)
+    tensor, reads = await steady.put(ARRAY, name="t"), []
+    unnamed = await revoked.put(ARRAY)
+
+    async def load():
+        while True:
+            assert_same(await tensor.T.read(), ARRAY.T)
+            reads.append(1)
+
+    loading = asyncio.ensure_future(load())
+    secret.swap("lab new memory=2MiB\nlab steady\n", authorities[1])
+    await eventually(lambda: len(server.engine.store) == 1)
+    with pytest.raises(Unauthenticated):
+        await unnamed.read()
+    renewed = await server.client(token="new", tls=new_tls)
+    assert_same(await (await renewed.get("t")).read(), ARRAY)
+    with pytest.raises(ResourceExhausted, match="tenant_memory"):
+        await renewed.put(ARRAY)
+
+    (secret.path / "tokens").write_text("lab\n")
+    (secret.path / "tls").write_text("not a certificate")
+    await eventually(lambda: sum("reloading failed" in message for message in caplog.messages) == 2)
+    await server.client(token="new", tls=new_tls)
+    done = len(reads)
+    await eventually(lambda: len(reads) > done + 2 or loading.done())
+    assert not loading.done(), loading.exception()
+    loading.cancel()
+
+
+async def test_a_revoked_token_ends_its_open_streams_and_no_others(start, tmp_path):
+    (tokens := tmp_path / "tokens").write_text("lab old\nlab new\n")
+    server = await start(token_file=tokens)
+    old, new = (server.stub.Pipeline(metadata=bearer(token) + as_client("one")) for token in ("old", "new"))
+    request = pb.PipelineRequest(jobs=[pb.Job(id=1)])
+    for stream in (old, new):
+        await stream.write(request)
+        await stream.read()
+    tokens.write_text("lab new\n")
+    server.server.reloader.reload()
+    assert (await old.code()).name == "UNAUTHENTICATED"
+    await new.write(request)
+    assert (await new.read()).updates[0].failure.code == "INVALID_ARGUMENT"
+
+
+async def test_sighup_reloads(spawn, tmp_path):
+    (tokens := tmp_path / "tokens").write_text("lab old\n")
+    server = spawn("--token-file", tokens)
+    tokens.write_text("lab new\n")
+    server.process.send_signal(signal.SIGHUP)
+    await server.logged("reloaded")
+    async with connect(server.address, token="new") as client:
+        assert await client.tensors() == []
