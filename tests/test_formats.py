@@ -406,6 +406,32 @@ def test_pages_are_never_dropped_and_extras_are_not_the_image(tmp_path):
     assert_equal(read_one(tmp_path / "mixed.tif", "1"), PLANE[:2])
 
 
+@pytest.mark.parametrize("metadata", [{}, None])
+def test_an_image_in_a_subifd_has_a_key(tmp_path, metadata):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
+        writer.write(VOLUME, subifds=2, metadata=metadata, **GREY)
+        writer.write(VOLUME[::-1], metadata=metadata, **GREY)
+        writer.write(VOLUME[:, ::2, ::2], subfiletype=1, metadata=metadata, **GREY)
+    assert list(open_file(path).all()) == ["0", "1"]
+    assert_equal(read_one(path, "0"), VOLUME)
+    assert_equal(read_one(path, "1"), VOLUME[::-1])
+    with tifffile.TiffWriter(path) as writer:  # Cameras put the thumbnail first.
+        writer.write(PLANE[::2, ::2], subifds=1, subfiletype=1, metadata=metadata)
+        writer.write(PLANE, metadata=metadata)
+    assert_equal(read_one(path), PLANE)
+
+
+def test_a_subifd_that_is_lost_or_smaller_is_not_the_image(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
+        writer.write(PLANE, subifds=1, metadata=None)
+        writer.write(PLANE[::2, ::2], metadata=None)
+    assert_equal(read_one(path), PLANE)
+    with tifffile.TiffFile(path) as file:
+        (offset,) = file.pages.first.subifds
+    os.truncate(path, offset + 20)
+    assert_equal(read_one(path), PLANE)
+
+
 def test_a_file_whose_pixels_are_all_there_is_read(tmp_path):
     stack = noise((6, 40, 48))
     for options in ({}, {"imagej": True}):

@@ -1,5 +1,6 @@
 """TIFF files: which of their pages form an image, and what its axes are."""
 
+import contextlib
 import logging
 import math
 import re
@@ -15,7 +16,7 @@ from clsched.formats import ome_tiff
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw
 from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, label
-from clsched.formats.tiff_pages import Pages, Tiff, colours, is_mask
+from clsched.formats.tiff_pages import MAX_PAGES, Pages, Tiff, colours, is_mask
 from clsched.formats.units import unit_name
 from clsched.labels import Axis
 
@@ -41,7 +42,7 @@ def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = Non
     else:
         groups: dict[Any, list[Any]] = {}
         for page in _without_extras(parts := _all_pages(tiff)):
-            groups.setdefault(_likeness(page), []).append(page)
+            groups.setdefault((page.treeindex[1:], _likeness(page)), []).append(page)
         images = [partial(_stack, tiff, pages) for pages in groups.values()]
     for number, image in enumerate(images):
         contents.add(str(number) if len(images) > 1 else "", image)
@@ -91,8 +92,18 @@ def _is_cut_stack(tiff: Tiff, page: Any) -> bool:
 
 
 def _all_pages(tiff: Tiff) -> list[Any]:
+    """The pages, and then their SubIFDs. A SubIFD that is smaller than its page is a level of a pyramid."""
     tiff.library.pages.useframes = False
-    return [tiff.library.pages[number].aspage() for number in range(tiff.count)]
+    pages = [tiff.library.pages[number].aspage() for number in range(tiff.count)]
+    if sum(1 + len(page.subifds or ()) for page in pages) > MAX_PAGES:
+        raise ValueError(f"its pages and their SubIFDs are more than {MAX_PAGES}")
+    found = {page.offset: page for page in pages}
+    for page in pages:
+        with contextlib.suppress(Exception):  # A program that copies a page's tags leaves this one pointing nowhere.
+            for child in page.pages or ():
+                if child.imagewidth >= page.imagewidth and child.imagelength >= page.imagelength:
+                    found.setdefault(child.offset, child)
+    return list(found.values())
 
 
 def _without_extras(parts: list[Any]) -> list[Any]:
@@ -108,7 +119,8 @@ def _likeness(page: Any) -> Any:
 def _is_plain(series: Any) -> bool:
     """Whether it is just some pages, as a program leaves that appends to a file batch by batch."""
     leading = series.axes[: max(0, len(series.axes) - len(series.keyframe.axes))]
-    return series.kind == "shaped" and leading in ("", *_UNNAMED) and not series.name and not series.is_truncated
+    apart = series.name or series.is_truncated or series.keyframe.is_subifd
+    return series.kind == "shaped" and leading in ("", *_UNNAMED) and not apart
 
 
 def _is_raw(tiff: Tiff, series: Any) -> bool:
