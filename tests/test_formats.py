@@ -358,6 +358,16 @@ def test_the_labels_of_ome_and_imagej_files(tmp_path):
         assert_equal(reader.read(), array)
 
 
+def test_imagejs_origin_is_kept_and_its_calibration_is_warned_of(tmp_path):
+    stored = (VOLUME.astype("i4") + 32768).astype("u2")
+    metadata = {"axes": "ZYX", "spacing": 3, "unit": "mm", "xorigin": 4, "zorigin": -1, "cf": 0, "c0": -32768, "c1": 1}
+    tifffile.imwrite(tmp_path / "ct.tif", stored, imagej=True, resolution=(2, 2), metadata=metadata)
+    reader = open_file(tmp_path / "ct.tif").one()
+    assert_equal(reader.read(), stored)
+    assert [axis.origin for axis in reader.axes] == [3, 0, -2]
+    assert "subtracting 32768" in warned(reader)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "options"),
     [

@@ -141,6 +141,10 @@ def _series(tiff: Tiff, series: Any) -> Reader:
     else:
         reader = Pages(tiff.file.disk, [tiff.page(page) for page in series], series.shape)
     named = {"name": series.name} if series.name else {}
+    if "cf" in (imagej := tiff.library.imagej_metadata or {}):
+        signed = (imagej["cf"], imagej.get("c0"), imagej.get("c1")) == (0, -32768, 1)
+        shown = "as signed, by subtracting 32768" if signed else "through a calibration function"
+        reader.warn(f"its values are as stored, and ImageJ shows them {shown}")
     return reader.labelled(_axes(tiff, series.keyframe, series.axes), colours(series.keyframe) | named)
 
 
@@ -170,4 +174,8 @@ def _axes(tiff: Tiff, page: Any, letters: str) -> list[Axis | None]:
         own = unit_name(imagej.get(f"{letter.lower()}unit")) or unit or _RESOLUTION_UNITS.get(page.resolutionunit)
         told = resolution and math.isfinite(resolution) and not (own == "inch" and resolution in _PRINT_RESOLUTIONS)
         known[letter] = label(letter.lower(), 1 / resolution, 0, own) if told else label(letter.lower())
+    for letter in "ZYX":
+        with contextlib.suppress(ValueError):  # ImageJ's origin is the index that lies at position 0.
+            if axis := known[letter]:
+                known[letter] = axis.sampled(-float(imagej.get(f"{letter.lower()}origin", 0)))
     return [known.get(letter) or ome_tiff.other_axis(letter, letters) for letter in letters]
