@@ -249,6 +249,16 @@ def test_an_unsupported_member_is_named_and_spoils_nothing(tmp_path):
             contents.one("odd")
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_what_was_appended_to_a_npy_is_warned_of(tmp_path, order):
+    for count in (1, 2):
+        with (tmp_path / "a.npy").open("ab") as file:
+            np.save(file, np.asarray(VOLUME, order=order))
+        reader = open_file(tmp_path / "a.npy").one()
+        assert_equal(reader.read(), VOLUME)
+        assert ("after its first array" in warned(reader)) == (count == 2)
+
+
 def test_a_checkpoint_by_its_index_or_its_folder(tmp_path):
     weights = {"a": noise((3, 4), "bfloat16"), "b": PLANE, "c": VOLUME}
     save_shards(folder := tmp_path / "model", weights)

@@ -42,6 +42,8 @@ def _array(source: File | Stream) -> Reader:
         raise ValueError(f"the header is truncated, or is not one that NumPy reads: {brief(str(error))}") from None
     if dtype.kind == "V" and not dtype.names:
         raise Unsupported("it holds untyped bytes, which is how NumPy saves bfloat16 and float8; use .safetensors")
-    if fortran_order:
-        return Permuted(Raw(source, header.tell(), shape[::-1], dtype), range(len(shape))[::-1])
-    return Raw(source, header.tell(), shape, dtype)
+    stored = Raw(source, header.tell(), shape[::-1] if fortran_order else shape, dtype)
+    reader = Permuted(stored, range(len(shape))[::-1]) if fortran_order else stored
+    if isinstance(source, File) and (rest := source.version.size - header.tell() - reader.info.nbytes):
+        reader.warn(f"the {rest} bytes after its first array are left out, as in np.load; more may have been appended")
+    return reader
