@@ -768,6 +768,24 @@ def test_hdf5_scales_and_voxel_sizes(tmp_path):
     assert open_file(tmp_path / "a.h5").one("data").axes == expected
 
 
+def test_an_hdf5_name_in_another_encoding_spoils_nothing(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["size in \u00b5m".encode("latin-1")], file["volume"] = PLANE, VOLUME
+    contents = open_file(tmp_path / "a.h5")
+    assert (list(contents.all()), list(contents.refused)) == (["volume"], [r"size in \xb5m"])
+    assert_equal(contents.one().read(), VOLUME)
+
+
+@pytest.mark.parametrize(("stored", "virtual"), [("u4", "i4"), ("i2", "u1"), ("f8", "i1"), ("u2", "f4")])
+def test_a_virtual_data_set_converts_as_the_library_does(tmp_path, stored, virtual):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["source"] = np.array([-1, 7, 300, -300]).astype(stored)
+        layout = h5py.VirtualLayout((4,), virtual)
+        layout[:] = h5py.VirtualSource(file["source"])
+        expected = file.create_virtual_dataset("data", layout)[:]
+    assert_equal(read_one(tmp_path / "a.h5", "data"), expected)
+
+
 def test_a_missing_source_or_link_is_an_error(tmp_path):
     SAVERS["virtual.h5"](path := tmp_path / "v.h5", VOLUME)
     (tmp_path / "v 2.h5").unlink()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from clsched.formats.coordinates import listed_axis
 from clsched.formats.disk import File
 from clsched.formats.hdf5_datasets import Opener, dataset_reader
-from clsched.formats.reader import Contents, Reader, label
+from clsched.formats.reader import Contents, Reader, Unsupported, label
 from clsched.labels import MAX_ATTRS_BYTES, Attrs, Axis
 
 _BOOKKEEPING = "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "CLASS", "NAME"
@@ -38,12 +38,22 @@ def read_hdf5(contents: Contents, file: File) -> None:
                         scales[key] = [len(refs) and opener.identity(home, node.file[refs[0]]) for refs in lists]
                 elif isinstance(node, h5py.Group):
                     groups[key] = _attrs(node)
-                    for child in node:
+                    for child in _children(contents, key, node):
                         queue = hard if isinstance(node.get(child, getlink=True), h5py.HardLink) else soft
                         queue.append((f"{key}/{child}".lstrip("/"), home, f"{node.name}/{child}"))
     for key, identities in scales.items():
         _label_scales(contents, contents.readers[key], [seen.get(identity) for identity in identities])
     _label_nexus(contents, groups)
+
+
+def _children(contents: Contents, key: str, group: Any) -> Iterator[str]:
+    """h5py gives a name that is not UTF-8 as bytes, and cannot follow it."""
+    for name in group:
+        if isinstance(name, str):
+            yield name
+            continue
+        with contents.member(f"{key}/{name.decode(errors='backslashreplace')}".lstrip("/")):
+            raise Unsupported("its name is not UTF-8", "BAD_FILE")
 
 
 def _attrs(node: Any) -> Attrs:

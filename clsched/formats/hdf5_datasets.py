@@ -219,9 +219,17 @@ class _Virtual(Reader):
                     [_places(c, whole) for c, whole in zip(common, mapping.box, strict=True) if len(whole) != 1]
                 )
                 part = tuple(span if len(span) == 1 else span[next(picks)] for span in mapping.source_box)
-                part_of(out, map(_places, common, box))[...] = mapping.source.read(part).reshape(
-                    box_shape(tuple(common))
-                )
+                place = part_of(out, map(_places, common, box))
+                _convert(mapping.source.read(part).reshape(place.shape), place)
+
+
+def _convert(values: Array, out: Array) -> None:
+    """As in the library, a value beyond the range of an integer dtype becomes its nearest end. NumPy would wrap it."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        out[...] = values
+        if out.dtype.kind in "iu" and not np.can_cast(values.dtype, out.dtype):
+            ends = np.iinfo(out.dtype)
+            out[values <= ends.min], out[values >= ends.max] = ends.min, ends.max
 
 
 def _box(opener: Opener, selection: Any, shape: Shape) -> Box:
