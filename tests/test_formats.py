@@ -519,6 +519,8 @@ def test_a_folders_masks_and_thumbnails_are_not_among_its_slices(tmp_path):
     assert (list(contents.all()), list(contents.refused)) == (["s*.tif", "s*_mask.tif", "Thumbnail.tif"], ["s11.png"])
     assert_equal(contents.one("s*.tif").read(), VOLUME[:2])
     assert_equal(contents.one("s*_mask.tif").read(), VOLUME[2:4])
+    assert contents.one() is contents.one("s*.tif")
+    assert "s09_mask.tif" in warned(contents.one())
 
 
 @pytest.mark.parametrize(
@@ -529,6 +531,13 @@ def test_a_folders_masks_and_thumbnails_are_not_among_its_slices(tmp_path):
         ("s01 s1 s2", "the same number"),
         ("c0_z0 c0_z1 c1_z0 c1_z1", "count along several"),
         ("t_0 t_m5 t_p5", "several kinds"),
+        ("z-10 z-20 z-30", "read as a hyphen"),
+        ("z-0.5 z-1.5", "read as a hyphen"),
+        ("z-5 z-10 z-20", "read as a hyphen"),
+        ("s-1 s-2 s-3 s-5", "missing: 's-3.tif'"),
+        ("z-20 z-10 z0", None),
+        ("slice-1 slice-2 slice-3", None),
+        ("s1 s2_masked s3_UNMASKED", "several kinds"),
         ("blue green red", None),
         ("s0_17ms s1_30ms s2_95ms", None),
         ("z_0.5 z_1 z_3", None),

@@ -77,9 +77,16 @@ def oddity(paths: Sequence[Path]) -> str | None:
             return f"two of its files have the same number: {pair(number)}"
         if len(columns) > 1 and columns[0][number] != columns[0][number + 1] and len(set(columns[0])) < len(names):
             return f"its files are stacked on one axis though their names count along several: {pair(number)}"
-    if not columns or any(len(values) > 1 or values[0] != int(values[0]) for values in columns[0]):
+    if not columns or any(len(values) > 1 for values in columns[0]):
         return None
+    whole = all(value == int(value) for (value,) in columns[0])
     steps = [int(after) - int(before) for (before,), (after,) in itertools.pairwise(columns[0])]
+    # Numbers that count by one are a counter. Any others may be positions, all of them below zero.
+    place = next(n for n, number in enumerate(names[0].numbers) if any(name.numbers[n] != number for name in names))
+    if re.search(r"[^\W\d_]-$", names[0].texts[place]) and not (whole and 1 in steps):
+        return f"the dash before its files' numbers is read as a hyphen, and not as a minus sign: {pair(0)}"
+    if not whole:
+        return None
     if len(set(steps)) > 1 and (least := min(steps)) > 0 and not any(step % least for step in steps):
         return f"some slices seem to be missing: {pair(steps.index(max(steps)))}"
     return None

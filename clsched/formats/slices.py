@@ -17,13 +17,16 @@ from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Box
 
-_EXTRA = re.compile("(?i)mask|thumb")
+_EXTRA = re.compile("(?i)(?:mask|thumb(?:nail)?)s?(?!(?-i:[a-z])|ED)")  # It ends a word, so `masked` is the image.
 
 Parts = Mapping[Path, Contents]
 
 
 def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> None:
-    """Alike files are one stack. Otherwise each series of names is a stack, and each other file has its name as key."""
+    """Alike files are one stack. Otherwise each series of names is a stack, and each other file has its name as key.
+
+    A stack that has only masks and thumbnails beside it is the folder's main tensor.
+    """
     parts, spread = _data_sets(contents.disk, paths, tiff=tiff)
     if spread and len(parts) == 1:
         (only,) = parts.values()
@@ -36,9 +39,14 @@ def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> Non
     for path, name in parsed_names(list(parts)).items():
         parts[path].all()  # A damaged slice must not pass for one of another kind.
         series.setdefault(name.texts, {})[path] = parts[path]
+    images = {path for path in parts if not _EXTRA.search(path.name)}
     for members in series.values():
         if len(members) > 1 and _are_alike(members) and (pattern := _pattern(members)) not in contents.readers:
             _add_stacks(contents, pattern, members)
+            if members.keys() == images and pattern in contents.readers:
+                contents.default = pattern
+                extras = [path.name for path in parts if path not in images]
+                contents.readers[pattern].warn(f"masks and thumbnails are not among its slices: {brief(extras)}")
             continue
         for path, part in members.items():
             contents.readers |= {f"{path.name}/{key}".rstrip("/"): reader for key, reader in part.readers.items()}
@@ -75,7 +83,7 @@ def _data_sets(disk: Disk, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts,
 
 def _are_alike(parts: Parts) -> bool:
     def likeness(path: Path, part: Contents) -> Any:
-        return _EXTRA.findall(path.name.lower()), [
+        return [word.lower() for word in _EXTRA.findall(path.name)], [
             (key, reader.info, [axis and axis.name for axis in reader.axes], reader.attrs.get("photometric"))
             for key, reader in part.readers.items()
         ]
