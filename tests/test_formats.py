@@ -197,6 +197,31 @@ def test_what_stands_in_the_place_of_data_is_named(tmp_path, name, text, cause):
         read_one(tmp_path / name.partition("/")[0])
 
 
+@pytest.mark.parametrize(
+    ("saved", "name", "kind"),
+    [
+        ("stored.npz", "a.npy", "zip"),
+        ("plain.npy", "a.npz", "npy"),
+        ("stack.TIFF", "a.png", "tif"),
+        ("my scan.NII.GZ", "a.nii", "gz"),
+        ("contiguous.h5", "a.safetensors", "h5"),
+    ],
+)
+def test_a_wrong_extension_or_an_empty_file_is_named(tmp_path, saved, name, kind):
+    SAVERS[saved](tmp_path / saved, VOLUME)
+    with pytest.raises(InvalidArgument, match=rf"starts as a \.{kind} file"):
+        open_file(path := (tmp_path / saved).rename(tmp_path / name))
+    os.truncate(path, 0)
+    with pytest.raises(InvalidArgument, match="the file is empty"):
+        open_file(path)
+
+
+def test_a_container_with_nothing_in_it_says_so(tmp_path):
+    np.savez(tmp_path / "a.npz")
+    with pytest.raises(InvalidArgument, match="holds no tensors"):
+        read_one(tmp_path / "a.npz")
+
+
 @pytest.mark.parametrize("name", ["stack.TIFF", "big.ome.btf", "contiguous.h5"])
 def test_tiff_and_hdf5_are_known_under_any_name(tmp_path, name):
     SAVERS[name](tmp_path / name, VOLUME)

@@ -19,6 +19,8 @@ def _compressible(*extensions: str) -> tuple[str, ...]:
 
 _INDEX, _SHARD = (".safetensors.index.json", ".index.json"), (".safetensors",)
 _TIFF = ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff", ".ptif", ".ptiff", ".gtiff"
+_HDF5 = ".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx", ".nx5", ".nexus", ".cxi", ".emd", ".ims"
+_ZIPPED_ZARR = ".zarr.zip", ".zip", ".ozx", ".zarr"
 _PICTURE = ".png", ".jpg", ".jpeg", ".bmp", ".gif"
 _FORMATS: dict[tuple[str, ...], Callable[[Contents, File], object]] = {
     (".npy",): npy.read_npy,
@@ -28,15 +30,21 @@ _FORMATS: dict[tuple[str, ...], Callable[[Contents, File], object]] = {
     _compressible(".nii", ".hdr", ".img"): nifti.read_nifti,
     _TIFF: tiff.read_tiff,
     (".companion.ome", ".ome.xml"): ome_tiff.read_companion,
-    (".zarr.zip", ".zip", ".ozx", ".zarr"): zarr.read_zip,
-    (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx", ".nx5", ".nexus", ".cxi", ".emd", ".ims"): hdf5.read_hdf5,
+    _ZIPPED_ZARR: zarr.read_zip,
+    _HDF5: hdf5.read_hdf5,
     _compressible(".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"): mrc.read_mrc,
     _PICTURE: picture.read_picture,
 }
-_SIGNATURES: dict[tuple[bytes, ...], Callable[[Contents, File], object]] = {
-    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): tiff.read_tiff,
-    (b"\x89HDF\r\n\x1a\n",): hdf5.read_hdf5,
+_STARTS: dict[tuple[bytes, ...], tuple[str, ...]] = {
+    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): _TIFF,
+    (b"\x89HDF\r\n\x1a\n",): _HDF5,
+    (b"\x93NUMPY",): (".npy",),
+    (b"PK\x03\x04",): (".zip", ".npz", *_ZIPPED_ZARR),
+    (b"\x89PNG",): (".png",),
+    (b"\xff\xd8\xff",): (".jpg", ".jpeg"),
+    (b"\x1f\x8b\x08",): (".gz",),
 }
+"""The first bytes of some kinds of file, and the extensions that go with them."""
 _KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, pictures, and folders of slices or shards"
 
 
@@ -50,10 +58,8 @@ def open_file(path: Path, root: Path | None = None) -> Contents:
         elif path.name in zarr.MARKERS:
             zarr.read_folder(contents, path.parent)
         else:
-            file = disk.file(path)
-            _format(file)(contents, file)
-    if not contents.readers:
-        contents.all()  # With nothing to read, the first member's error is the file's.
+            _read_file(contents, disk.file(path))
+    _require_readable(contents)
     return contents
 
 
@@ -66,15 +72,43 @@ def stem(path: Path) -> str:
     return Path(name).stem if Path(name).suffix[1:].isalpha() else name  # A folder may be named model-3.1 or dose_0.5.
 
 
+def _require_readable(contents: Contents) -> None:
+    """With nothing to read, the first member's error is the file's."""
+    if not contents.readers:
+        contents.all()
+
+
+def _read_file(contents: Contents, file: File) -> None:
+    """If the file cannot be read and is not what its name says, that is the cause to give."""
+    read = _format(file)
+    try:
+        with reading(file.name, file.disk):
+            read(contents, file)
+        _require_readable(contents)
+    except InvalidArgument as error:
+        if error.reason != "BAD_FILE":
+            raise
+        if not (start := head(file, 8)):
+            raise ValueError("the file is empty") from None
+        for starts, ends in _STARTS.items():
+            if (
+                start.startswith(starts)
+                and not file.path.name.lower().endswith(ends)
+                and read is not _FORMATS.get(ends)
+            ):
+                raise ValueError(f"it starts as a {ends[0]} file does, so its extension seems to be wrong") from None
+        raise
+
+
 def _format(file: File) -> Callable[[Contents, File], object]:
     """The extension decides. TIFF and HDF5 go by too many to list, so a file with another is known by its start."""
     for ends, read in _FORMATS.items():
         if file.path.name.lower().endswith(ends):
             return read
     safetensors.refuse_pickle(file.disk, file.path)
-    for starts, read in _SIGNATURES.items():
-        if head(file, 8).startswith(starts):
-            return read
+    for starts, ends in _STARTS.items():
+        if ends in (_TIFF, _HDF5) and head(file, 8).startswith(starts):
+            return _FORMATS[ends]
     raise InvalidArgument(f"cannot tell the format of {file.name}; clsched reads {_KNOWN}", "BAD_FILE")
 
 

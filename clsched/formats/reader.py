@@ -190,6 +190,8 @@ class Contents:
         if key is None:
             # A member that is missing or damaged may be the one that was meant, so it counts.
             keys = [*self.readers, *self._damaged()] or list(self.refused)[:1]
+            if not keys:
+                raise InvalidArgument(f"{self.name} holds no tensors")
             if self.default is None and len(keys) != 1:
                 raise InvalidArgument(f"{self.name} holds {len(keys)} tensors; give one of the keys {brief(keys)}")
             key = keys[0] if self.default is None else self.default
@@ -240,6 +242,7 @@ def reading(name: str, disk: Disk) -> Iterator[None]:
         raise (error if name.strip("'") in str(error) else error.within(name)) from None
     except Exception as error:
         cause = " ".join(str(error).split())[:400] or type(error).__name__
+        cause = f"it{cause.removeprefix(name)}" if cause.startswith(f"{name} ") else cause
         raise exhaustion(error, disk.side) or InvalidArgument(f"cannot read {name}: {cause}", "BAD_FILE") from None
 
 
