@@ -123,3 +123,10 @@ def test_xarray_reads_only_what_is_selected(blocking):
     assert to_xarray(tensor[1, 2, 3]).item() == ARRAY[1, 2, 3]
     with pytest.raises(InvalidArgument, match="synchronous"):
         to_xarray(ARRAY)
+
+
+@pytest.mark.parametrize("index", [np.s_[-20:-15:-2], np.s_[-20::-1], np.s_[1:3:-1], np.s_[:0], np.s_[2:-20:-1]])
+def test_xarray_slices_as_numpy_does(blocking, index):
+    array = to_xarray(blocking.put(ARRAY, axes=AXES))
+    for pick in (lambda a: a[index], lambda a: a[::-1][index], lambda a: a[index][::-1], lambda a: a[index, [1, 0]]):
+        np.testing.assert_array_equal(pick(array).values, pick(ARRAY), strict=True)

@@ -9,7 +9,7 @@ from xarray.core import indexing
 
 from clsched.errors import InvalidArgument, brief
 from clsched.labels import Axis
-from clsched.tensor import Array
+from clsched.tensor import Array, Shape
 from clsched_client import sync
 
 __all__ = ["to_xarray"]
@@ -29,13 +29,27 @@ class _Backend(BackendEntrypoint):
         tensor: sync.Tensor = filename_or_obj
         names = [axis.name if axis else f"dim_{number}" for number, axis in enumerate(tensor.axes)]
         coords = {axis.name: _coordinate(axis, n) for axis, n in zip(tensor.axes, tensor.shape, strict=True) if axis}
-        values = xarray.Variable(names, indexing.LazilyIndexedArray(_Values(tensor)), tensor.attrs)
+        values = xarray.Variable(names, _Lazy(_Values(tensor)), tensor.attrs)
         return xarray.Dataset({"": values}, coords)  # No axis can have this name.
 
 
 def _coordinate(axis: Axis, size: int) -> xarray.Variable:
     positions = axis.origin + axis.spacing * np.arange(size)
     return xarray.Variable(axis.name, positions, {"units": axis.unit} if axis.unit else None)
+
+
+class _Lazy(indexing.LazilyIndexedArray):
+    """xarray (2026.9) mistakes some empty slices with a negative step for full ones, and fails on others."""
+
+    __slots__ = ()
+
+    def _updated_key(self, new_key: indexing.ExplicitIndexer) -> Any:
+        return _with_plain_empties(super()._updated_key(_with_plain_empties(new_key, self.shape)), self.array.shape)
+
+
+def _with_plain_empties(key: indexing.ExplicitIndexer, shape: Shape) -> indexing.ExplicitIndexer:
+    items = zip(key.tuple, shape, strict=False)
+    return type(key)(tuple(slice(0) if isinstance(i, slice) and not range(size)[i] else i for i, size in items))
 
 
 class _Values(BackendArray):
