@@ -17,7 +17,7 @@ from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Box
 
-_EXTRA = re.compile("(?i)(?:mask|thumb(?:nail)?)s?(?!(?-i:[a-z])|ED)")  # It ends a word, so `masked` is the image.
+_EXTRA = re.compile("(?i)mask(?!ed)|thumb")
 
 Parts = Mapping[Path, Contents]
 
@@ -83,7 +83,7 @@ def _data_sets(disk: Disk, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts,
 
 def _are_alike(parts: Parts) -> bool:
     def likeness(path: Path, part: Contents) -> Any:
-        return [word.lower() for word in _EXTRA.findall(path.name)], [
+        return _EXTRA.findall(path.name.lower()), [
             (key, reader.info, [axis and axis.name for axis in reader.axes], reader.attrs.get("photometric"))
             for key, reader in part.readers.items()
         ]
