@@ -5,9 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from clsched import memfd
+from clsched.errors import Unavailable
 from clsched.limits import Limits, parse_size
 
 _FOREVER = 10**9  # the server shares the client's loop, so a pause says nothing about whether the client lives
@@ -16,6 +18,12 @@ _FOREVER = 10**9  # the server shares the client's loop, so a pause says nothing
 @contextlib.asynccontextmanager
 async def embedded_server() -> AsyncIterator[str]:
     """Gives its address. It heeds CLSCHED_DEVICE, CLSCHED_MEMORY and CLSCHED_DATA_ROOT."""
+    if not find_spec("clsched.service"):
+        raise Unavailable(
+            "an embedded server needs the full clsched package, and this is the client alone. "
+            "Give connect a server's address, or run `pip install .` at the root of clsched's repository",
+            "NO_SERVER_PACKAGE",
+        )
     from clsched.service.server import serve
     from clsched.service.settings import Settings
 
