@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 
 import dask
 import dask.array as da
@@ -66,3 +68,11 @@ def test_two_workers_with_a_server_each_and_then_one_killed(spawn):
         next(as_completed(futures_of(blocks)))
         os.kill(next(iter(pids.values())), signal.SIGKILL)
         assert np.array_equal(blocks.rechunk((64, -1, -1)).compute(), expected)
+
+
+def test_with_query_planning():
+    """It can be switched on only before Dask's arrays are imported."""
+    selected = f"{__file__}::test_relayout_equals_numpy", f"{__file__}::test_to_dask_on_threads"
+    environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"}
+    run = subprocess.run([sys.executable, "-m", "pytest", *selected], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout

@@ -153,3 +153,16 @@ async def test_a_normal_client_is_served_beside_200_bad_ones(spawn):
     assert outcome.calls["largest graphs run"] >= 20
     assert outcome.extra_bytes < (256 + 256 + 128 + 120 * 4) * MIB  # by the bound in docs/limits.md
     assert not errors(server)
+
+
+async def test_a_jobs_log_line_has_its_tensors_and_its_callers_trace(start, caplog):
+    caplog.set_level("INFO", "clsched")
+    server, traces = await start(), [f"00-{digit * 32}-{digit * 16}-01" for digit in "ab"]
+    tensor = await (await server.client()).put([1, 2], name="in\x1b", traceparent="malformed")
+    await tensor[::-1].keep("out")
+    await tensor.read(traceparent=traces[0])
+    job = pb.Job(inputs=[pb.Input(resident=pb.TensorRef(name="missing"))])
+    with pytest.raises(grpc.aio.AioRpcError):
+        await server.stub.Run(pb.RunRequest(job=job), metadata=[("traceparent", traces[1])])
+    lines = [(each.tensors, vars(each).get("traceparent")) for each in caplog.records if each.message == "job ended"]
+    assert lines == [(["in\x1b"], None), (["in\x1b", "out"], None), (["in\x1b"], traces[0]), (["missing"], traces[1])]

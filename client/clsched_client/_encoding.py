@@ -78,6 +78,8 @@ class Encoded:
         message = self._message = pb.Job(priority=PRIORITIES[options.priority])
         if options.timeout is not None:
             message.timeout_seconds = options.timeout
+        if options.traceparent:
+            message.traceparent = options.traceparent
         if options.device is not None:
             message.device = str(options.device)
 

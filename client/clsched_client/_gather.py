@@ -45,7 +45,7 @@ class Gatherer:
         read = outputs[0]
         if len(outputs) > 1 or not isinstance(sinks[0], np.ndarray) or options.on_times or options.device is not None:
             return None
-        if not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
+        if options.traceparent or not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
             return None
         if not isinstance(handle := read.operands[0].source, Handle):
             return None

@@ -61,6 +61,8 @@ class RunOptions(TypedDict, total=False):
     """Called with the bytes streamed so far, and in all."""
     on_times: Callable[[JobTimes], object] | None
     """Called when the job has succeeded."""
+    traceparent: str | None
+    """A W3C trace context, for the job's line in the server's log."""
 
 
 class KeepOptions(RunOptions, total=False):
@@ -83,6 +85,7 @@ class Options:
     replace: bool = False
     ttl: float | None = None
     device: int | str | None = None
+    traceparent: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.priority, str) or self.priority not in PRIORITIES:
@@ -90,6 +93,8 @@ class Options:
         for callback in (self.progress, self.on_times):
             if callback is not None and not callable(callback):
                 raise InvalidArgument(f"progress and on_times must be functions, not {brief(callback)}")
+        if self.traceparent is not None:
+            text("a traceparent", self.traceparent)
         self.timeout, self.ttl = _seconds("timeout", self.timeout), _seconds("ttl", self.ttl)
 
 

@@ -4,6 +4,7 @@ A worker uses the server that Dask's configuration names under `clsched.server` 
 that CLSCHED_SERVER names, with the commands' variables for the token and TLS. With none, it embeds one.
 """
 
+import itertools
 import math
 import os
 import threading
@@ -27,6 +28,8 @@ from clsched_client._lazy import Lazy
 
 __all__ = ["relayout", "to_dask"]
 
+_Cut = tuple[int, Any, int]  # A block along one axis, the index within it, and how many positions that gives.
+
 _connecting = threading.Lock()
 
 
@@ -47,22 +50,35 @@ def relayout(array: Any, index: Any = (), axes: Sequence[int] | None = None) -> 
     if not info.size:
         return da.empty(info.shape, dtype=info.dtype)
 
-    # Dask's own slicing is not used, since it gets some reversed ranges wrong and would copy on the host.
-    cuts: list[list[tuple[int | None, Any, int]]] = []  # for each item: (source block, index within it, size)
-    blocks = iter(array.chunks)
-    for item in (items := spelled_out(items, array.ndim)):
-        cuts.append([(None, None, 1)] if item is None else _cut(item, next(blocks)))
-    kept = [number for number, item in enumerate(items) if not isinstance(item, int)]
-    name = f"relayout-{dask.base.tokenize(array, items, order)}"
-    tasks: dict[Any, Any] = {}
-    for position in np.ndindex(*map(len, cuts)):
-        chosen = [cut[n] for cut, n in zip(cuts, position, strict=True)]
-        source = (array.name, *(block for block, _, _ in chosen if block is not None))
-        step = partial(_relayout_block, index=tuple(local for _, local, _ in chosen), axes=order)
-        tasks[name, *(position[kept[axis]] for axis in order)] = (step, source)
-    chunks = tuple(tuple(size for _, _, size in cuts[kept[axis]]) for axis in order)
-    graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=[array])  # type: ignore[list-item]
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * info.ndim, info.dtype))
+    # Dask only picks whole blocks here. Its own slicing gets some reversed ranges wrong, and would copy on the host.
+    items, cuts = spelled_out(items, array.ndim), []
+    for axis, item in enumerate(item for item in items if isinstance(item, int | slice)):
+        cuts.append(cut := _cut(item, array.chunks[axis]))
+        array = _blocks_along(array, axis, [block for block, _, _ in cut])
+    # Each axis of the source has its number for a label, and each new axis a further one.
+    old, new = itertools.count(), itertools.count(array.ndim)
+    labels = [next(new if item is None else old) for item in items]
+    kept = [label for label, item in zip(labels, items, strict=True) if not isinstance(item, int)]
+    positions = [each for axis, cut in enumerate(cuts) for each in (da.arange(len(cut), chunks=1), (axis,))]
+    return da.blockwise(
+        partial(_relayout_block, items=items, cuts=cuts, axes=order),
+        tuple(kept[axis] for axis in order),
+        *(array, tuple(range(array.ndim)), *positions),
+        new_axes={label: 1 for label in kept if label >= array.ndim},
+        adjust_chunks={label: tuple(size for _, _, size in cuts[label]) for label in kept if label < array.ndim},
+        align_arrays=False,
+        concatenate=True,
+        meta=np.empty((0,) * info.ndim, info.dtype),
+        token="relayout",
+    )
+
+
+def _blocks_along(array: Any, axis: int, blocks: list[int]) -> Any:
+    bounds = [0, *itertools.accumulate(array.chunks[axis])]
+    if blocks == list(range(len(bounds) - 1)):
+        return array
+    picked = (array[(*[slice(None)] * axis, slice(bounds[block], bounds[block + 1]))] for block in blocks)
+    return da.concatenate([each.rechunk({axis: -1}) for each in picked], axis)
 
 
 def to_dask(tensor: Lazy, chunks: Any = "auto") -> Any:
@@ -81,6 +97,10 @@ class _Blocks:
 
     def __init__(self, tensor: Lazy) -> None:
         self.tensor, self.shape, self.dtype, self.ndim = tensor, tensor.shape, tensor.dtype, tensor.ndim
+        self._token = dask.base.tokenize(tensor)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
 
     def __getitem__(self, index: Any) -> Array:
         tensor = self.tensor
@@ -91,12 +111,12 @@ class _Blocks:
         return tensor[index].read()
 
 
-def _cut(item: int | slice, sizes: Sequence[int]) -> list[tuple[int | None, Any, int]]:
+def _cut(item: int | slice, sizes: Sequence[int]) -> list[_Cut]:
     """The blocks along one axis that an index reads from, in the order in which it does."""
     whole = range(sum(sizes))
     span = whole[item] if isinstance(item, slice) else whole[whole[item] :][:1]
     upwards, start = span[:: 1 if span.step > 0 else -1], 0
-    pieces: list[tuple[int | None, Any, int]] = []
+    pieces: list[_Cut] = []
     for block, size in enumerate(sizes):
         if inside := upwards[bisect_left(upwards, start) : bisect_left(upwards, start + size)][
             :: 1 if span.step > 0 else -1
@@ -108,7 +128,12 @@ def _cut(item: int | slice, sizes: Sequence[int]) -> list[tuple[int | None, Any,
     return pieces if span.step > 0 else pieces[::-1]
 
 
-def _relayout_block(block: Array, index: tuple[Any, ...], axes: tuple[int, ...]) -> Array:
+def _relayout_block(
+    block: Array, *positions: Array, items: Sequence[Any], cuts: Sequence[list[_Cut]], axes: tuple[int, ...]
+) -> Array:
+    """`positions` tells which block this is along each axis."""
+    local = (cut[position.item()][1] for cut, position in zip(cuts, positions, strict=True))
+    index = tuple(None if item is None else next(local) for item in items)
     address = dask.config.get("clsched.server", None) or os.environ.get("CLSCHED_SERVER")
     return _client(address).tensor(block)[index].permute(axes).read()
 

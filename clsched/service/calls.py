@@ -26,6 +26,7 @@ _LEASE_CALLS = ("RenewLease", "EndLease")
 class Call:
     def __init__(self, core: Core, client: Client, context: Any) -> None:
         self.core, self.client, self._context = core, client, context
+        self.traceparent: str = dict(context.invocation_metadata()).get("traceparent", "")
 
     async def read(self) -> bytes | None:
         """The next message, or None at the end. A client's cancellation looks like the end too."""

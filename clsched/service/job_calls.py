@@ -21,7 +21,7 @@ from clsched.wire.tensors import encode_info
 
 
 async def run(call: Call, request: pb.RunRequest) -> pb.RunResponse:
-    job, _ = submit(call.core, call.client, request.job, Mode.UNARY)
+    job, _ = submit(call, request.job, Mode.UNARY)
     del request
     async with _owning(job):
         await job.succeeded()
@@ -29,7 +29,7 @@ async def run(call: Call, request: pb.RunRequest) -> pb.RunResponse:
 
 
 async def validate(call: Call, request: pb.ValidateRequest) -> pb.ValidateResponse:
-    job, _ = submit(call.core, call.client, request.job, Mode.VALIDATE)
+    job, _ = submit(call, request.job, Mode.VALIDATE)
     del request
     async with _owning(job):
         await job.succeeded()
@@ -47,7 +47,7 @@ async def upload(call: Call) -> pb.UploadResponse:
             await _receive(call, job, joined, first, data)
         return pb.UploadResponse()
 
-    job, streams = submit(call.core, call.client, first.job, Mode.UPLOADS)
+    job, streams = submit(call, first.job, Mode.UPLOADS)
     first = pb.UploadRequest(input=first.input, offset=first.offset)
 
     async def receive() -> None:
@@ -70,7 +70,7 @@ async def download(call: Call, request: pb.DownloadRequest) -> None:
             await _send(call, job, joined)
         return
 
-    job, streams = submit(call.core, call.client, request.job, Mode.DOWNLOADS)
+    job, streams = submit(call, request.job, Mode.DOWNLOADS)
     del request
     async with _owning(job):
         await (streams.started() if streams else job.succeeded())

@@ -82,7 +82,7 @@ class Pipeline:
         core, client = self._call.core, self._call.client
         try:
             on_started = partial(self._post, message.id, None)
-            job, streams = submit(core, client, message, Mode.PIPELINE, self._ended, on_started)
+            job, streams = submit(self._call, message, Mode.PIPELINE, self._ended, on_started)
         except Error as error:
             self._post(message.id, error.with_traceback(None))
             return
