@@ -41,6 +41,11 @@ def test_shuffled_batches(address):
     assert example("shuffled_batches.py", 2048, 16, address).count("batch (1024, 3, 14, 14)") == 2
 
 
+def test_data_loader(address):
+    pytest.importorskip("torch")
+    assert example("data_loader.py", address).count("batch (16, 16, 32, 32)") == 4
+
+
 def test_zarr_sinograms(tmp_path):
     projections = noise((30, 40, 24))
     zarr.create_array(tmp_path / "in.zarr", data=projections, chunks=(7, 40, 24))

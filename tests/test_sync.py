@@ -125,3 +125,10 @@ def test_a_mask_is_never_dropped(blocking):
         with pytest.raises(InvalidArgument, match=r"the mask|no mask"):
             call(np.ma.masked_equal([1, 2, 1], 2))
     assert blocking.put(np.ma.array([4, 6])).read().tolist() == [4, 6]
+
+
+def test_dlpack_reads_a_tensor_or_says_what_to_call(blocking):
+    tensor = blocking.put(array := noise((4, 5)))
+    assert_same(np.from_dlpack(tensor.T).copy(), array.T)
+    with pytest.raises(BufferError, match="to_torch"):
+        np.from_dlpack(tensor.view("bfloat16"))

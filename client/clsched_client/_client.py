@@ -40,6 +40,9 @@ class Tensor(Lazy):
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise InvalidArgument("an asynchronous tensor is not an array; use `await tensor.read()`")
 
+    def __dlpack__(self, **options: object) -> NoReturn:
+        raise InvalidArgument("an asynchronous tensor is not an array; use `to_torch(await tensor.read())`")
+
 
 class Client(Session[Tensor]):
     """Made by `connect`. Use it from the event loop that connected it."""

@@ -294,6 +294,10 @@ class Lazy:
             handle.attrs,
         )
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """What is read arrives in host memory."""
+        return 1, 0
+
     def __dask_tokenize__(self) -> object:
         return self.version or os.urandom(16)
 

@@ -56,6 +56,12 @@ class Tensor(Lazy):
             raise ValueError("a tensor on a server cannot become an array without a copy")
         return self.read() if dtype is None else self.read().astype(dtype, copy=False)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """Reads it, which is how `torch.as_tensor` takes it."""
+        if self.dtype.isbuiltin != 1:
+            raise BufferError(f"NumPy cannot export {self.dtype}; use `to_torch(tensor.read())`")
+        return self.read().__dlpack__(**options)
+
     def _data(self, data: Any) -> Any:
         """A CUDA array is taken here, since the current card and stream are this thread's."""
         return data if isinstance(data, Lazy) else as_data(data, self.dtype)
