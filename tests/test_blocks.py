@@ -18,10 +18,10 @@ from clsched.graph.planner import plan
 from clsched.limits import MIB
 from clsched.tensor import DTYPES
 from clsched.view import box_shape, whole_box
-from clsched_client import InvalidArgument, NotFound, ResourceExhausted
+from clsched_client import InvalidArgument, NotFound, ResourceExhausted, connect, stack
 from tests import oracles
 from tests.arrays import assert_same, noise
-from tests.servers import eventually
+from tests.servers import TWO_DEVICES, eventually
 from tests.test_graphs import compute, grow
 
 MEMORY = 8 * MIB
@@ -176,6 +176,26 @@ async def test_a_preview_a_histogram_and_patches_of_it_and_all_of_it(server, vol
         await tensor.T.read()
 
 
+async def test_any_device_reads_it(spawn, volume, data_root):
+    np.save(data_root / "part.npy", volume[:40])
+    async with connect(spawn("--data-root", data_root, "--memory", MEMORY, env=TWO_DEVICES).address) as client:
+        first, second = [await client.open("large.zarr", device=n) for n in range(2)]
+        assert_same(await first[3].read(device=1), volume[3])
+        assert_same(await stack([first[3], second[40]]).read(), volume[[3, 40]])
+        await (plane := await client.zeros(SHAPE[1:], "u2", device=1)).write(first[5])
+        assert_same(await plane.read(), volume[5])
+
+        # One that would fit is not copied whole either, and its copy stays in the file.
+        part, before = await client.open("part.npy", device=0), (await client.devices())[1].bytes_uploaded
+        assert_same(await part[7].read(device=1), volume[7])
+        copy = await part.keep(device=1)
+        assert (await client.devices())[1].bytes_uploaded - before <= volume[:40].nbytes // 4
+        assert copy.device == 1
+        assert_same(await copy.read(), volume[:40])
+        with pytest.raises(InvalidArgument, match="read-only"):
+            await copy.write(0)
+
+
 async def test_a_scan_leaves_what_viewers_use_on_the_device(server, volume, data_root):
     np.save(data_root / "small.npy", small := noise((1024, 1024)))
     client = await server.client()
@@ -203,6 +223,9 @@ async def test_a_file_that_fits_is_read_page_by_page_into_one_block(server, data
     assert worker.cache.nbytes == array.nbytes
     # This result does not fit beside the block.
     assert_same(await tensor.pad(((3, 3), (0, 0), (0, 0))).read(), np.pad(array, ((3, 3), (0, 0), (0, 0))))
+    np.save(data_root / "tiny.npy", array[0, 0])
+    with pytest.raises(ResourceExhausted, match="a result"):  # No smaller blocks can help this one.
+        await (await (await server.client()).open("tiny.npy")).broadcast_to((MEMORY, 512)).read()
 
 
 async def test_an_urgent_read_from_disk_passes_others(server, volume):

@@ -32,6 +32,7 @@ from clsched.engine.execution import execute
 from clsched.engine.planner import Planner
 from clsched.engine.plans import DevicePlan, Planned
 from clsched.engine.quota import Quotas
+from clsched.engine.sources import on_one_device
 from clsched.engine.spec import JobSpec, Sink
 from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
 from clsched.limits import MIB, format_size
@@ -228,19 +229,23 @@ class Job:
         return planned
 
     async def _plan(self, spec: JobSpec) -> Planned:
-        """A job that does not fit beside its inputs' large cached blocks reads those inputs in small ones."""
-        planner = self._resources.planner
-        try:
-            planned = await planner.acquire(spec)
-        except ResourceExhausted:
-            if not _refine(spec):
-                raise
-        else:
-            if all(plan.fits(spec.sources) for plan in planned.devices) or not _refine(spec):
-                return planned
-            for release in planned.releases:
-                release()
-        return await planner.acquire(spec)
+        """A job that cannot run as its inputs lie is planned again, for as long as they can be arranged otherwise."""
+        planner, workers = self._resources.planner, self._resources.store.workers
+        while True:
+            try:
+                planned = await planner.acquire(spec)
+            except ResourceExhausted:
+                if not (other := _rearranged(spec, workers)):
+                    raise
+            else:
+                fits = all(plan.fits(spec.sources) for plan in planned.devices)
+                if fits or not (
+                    other := _rearranged(spec, workers)
+                ):
+                    return planned
+                for release in planned.releases:
+                    release()
+            spec = other
 
     def _reserve_tensors(self, spec: JobSpec, planned: Planned) -> None:
         claims = self._transaction.claims
@@ -306,8 +311,11 @@ class Job:
         self.reply_bytes, self.sinks = 0, ()
 
 
-def _refine(spec: JobSpec) -> bool:
-    return any([source.refine() for source in spec.sources])  # noqa: C419
+def _rearranged(spec: JobSpec, workers: Sequence[Worker]) -> JobSpec | None:
+    """The inputs that lie in files come to one device first. If that is not enough, they are read in small blocks."""
+    if moved := on_one_device(spec, workers):
+        return moved
+    return spec if any([source.refine() for source in spec.sources]) else None  # noqa: C419
 
 
 def _times(arrived: float, jobs: Sequence[DeviceJob]) -> Times:

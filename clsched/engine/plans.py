@@ -102,7 +102,9 @@ class DevicePlan:
         return pins | self.paging.pins(sources) if self.paging else pins
 
     def fits(self, sources: Sequence[Source]) -> bool:
-        """Whether those blocks leave room for the job."""
+        """Whether those blocks leave room for the job, and no input that lies in files belongs to another device."""
+        if any((contents := sources[n].contents) and contents.backing for n in self.filled):
+            return False
         return not (pins := self.pins(sources)) or self.need + sum(pins.values()) <= self.worker.policy.memory.room
 
     def new_job(self, sources: Sequence[Source], flow: Flow, label: str) -> DeviceJob:

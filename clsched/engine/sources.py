@@ -1,15 +1,16 @@
 """The sources that need no call of their own: bytes, zeros, and tensors that the store has or is about to."""
 
 import asyncio
+from collections.abc import Sequence
 
 from clsched.boxes import box_size
 from clsched.device import Buffer
 from clsched.engine.copying import copy, reaching
-from clsched.engine.spec import Source
+from clsched.engine.spec import JobSpec, Source
 from clsched.labels import Labels
 from clsched.queue.device_job import DeviceJob
+from clsched.queue.placement import eligible
 from clsched.queue.worker import Worker
-from clsched.store import loading
 from clsched.store.clients import Tenant
 from clsched.store.contents import Contents
 from clsched.store.files import DataRoot
@@ -46,26 +47,31 @@ class ZerosSource(Source):
 class ContentsSource(Source):
     """The job sees one version of a tensor, whatever happens to that meanwhile. It may have only the first rows."""
 
+    _fine = False
+
     def close(self) -> None:
         if self.contents:
             self.contents.release()
 
     def refine(self) -> bool:
         old = self.contents
-        if not old or not old.backing or not any(grid.is_single for grid in old.grids):
+        if self._fine or not old or not old.backing or not any(grid.is_single for grid in old.grids):
             return False
-        self._hold(Contents.over(old.backing, old.worker, fine=True))
-        old.release()
+        self.move_to(old.worker, fine=True)
         return True
 
+    def move_to(self, worker: Worker, *, fine: bool) -> None:
+        """Makes the job read the input's files into blocks of its own on that device."""
+        old = self.contents
+        assert old and old.backing
+        self._hold(Contents.over(old.backing, worker, fine=fine))
+        self._fine = fine
+        old.release()
+
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        """Brings the tensor to another device than its own."""
+        """Brings a tensor that lies in no file to another device than its own."""
         contents, info = self.contents, self.info
         assert contents
-        if contents.backing:
-            with self.naming_errors():
-                await loading.fill(device_job, contents.backing, info.shape, buffer)
-            return
         start = 0
         for grid, box in contents.parts():
             assert grid.block
@@ -121,3 +127,22 @@ class OpenedSource(ContentsSource):
         opened, reader = await asyncio.to_thread(Opened.open, *self._arguments)
         self.info, self.labels = reader.info, Labels.of(reader.axes, reader.attrs)
         self._hold(Contents.over(opened, self._worker))
+
+
+def on_one_device(spec: JobSpec, workers: Sequence[Worker]) -> JobSpec | None:
+    """Binds a job to one device, and has it read all inputs that lie in files there. It is None if nothing changes.
+
+    Those inputs may be larger than any device, so they are never copied between two. The job goes to the tensor that it
+    changes, or else to an input that would have to be copied.
+    """
+    held = [(each, each.contents) for each in spec.sources if isinstance(each, ContentsSource) and each.contents]
+    backed = {source: contents.worker for source, contents in held if contents.backing}
+    if len(workers) == 1 or not backed:
+        return None
+    allowed = eligible(workers, spec.device)
+    homes = [sink.home for sink in spec.sinks] + [contents.worker for _, contents in held if not contents.backing]
+    worker = next(each for each in (*homes, *backed.values(), *allowed) if each and each in allowed)
+    elsewhere = [source for source, home in backed.items() if home is not worker]
+    for source in elsewhere:  # A new tensor may keep these blocks, and is fastest as a single one.
+        source.move_to(worker, fine=not any(sink.shares for sink in spec.sinks))
+    return spec._replace(device=str(worker.number)) if elsewhere or len(allowed) > 1 else None

@@ -56,21 +56,6 @@ async def load(device_job: DeviceJob, wanted: Sequence[Wanted]) -> None:
     await together(work() for _ in range(_threads(grid.backing, grid.page_and_piece[1])))
 
 
-async def fill(device_job: DeviceJob, backing: Backing, shape: Shape, buffer: Buffer) -> None:
-    """Writes the first rows of a tensor to a buffer of the job's own, past the cache."""
-    whole, piece = whole_box(shape), run_shape(shape, PIECE_BYTES // backing.info.dtype.itemsize, backing.chunk)
-    async with device_job.disk_thread() as thread:
-        await in_thread(backing.check, thread)
-    pieces = cells(whole, piece, whole)
-
-    async def work() -> None:
-        for box in pieces:
-            async with backing.turn(), device_job.disk_thread() as thread:
-                await _transfer(device_job, thread, backing, box, buffer, whole)
-
-    await together(work() for _ in range(_threads(backing, piece)))
-
-
 def _threads(backing: Backing, piece: Shape) -> int:
     nbytes = box_size(whole_box(piece)) * backing.info.dtype.itemsize
     return 1 if backing.order else max(1, min(DISK_THREADS, _HOST_BYTES // nbytes))
