@@ -155,7 +155,9 @@ async def test_handles_keep_their_rows_and_see_writes(server):
     handles = [await client.put(model[:3], name="t", axes="tx")]
     for rows in (model[3:4], model[4:]):
         handles.append(await handles[0].append(rows))
+    versions = {handle.version for handle in handles}
     await handles[2][:, 1].write(5)
+    assert versions.isdisjoint(handle.version for handle in handles)
     model[:, 1] = 5
     for handle, rows in zip(handles, (3, 4, 9), strict=True):
         for each in (handle, await client.attach(pickle.loads(pickle.dumps(handle))), await handle.keep()):

@@ -38,7 +38,7 @@ class Handle:
         self.attrs = attrs
         """As JSON."""
         self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
-        self.first, self.revision = first, 0
+        self.first, self._revision = first, 0
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
@@ -46,6 +46,14 @@ class Handle:
         if server and not ref.name and not first:
             self._on_drop = weakref.finalize(self, server.lease.drop, self.ref.id)
             self._on_drop.atexit = False
+
+    @property
+    def revision(self) -> int:
+        """The most writes and appends that this client has heard of, through any handle of the tensor."""
+        return (self.first or self)._revision
+
+    def heard_of(self, revision: int) -> None:
+        (self.first or self)._revision = max(self.revision, revision)
 
     def deleted(self) -> None:
         """Dropping it then costs no second call."""
@@ -78,7 +86,7 @@ class Handles:
             if (handle := self._known.get(key)) is None:
                 ref = pb.TensorRef(id=tensor_id, name=tensor.ref.name, server_run=tensor.ref.server_run)
                 handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
-            handle.revision = max(handle.revision, tensor.revision)
+            handle.heard_of(tensor.revision)
         return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
     def holds(self, server: Server, tensor: pb.Tensor) -> bool:
