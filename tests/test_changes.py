@@ -201,6 +201,10 @@ async def test_scales_along_the_first_axis_grow_with_it(server):
     assert_same(await first.dequantize().read(), array[:2] * np.float32([[1], [2]]))
     with pytest.raises(InvalidArgument, match="quantiz"):
         await grown.append(array)
+    await grown[1].write(grown[1, ::-1])
+    with pytest.raises(InvalidArgument, match="quantiz"):
+        await grown[1].write(grown[2])
+    assert_same(await grown.read(), np.stack([array[0], array[1, ::-1], array[2]]))
 
 
 async def test_bad_changes_are_refused_and_change_nothing(server, tmp_path):

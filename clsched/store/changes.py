@@ -13,7 +13,7 @@ from clsched.store.contents import Contents, Patch
 from clsched.store.grid import Grid, fits
 from clsched.store.opened import Opened
 from clsched.store.tensors import Resident
-from clsched.tensor import TensorInfo
+from clsched.tensor import Quantization, TensorInfo
 from clsched.view import Box, whole_box
 
 MAX_PATCHES = 1024
@@ -81,7 +81,7 @@ class Write(Change):
             raise BadIndex(f"the region {brief(region)} reaches outside {self.tensor}, {info}")
         if self.data.quantization and self.data.size:
             index = tuple(slice(span.start, span.stop, span.step) for span in region)
-            if self.data.quantization != Index(index).validate(info).quantization:
+            if _scales(self.data) != _scales(Index(index).validate(info)):
                 raise InvalidArgument(f"the data is not quantized as that region of {self.tensor} is", "QUANTIZED")
         return info, region
 
@@ -146,3 +146,11 @@ class Append(Change):
     def _whole(self, old: Contents, grid: Grid) -> Contents:
         (new := old.changed(self.info, [grid], (), self.backing)).hold()
         return new
+
+
+def _scales(info: TensorInfo) -> Quantization | None:
+    """A single scale along an axis means the same as one for the whole tensor."""
+    quantization = info.quantization
+    if quantization and quantization.axis is not None and info.shape[quantization.axis] == 1:
+        return quantization.picked(0, None)
+    return quantization
