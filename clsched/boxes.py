@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from clsched.tensor import Shape
 from clsched.view import Box, View, box_shape
@@ -54,10 +54,19 @@ def cells(space: Box, shape: Shape, wanted: Box) -> Iterator[Box]:
         return iter(())
     rows = []
     for whole, size, span in zip(space, shape, inside, strict=True):
-        firsts = span if span.step >= size else range(span[0] - (span[0] - whole.start) % size, span[-1] + 1, size)
-        starts = (first - (first - whole.start) % size for first in firsts)
+        starts = (at - (at - whole.start) % size for at in _one_in_each_cell(whole, size, span))
         rows.append([range(start, min(start + size, whole.stop)) for start in starts])
     return itertools.product(*rows)
+
+
+def cell_count(space: Box, shape: Shape, wanted: Box) -> int:
+    """How many `cells` would give."""
+    inside = overlap(wanted, space)
+    return 0 if inside is None else box_size(tuple(map(_one_in_each_cell, space, shape, inside)))
+
+
+def _one_in_each_cell(whole: range, size: int, span: range) -> range:
+    return span if span.step >= size else range(span[0] - (span[0] - whole.start) % size, span[-1] + 1, size)
 
 
 def run_shape(shape: Shape, most: int, unit: Shape = ()) -> Shape:
@@ -72,6 +81,12 @@ def run_shape(shape: Shape, most: int, unit: Shape = ()) -> Shape:
         cell[axis] = max(min(shape[axis], unit[axis] * max(room, 1)), 1)
         room //= units
     return tuple(cell)
+
+
+def run_shape_in(order: Sequence[int], shape: Shape, most: int) -> Shape:
+    """The largest cell of up to `most` elements that is contiguous if the axes lie in that order, slowest first."""
+    cell = run_shape(tuple(shape[axis] for axis in order), most)
+    return tuple(cell[order.index(axis)] for axis in range(len(shape)))
 
 
 def view_of(box: Box, holder: Box) -> View:

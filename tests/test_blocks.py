@@ -2,6 +2,7 @@
 
 import asyncio
 
+import nibabel
 import numpy as np
 import pytest
 import zarr
@@ -16,6 +17,7 @@ from clsched.graph.block_map import BlockMap, GridMap
 from clsched.graph.expression import flatten
 from clsched.graph.planner import plan
 from clsched.limits import MIB
+from clsched.ops import Index
 from clsched.tensor import DTYPES
 from clsched.view import box_shape, whole_box
 from clsched_client import InvalidArgument, NotFound, ResourceExhausted, connect, stack
@@ -117,6 +119,22 @@ async def test_reductions_across_blocks_keep_their_precision(device, dtype):
     oracles.assert_downsampled(await run(clsched.Downsample((5, 3, 9))), array, (5, 3, 9), "mean")
 
 
+def test_a_projection_reads_a_stack_of_large_planes_once():
+    info = TensorInfo((1024, 4096, 4096), "u2")
+    whole = whole_box(info.shape)
+    maps = {0: BlockMap((GridMap(whole, (2, 4096, 4096), whole),))}
+    planned = plan(Graph.of(clsched.Max(0), [info]), None, maps, 8192 * MIB)
+    assert [read.block[0].start for read in planned.reads] == list(range(0, 1024, 2))
+    assert planned.workspace_bytes <= 1024 * MIB
+
+
+def test_too_many_blocks_are_refused_before_any_is_listed():
+    info = TensorInfo((1 << 40, 4096), "u1")
+    whole = whole_box(info.shape)
+    with pytest.raises(ResourceExhausted, match="run it in parts"):
+        plan(Graph.of(Index((slice(None), 0)), [info]), None, {0: BlockMap((GridMap(whole, (1, 4096), whole),))}, MIB)
+
+
 @pytest.fixture(scope="module")
 def volume(data_root):
     array = noise(SHAPE)
@@ -174,6 +192,15 @@ async def test_a_preview_a_histogram_and_patches_of_it_and_all_of_it(server, vol
     assert_same(await tensor.read(), volume)
     with pytest.raises(ResourceExhausted, match="a result"):
         await tensor.T.read()
+
+
+async def test_a_compressed_stream_is_cut_in_its_own_order(server, volume, data_root):
+    array = volume[:, :, :80] % 4
+    nibabel.save(nibabel.Nifti1Image(array, np.eye(4)), data_root / "large.nii.gz")
+    tensor = await (await server.client()).open("large.nii.gz")
+    assert_same(await tensor[:, :, 3].read(), array[:, :, 3])
+    assert server.worker.bytes_uploaded <= array.nbytes // 8
+    assert_same(await tensor[5].read(), array[5])
 
 
 async def test_any_device_reads_it(spawn, volume, data_root):

@@ -239,9 +239,7 @@ class Job:
                     raise
             else:
                 fits = all(plan.fits(spec.sources) for plan in planned.devices)
-                if fits or not (
-                    other := _rearranged(spec, workers)
-                ):
+                if fits or not (other := _rearranged(spec, workers)):
                     return planned
                 for release in planned.releases:
                     release()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from clsched.tensor import Shape
-from clsched.view import Box
+from clsched.view import Box, box_shape
 
 
 class GridMap(NamedTuple):
@@ -20,6 +20,11 @@ class BlockMap(NamedTuple):
     """Each element of the tensor is held by one of them."""
     patches: tuple[Box, ...] = ()
     """Regions, perhaps with steps, whose elements lie in a block of their own instead. A later one hides an earlier."""
+
+    @property
+    def fine(self) -> bool:
+        """Whether any grid has more than one block."""
+        return any(grid.block != box_shape(grid.space) for grid in self.grids)
 
 
 class BlockRead(NamedTuple):

@@ -20,14 +20,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.boxes import box_size, cells, hull, overlap, run_shape, subtract, view_of
+from clsched.boxes import box_size, cell_count, cells, hull, overlap, run_shape, subtract, view_of
 from clsched.compute import FLOAT32, FLOAT64, Block, Counting, Reduction, is_integer
 from clsched.errors import ResourceExhausted
 from clsched.graph.block_map import BlockMap, BlockRead
 from clsched.graph.nest import Fragment, Nest, Spans, groups, narrowed
 from clsched.graph.plan import Move, Role, Slot
 from clsched.limits import MIB
-from clsched.tensor import DTYPES, DType, TensorInfo
+from clsched.tensor import DTYPES, DType, Shape, TensorInfo
 from clsched.view import Box, Copy, View, box_shape
 
 MAX_MOVES = 1 << 17
@@ -81,6 +81,9 @@ class _Splitter:
         """The moves that would write each temporary that is only ever staged."""
         self._inputs, self._temporaries, self._maps = inputs, temporaries, maps
         self._staged_bytes = min(memory // _STAGED_SHARE, _MOST_STAGED_BYTES)
+        # A reduction that is cut between its results takes a pass over the blocks for each part. Small blocks come from
+        # files and may be gone by the next pass, so there the partial results get more memory.
+        self._partial_bytes = memory // _LARGE_SHARE if any(each.fine for each in maps.values()) else self._staged_bytes
         self._last_staged: dict[tuple[Slot, int], tuple[Box, Slot]] = {}
         self._work = 0
 
@@ -97,8 +100,7 @@ class _Splitter:
             grain = [
                 min(sizes) for sizes in zip(*(grid.block for grid in self._maps[source.number].grids), strict=True)
             ]
-            fine = any(grid.block != box_shape(grid.space) for grid in self._maps[source.number].grids)
-            for rows in groups(nest.starts // grain if fine else nest.starts[:, :0]):
+            for rows in groups(nest.starts // grain if self._maps[source.number].fine else nest.starts[:, :0]):
                 bounds = nest.bounds(Fragment(nest.whole, rows))
                 self._cut(target, copy, nest, rows, self._extents(source, bounds))
         else:
@@ -114,7 +116,7 @@ class _Splitter:
             for rest in [box] if hidden is None else subtract(box, hidden):
                 yield _Extent(rest, block, partial(self._read, source, layer, block))
         if hidden is not None:
-            for box in cells(hidden, run_shape(box_shape(hidden), self._staged_bytes // itemsize), bounds):
+            for box in _cells(hidden, run_shape(box_shape(hidden), self._staged_bytes // itemsize), bounds):
                 yield _Extent(box, box, partial(self._staged, source, itemsize, box, partial(self._patch, source, box)))
 
     def _patch(self, source: Slot, box: Box, target: Slot) -> None:
@@ -150,7 +152,7 @@ class _Splitter:
                     moved = piece.dst._replace(offset=piece.dst.offset - part.start)
                     self.emit(Move(writer.source, staged, piece._replace(dst=moved)))
 
-        boxes = filter(None, (overlap(cell, wanted) for cell in cells((range(size),), (stretch,), bounds)))
+        boxes = filter(None, (overlap(cell, wanted) for cell in _cells((range(size),), (stretch,), bounds)))
         extents = (
             _Extent(box, box, partial(self._staged, source, itemsize, box, partial(write, box))) for box in boxes
         )
@@ -177,8 +179,9 @@ class _Splitter:
         members = math.prod(count for _, count in nest.whole[nest.kept :])
         dtype = _partial_dtype(reduction, members)
         count = math.prod(count for _, count in results)
-        nbytes = count * (_FAN_IN * dtype.itemsize if dtype else members * reduction.source.itemsize)
-        if border := _border(pieces, results) or (nbytes > self._staged_bytes and _middle(results)):
+        levels = math.ceil(math.log(len(pieces), _FAN_IN))
+        nbytes = count * (levels * _FAN_IN * dtype.itemsize if dtype else members * reduction.source.itemsize)
+        if border := _border(pieces, results) or (nbytes > self._partial_bytes and _middle(results)):
             loop, at = border
             first, steps = results[loop]
             for half in ((first, at - first), (at, first + steps - at)):
@@ -254,17 +257,26 @@ class _Splitter:
     def _count(self) -> None:
         self._work += 1
         if self._work > 3 * MAX_MOVES:  # An extent, its fragment and its move each count.
-            raise ResourceExhausted(
-                f"the job reads more than {MAX_MOVES} pieces of blocks, which is the limit; run it in parts",
-                "LIMIT_BLOCKS",
-            )
+            raise _too_many_pieces()
+
+
+def _cells(space: Box, shape: Shape, wanted: Box) -> Iterator[Box]:
+    """They are counted first. Listing too many could fill the host's memory, and cutting them holds up other plans."""
+    if cell_count(space, shape, wanted) > MAX_MOVES:
+        raise _too_many_pieces()
+    return cells(space, shape, wanted)
+
+
+def _too_many_pieces() -> ResourceExhausted:
+    message = f"the job reads more than {MAX_MOVES} pieces of blocks, which is the limit; run it in parts"
+    return ResourceExhausted(message, "LIMIT_BLOCKS")
 
 
 def _blocks(block_map: BlockMap, bounds: Box) -> Iterator[tuple[int, Box, Box]]:
     """Each block that the bounds touch: its layer, its box, and the part of that which the tensor has there."""
     for layer, (space, shape, held) in enumerate(block_map.grids):
         if (wanted := overlap(bounds, held)) is not None:
-            for block in cells(space, shape, wanted):
+            for block in _cells(space, shape, wanted):
                 yield layer, block, overlap(block, held) or ()
 
 

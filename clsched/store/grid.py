@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from clsched.boxes import box_size, run_shape
+from clsched.boxes import box_size, run_shape, run_shape_in
 from clsched.device.memory import footprint
 from clsched.limits import KIB, MIB, PIECE_BYTES
 from clsched.queue.block import Block
@@ -38,7 +38,7 @@ class Grid:
         capacity, itemsize, shape = worker.pool.capacity, backing.info.dtype.itemsize, box_shape(space)
         unit = tuple(max(min(size, step), 1) for size, step in zip(shape, backing.chunk, strict=True))
         if math.prod(unit) * itemsize > capacity // _CHUNK_SHARE:
-            unit = run_shape(unit, capacity // _CHUNK_SHARE // itemsize)
+            unit = run_shape_in(backing.order or range(len(unit)), unit, capacity // _CHUNK_SHARE // itemsize)
         units = [max(-(-size // step), 1) for size, step in zip(shape, unit, strict=True)]
         counts, most = list(units), min(capacity // _BLOCK_SHARE, _MOST_BLOCK_BYTES)
         while math.prod(counts) * math.prod(unit) * itemsize > most and max(counts, default=1) > 1:

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
-import numpy as np
-
-from clsched.boxes import run_shape
+from clsched.boxes import run_shape_in
 from clsched.errors import Error, InvalidArgument
 from clsched.formats import Reader
 from clsched.limits import MIB
@@ -89,8 +87,7 @@ class Opened(Backing):
 def _chunk(reader: Reader) -> Shape:
     shape, itemsize = reader.info.shape, reader.info.dtype.itemsize
     if reader.sequential:
-        stored = run_shape(tuple(shape[axis] for axis in reader.order), _STREAM_CHUNK_BYTES // itemsize)
-        return tuple(stored[position] for position in np.argsort(reader.order))
+        return run_shape_in(reader.order, shape, _STREAM_CHUNK_BYTES // itemsize)
     if not shape:
         return ()
     # Thin chunks are taken several at a time, but a long axis still gets enough blocks for a plane to touch few.
