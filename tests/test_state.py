@@ -239,7 +239,16 @@ async def test_a_full_disk_leaves_the_old_version_whole(spawn, state):
         assert len(await tensor.append(ARRAY)) == 2 * len(ARRAY)
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "swap", "record", "row"])
+CATALOG_DAMAGE = {
+    "record": "UPDATE tensors SET record = replace(record, '300', '30')",
+    "text": "UPDATE tensors SET record = CAST(x'7bff' AS TEXT)",
+    "row": "DELETE FROM segments",
+    "box": "UPDATE segments SET box = replace(box, '300', '3o0')",
+    "step": "UPDATE segments SET box = replace(box, '300,1', '300,0')",
+}
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "swap", *CATALOG_DAMAGE])
 async def test_damage_costs_only_its_tensor(session, state, damage):
     async with session() as (_, client):
         key = "/" + (await client.put(ARRAY, name="harmed"))._handle.ref.id
@@ -255,18 +264,27 @@ async def test_damage_costs_only_its_tensor(session, state, damage):
         case "swap":
             shutil.copy(*{*segments(state)} - {file}, file)
         case _:
-            change = (
-                "UPDATE tensors SET record = replace(record, '300', '30')"
-                if damage == "record"
-                else "DELETE FROM segments"
-            )
             with contextlib.closing(sqlite3.connect(state / "catalog.sqlite")) as catalog, catalog:
-                catalog.execute(f"{change} WHERE key = ?", [key])
+                catalog.execute(f"{CATALOG_DAMAGE[damage]} WHERE key = ?", [key])
     async with session() as (_, client):
-        with pytest.raises(NotFound if damage in ("record", "row") else Internal, match="'harmed'"):
+        with pytest.raises(NotFound if damage in CATALOG_DAMAGE else Internal, match="'harmed'"):
             await (await client.get("harmed")).read()
         assert_same(await (await client.get("whole")).read(), ARRAY + 1)
         assert_same(await (await client.put(ARRAY, name="harmed", replace=True)).read(), ARRAY)
+
+
+async def test_writes_go_on_beside_damage_and_can_replace_it(session, state):
+    async with session() as (_, client):
+        await client.put(ARRAY, name="t")
+    segments(state)[0].write_bytes(b"")
+    async with session() as (_, client):
+        tensor = await client.get("t")
+        for start in range(4):  # These are enough for the slab to be due for writing anew.
+            await tensor[start : start + 20].write(ARRAY[start : start + 20])
+        with pytest.raises(Internal, match=r"'t'.* damaged"):
+            await tensor.read()
+        await tensor.write(ARRAY)
+        assert_same(await tensor.read(), ARRAY)
 
 
 async def test_a_directory_in_use_or_of_another_format_is_refused_untouched(session, state):

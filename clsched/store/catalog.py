@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Catalog:
 
     def __init__(self, path: Path) -> None:
         self._database = sqlite3.connect(path, check_same_thread=False)
+        self._database.text_factory = partial(bytes.decode, errors="replace")  # Damaged text costs only its tensor.
         try:
             with _typed():
                 self._database.executescript(_SET_UP)

@@ -7,7 +7,7 @@ from functools import partial
 
 from clsched.boxes import overlap, view_of
 from clsched.device import Buffer
-from clsched.errors import ResourceExhausted
+from clsched.errors import Error
 from clsched.limits import PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import DISK_THREADS, Worker
@@ -52,7 +52,8 @@ async def written(device_job: DeviceJob, stored: Stored, region: Box, buffer: Bu
     await together(work() for _ in slabs[:DISK_THREADS])
     stored = stored.under(segments)
     for slab in filter(stored.is_overgrown, slabs):
-        with contextlib.suppress(ResourceExhausted):  # The write itself found room, and the next one tries again.
+        # The write itself is sound, even if the disk is full or older data is damaged. The next one tries again.
+        with contextlib.suppress(Error):
             async with device_job.disk_thread() as thread:
                 stored = stored.with_slab(await in_thread(partial(stored.rewritten, slab), thread))
     return stored
