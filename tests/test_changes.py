@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from clsched.limits import MIB
+from clsched.store import changes
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import InvalidArgument, NotFound, PermissionDenied, Quantization, ResourceExhausted, connect
 from tests.arrays import ALL_DTYPES, assert_same, noise
@@ -191,6 +192,23 @@ async def test_concurrent_appends_each_land_once(server):
     handles = await asyncio.gather(*(tensors[n % 2].append(np.full((1, 3), n, "i4")) for n in range(80)))
     assert [await handle[-1, 0].read() for handle in handles] == list(range(80))
     assert sorted(map(len, handles)) == list(range(1, 81))
+
+
+async def test_a_burst_of_writes_waits_for_memory(server):
+    client, model = await server.client(), noise((14, MIB), "u1")
+    tensor = await client.zeros(model.shape, "u1")
+    await asyncio.gather(*(tensor[n].write(row) for n, row in enumerate(model)))
+    assert_same(await tensor.read(), model)
+
+
+async def test_a_burst_of_writes_stays_under_the_limit_on_patches(server, monkeypatch):
+    monkeypatch.setattr(changes, "MAX_PATCHES", 2)
+    client, model = await server.client(), noise((100, 8))
+    tensor = await client.put(model + 1, name="t")
+    await asyncio.gather(*(tensor[n].write(row) for n, row in enumerate(model)))
+    assert_same(await tensor.read(), model)
+    await tensor.delete()
+    await server.empty()
 
 
 async def test_scales_along_the_first_axis_grow_with_it(server):

@@ -43,11 +43,29 @@ class Change(ABC):
     def place(self) -> tuple[TensorInfo, Box]:
         """What the tensor would be, and where in it the data would lie, if the change were made now."""
 
-    @abstractmethod
-    def applied(self, old: Contents, room: int) -> Contents:
-        """The new version, with a hold for the caller. It takes at most `room` bytes of memory besides the data's."""
+    def version(self, room: int) -> Contents:
+        """The new one, with a hold for the caller. It takes at most `room` bytes of memory besides the data's."""
+        assert self.block
+        old = self.tensor.contents
+        # The tensor may be moving to the state directory, or have moved on from a lost device.
+        if self.backing and (not old.backing or old.worker is not self.block.worker or len(old.patches) >= MAX_PATCHES):
+            (new := Contents.over(self.backing, old.worker)).hold()
+            return new
+        return self._applied(old, room)
 
-    def check_patches(self) -> None:
+    @abstractmethod
+    def _applied(self, old: Contents, room: int) -> Contents:
+        """Does the work of `version`, with the old one's grids."""
+
+    async def make_way(self) -> None:
+        """Waits for earlier changes to be folded in, so that a burst of them cannot pile up as patches.
+
+        A stored tensor's fold may need memory that this job has. That tensor starts afresh instead, in `version`.
+        """
+        if self.tensor.contents.backing:
+            return
+        async with self.tensor.contents.lineage.folding:
+            pass
         if len(self.tensor.contents.patches) >= MAX_PATCHES:
             raise ResourceExhausted(
                 f"{self.tensor} has had {MAX_PATCHES} changes since a snapshot, and there is no memory for a copy of "
@@ -85,7 +103,7 @@ class Write(Change):
                 raise InvalidArgument(f"the data is not quantized as that region of {self.tensor} is", "QUANTIZED")
         return info, region
 
-    def applied(self, old: Contents, room: int) -> Contents:
+    def _applied(self, old: Contents, room: int) -> Contents:
         return self._patched(old, old.grids)
 
 
@@ -100,7 +118,7 @@ class Append(Change):
         self.tensor.tenant.limits.check("tensor_bytes", grown.nbytes, "the bytes of a tensor")
         return grown, (range(info.shape[0], grown.shape[0]), *whole_box(info.shape[1:]))
 
-    def applied(self, old: Contents, room: int) -> Contents:
+    def _applied(self, old: Contents, room: int) -> Contents:
         rows, last, worker = self.region[0], old.grids[-1], old.worker
         if not self.data.size:
             if old.info.size:

@@ -141,14 +141,21 @@ class Contents:
             self._end()
 
     def add_tensor(self) -> None:
+        """A patch is only held, so its memory counts as deleted: jobs wait for it to be folded, and are not refused."""
         self.tensors += 1
-        for block in self.blocks:
-            block.add_tensor()
+        for grid in self.grids:
+            if grid.block:
+                grid.block.add_tensor()
+        for patch in self.patches:
+            patch.block.hold()
 
     def remove_tensor(self) -> None:
         self.tensors -= 1
-        for block in self.blocks:
-            block.remove_tensor()
+        for grid in self.grids:
+            if grid.block:
+                grid.block.remove_tensor()
+        for patch in self.patches:
+            patch.block.release()
         self.lineage.wake()
         if not self._jobs and not self.tensors:
             self._end()

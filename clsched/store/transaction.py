@@ -127,6 +127,7 @@ class Transaction:
         for change in sorted(self.changes, key=lambda change: change.tensor.id):  # One order rules out a deadlock.
             await change.tensor.changing.acquire()
             self._locked += (change.tensor,)
+            await change.make_way()
         self._check()
         for change in self.changes:
             await self._save_change(visit, change)
@@ -179,7 +180,6 @@ class Transaction:
 
     async def _save_change(self, visit: Visit, change: Change) -> None:
         change.info, change.region = change.place()
-        change.check_patches()
         contents, state = change.tensor.contents, self._store.state
         stored = stored_of(contents)
         grows = change.info.nbytes > contents.info.nbytes
@@ -250,10 +250,7 @@ class Transaction:
         store, tenant = self._store, self._client.tenant
         for change in self.changes:
             if not (tensor := change.tensor).removed:
-                if change.backing and not tensor.contents.backing:
-                    (new := Contents.over(change.backing, tensor.contents.worker)).hold()
-                else:
-                    new = change.applied(tensor.contents, tenant.limits.tenant_memory - tenant.memory)
+                new = change.version(tenant.limits.tenant_memory - tenant.memory)
                 tensor.revision += 1
                 store.update(tensor, new)
                 new.release()
