@@ -239,6 +239,17 @@ async def test_a_full_disk_leaves_the_old_version_whole(spawn, state):
         assert len(await tensor.append(ARRAY)) == 2 * len(ARRAY)
 
 
+async def test_data_leaves_room_on_the_disk_for_a_deletion(session, state, monkeypatch):
+    async with session() as (_, client):
+        tensor = await client.put(ARRAY, name="t")
+        monkeypatch.setattr("clsched.store.segments._CATALOG_ROOM_BYTES", shutil.disk_usage(state).total)
+        with pytest.raises(ResourceExhausted, match="is full"):
+            await tensor.append(ARRAY[:1])
+        assert_same(await (await client.get("t")).read(), ARRAY)
+        await tensor.delete()
+        await eventually(lambda: not segments(state))
+
+
 CATALOG_DAMAGE = {
     "record": "UPDATE tensors SET record = replace(record, '300', '30')",
     "text": "UPDATE tensors SET record = CAST(x'7bff' AS TEXT)",

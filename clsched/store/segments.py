@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import secrets
+import shutil
 import threading
 import weakref
 from collections.abc import Container, Iterator
@@ -22,7 +23,7 @@ import xxhash
 
 from clsched.boxes import box_size
 from clsched.errors import Error, Internal, ResourceExhausted, exhaustion
-from clsched.limits import KIB
+from clsched.limits import KIB, MIB
 from clsched.tensor import Array, raw_bytes
 from clsched.view import Box
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 SPAN_BYTES = 256 * KIB
 
 _CHECKSUM_BYTES = 8
+_CATALOG_ROOM_BYTES = 2 * MIB  # Segments leave this much of the disk, since even a deletion must write to the catalog.
 _NAME = re.compile(r"[0-9a-f]{32}")
 
 
@@ -58,6 +60,9 @@ class Segment:
             file.write(self._checksums)
             file.flush()
             os.fsync(file.fileno())
+            disk = shutil.disk_usage(self._folder.path)
+        if disk.total and disk.free < _CATALOG_ROOM_BYTES:  # Some network file systems report only zeros.
+            raise disk_full()
         self._checksums = b""
 
     def read(self, start: int, stop: int) -> Array:
