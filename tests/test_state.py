@@ -199,6 +199,17 @@ async def test_space_comes_back(session, state):
         assert [client.tenant.disk_bytes for client in server.engine.clients._known.values()] == [0]
 
 
+async def test_going_back_to_an_earlier_handle_frees_the_later_rows(session, state):
+    async with session() as (_, client):
+        first = await client.put(ARRAY[:30], name="t")
+        before = segments(state)
+        await first.append(ARRAY[30:])
+    async with session() as (_, client):
+        shorter = await (await client.attach(first)).keep("t", replace=True)
+        await eventually(lambda: segments(state) == before)
+        assert_same(await shorter.read(), ARRAY[:30])
+
+
 async def test_a_quota_fails_the_call_and_a_tenant_without_a_token_loses_nothing(session, tmp_path):
     (tokens := tmp_path / "tokens").write_text(f"a one disk_bytes={ARRAY.nbytes * 3 // 2} publish=true\nb two\n")
     async with session("one", token_file=tokens) as (_, client):

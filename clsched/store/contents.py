@@ -95,13 +95,15 @@ class Contents:
 
     def first_rows(self, info: TensorInfo) -> "Contents":
         """The version that a handle from before some appends sees."""
-        whole, backing = whole_box(info.shape), self.backing
-        assert backing is None or isinstance(backing, Stored)
+        if self.backing:  # Shared grids would keep the files of the later rows on the disk.
+            assert isinstance(self.backing, Stored)
+            return Contents.over(self.backing.resized(info), self.worker)
+        whole = whole_box(info.shape)
         grids = self.under(whole) or self.grids[:1]
         # A patch must not reach into rows that the new version may gain by appends of its own.
         shown = ((patch, box) for patch in self.patches if (box := overlap(patch.box, whole)) is not None)
-        patches = [patch if box == patch.box else Patch(box, patch.block, patch.backing) for patch, box in shown]
-        return self.changed(info, grids, patches, backing and backing.resized(info))
+        patches = [patch if box == patch.box else Patch(box, patch.block, None) for patch, box in shown]
+        return self.changed(info, grids, patches, None)
 
     @property
     def map(self) -> BlockMap:
