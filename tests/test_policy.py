@@ -12,6 +12,7 @@ from clsched.queue.fairness import FairQueue, Flow
 from clsched.queue.policy import Lane, Order, Policy, Step
 
 CAPACITY, BUDGET, MAX_STEPS = 160, 10, 3
+BLOCKS = {"tiny": 5, "small": 20, "medium": 50, "large": 120}  # The sizes of those that tickets may pin.
 
 
 OFFERED = [lane for lane in Lane if lane is not Lane.OVERTAKING]
@@ -21,8 +22,8 @@ def policy():
     return Policy(CAPACITY, dict.fromkeys(Lane, BUDGET), MAX_STEPS)
 
 
-def ticket(need=0, client="a", keeps=0, quick=False, priority="normal"):
-    return Ticket(Flow(priority, "", client), need, keeps, quick)
+def ticket(need=0, client="a", keeps=0, quick=False, priority="normal", pins=None):
+    return Ticket(Flow(priority, "", client), need, keeps, quick, pins)
 
 
 def orders(policy):
@@ -44,6 +45,12 @@ class Machine(RuleBasedStateMachine):
         self.policy, self.lanes, self.admissions = policy(), {}, 0
         self.tickets, self.endings, self.succeeded = [], Counter(), set()
         self.holding, self.in_flight, self.residents, self.deleted = [], [], [], []
+
+    def pinned(self):
+        return Counter(pin for holder in self.holding for pin in holder.pins or ())
+
+    def lacking(self, waiter):
+        return waiter.need + sum(BLOCKS[pin] for pin in waiter.pins or () if pin not in self.pinned())
 
     def obey(self):
         while self.policy.orders:
@@ -67,12 +74,13 @@ class Machine(RuleBasedStateMachine):
 
     @rule(
         flow=st.builds(Flow, st.sampled_from(["high", "normal", "low"]), st.sampled_from("tu"), st.sampled_from("ab")),
-        need=st.integers(0, 170),
+        need=st.integers(0, 20) | st.integers(0, 170),
         keeps=st.booleans(),
         quick=st.booleans(),
+        pins=st.lists(st.sampled_from(list(BLOCKS)), max_size=2),
     )
-    def submit(self, flow, need, keeps, quick):
-        self.tickets.append(Ticket(flow, need, need // 2 * keeps, quick))
+    def submit(self, flow, need, keeps, quick, pins):
+        self.tickets.append(Ticket(flow, need, need // 2 * keeps, quick, {pin: BLOCKS[pin] for pin in pins} or None))
         self.policy.submit(self.tickets[-1])
         self.obey()
 
@@ -120,7 +128,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def memory_is_conserved(self):
         memory = self.policy.memory
-        assert memory.reserved == sum(holder.need for holder in self.holding)
+        assert memory.pinned == (pinned := self.pinned())
+        assert memory.reserved == sum(holder.need for holder in self.holding) + sum(map(BLOCKS.get, pinned))
         assert (memory.resident, memory.deleted) == (sum(self.residents + self.deleted), sum(self.deleted))
         assert memory.reserved + memory.resident <= CAPACITY
 
@@ -145,9 +154,10 @@ class Machine(RuleBasedStateMachine):
     def an_urgent_job_that_fits_waits_only_for_other_urgent_jobs(self):
         free = CAPACITY - self.policy.memory.resident - self.policy.memory.reserved
         waiting = [each for each in self.tickets if each.state is State.WAITING and each.flow.priority == "high"]
-        if waiting and waiting[0].need <= free and self.admissions < 32:  # After 32, another priority may be overdue.
+        # After 32 admissions, another priority may be overdue.
+        if waiting and self.lacking(waiting[0]) <= free and self.admissions < 32:
             assert any(each.backlog_key == waiting[0].backlog_key for each in self.holding) or any(
-                each.need > free for each in waiting
+                self.lacking(each) > free for each in waiting
             )
 
     def teardown(self):
@@ -202,6 +212,16 @@ def test_the_example_in_admissions_docstring():
     jobs = [(60, "low"), (120, "normal"), (20, "low"), (30, "low"), (30, "normal"), (15, "high")]
     tickets = [ticket(need, str(n), priority=priority) for n, (need, priority) in enumerate(jobs)]
     assert admitted(policy(), *tickets) == [tickets[n] for n in (0, 2, 4, 5)]
+
+
+def test_readers_reserve_a_block_once_and_do_not_keep_it_pinned_for_ever():
+    p, large = policy(), ticket(100, "b")
+    readers = [ticket(5, quick=True, pins={"block": 120}) for _ in range(3)]
+    assert admitted(p, *readers[:2], large, readers[2]) == readers[:2]
+    assert p.memory.reserved == 130
+    for reader in readers[:2]:
+        finish(p, reader)
+    assert orders(p) == [(Order.ADMIT, large)]
 
 
 def test_freed_memory_goes_to_the_highest_priority():
