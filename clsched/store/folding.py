@@ -58,14 +58,15 @@ class Folder:
 
     async def _fold_all(self, tensor: Resident, flow: Flow) -> bool:
         """Gives whether patches are left that older versions keep from being folded."""
-        async with tensor.contents.lineage.folding:
+        async with (lineage := tensor.contents.lineage).folding:
             try:
-                while not tensor.removed and (contents := tensor.contents).patches:
+                while not tensor.removed and (contents := tensor.contents).patches and contents.lineage is lineage:
                     if not await self._fold_first(tensor, contents, flow):
                         return True
             except Exception as cause:
-                log.warning("a patch was not folded", extra={"error": str(typed(cause))})
-        return False
+                log.warning("a patch was not folded", extra={"tensor": str(tensor), "error": str(typed(cause))})
+        # A tensor that has started afresh from its files has another lock, and only its holder may fold.
+        return tensor.contents.lineage is not lineage and await self._fold_all(tensor, flow)
 
     async def _fold_first(self, tensor: Resident, contents: Contents, flow: Flow) -> bool:
         patch = contents.patches[0]

@@ -52,6 +52,7 @@ async def load(device_job: DeviceJob, wanted: Sequence[Wanted]) -> None:
     async def work() -> None:
         for piece, each in pieces:
             await _load_piece(device_job, piece, each)
+            await asyncio.sleep(0)  # Thousands of pieces in a row may be there already, and need no other await.
 
     await together(work() for _ in range(_threads(grid.backing, grid.page_and_piece[1])))
 
