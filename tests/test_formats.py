@@ -423,6 +423,66 @@ def test_kinds_of_tiff(tmp_path, name, shape, dtype, options):
     assert_equal(read_one(tmp_path / name), tifffile.imread(tmp_path / name))
 
 
+PICTURE_CODECS = "png", "jpeg", "jpeg2000", "webp", "jpegxl", "jpegxr", "lerc"
+
+
+@pytest.mark.parametrize("layout", [{"tile": (16, 32)}, {"rowsperstrip": 16}])
+@pytest.mark.parametrize("codec", PICTURE_CODECS)
+def test_strips_and_tiles_that_are_pictures(tmp_path, codec, layout):
+    colours = noise((2, 41, 50, 3), "uint8")
+    cases = [(colours, {"photometric": "rgb"})]
+    if codec != "jpeg":
+        cases += [(np.insert(colours, 3, 255, -1), {"photometric": "rgb"})]
+    if codec != "webp":
+        cases += [(noise((41, 50), "uint16") >> 4, {}), (colours[0].T, {"photometric": "rgb", "planarconfig": 2})]
+    further = {
+        "jpeg": [{"lossless": True}],
+        "jpeg2000": [{"codecformat": "jp2"}, {"codecformat": "j2k"}],
+        "lerc": [{"compression": "zstd"}, {"compression": "deflate"}],
+    }
+    cases += [(colours[..., 0], {"compressionargs": each}) for each in further.get(codec, [])]
+    for array, options in cases:
+        tifffile.imwrite(path := tmp_path / "a.tif", array, compression=codec, **layout, **options)
+        assert_equal(read_one(path), tifffile.imread(path))
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "YCbCr", "CMYK"])
+def test_jpeg_strips_that_share_their_tables(tmp_path, mode):
+    image = Image.fromarray(noise((41, 50, 3), "uint8")).convert(mode)
+    image.save(path := tmp_path / "a.tif", compression="jpeg", strip_size=2400)
+    assert_equal(read_one(path), tifffile.imread(path))
+
+
+def test_pictures_at_the_edge_may_be_whole_or_cut(tmp_path):
+    array, path = noise((32, 32), "uint8"), tmp_path / "a.tif"
+    for layout, parts in (
+        ({"rowsperstrip": 16}, [array[:16, :20], array[16:, :20]]),
+        ({"tile": (16, 16)}, [array[:16, :16], array[:16, 16:20], array[16:21, :16], array[16:21, 16:20]]),
+    ):
+        pictures = (imagecodecs.png_encode(part.copy()) for part in parts)
+        tifffile.imwrite(path, pictures, shape=(21, 20), dtype="u1", compression="png", **layout)
+        assert_equal(read_one(path), array[:21, :20])
+
+
+@pytest.mark.parametrize("codec", PICTURE_CODECS)
+def test_a_tile_that_holds_a_huge_picture_is_not_decoded(tmp_path, codec):
+    encode = getattr(imagecodecs, f"{codec.replace('2000', '2k')}_encode")
+    tiles = [encode(np.zeros((1500, 1500, 3), "u1"))]
+    if codec == "lerc":
+        tiles += [pack(tiles[0] + bytes(8 * MIB)) for pack in (zlib.compress, imagecodecs.zstd_encode)]
+    for tile in tiles:
+        path = tmp_path / "a.tif"
+        tifffile.imwrite(path, iter([tile]), shape=(16, 16, 3), dtype="u1", tile=(16, 16), compression=codec)
+        reader = open_file(path).one()
+        tracemalloc.start()
+        try:
+            with pytest.raises(InvalidArgument, match=r"far larger|inflates"):
+                reader.read()
+            assert tracemalloc.get_traced_memory()[1] < 4 * MIB
+        finally:
+            tracemalloc.stop()
+
+
 @pytest.mark.parametrize("name", ["a.ome.tif", "a.tif"])
 def test_each_series_has_a_key_and_keeps_its_axes(tmp_path, name):
     images = {"ZCYX": noise((5, 2, 6, 8)), "CZYX": noise((5, 2, 6, 8), seed=1), "TYX": noise((7, 6, 8))}

@@ -11,6 +11,7 @@ import numpy as np
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import Raw
 from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, library, slices, tensor_info
+from clsched.formats.tiff_pictures import PICTURE_CODECS, decode_picture
 from clsched.labels import Attrs
 from clsched.tensor import Array, Shape
 from clsched.view import Box, View
@@ -173,7 +174,11 @@ def _fill_from(page: Page, box: Box, out: Array) -> None:
                 continue
             stream.seek(page.offsets[number])
             data = stream.read(page.sizes[number])
-            decoded = kind.decode(data, number, jpegtables=page.jpeg_tables, jpegheader=kind.jpegheader)[0]
+            if kind.compression in PICTURE_CODECS:
+                inside = tuple(min(n, size - at * n) for at, n, size in zip(cell, segment, kind.shaped, strict=True))
+                decoded = decode_picture(kind, data, number, page.jpeg_tables, inside[1:])
+            else:
+                decoded = kind.decode(data, number)[0]
             if (wanted := decoded[None][slices(part)]).shape != out[place].shape:
                 raise ValueError("a strip or tile is smaller than it should be")
             out[place] = wanted
