@@ -41,6 +41,16 @@ def test_put_ls_get_and_rm(clsched, tmp_path):
     assert "absent.npy: No such file" in clsched("put", tmp_path / "absent.npy")
 
 
+def test_put_open_tells_of_a_warning_in_a_line(address, data_root):
+    with (data_root / "twice.npy").open("wb") as file:
+        for _ in range(2):
+            np.save(file, np.arange(3))
+    run = command("put", "--open", "twice.npy", "--server", address)
+    assert command("rm", "twice", "--server", address).returncode == 0
+    (line,) = run.stderr.splitlines()
+    assert line.startswith("clsched: 'twice.npy': ")
+
+
 def test_devices_top_and_bench(clsched, blocking):
     name = blocking.devices()[0].name
     assert name in clsched("devices")

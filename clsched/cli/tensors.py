@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,8 +69,12 @@ def put(
 ) -> None:
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
     if open_:
-        with remote.connect() as client:
-            _print_kept([client.open(file, key, name=name or stem(file), replace=replace, ttl=ttl, device=device)])
+        with remote.connect() as client, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            tensor = client.open(file, key, name=name or stem(file), replace=replace, ttl=ttl, device=device)
+        for warning in caught:
+            note(str(warning.message))
+        _print_kept([tensor])
         return
     contents, name = open_file(file), name or stem(file)
     readers = contents.all() if key is None else {}
