@@ -5,8 +5,10 @@ import inspect
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import dask.array as da
+import dask.array as da
 import numpy as np
 import pytest
+from PIL import Image
 
 import clsched_client
 from clsched_client import InvalidArgument, Quantization, sync, to_torch
@@ -112,12 +114,13 @@ def test_in_looks_at_the_values(blocking):
 
 def test_a_mask_is_never_dropped(blocking):
     masked = np.ma.masked_equal([4, -999, 6], -999)
+    lazy = da.ma.masked_equal(da.from_array(masked.data, 2), -999)
 
     class Variable:
         def __array__(self, dtype=None, copy=None):
             return masked
 
-    for data in (masked, [masked, masked], [[masked]], Variable()):
+    for data in (masked, [masked, masked], [[masked]], Variable(), lazy, [lazy, lazy]):
         with pytest.raises(InvalidArgument, match="mask"):
             blocking.put(data)
     tensor = blocking.tensor(np.arange(3))
@@ -125,6 +128,8 @@ def test_a_mask_is_never_dropped(blocking):
         with pytest.raises(InvalidArgument, match=r"the mask|no mask"):
             call(np.ma.masked_equal([1, 2, 1], 2))
     assert blocking.put(np.ma.array([4, 6])).read().tolist() == [4, 6]
+    assert blocking.put(lazy[::2]).read().tolist() == [4, 6]
+    assert blocking.put(da.ma.filled(lazy, 0)).read().tolist() == [4, 0, 6]
 
 
 def test_dlpack_reads_a_tensor_or_says_what_to_call(blocking):
@@ -132,3 +137,13 @@ def test_dlpack_reads_a_tensor_or_says_what_to_call(blocking):
     assert_same(np.from_dlpack(tensor.T).copy(), array.T)
     with pytest.raises(BufferError, match="to_torch"):
         np.from_dlpack(tensor.view("bfloat16"))
+
+
+def test_a_palette_is_never_dropped(blocking):
+    image = Image.new("P", (1, 1), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    for data in (image, image.convert("PA"), [image, image]):
+        with pytest.raises(InvalidArgument, match="palette"):
+            blocking.put(data)
+    assert blocking.put(image.convert("RGB")).read().tolist() == [[[10, 20, 30]]]
+    assert blocking.put(np.asarray(image)).read().tolist() == [[1]]

@@ -31,10 +31,11 @@ def as_array(data: Any) -> AnyArray:
             return CudaArray._of(data.__dlpack__())
         if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
             return np.from_dlpack(data)
-        array = np.asanyarray(data)
+        array = np.asanyarray(data := _unwrapped(data))
         if is_masked(array) or (array is not data and is_masked(data)):
             raise InvalidArgument(
-                "a tensor has no mask, so the masked values would become data; give array.filled(VALUE) or array.data"
+                "a tensor has no mask, so the masked values would become data; "
+                "give array.filled(VALUE) or array.data, or for dask, dask.array.ma.filled(array, VALUE)"
             )
         return np.asarray(array)
     except InvalidArgument:
@@ -43,6 +44,21 @@ def as_array(data: Any) -> AnyArray:
         raise InvalidArgument(
             f"cannot take a {type(data).__name__} as an array in host or CUDA memory: {error}"
         ) from None
+
+
+def _unwrapped(data: Any) -> Any:
+    """Looks at what would lose its mask or its palette in `__array__`, also inside lists."""
+    if isinstance(data, list | tuple):
+        numbers = all(issubclass(kind, int | float | complex | np.generic) for kind in set(map(type, data)))
+        return data if numbers else [_unwrapped(item) for item in data]
+    if (dask := sys.modules.get("dask.array")) and isinstance(data, dask.Array):
+        return data.compute()
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(data, pillow.Image) and data.mode in ("P", "PA"):
+        raise InvalidArgument(
+            "a tensor has no palette, so the picture's colours would be lost; "
+            'give image.convert("RGB") for the colours, or np.asarray(image) for the indices'
+        )
+    return data
 
 
 def _is_on_a_card(data: Any) -> bool:
