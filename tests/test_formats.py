@@ -423,6 +423,14 @@ def test_kinds_of_tiff(tmp_path, name, shape, dtype, options):
     assert_equal(read_one(tmp_path / name), tifffile.imread(tmp_path / name))
 
 
+@pytest.mark.filterwarnings("ignore:.*zero-size array")
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0, 4), (0,)])
+def test_an_empty_tiff(tmp_path, shape):
+    tifffile.imwrite(tmp_path / "a.tif", array := np.zeros(shape, "u2"))
+    assert_equal(read_one(tmp_path / "a.tif"), array)
+    assert_equal(open_file(tmp_path / "a.tif").one().borrow(), array)
+
+
 PICTURE_CODECS = "png", "jpeg", "jpeg2000", "webp", "jpegxl", "jpegxr", "lerc"
 
 

@@ -34,6 +34,10 @@ def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = Non
     tiff = Tiff(file, kinds)
     if paths := ome_tiff.read_described(contents, tiff, kinds):
         return paths
+    if tiff.count == 1 and tiff.whole and _is_empty(page := tiff.library.pages.first):
+        shape = tiff.library.series[0].shape  # Only the description knows the sizes that are not 0.
+        contents.add("", partial(Raw, file, 0, page.shape if math.prod(shape) else shape, page.dtype))
+        return {file.path}
     if parts := _described_series(tiff):
         series = _without_extras(parts)
         joinable = all(_is_plain(one) for one in series) and len({_likeness(one.keyframe) for one in series}) == 1
@@ -50,6 +54,11 @@ def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = Non
         for reader in contents.readers.values():
             reader.warn("its mask is left out, so the values that the mask hides are read as data")
     return {file.path}
+
+
+def _is_empty(page: Any) -> bool:
+    """A page that has data but no size is damaged."""
+    return not page.size and page.dtype is not None and not any(page.databytecounts)
 
 
 def _described_series(tiff: Tiff) -> list[Any]:
