@@ -562,6 +562,18 @@ def test_a_file_whose_pixels_are_all_there_is_read(tmp_path):
     assert_equal(read_one(path), stack[0])
 
 
+def test_pages_that_the_ome_text_does_not_describe_are_warned_of(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.ome.tif") as writer:
+        writer.write(VOLUME, photometric="minisblack")
+        writer.write(PLANE)
+        writer.write(PLANE[::2], metadata={"Name": "thumbnail"})
+    tifffile.imwrite(path, PLANE[::2], append="force", metadata=None, subfiletype=1)
+    assert not warned(open_file(path).one("0"))
+    tifffile.imwrite(path, PLANE, append="force", metadata=None)
+    assert "does not describe" in warned(reader := open_file(path).one("0"))
+    assert_equal(reader.read(), VOLUME)
+
+
 def test_missing_or_repeated_planes_are_errors(tmp_path):
     save_linked(folder := tmp_path / "set", VOLUME)
     (folder / "z3.ome.tif").rename(folder / "renamed.ome.tif")

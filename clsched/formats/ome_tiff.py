@@ -81,6 +81,7 @@ class _DataSet:
             self._uuids = {}  # The text is wrong about its own file, so its UUIDs tell nothing.
         self._renamed = file.path.name not in {link.get("FileName") for link in links}
         self._recent = tiff  # Only one file is kept open, since there may be one for each plane.
+        self._undescribed: dict[Path, set[int]] = {}  # These pages of each file are no plane of an image so far.
 
     def is_stale(self, tiff: Tiff) -> bool:
         """Whether a program has resized the picture, and copied the text as it was."""
@@ -92,7 +93,28 @@ class _DataSet:
         images = [image for image in self._images if not self._is_extra(image)] or self._images
         for number, image in enumerate(images):
             contents.add(str(number) if len(images) > 1 else "", partial(self._image, image))
+        if not contents.refused:  # The pages of an image that cannot be read are not known.
+            self._warn_of_further_pages(contents, [image for image in self._images if image not in images])
         return {self._file.path, *map(self._path, self._root.iterfind(".//{*}TiffData"))}
+
+    def _warn_of_further_pages(self, contents: Contents, extras: list[Element]) -> None:
+        for run in (run for image in extras for run in image.iterfind("{*}Pixels/{*}TiffData")):
+            with contextlib.suppress(KeyError, ValueError):
+                start, pages = int(run.get("IFD", 0)), self._undescribed[self._path(run)]
+                pages.difference_update(range(start, MAX_PAGES)[: int(run.get("PlaneCount", 1))][: len(pages)])
+        for path, numbers in self._undescribed.items():
+            if any(self._is_image(path, number) for number in sorted(numbers)):
+                for reader in contents.readers.values():
+                    reader.warn(f"{brief(path.name)} has pages that the OME text does not describe, which are left out")
+                return
+
+    def _is_image(self, path: Path, number: int) -> bool:
+        """Whether a page is neither a thumbnail, a smaller level nor a mask."""
+        tiff = self._tiff(path)
+        with contextlib.suppress(Exception):  # A damaged page that no image needs costs no data.
+            page = tiff.library.pages[number].aspage()
+            return not (page.is_reduced or is_mask(page))
+        return True
 
     def _is_extra(self, image: Element) -> bool:
         """Whether its name or its first page says that it is a thumbnail or a mask."""
@@ -158,7 +180,10 @@ class _DataSet:
             count = int(run.get("PlaneCount", run.get("NumPlanes", 1 if "IFD" in run.attrib else 0))) or tiff.count
             position = [int(run.get(f"First{letter}", 0)) for letter in sizes]
             first = int(np.ravel_multi_index(position, tuple(sizes.values())))
+            if tiff.file.path not in self._undescribed:
+                self._undescribed[tiff.file.path] = set(range(tiff.count))
             for plane, number in zip(range(first, total), range(start, min(start + count, tiff.count)), strict=False):
+                self._undescribed[tiff.file.path].discard(number)
                 if plane not in places:
                     places[plane] = tiff.file.path, number
                     pages[plane] = tiff.page(tiff.library.pages[number])
