@@ -5,7 +5,6 @@ import inspect
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import dask.array as da
-import dask.array as da
 import numpy as np
 import pytest
 from PIL import Image
