@@ -570,7 +570,8 @@ def test_pages_that_the_ome_text_does_not_describe_are_warned_of(tmp_path):
     tifffile.imwrite(path, PLANE[::2], append="force", metadata=None, subfiletype=1)
     assert not warned(open_file(path).one("0"))
     tifffile.imwrite(path, PLANE, append="force", metadata=None)
-    assert "does not describe" in warned(reader := open_file(path).one("0"))
+    reader = open_file(path).one("0")
+    assert "does not describe" in warned(reader)
     assert_equal(reader.read(), VOLUME)
 
 
