@@ -83,7 +83,7 @@ def _shaped(kind: Any, picture: Array, inside: Shape) -> Array:
 
 def _jpeg_bytes(data: bytes) -> int:
     """The size of the largest frame that is declared before the first scan."""
-    sizes, at = [], 0
+    sizes, at = list[int](), 0
     while (found := _JPEG_SEGMENT.search(data, at)) and found[0][1] != _JPEG_SCAN:
         at = found.end()
         if found[0][1] in _JPEG_FRAMES and at + 8 <= len(data):
