@@ -296,3 +296,14 @@ async def test_a_file_that_has_changed_or_gone_is_an_error(server, data_root):
     with pytest.raises(NotFound, match=r"going\.npy"):
         await tensors[2][:2].read()
     assert_same(await (await client.open("changing.zarr"))[:2].read(), array[:2] + 1)
+
+
+async def test_nor_does_a_scan_by_many_jobs_push_out_another_tensor(server, volume, data_root):
+    np.save(data_root / "viewed.npy", small := noise((1024, 1024)))
+    client = await server.client()
+    viewed, scanned = await client.open("viewed.npy"), await client.open("large.zarr")
+    await viewed[:, 5].read()
+    assert_same(await scanned.read(), volume)
+    before = server.worker.bytes_uploaded
+    assert_same(await viewed[:, 6].read(), small[:, 6])
+    assert server.worker.bytes_uploaded == before

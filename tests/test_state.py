@@ -74,7 +74,7 @@ async def test_format_1_opens(session, state):
         assert tensors["weights"].quantization == Quantization([0.5, 2], [0, 1], axis=0)
         assert_same(await tensors["weights"].read(), np.int8([[1, 2], [3, 4]]))
         assert (await tensors["sparse"][69999:70001, 4:9].read()).tolist() == [[0] * 5, [0, 1, 2, 3, 0]]
-        old_handle = pb.TensorRef(id="3b3f4819d7d81072e8e03341", name="scans/é", server_run="earlier")
+        old_handle = pb.TensorRef(id="aef5aaf1b8f636e4ccc6f2a0", name="scans/é", server_run="earlier")
         assert (await server.stub.GetTensor(pb.GetTensorRequest(ref=old_handle))).tensor.info.shape == [2, 3, 4]
 
 
@@ -265,6 +265,7 @@ CATALOG_DAMAGE = {
     "record": "UPDATE tensors SET record = replace(record, '300', '30')",
     "text": "UPDATE tensors SET record = CAST(x'7bff' AS TEXT)",
     "row": "DELETE FROM segments",
+    "moved": "UPDATE segments SET box = replace(box, '300', '200')",
     "box": "UPDATE segments SET box = replace(box, '300', '3o0')",
     "step": "UPDATE segments SET box = replace(box, '300,1', '300,0')",
 }

@@ -238,7 +238,7 @@ class Job:
                 if not (other := _rearranged(spec, workers)):
                     raise
             else:
-                fits = all(plan.fits(spec.sources) for plan in planned.devices)
+                fits = not planned.plan.reads_files or all(plan.fits(spec.sources) for plan in planned.devices)
                 if fits or not (other := _rearranged(spec, workers)):
                     return planned
                 for release in planned.releases:

@@ -130,6 +130,7 @@ class JobPlan:
             narrow, {n: source.order for n, source in enumerate(spec.sources) if source.order}
         )
         self.results = graph.results
+        self.reads_files = any(source.contents and source.contents.backing for source in spec.sources)
         self.keeps_tensors = any(sink.resident for sink in spec.sinks)
         self.reply_bytes = sum(info.nbytes for info, sink in zip(self.results, spec.sinks, strict=True) if sink.inline)
         self._homes = [_home(source) for source in spec.sources]

@@ -68,16 +68,14 @@ class Ticket:
     overtaking: bool = field(default=False, init=False)
     """Whether its kernels in flight are on the overtaking queue."""
     backlog_key: tuple[Flow, bool, bool] = field(init=False)
+    total: int = field(init=False)
+    """What it would reserve if it ran alone."""
 
     def __post_init__(self) -> None:
+        self.total = self.need + sum(self.pins.values()) if self.pins else self.need
         # Jobs that need no memory wait in a backlog of their own. A job that runs on another device may be waiting
         # for one of them, so putting it behind a job that waits for memory could deadlock.
         self.backlog_key = self.flow, self.quick, self.total > 0
-
-    @property
-    def total(self) -> int:
-        """What it would reserve if it ran alone."""
-        return self.need + sum(self.pins.values()) if self.pins else self.need
 
     @property
     def rank(self) -> int:
@@ -149,6 +147,7 @@ class Admission:
     def keep(self, ticket: Ticket, nbytes: int) -> None:
         """Turns that much of a running ticket's reservation into resident memory."""
         ticket.need -= nbytes
+        ticket.total -= nbytes
         ticket.keeps -= nbytes
         self.reserved -= nbytes
         self._to_keep -= nbytes

@@ -5,12 +5,13 @@ block that a job uses cannot be evicted, so the job's ticket covers it, with a p
 """
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable
 from itertools import chain
 
 from clsched.device import Buffer
 from clsched.device.memory import Pool, footprint
+from clsched.queue.admission import State, Ticket
 from clsched.tensor import Array
 from clsched.view import Box
 
@@ -18,10 +19,13 @@ from clsched.view import Box
 class CachedBlock:
     """A box of a tensor. It is on the device if it has a buffer, which is then filled page by page as jobs need."""
 
-    __slots__ = ("box", "buffer", "complete", "loading", "nbytes", "pages", "users")
+    __slots__ = ("box", "buffer", "complete", "group", "loading", "nbytes", "pages", "ticket", "users")
 
-    def __init__(self, box: Box, nbytes: int) -> None:
-        self.box, self.nbytes = box, nbytes
+    def __init__(self, box: Box, nbytes: int, group: Hashable | None) -> None:
+        """The small blocks of one tensor have a group in common."""
+        self.box, self.nbytes, self.group = box, nbytes, group
+        self.ticket: Ticket | None = None
+        """That of the job that used it last."""
         self.buffer: Buffer | None = None
         self.complete = False
         self.pages: Array | None = None
@@ -34,8 +38,11 @@ class CachedBlock:
 class Cache:
     """Owned by the event loop's thread.
 
-    The least recently used block goes first. But blocks that only a scan has used go before all others: a job that
-    reads more than the device holds gains nothing from them, and would push out everything else.
+    The least recently used block goes first, with two exceptions that keep a scan from pushing out everything else:
+
+    - Blocks go before all others if they were used only by a job that reads more than the device holds.
+    - Then go those of a group that has over half of the device, as it has in a scan by many small jobs. What a running
+      job has read stays, however much, since the next job is likely to read beside it.
     """
 
     def __init__(self, pool: Pool, pinned: Container[Hashable]) -> None:
@@ -43,9 +50,10 @@ class Cache:
         self._pool, self._pinned = pool, pinned
         self._scanned: OrderedDict[CachedBlock, None] = OrderedDict()
         self._recent: OrderedDict[CachedBlock, None] = OrderedDict()
+        self._groups: Counter[Hashable] = Counter()  # The bytes of each.
         pool.make_room = self._make_room
 
-    def use(self, block: CachedBlock, *, scanning: bool = False) -> Buffer:
+    def use(self, block: CachedBlock, ticket: Ticket, *, scanning: bool = False) -> Buffer:
         """Keeps the block on the device, with a buffer that may be new, until `release`."""
         if block.buffer is None:
             self._add(block, self._pool.allocate(block.nbytes), self._scanned if scanning else self._recent)
@@ -53,7 +61,7 @@ class Cache:
             self._scanned.pop(block, None)
             self._recent[block] = None
             self._recent.move_to_end(block)
-        block.users += 1
+        block.users, block.ticket = block.users + 1, ticket
         assert block.buffer
         return block.buffer
 
@@ -70,21 +78,30 @@ class Cache:
         if buffer := block.buffer:
             self._scanned.pop(block, None)
             self._recent.pop(block, None)
-            self.nbytes -= footprint(block.nbytes)
+            self._count(block, -1)
             block.buffer, block.pages, block.complete = None, None, False
             buffer.release()
 
     def _add(self, block: CachedBlock, buffer: Buffer, order: OrderedDict[CachedBlock, None]) -> None:
         block.buffer, order[block] = buffer, None
-        self.nbytes += footprint(block.nbytes)
+        self._count(block, 1)
+
+    def _count(self, block: CachedBlock, sign: int) -> None:
+        self.nbytes += sign * footprint(block.nbytes)
+        if block.group:
+            self._groups[block.group] += sign * footprint(block.nbytes)
+            if not self._groups[block.group]:
+                del self._groups[block.group]
 
     def _make_room(self, nbytes: int) -> None:
-        leaving = []
-        for block in chain(self._scanned, self._recent):
+        leaving: set[CachedBlock] = set()
+        large = {group for group, held in self._groups.items() if 2 * held > self._pool.capacity}
+        ended = (b for b in self._recent if b.group in large and b.ticket and b.ticket.state is not State.RUNNING)
+        for block in chain(self._scanned, ended if large else (), self._recent):
             if nbytes <= 0:
                 break
-            if not block.users and block not in self._pinned:
-                leaving.append(block)
+            if not block.users and block not in self._pinned and block not in leaving:
+                leaving.add(block)
                 nbytes -= footprint(block.nbytes)
         for block in leaving:
             self.drop(block)

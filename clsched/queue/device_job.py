@@ -91,7 +91,8 @@ class DeviceJob:
                     self._buffers.pop().release()
                 except Exception as error:  # It is logged, and must not cost the other buffers.
                     typed(error, job=self.account.label)
-            self.release_cached()
+            if self._cached:
+                self.release_cached()
             for callback in self._on_close:
                 callback()
             self._imported = self._on_close = ()
@@ -103,7 +104,7 @@ class DeviceJob:
 
     def use_cached(self, block: CachedBlock, *, scanning: bool = False) -> Buffer:
         """Keeps a block that the ticket covers on the device. Its buffer may be new, and is then yet to be loaded."""
-        buffer = self.worker.cache.use(block, scanning=scanning)
+        buffer = self.worker.cache.use(block, self.ticket, scanning=scanning)
         self._cached.append(block)
         return buffer
 

@@ -63,7 +63,8 @@ class Grid:
     def cached_block(self, box: Box) -> CachedBlock:
         assert self.backing
         if (block := self.cached.get(box)) is None:
-            block = self.cached[box] = CachedBlock(box, box_size(box) * self.backing.info.dtype.itemsize)
+            group = None if self.is_single else id(self)  # The grid itself would make a cycle.
+            block = self.cached[box] = CachedBlock(box, box_size(box) * self.backing.info.dtype.itemsize, group)
         return block
 
 

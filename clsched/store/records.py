@@ -21,7 +21,7 @@ class Record(NamedTuple):
     revision: int
     first_rows: int
     segments: int = 0
-    """How many it has, so that a lost one cannot pass for zeros."""
+    """The sum of their seeds, so that one that is lost or misplaced cannot pass for zeros."""
     file: FileRecord | None = None
 
     @property

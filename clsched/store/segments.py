@@ -39,12 +39,13 @@ _NAME = re.compile(r"[0-9a-f]{32}")
 class Segment:
     """Its file is deleted when nothing refers to it any more, since an old version's reader may outlast its tensor."""
 
-    __slots__ = ("__weakref__", "_checksums", "_folder", "box", "name", "nbytes")
+    __slots__ = ("__weakref__", "_checksums", "_folder", "box", "name", "nbytes", "seed")
 
     def __init__(self, folder: "SegmentFolder", box: Box, itemsize: int, name: str = "") -> None:
         """Without a name it is a new one, which `extend` and then `seal` write."""
         self._folder, self.box, self.name = folder, box, name or secrets.token_hex(16)
         self.nbytes = box_size(box) * itemsize
+        self.seed = seed_of(self.name, encode_box(box))
         self._checksums = b""
         weakref.finalize(self, folder.unwanted.put, self.name).atexit = False
 
@@ -82,9 +83,8 @@ class Segment:
         return data[start - first * SPAN_BYTES : stop - first * SPAN_BYTES]
 
     def _checksum(self, data: memoryview, first_span: int) -> bytes:
-        seed = xxhash.xxh3_64_intdigest(f"{self.name}{encode_box(self.box)}".encode()) >> 1
         spans = enumerate(range(0, len(data), SPAN_BYTES), first_span)
-        return b"".join(xxhash.xxh3_64_digest(data[at : at + SPAN_BYTES], seed + number) for number, at in spans)
+        return b"".join(xxhash.xxh3_64_digest(data[at : at + SPAN_BYTES], self.seed + n) for n, at in spans)
 
     def _damaged(self, how: str) -> Error:
         log.error("damaged segment", extra={"segment": self.name, "cause": how})
@@ -117,6 +117,10 @@ class SegmentFolder:
         while name := self.unwanted.get():
             with contextlib.suppress(OSError):  # The next start tries again.
                 (self.path / name).unlink()
+
+
+def seed_of(name: str, box: str) -> int:
+    return xxhash.xxh3_64_intdigest(f"{name}{box}".encode()) >> 1
 
 
 def encode_box(box: Box) -> str:

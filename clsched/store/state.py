@@ -22,9 +22,8 @@ from clsched.store.catalog import Catalog, Entry
 from clsched.store.files import DataRoot
 from clsched.store.opened import Opened
 from clsched.store.records import Record
-from clsched.store.segments import Segment, SegmentFolder, decode_box, encode_box, sync_folder, writing
+from clsched.store.segments import Segment, SegmentFolder, decode_box, encode_box, seed_of, sync_folder, writing
 from clsched.store.stored import Stored
-from clsched.view import Box
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +100,7 @@ class StateDirectory:
         expired, damaged = [], set[str]()
         for key, text, files, _ in self._catalog.entries():
             record = Record.decode(text) if text else None
-            boxes = _boxes(files, record) if record else None
-            if record is None or boxes is None:
+            if record is None or record.segments != sum(seed_of(str(name), str(box)) for name, box in files):
                 log.error(
                     "damaged catalog entry; its files are kept", extra={"key": key, "tensor": record and record.name}
                 )
@@ -112,9 +110,9 @@ class StateDirectory:
             elif record.file:
                 self.found.append((record, Opened(self._root, record.file, record.info)))
             else:
-                for (name, _), box in zip(files, boxes, strict=True):
+                for name, box in files:
                     if name not in segments:
-                        segments[name] = Segment(self.folder, box, record.info.dtype.itemsize, name)
+                        segments[name] = Segment(self.folder, decode_box(box), record.info.dtype.itemsize, name)
                 self.found.append((record, Stored(self.folder, record.info).under(segments[name] for name, _ in files)))
         if expired:
             self._catalog.commit(expired, [])
@@ -127,9 +125,8 @@ class StateDirectory:
                 old = before if isinstance(before, Stored) else None
                 added = [(segment.name, encode_box(segment.box)) for segment in backing.without(old)]
                 dropped = [segment.name for segment in old.without(backing)] if old else []
-                entries.append(
-                    Entry(record.key, record._replace(segments=backing.segment_count).encode(), added, dropped)
-                )
+                record = record._replace(segments=sum(segment.seed for segment in backing.segments()))
+                entries.append(Entry(record.key, record.encode(), added, dropped))
             else:
                 assert isinstance(backing, Opened)
                 entries.append(Entry(record.key, record._replace(file=backing.record).encode(), ()))
@@ -137,13 +134,3 @@ class StateDirectory:
             with writing():
                 sync_folder(self.folder.path)
         self._catalog.commit(removed, entries)
-
-
-def _boxes(files: Sequence[tuple[str, str]], record: Record) -> list[Box] | None:
-    """It is None if the rows of a tensor's segments cannot be the ones that were written."""
-    try:
-        boxes = [decode_box(box) for _, box in files]
-    except (ValueError, TypeError):
-        return None
-    sound = len(boxes) == record.segments and all(len(box) == record.info.ndim and all(box) for box in boxes)
-    return boxes if sound else None

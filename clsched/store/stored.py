@@ -33,10 +33,6 @@ class Stored(Backing):
         self.chunk = run_shape(endless, SPAN_BYTES // info.dtype.itemsize)
         self._slab = run_shape(endless, _SLAB_BYTES // info.dtype.itemsize)
 
-    @property
-    def segment_count(self) -> int:
-        return sum(map(len, self._stacks.values()))
-
     def segments(self) -> Iterator[Segment]:
         """Of two that overlap, the hidden one comes first."""
         return (segment for stack in self._stacks.values() for segment in stack)
