@@ -97,7 +97,7 @@ async def test_a_plan_that_leaves_its_buffers_is_never_launched(device, monkeypa
     stray = Copy(View((120,), (1,), 1), View((120,), (1,)), 2)
     monkeypatch.setattr(
         "clsched.device.device.plan",
-        lambda graph, values: Plan((Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), stray),), 0, b""),
+        lambda *arguments: Plan((Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), stray),), 0, b""),
     )
     with pytest.raises(Internal, match="outside its buffer"):
         device.configure(Reshape((-1,)), INFO)

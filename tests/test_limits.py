@@ -47,7 +47,8 @@ TESTED_BELOW = {
     "client_buffer_bytes",
     "server_buffer_bytes",
 }
-TESTED_BELOW |= {"clients", "calls", "stall_seconds", "direct_connections"}  # The last is in test_direct.py.
+TESTED_BELOW |= {"clients", "calls", "stall_seconds"}
+TESTED_BELOW |= {"direct_connections", "tenant_disk_bytes"}  # These are in test_direct.py and test_state.py.
 
 
 def test_the_manual_lists_every_limit_with_its_default_and_each_has_a_test():
