@@ -111,7 +111,7 @@ class Access:
 
     def __init__(self, tokens: Tokens, clients: Clients) -> None:
         self.tokens, self._clients = tokens, clients
-        self._calls: dict[asyncio.Timeout, Identity] = {}
+        self._calls: dict[asyncio.Timeout, tuple[Identity, Client]] = {}
         self._latest: weakref.WeakKeyDictionary[Client, Identity] = weakref.WeakKeyDictionary()
 
     @contextlib.asynccontextmanager
@@ -119,7 +119,7 @@ class Access:
         scope, self._latest[client] = asyncio.timeout(None), identity
         try:
             async with scope:
-                self._calls[scope] = identity
+                self._calls[scope] = identity, client
                 yield
         except TimeoutError:
             if not scope.expired():
@@ -131,8 +131,10 @@ class Access:
     def reload(self) -> None:
         """A client that has moved on to a valid token keeps its lease."""
         self.tokens.load()
-        for scope, identity in self._calls.items():
-            if not self.tokens.is_valid(identity) and not scope.expired():
+        for scope, (identity, client) in self._calls.items():
+            if self.tokens.is_valid(identity):
+                self._latest[client] = identity
+            elif not scope.expired():
                 scope.reschedule(0)
         for client, identity in list(self._latest.items()):
             if not self.tokens.is_valid(identity):
