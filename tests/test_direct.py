@@ -191,3 +191,12 @@ async def test_an_urgent_result_passes_bulk_chunks(start, monkeypatch, direct):
     assert not bulk.done()
     bulk.cancel()
     await asyncio.wait([bulk])
+
+
+async def test_a_flood_of_heartbeats_does_not_hold_the_event_loop(raw):
+    _, writer = await raw.link()
+    (group,) = raw.server.core.direct._groups.values()
+    writer.write(bytes(1000 * HEADER.size))
+    while (heard := group.client.heartbeats) < 1000:
+        await asyncio.sleep(0)
+        assert group.client.heartbeats - heard <= 1

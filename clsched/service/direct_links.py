@@ -37,6 +37,8 @@ class LinkGroup:
                 self.client.heard_heartbeat()
                 if frame.size and frame.job_id in self._jobs:  # Otherwise the job has ended, and the frame is skipped.
                     await self._receive(link, frame)
+                else:  # A header that has already come is read without waiting, so a flood would hold the loop.
+                    await asyncio.sleep(0)
         except Exception as cause:
             link.close(error := typed(cause))
             self.links.remove(link)
