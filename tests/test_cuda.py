@@ -1,4 +1,4 @@
-"""CUDA arrays. All but the first test need an NVIDIA GPU, PyTorch and CuPy."""
+"""CUDA arrays. All but the first two tests need an NVIDIA GPU, PyTorch and CuPy."""
 
 import asyncio
 import gc
@@ -13,9 +13,12 @@ import psutil
 import pytest
 
 from clsched.limits import MIB
+from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import Error, InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, connect, sync
 from clsched_client._cuda import Card
+from clsched_client._cuda_array import CudaArray
+from clsched_client._dlpack import Described
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually, example
 from tests.test_wire import refusal
@@ -30,6 +33,14 @@ async def test_a_card_that_the_server_does_not_have_is_refused(start):
     if not find_spec("cuda"):
         with pytest.raises(Error, match=r"clsched\[cuda\]"):
             await (await server.client()).cuda_array(1, "u1")
+
+
+async def test_numpy_does_not_take_a_cuda_array_apart(client):
+    array = CudaArray(Described(0, 1 << 30, View.contiguous((4, 5)), np.dtype("f4")), None)  # It is never read.
+    with pytest.raises(TypeError, match="from_dlpack"):
+        np.asarray(array)
+    with pytest.raises(InvalidArgument, match="from_dlpack"):
+        client.tensor([array, array])
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class CudaArray:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._card_number
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        """NumPy would otherwise take this for a sequence, and make an object of every element."""
+        raise TypeError("NumPy cannot read a CUDA array; wrap it with from_dlpack, and copy that to the host")
 
     def __getitem__(self, index: Any) -> "CudaArray":
         """NumPy's basic indexing, which gives a view."""
