@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import socket
 import sys
 import tracemalloc
 
@@ -10,8 +11,10 @@ import pytest
 
 from benchmarks.proxy import HOST, Proxy
 from clsched.limits import MIB
-from clsched_client import DeadlineExceeded, Unavailable, connect
+from clsched.service.tickets import TICKET_BYTES
+from clsched_client import Cancelled, DeadlineExceeded, Unavailable, _direct, connect
 from tests.arrays import assert_same, noise
+from tests.servers import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has more than one loopback address")
 
@@ -132,3 +135,46 @@ async def test_a_client_that_cannot_reach_the_direct_port_tries_once(start, monk
                 assert_same(await client.tensor(LARGE[: 3 * MIB]).read(), LARGE[: 3 * MIB])
         assert proxy.carried(port_of(server.address)) > 18 * MIB
     assert len(offers) == (direct_port == "closed")
+
+
+async def test_calls_that_give_up_early_still_learn_that_the_direct_port_is_mute(start):
+    server = await start()
+    with (
+        Proxy([port_of(server.address)]),
+        socket.create_server((HOST, port_of(server.core.direct.addresses[0]))),
+    ):
+        async with connect(f"{HOST}:{port_of(server.address)}") as client:
+            tensor = client.tensor(LARGE[: 2 * MIB])
+            impatient = asyncio.create_task(tensor.read())
+            await eventually(lambda: server.core.direct._groups)
+            offered = list(server.core.direct._groups.values())
+            impatient.cancel()
+            await asyncio.wait([impatient])
+            assert_same(await tensor.read(), LARGE[: 2 * MIB])
+            assert list(server.core.direct._groups.values()) == offered
+
+
+async def test_closing_a_client_ends_its_wait_for_the_direct_port(start):
+    server = await start()
+    with (
+        Proxy([port_of(server.address)]),
+        socket.create_server((HOST, port_of(server.core.direct.addresses[0]))),
+    ):
+        async with connect(f"{HOST}:{port_of(server.address)}") as client:
+            waiting = asyncio.create_task(client.put(LARGE))
+            await eventually(lambda: server.core.direct._groups)
+        with pytest.raises(Cancelled, match="the client is closed"):
+            await waiting
+
+
+async def test_a_reset_after_the_first_greeting_does_not_rule_the_direct_port_out(start, monkeypatch):
+    monkeypatch.setattr(_direct, "_PAUSE_SECONDS", 0)
+    server, array = await start(), LARGE[: 2 * MIB]
+    port = port_of(server.core.direct.addresses[0])
+    with Proxy([port_of(server.address)]), Proxy([port]) as direct:
+        direct.resets_after = [TICKET_BYTES]
+        async with connect(f"{HOST}:{port_of(server.address)}") as client:
+            for _ in range(2):
+                assert_same(await client.tensor(array).read(), array)
+        assert not direct.resets_after
+        assert direct.carried(port) > 2 * array.nbytes
