@@ -87,6 +87,14 @@ async def test_connections_that_went_silent_are_replaced(network):
     assert any(connection.silent for connection in net.proxy.connections)
 
 
+async def test_an_upload_that_silent_connections_took_whole_is_sent_again(network):
+    """The sockets' buffers have room for all of it, so no send is left waiting."""
+    net, array = await network(), LARGE[: 2 * MIB]
+    await net.client.put(array)
+    net.proxy.go_silent()
+    assert_same(await (await net.client.put(array)).read(), array)
+
+
 async def test_a_slow_link_is_no_stall(network):
     """Each way takes longer than the stall limit, and no chunk passes within it."""
     net, array = await network(stall_seconds=2), LARGE[: MIB + 1]

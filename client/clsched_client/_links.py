@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clsched.errors import Unavailable
 from clsched.tasks import together
@@ -54,7 +54,12 @@ class Links:
                 start = pending.id % len(self._links)
                 links = self._links[start:] + self._links[:start]
                 await together(self._upload(link, transfer, pending, pieces) for link in links)
-            if transfer.outputs and (failure := await expected.failure):
+            if not transfer.outputs:  # Bytes that a socket has taken may yet be lost, until the job has ended.
+                ends: list[asyncio.Future[Any]] = [pending.outcome, expected.failure]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                if pending.outcome.done():
+                    return
+            if failure := await expected.failure:
                 raise failure
         finally:
             del self._expected[pending.id]
