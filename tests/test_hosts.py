@@ -1,5 +1,6 @@
 """What differs from one host to another: containers' limits, and the modules that Python has."""
 
+import secrets
 import subprocess
 import sys
 
@@ -57,3 +58,11 @@ with sync.connect() as client:
 
 def test_the_version():
     assert command("--version").stdout == f"clsched {__version__}\n"
+
+
+async def test_a_compiler_warning_stays_out_of_the_log(start, capfd):
+    """A CPU without AVX-512 warns of every wide vector. The name is new, so that no cache has the program."""
+    program = (await start()).worker.device.program
+    capfd.readouterr()
+    assert not program._build(f"#warning wide\nvoid unused_{secrets.token_hex()}(void) {{}}")
+    assert capfd.readouterr().err == ""

@@ -59,7 +59,7 @@ class Program:
         return kernel
 
     def _build(self, source: str) -> dict[str, cl.Kernel]:
-        options = ["-cl-std=CL1.2"]
+        options = ["-cl-std=CL1.2", "-w"]  # PoCL would print its count of warnings into the server's log.
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with warnings.catch_warnings():
