@@ -52,19 +52,23 @@ class Disk:
     def file(self, path: Path) -> "File":
         """The file as it is now, which `check` watches from here on."""
         try:
-            file = self.unwatched(path)
+            with self.unwatched(path) as (file, stream):
+                self._watch(path, file.version)
+                file.refuse_stand_in(stream)
         except NotFound:
             self._versions.setdefault(path, None)
             raise
-        self._watch(path, file.version)
-        with file.opened() as stream:
-            file.refuse_stand_in(stream)
         return file
 
-    def unwatched(self, path: Path) -> "File":
-        if not stat.S_ISREG((status := self.status(path)).st_mode):
-            raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
-        return File(self, path, Version.of(status))
+    @contextlib.contextmanager
+    def unwatched(self, path: Path) -> Iterator[tuple["File", BinaryIO]]:
+        """The file as it is now, and its stream as `File.opened` gives it."""
+        with self.descriptor(path) as descriptor:
+            if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
+            file = File(self, path, Version.of(status))
+            with file.reading(descriptor) as stream:
+                yield file, stream
 
     def names(self, folder: Path, *, watch: bool = True) -> list[str]:
         """What a folder holds, apart from hidden files. If it is watched, one name more or less is a change."""
@@ -186,11 +190,17 @@ class File(NamedTuple):
         """The file, for one thread and a short while. What was read may be used only if this ends with no error."""
         with self.disk.descriptor(self.path) as descriptor:
             self._check(descriptor)
-            try:
-                with io.FileIO(descriptor, closefd=False) as stream:
-                    yield stream
-            finally:
-                self._check(descriptor)
+            with self.reading(descriptor) as stream:
+                yield stream
+
+    @contextlib.contextmanager
+    def reading(self, descriptor: int) -> Iterator[BinaryIO]:
+        """A stream on a descriptor that has this version now. It must still have it at the end."""
+        try:
+            with io.FileIO(descriptor, closefd=False) as stream:
+                yield stream
+        finally:
+            self._check(descriptor)
 
     def stream(self) -> BinaryIO:
         """The file for a library that keeps it. It is opened anew for each read, and needs no closing."""

@@ -48,20 +48,19 @@ class Folder:
         """Zarr leaves out the chunks that hold only the fill value. One that was deleted has changed its folder."""
         path = found = self._path / key
         try:
-            file = self.disk.unwatched(path)
+            with self.disk.unwatched(path) as (file, stream):
+                if file.version.changed_ns > self._opened_ns:
+                    raise self.disk.changed(path)
+                file.refuse_stand_in(stream)
+                span = _span(key, file.version.size, part, limit)
+                stream.seek(span.start)
+                return stream.read(len(span))
         except NotFound:
             while not self.disk.exists(found) and found != self._path:
                 found = found.parent
             if self.disk.status(found).st_ctime_ns > self._opened_ns or found == path:
                 raise self.disk.changed(found) from None
             return None
-        if file.version.changed_ns > self._opened_ns:
-            raise self.disk.changed(path)
-        with file.opened() as stream:
-            file.refuse_stand_in(stream)
-            span = _span(key, file.version.size, part, limit)
-            stream.seek(span.start)
-            return stream.read(len(span))
 
 
 class Zipped:

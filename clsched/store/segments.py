@@ -15,6 +15,7 @@ import shutil
 import threading
 import weakref
 from collections.abc import Container, Iterator
+from functools import lru_cache
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -100,7 +101,7 @@ class SegmentFolder:
         self._deleter.start()
 
     def names(self) -> list[str]:
-        return [file.name for file in self.path.iterdir() if _NAME.fullmatch(file.name)]
+        return list(filter(_NAME.fullmatch, os.listdir(self.path)))  # noqa: PTH208
 
     def sweep(self, wanted: Container[str]) -> None:
         """Blocks. Deletes what a crash left behind."""
@@ -123,10 +124,12 @@ def seed_of(name: str, box: str) -> int:
     return xxhash.xxh3_64_intdigest(f"{name}{box}".encode()) >> 1
 
 
+@lru_cache(1024)  # Many tensors have the same boxes, and a start goes through them all.
 def encode_box(box: Box) -> str:
     return json.dumps([[span.start, len(span), span.step] for span in box], separators=(",", ":"))
 
 
+@lru_cache(1024)
 def decode_box(text: str) -> Box:
     return tuple(range(start, start + count * step, step) for start, count, step in json.loads(text))
 

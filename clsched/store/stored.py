@@ -6,6 +6,7 @@ own region. A slab whose stack has grown to twice its own size is written anew a
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,9 +30,7 @@ class Stored(Backing):
         self.folder, self.info = folder, info
         self._stacks = stacks or {}  # By the first position of each slab.
         # Neither shape depends on the first axis's size, which appends change.
-        endless = (MAX_BYTES, *info.shape[1:])[: info.ndim]
-        self.chunk = run_shape(endless, SPAN_BYTES // info.dtype.itemsize)
-        self._slab = run_shape(endless, _SLAB_BYTES // info.dtype.itemsize)
+        self.chunk, self._slab = _span_and_slab((MAX_BYTES, *info.shape[1:])[: info.ndim], info.dtype.itemsize)
 
     def segments(self) -> Iterator[Segment]:
         """Of two that overlap, the hidden one comes first."""
@@ -99,6 +98,11 @@ class Stored(Backing):
 
     def _key(self, box: Box) -> Shape:
         return tuple(span.start - span.start % size for span, size in zip(box, self._slab, strict=True))
+
+
+@lru_cache(256)
+def _span_and_slab(shape: Shape, itemsize: int) -> tuple[Shape, Shape]:
+    return run_shape(shape, SPAN_BYTES // itemsize), run_shape(shape, _SLAB_BYTES // itemsize)
 
 
 def _part_of(array: Array, part: Box, box: Box) -> Array:
