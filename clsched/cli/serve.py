@@ -11,6 +11,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import uvloop
 from typer import Option
 
 from clsched.errors import Unavailable
@@ -102,7 +103,8 @@ def serve(
         state_dir=state_dir,
     )
     logs.configure(log_level)
-    asyncio.run(_serve(settings))
+    gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
+    uvloop.run(_serve(settings))
 
 
 def _items(values: list[str]) -> list[str]:
@@ -134,6 +136,7 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    gc.enable()
     if platform.libc_ver()[0] == "glibc":  # or each chunk's memory would be mapped, faulted in and unmapped again
         libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
         libc.mallopt(mmap_threshold, 4 * MIB)

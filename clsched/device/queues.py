@@ -132,10 +132,12 @@ class CommandQueue:
         By then the host may read what the commands wrote. `completion` must not raise. Polling answers sooner,
         but a loop that never sleeps keeps the interpreter's lock from gRPC's thread, which delays every call.
         """
+        if not self._pending:  # An idle device starts at once. Further commands share the flush in the next turn.
+            self._flush()
         self._pending.append((events, completion))
         if not self._polling:
             self._polling = True
-            asyncio.get_running_loop().call_soon(self._flush, self._poll_seconds * poll)
+            asyncio.get_running_loop().call_soon(self._begin_polling, self._poll_seconds * poll)
 
     async def wait(self, events: Sequence[Event]) -> None:
         """Awaits the events. Commands cannot be stopped, so a cancellation takes effect only when they have ended."""
@@ -157,9 +159,12 @@ class CommandQueue:
             self.raw.finish()
         self._staging.close()
 
-    def _flush(self, poll_seconds: float) -> None:
+    def _flush(self) -> None:
         with contextlib.suppress(cl.Error):  # the events will report it
             self.raw.flush()
+
+    def _begin_polling(self, poll_seconds: float) -> None:
+        self._flush()
         self._poll(time.perf_counter() + poll_seconds)
 
     def _poll(self, until: float) -> None:

@@ -29,9 +29,9 @@ class Quotas:
         """The ticket needs no more than the whole quota. Pair with `release`, even if the wait is cancelled."""
         granted, admission = asyncio.get_running_loop().create_future(), self._admission(tenant, ticket)
         self._granted[ticket] = granted, admission
-        admission.add(ticket)
-        self._grant(admission)
-        await granted
+        if not admission.add(ticket):
+            self._grant(admission)
+            await granted
 
     def release(self, tenant: Tenant, ticket: Ticket) -> None:
         _, admission = self._granted.pop(ticket)

@@ -127,11 +127,19 @@ class Admission:
         """The first ticket that waits although nothing runs, for deleted memory that jobs still use."""
         return None if self.running or not self._backlogs else next(iter(self._in_order()), None)
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: Ticket) -> bool:
+        """Gives True if the ticket is admitted at once, as most are: none waits, and it leaves the headroom free."""
         backlog = self._backlogs[ticket.backlog_key]
-        backlog.waiting[ticket] = None
         self._to_keep += ticket.keeps
+        is_first = not any(self._competing.values()) and self._may_run_more(ticket, backlog)
+        if is_first and ticket.total + self.room // _HEADROOM_SHARE <= self.free:
+            self._clock = ticket.age = self._clock + 1
+            self.running.add(ticket)
+            self._count(ticket, backlog, 1)
+            return True
+        backlog.waiting[ticket] = None
         self._advance(ticket, backlog)
+        return False
 
     def remove(self, ticket: Ticket) -> None:
         """Forgets a ticket, waiting or running."""
@@ -227,11 +235,14 @@ class Admission:
         if not backlog.waiting:
             if not backlog.running:
                 del self._backlogs[member.backlog_key]
-        elif backlog.running < self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW):
+        elif self._may_run_more(member, backlog):
             first, competing = next(iter(backlog.waiting)), self._competing[member.flow.priority]
             if first not in competing:
                 self._clock = first.age = self._clock + 1
                 competing[first] = None
+
+    def _may_run_more(self, member: Ticket, backlog: _Backlog) -> bool:
+        return backlog.running < self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)
 
 
 class _Blocked:

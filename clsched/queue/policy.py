@@ -65,8 +65,9 @@ class Policy:
     def submit(self, ticket: Ticket) -> None:
         if ticket.total > self.memory.room:
             self._refuse(ticket)
+        elif self.memory.add(ticket):
+            self._run(ticket)
         else:
-            self.memory.add(ticket)
             self._admit()
 
     def offer(self, step: Step) -> None:
@@ -129,8 +130,7 @@ class Policy:
         while decision := self.memory.decide():
             ticket, admitted = decision
             if admitted:
-                ticket.state = State.RUNNING
-                self.orders.append((Order.ADMIT, ticket))
+                self._run(ticket)
             else:
                 self._refuse(ticket)
 
@@ -175,6 +175,10 @@ class Policy:
 
     def _has_room(self, lane: LaneState) -> bool:
         return lane.steps < self._max_steps and lane.cost < lane.budget
+
+    def _run(self, ticket: Ticket) -> None:
+        ticket.state = State.RUNNING
+        self.orders.append((Order.ADMIT, ticket))
 
     def _refuse(self, ticket: Ticket) -> None:
         ticket.state = State.ENDED

@@ -109,7 +109,7 @@ class Link:
     async def _readable_now(self) -> None:
         self._check_open()
         self._readable = self._loop.create_future()
-        self._loop.add_reader(self._socket, self._wake_reader)
+        self._watch(self._loop.add_reader, self._wake_reader)
         try:
             await self._readable
         finally:
@@ -217,6 +217,10 @@ class Link:
         if self._cause is not None and not self._calls:  # Any sooner, a thread could use a descriptor that is reused.
             self._socket.close()
 
+    def _watch(self, add: Callable[[socket.socket, Callable[[], None]], None], callback: Callable[[], None]) -> None:
+        add(self._socket, callback)
+        self._socket.setblocking(True)  # uvloop turns that off, and the threads' calls would then move only a part.
+
     def _wake_reader(self) -> None:
         if self._readable and self._socket.fileno() >= 0:
             self._silent_seconds = 0
@@ -233,7 +237,7 @@ class Link:
                     self._backlog = self._backlog[sent:] or _NOTHING
             if self._backlog:
                 self._flushed.clear()
-                self._loop.add_writer(self._socket, self._flush)
+                self._watch(self._loop.add_writer, self._flush)
             elif not self._flushed.is_set():
                 self._loop.remove_writer(self._socket)
                 self._flushed.set()
