@@ -11,8 +11,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK_BYTES = MIB
 """The most data that one message of a stream holds."""
 
-PIECE_BYTES = 4 * MIB
-"""The most data that one frame of a direct connection holds."""
+PIECE_BYTES = 8 * MIB
+"""The most data that one frame of a direct connection holds, and one piece of staging memory."""
 
 _UNITS = {"": 1} | {
     prefix + infix: base**power for power, prefix in enumerate("kmgt", 1) for infix, base in (("", 1000), ("i", 1024))

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+import time
 from importlib.util import find_spec
 
 import numpy as np
@@ -63,6 +64,13 @@ async def on_the_bus(client):
 
 def shared_bytes(server):
     return next(iter(server.engine.clients._known.values())).tenant.shared_bytes
+
+
+async def test_a_job_that_writes_a_cuda_array_has_true_times(client, torch):
+    tensor, out, times = await client.put(ARRAY), await client.cuda_array(ARRAY.T.shape, "i2"), []
+    start = time.monotonic()
+    await tensor.T.read(out=out, on_times=times.append)
+    assert 0 < times[0].kernel < time.monotonic() - start
 
 
 async def test_a_result_lands_in_a_cuda_array_or_a_view_of_it(client, torch, cupy):

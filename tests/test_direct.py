@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
+import uvloop
 
-from clsched.limits import MIB
+from clsched.limits import MIB, PIECE_BYTES
+from clsched.queue.policy import Lane
 from clsched.service import tickets
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire import pacer
+from clsched.wire.link import Link, Threads
 from clsched_client import TLS
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually
@@ -200,3 +205,36 @@ async def test_a_flood_of_heartbeats_does_not_hold_the_event_loop(raw):
     while (heard := group.client.heartbeats) < 1000:
         await asyncio.sleep(0)
         assert group.client.heartbeats - heard <= 1
+
+
+async def test_a_link_moves_whole_pieces_under_uvloop():
+    """That loop makes a socket non-blocking whenever it begins to watch it."""
+
+    async def blocks_after_waiting():
+        ours, theirs = socket.socketpair()
+        with theirs, ThreadPoolExecutor(1) as pool:
+            link = Link(ours, Threads(pool, pool), beat_seconds=60, patience=600)
+            waiting = asyncio.create_task(link.next_frame())
+            await asyncio.sleep(0)
+            theirs.send(HEADER.pack(0, 0, 0, 0))
+            await waiting
+            try:
+                return os.get_blocking(ours.fileno())
+            finally:
+                link.close()
+
+    assert await asyncio.to_thread(uvloop.run, blocks_after_waiting())
+
+
+async def test_pieces_are_received_while_earlier_ones_wait_for_the_device(start):
+    server, array = await start(), noise((6 * PIECE_BYTES,), "u1")
+    client, staging = await server.client(), server.worker.staging["normal"]
+    idle = len(staging.free)
+    with server.held(Lane.UPLOAD):
+        putting = asyncio.create_task(client.put(array))
+        await eventually(lambda: len(staging.free) <= idle - 6)  # There are four connections.
+        assert not putting.done()
+    tensor = await putting
+    assert_same(await tensor.read(), array)
+    await tensor.delete()
+    await server.empty()

@@ -19,6 +19,7 @@ from PIL import Image
 
 from clsched.cli import main
 from clsched.cli.writers import Labelled, write
+from clsched.engine.files import FileSource
 from clsched.formats import Reader, open_file
 from clsched.formats.reader import slices
 from clsched.graph.cropping import cropped
@@ -26,6 +27,7 @@ from clsched.graph.expression import Expression, flatten
 from clsched.labels import Axis
 from clsched.limits import MIB
 from clsched.queue.device_job import DeviceJob
+from clsched.queue.policy import Lane
 from clsched.store import files
 from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Tensor, TensorInfo, sync
 from clsched_client._leaves import File
@@ -43,6 +45,26 @@ async def test_the_server_loads(client, data_root, name):
     SAVERS[name](data_root / name, VOLUME)
     assert list((await client.inspect(name)).values()) == [TensorInfo(VOLUME.shape, VOLUME.dtype)]
     assert_same(await (await client.load(name)).read(), VOLUME)
+
+
+async def test_plain_files_load_through_staging_memory_as_on_a_gpu(start, tmp_path, monkeypatch):
+    server = await start(data_root=tmp_path)
+    monkeypatch.setattr(FileSource, "_read_mapped", FileSource._read_staged)
+    arrays = {"large": noise((90, 600, 500), "u2"), "small": noise((3, 5)), "empty": noise((0, 4))}
+    safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
+    client = await server.client()
+    with server.held(Lane.UPLOAD):
+        abandoned = asyncio.create_task(client.load_all("model.safetensors"))
+        await eventually(lambda: server.worker.policy.lanes[Lane.UPLOAD].backlog)
+        abandoned.cancel()
+        await eventually(lambda: all(job.error for job in server.engine.jobs))
+        assert len(server.worker.staging["normal"].free) < 16  # The device has yet to read some.
+    await server.empty()
+    tensors = await client.load_all("model.safetensors")
+    for key, array in arrays.items():
+        assert_same(await tensors[key].read(), array)
+    await client.delete(tensors)
+    await server.empty()
 
 
 async def test_large_files_load_piece_by_piece(client, data_root):

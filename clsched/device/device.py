@@ -28,7 +28,7 @@ from clsched.view import box_shape
 Family = Literal["gpu", "cpu"]
 
 _GROUP_SIZE = 256
-_STAGING_PIECES = 32
+_STAGING_PIECES = 24
 
 
 def kind_of(device: cl.Device) -> str:

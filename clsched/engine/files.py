@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
@@ -19,19 +20,21 @@ from clsched.formats.reader import part_of
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES, KIB, MIB, PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
+from clsched.queue.worker import DISK_THREADS
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
-from clsched.tasks import in_thread
+from clsched.tasks import in_thread, together
 from clsched.tensor import Array, Shape, raw_bytes
 from clsched.view import Box, View, box_shape, whole_box
 
 _DECODED_BYTES = 16 * MIB, 64 * MIB, 256 * MIB  # The sizes to try for a piece of a chunked file.
 _LONG_RUN_BYTES = 32 * KIB  # An upload costs about as much as copying this.
 _MAPPED_PIECE_BYTES = 32 * MIB
-_THREADS = 4
+_DECODERS = 4
 _UPLOADS_IN_FLIGHT = 16
 
 Place = tuple[slice, ...]
+Uploads = list["asyncio.Future[None]"]
 
 
 class JobFiles:
@@ -40,9 +43,27 @@ class JobFiles:
     def __init__(self, root: DataRoot, tenant: Tenant) -> None:
         self.root, self._tenant = root, tenant
         self._opened: dict[str, tuple[Contents, str]] = {}
+        self._uninspected: list[FileSource] = []
+
+    def source(self, path: str, key: str | None, version: str = "") -> Source:
+        self._uninspected.append(source := FileSource(self, path, key, version))
+        return source
+
+    async def inspect(self) -> None:
+        """Reads the headers of all sources in one call on a thread, since a checkpoint has hundreds."""
+
+        def read_headers() -> None:
+            for source in self._uninspected:
+                source.read_header()
+
+        try:
+            if self._uninspected:
+                await asyncio.to_thread(read_headers)
+        finally:  # After a cancellation, this stops the thread.
+            self._uninspected.clear()
 
     def reader(self, path: str, key: str | None, version: str) -> Reader:
-        """Blocks. A job inspects its sources one at a time."""
+        """Blocks."""
         if path not in self._opened:
             self._opened[path] = (contents := self.root.open(self._tenant.name, path)), contents.disk.version
         contents, found = self._opened[path]
@@ -56,53 +77,68 @@ class FileSource(Source):
 
     croppable = True
 
-    def __init__(self, files: JobFiles, path: str, key: str | None, version: str = "") -> None:
-        self._root, self._open = files.root, partial(files.reader, path, key, version)
+    def __init__(self, files: JobFiles, path: str, key: str | None, version: str) -> None:
+        self._files, self._which = files, (path, key, version)
 
     async def inspect(self) -> None:
-        await asyncio.to_thread(self._inspect)
+        await self._files.inspect()
+
+    def read_header(self) -> None:
+        """Blocks."""
+        reader = self._reader = self._files.reader(*self._which)
+        self.info, self.labels = reader.info, Labels.of(reader.axes, reader.attrs)
+        self._box, (self._order, self._piece_bytes) = whole_box(reader.info.shape), _layout(reader)
+        self.order = None if self._order == tuple(range(reader.info.ndim)) else self._order
 
     def crop(self, box: Box) -> None:
         self._box = box
 
     async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        reader = self._reader
-        if _is_plain(reader) and device_job.worker.device.kind == "cpu" and buffer.nbytes:
-            async with device_job.mapped(buffer) as memory:
-                await self._read_into(device_job, memory)
-            return
-        pieces = reader.pieces(self._box, self._piece_bytes, self._order)
-        large = max(reader.chunk_bytes, self._piece_bytes) > _DECODED_BYTES[0]
-        turn: AbstractAsyncContextManager[None] = self._root.large_pieces if large else contextlib.nullcontext()
+        if not _is_plain(self._reader):
+            await self._decode(device_job, buffer)
+        elif device_job.worker.device.kind == "cpu" and buffer.nbytes:
+            await self._read_mapped(device_job, buffer)
+        else:
+            await self._read_staged(device_job, buffer)
 
-        async def work(*_: int) -> None:
-            for piece, place in pieces:
-                if _is_plain(reader):
-                    async with device_job.staging() as memory:
-                        await self._move(device_job, buffer, piece, place, memory)
-                else:  # Decoding is slow, and would keep the staging memory from other transfers.
-                    async with turn:
-                        await self._move(device_job, buffer, piece, place, None)
-
-        # Each worker counts as one of the job's pieces in flight, which bounds the memory of a job with many files.
-        await device_job.in_pieces(1 if reader.sequential or buffer.nbytes <= PIECE_BYTES else _THREADS, work, 1)
-
-    def _inspect(self) -> None:
-        reader = self._reader = self._open()
-        self.info, self.labels = reader.info, Labels.of(reader.axes, reader.attrs)
-        self._box, (self._order, self._piece_bytes) = whole_box(reader.info.shape), _layout(reader)
-        self.order = None if self._order == tuple(range(reader.info.ndim)) else self._order
-
-    async def _read_into(self, device_job: DeviceJob, memory: memoryview) -> None:
-        whole = self._array(memory, self._box)
+    async def _read_mapped(self, device_job: DeviceJob, buffer: Buffer) -> None:
         pieces = self._reader.pieces(self._box, _MAPPED_PIECE_BYTES, self._order)
 
-        async def work(*_: int) -> None:
+        async def work(whole: Array) -> None:
             for piece, place in pieces:
                 async with device_job.disk_thread() as thread:
                     await in_thread(partial(self._reader.read, piece, part_of(whole, place)), thread)
 
-        await device_job.in_pieces(1 if len(memory) <= _MAPPED_PIECE_BYTES else _THREADS, work, 1)
+        async with device_job.mapped(buffer) as memory:
+            await together(work(self._array(memory, self._box)) for _ in _readers(buffer, _MAPPED_PIECE_BYTES))
+
+    async def _read_staged(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        """A thread reads its next piece while the last one crosses the bus."""
+        pieces, latest = self._reader.pieces(self._box, self._piece_bytes, self._order), Uploads()
+
+        async def work() -> None:
+            for piece, place in pieces:
+                async with device_job.disk_thread() as thread, device_job.staging(uploads := Uploads()) as memory:
+                    uploads += await self._move(device_job, buffer, piece, place, memory, thread)
+                    latest[:] = uploads
+
+        await together(work() for _ in _readers(buffer, self._piece_bytes))
+        await _ended(latest)
+
+    async def _decode(self, device_job: DeviceJob, buffer: Buffer) -> None:
+        """Decoding is slow, so it takes ordinary memory, and leaves the staging memory to other transfers."""
+        reader = self._reader
+        pieces = reader.pieces(self._box, self._piece_bytes, self._order)
+        large = max(reader.chunk_bytes, self._piece_bytes) > _DECODED_BYTES[0]
+        turn: AbstractAsyncContextManager[None] = self._files.root.large_pieces if large else contextlib.nullcontext()
+
+        async def work(*_: int) -> None:
+            for piece, place in pieces:
+                async with turn:
+                    await _ended(await self._move(device_job, buffer, piece, place))
+
+        # Each worker counts as one of the job's pieces in flight, which bounds the memory of a job with many files.
+        await device_job.in_pieces(1 if reader.sequential or buffer.nbytes <= PIECE_BYTES else _DECODERS, work, 1)
 
     def _array(self, memory: memoryview, box: Box) -> Array:
         """The memory as that box, with its axes laid out in the buffer's order."""
@@ -110,16 +146,35 @@ class FileSource(Source):
         return np.frombuffer(memory, self.info.dtype).reshape(shape).transpose(np.argsort(self._order))
 
     async def _move(
-        self, device_job: DeviceJob, buffer: Buffer, piece: Box, place: Place, pinned: memoryview | None
-    ) -> None:
+        self,
+        device_job: DeviceJob,
+        buffer: Buffer,
+        piece: Box,
+        place: Place,
+        pinned: memoryview | None = None,
+        thread: Executor | None = None,
+    ) -> Uploads:
+        """Reads a piece and uploads it. Gives the last uploads, which have yet to end."""
         order, dtype = self._order, self.info.dtype
         nbytes = box_size(piece) * dtype.itemsize
         memory = raw_bytes(np.empty(nbytes, np.uint8)) if pinned is None else pinned[:nbytes]
-        await in_thread(partial(self._reader.read, piece, self._array(memory, piece)))
+        await in_thread(partial(self._reader.read, piece, self._array(memory, piece)), thread)
         parts = _parts(memory, _runs(self._box, place, order, dtype.itemsize), nbytes if pinned else CHUNK_BYTES)
+        uploads = Uploads()
         while batch := list(itertools.islice(parts, _UPLOADS_IN_FLIGHT)):
-            for step in [device_job.upload(buffer, offset, data, pinned=bool(pinned)) for offset, data in batch]:
-                await step
+            await _ended(uploads)
+            uploads = [device_job.upload(buffer, offset, data, pinned=bool(pinned)) for offset, data in batch]
+        return uploads
+
+
+async def _ended(uploads: Uploads) -> None:
+    """A job's uploads end in order."""
+    if uploads:
+        await uploads[-1]
+
+
+def _readers(buffer: Buffer, piece_bytes: int) -> range:
+    return range(0, buffer.nbytes, piece_bytes)[:DISK_THREADS]
 
 
 def _is_plain(reader: Reader) -> bool:

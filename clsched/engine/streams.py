@@ -106,12 +106,16 @@ class Streams:
         await self._move(stream, len(data), device_job.upload(buffer, offset, data))
 
     async def push_staged(self, number: int, offset: int, receive: Callable[[memoryview], Awaitable[int]]) -> None:
-        """Likewise for what `receive` writes straight into pinned memory. That gives how many bytes, and is prompt."""
+        """Uploads what `receive` writes straight into pinned memory. That gives how many bytes, and is prompt.
+
+        It does not wait for the device, so the next chunk is received while this one crosses the bus.
+        """
         device_job, buffer = await self._loan(stream := self._input(number))
-        async with device_job.staging() as memory:
+        uploads: list[asyncio.Future[None]] = []
+        async with device_job.staging(uploads) as memory:
             if size := await receive(memory):
                 stream.cover(offset, offset + size)
-                await self._move(stream, size, device_job.upload(buffer, offset, memory[:size], pinned=True))
+                uploads.append(self._move(stream, size, device_job.upload(buffer, offset, memory[:size], pinned=True)))
 
     def end_upload(self) -> None:
         for stream in self.inputs.values():
@@ -189,17 +193,20 @@ class Streams:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _move(self, stream: _Stream, size: int, step: Awaitable[T]) -> T:
-        self._on_device += 1
-        try:
-            result = await step
-        finally:
+    def _move(self, stream: _Stream, size: int, step: "asyncio.Future[T]") -> "asyncio.Future[T]":
+        """Counts the step's bytes when it has succeeded, whether or not anybody awaits it."""
+
+        def ended(_: object) -> None:
             self._on_device -= 1
-        stream.moved += size
-        self._moved += size
-        if stream.moved == stream.nbytes and not self.awaits_end:
-            stream.complete.set()
-        return result
+            if not step.cancelled() and not step.exception():
+                stream.moved += size
+                self._moved += size
+                if stream.moved == stream.nbytes and not self.awaits_end:
+                    stream.complete.set()
+
+        self._on_device += 1
+        step.add_done_callback(ended)
+        return step
 
     def _output_claimed(self) -> None:
         self._claimed_outputs += 1

@@ -184,16 +184,30 @@ class DeviceJob:
         await self.in_pieces(target.nbytes, step, _COPY_STEP_BYTES)
 
     @contextlib.asynccontextmanager
-    async def staging(self) -> AsyncIterator[memoryview]:
-        """A piece of pinned memory for this job's steps and the caller's threads. Never wait on a peer with it."""
+    async def staging(self, unawaited: Sequence["asyncio.Future[None]"] = ()) -> AsyncIterator[memoryview]:
+        """A piece of pinned memory for this job's steps and the caller's threads. Never wait on a peer with it.
+
+        The block either awaits its steps, or adds them to `unawaited`. The piece then goes back when they have ended.
+        """
         pool = self.worker.staging[self.ticket.flow.priority]
         piece = await pool.acquire(self.ticket.flow)
+        release = partial(pool.release, piece)
+
+        def ended(step: "asyncio.Future[None]") -> None:
+            if step.cancelled() or step.exception():  # The device may still be at work on it.
+                self.when_idle(release)
+            else:
+                release()
+
         try:
             yield piece
         except BaseException:
-            self.when_idle(partial(pool.release, piece))
+            self.when_idle(release)
             raise
-        pool.release(piece)
+        if unawaited:  # A job's steps of one kind end in order.
+            unawaited[-1].add_done_callback(ended)
+        else:
+            release()
 
     @contextlib.asynccontextmanager
     async def mapped(self, buffer: Buffer) -> AsyncIterator[memoryview]:
@@ -310,8 +324,10 @@ class DeviceJob:
         importer.acquire(queue, self._imported)
         try:
             enqueue(queue, slot, stages)
-        finally:  # The step ends with the release, so the other process sees all that it wrote.
-            (stages[2] or stages[1] or stages[0]).append(importer.release(queue, self._imported))
+        finally:  # The step ends after the release, so the other process sees all that it wrote.
+            events = stages[2] or stages[1] or stages[0]
+            events.append(importer.release(queue, self._imported))
+            events.append(queue.beacon())  # The release's own event has no valid times.
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from functools import partial
 
-from clsched.engine.files import FileSource, JobFiles
+from clsched.engine.files import JobFiles
 from clsched.engine.sharing import CardSink, CardSource, HostSink, HostSource
 from clsched.engine.sinks import ChangeSink, InlineSink, KeepSink
 from clsched.engine.sources import InlineSource, OpenedSource, ResidentSource, StoredZerosSource, ZerosSource
@@ -62,7 +62,7 @@ def decode_job(
     for number, given in enumerate(message.inputs[:]):
         if (kind := given.WhichOneof("source")) == "file":
             files, file = files or JobFiles(core.files, client.tenant), given.file
-            sources.append(FileSource(files, file.path, file.key if file.HasField("key") else None, file.version))
+            sources.append(files.source(file.path, file.key if file.HasField("key") else None, file.version))
         elif kind != "streamed":
             sources.append(_source(core, client, number, message, given, kind, mode))
         elif mode & (Mode.UPLOADS | Mode.VALIDATE):

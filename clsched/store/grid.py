@@ -5,7 +5,7 @@ from functools import cached_property
 
 from clsched.boxes import box_size, run_shape, run_shape_in
 from clsched.device.memory import footprint
-from clsched.limits import KIB, MIB, PIECE_BYTES
+from clsched.limits import KIB, MIB
 from clsched.queue.block import Block
 from clsched.queue.cache import CachedBlock
 from clsched.queue.worker import Worker
@@ -16,6 +16,7 @@ from clsched.view import Box, box_shape
 _BLOCK_SHARE, _MOST_BLOCK_BYTES = 128, 64 * MIB  # Of a fine grid's block. The share is of the device's memory.
 _CHUNK_SHARE = 8  # Only a chunk over this share is cut, and so decoded more than once.
 _PAGE_BYTES = 256 * KIB
+_PIECE_BYTES = 4 * MIB  # Each is decoded on one thread, so a plane should have several.
 
 
 class Grid:
@@ -58,7 +59,7 @@ class Grid:
         assert self.backing
         itemsize = self.backing.info.dtype.itemsize
         page = run_shape(self.block_shape, _PAGE_BYTES // itemsize, self.backing.chunk)
-        return page, run_shape(self.block_shape, PIECE_BYTES // itemsize, page)
+        return page, run_shape(self.block_shape, _PIECE_BYTES // itemsize, page)
 
     def cached_block(self, box: Box) -> CachedBlock:
         assert self.backing
