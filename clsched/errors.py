@@ -114,3 +114,7 @@ def brief(value: object, width: int = 120) -> str:
     """A caller's value as it appears in a message: control characters escaped, and of bounded length."""
     text = repr(value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def name_taken(name: str) -> AlreadyExists:
+    return AlreadyExists(f"a tensor is already named {brief(name)}; replace=True or --replace swaps it", "NAME_TAKEN")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from clsched.errors import AlreadyExists, Unavailable, brief
+from clsched.errors import Unavailable, name_taken
 from clsched.graph.expression import Expression, flatten
 from clsched.labels import NO_LABELS
 from clsched.tasks import together
@@ -124,9 +124,7 @@ class Groups:
     async def _check_free(self, sinks: Sequence[Keep], prefix: str) -> None:
         """The server would tell only after all the work."""
         if taken := {leaf.source.ref.name for leaf in await self.listed(prefix)} & {sink.name for sink in sinks} - {""}:
-            raise AlreadyExists(
-                f"a tensor is already named {brief(min(taken))}; replace=True or --replace swaps it", "NAME_TAKEN"
-            )
+            raise name_taken(min(taken))
 
     def _batches(self, outputs: Sequence[Expression], part: slice, most_bytes: int) -> Iterator[slice]:
         some, most_nodes = outputs[part], min(server.limits.graph_nodes for server in self._servers.all)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clsched.boxes import box_size, cells, run_shape
-from clsched.errors import AlreadyExists, Error, NotFound, ResourceExhausted, brief
+from clsched.errors import Error, NotFound, ResourceExhausted, name_taken
 from clsched.graph.expression import Expression, apply
 from clsched.labels import NO_LABELS
 from clsched.limits import MIB
@@ -56,9 +56,7 @@ async def _put_in_parts(
     if sink.name and not options.replace:  # The server would tell only after all the work.
         with contextlib.suppress(NotFound):
             await retry(lambda: dispatcher.locate(pb.TensorRef(name=sink.name)))
-            raise AlreadyExists(
-                f"a tensor is already named {brief(sink.name)}; replace=True or --replace swaps it", "NAME_TAKEN"
-            )
+            raise name_taken(sink.name)
     async with _unnamed(dispatcher, [Expression(info, source=Zeros(stored=True))], [sink.server], options) as (staged,):
         for index, each in _parts(info, await _part_bytes(sink.server), options):
             await dispatcher.run([borrowed(array[index])], [Change(staged.source, [at.start for at in index])], each)

@@ -16,7 +16,7 @@ from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
 from clsched.cli.writers import Labelled, check_writable, write
-from clsched.errors import AlreadyExists, InvalidArgument, NotFound, ResourceExhausted, brief
+from clsched.errors import InvalidArgument, NotFound, ResourceExhausted, brief, name_taken
 from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
 from clsched.labels import Attrs, Axes, Axis, describe_axes
@@ -213,7 +213,7 @@ def _put_group(
     if not options["replace"] and (
         taken := {prefix + key for key in readers} & {t.name for t in client.tensors(prefix)}
     ):
-        raise AlreadyExists(f"a tensor is already named {brief(min(taken))}; --replace swaps it", "NAME_TAKEN")
+        raise name_taken(min(taken))
     unnamed = {key: _put(client, reader, memory, None, device=device) for key, reader in readers.items()}
     return list(client.keep(unnamed, prefix=prefix, **options).values())
 

@@ -23,7 +23,6 @@ from clsched.kernels.gpu_shapes import SEARCHED_BYTES
 from clsched.limits import KIB, MIB, Limits
 from clsched.queue.placement import eligible
 from clsched.queue.worker import Worker
-from clsched.view import box_shape
 
 _CACHE_BYTES = 32 * MIB
 _UNCOUNTED_BYTES, _ORDINARY_BYTES = 32 * KIB, 4 * MIB  # Of one plan.
@@ -89,7 +88,7 @@ class Planner:
             return planned
         slow = _values(spec) >= _SLOW_VALUES or spec.recipe.argument_bytes >= _SLOW_ARGUMENT_BYTES
         maps = [source.block_map for source in spec.sources if source.block_map]
-        slow = slow or any(grid.block != box_shape(grid.space) for each in maps for grid in each.grids)
+        slow = slow or any(each.fine for each in maps)
         plan = self._cached(key, spec)
         if not slow and not maps and _is_trivial(spec):
             plan = plan or JobPlan(spec, self._limits)

@@ -24,9 +24,8 @@ _LEASE_CALLS = ("RenewLease", "EndLease")
 
 
 class Call:
-    def __init__(self, core: Core, client: Client, context: Any) -> None:
-        self.core, self.client, self._context = core, client, context
-        self.traceparent: str = dict(context.invocation_metadata()).get("traceparent", "")
+    def __init__(self, core: Core, client: Client, context: Any, traceparent: str) -> None:
+        self.core, self.client, self._context, self.traceparent = core, client, context, traceparent
 
     async def read(self) -> bytes | None:
         """The next message, or None at the end. A client's cancellation looks like the end too."""
@@ -67,12 +66,12 @@ def service_handler(core: Core, access: Access, handlers: dict[str, Handler]) ->
             client = None
             try:
                 metadata = context.invocation_metadata()
-                client_id = next((value for key, value in metadata if key == CLIENT_HEADER), None)
+                headers = dict(metadata)
                 identity, limited = access.tokens.identify(metadata), method.name not in _LEASE_CALLS
                 client = clients.enter(
-                    identity.tenant, identity.may_publish, client_id, context.peer(), limited=limited
+                    identity.tenant, identity.may_publish, headers.get(CLIENT_HEADER), context.peer(), limited=limited
                 )
-                call = Call(core, client, context)
+                call = Call(core, client, context, headers.get("traceparent", ""))
                 async with access.call(identity, client):
                     response = await (handler(call) if method.client_streaming else handler(call, await request(call)))
                 return None if response is None else response.SerializeToString()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief
+from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief, name_taken
 from clsched.labels import Labels, checked_axes
 from clsched.queue.block import Block
 from clsched.queue.device_job import visiting
@@ -293,10 +293,7 @@ class Transaction:
                 if (repeated.name, repeated.as_seen_by(terms.id)) != (terms.name, claim.info):
                     raise AlreadyExists(f"a different tensor has the id {brief(terms.id)}", "ID_TAKEN")
             elif (holder := store.named(client.tenant, terms.name)) and not (terms.replace or holder.lost):
-                raise AlreadyExists(
-                    f"a tensor is already named {brief(terms.name)}; replace=True or --replace swaps it",
-                    "NAME_TAKEN",
-                )
+                raise name_taken(terms.name)
 
 
 def _cached(claim: Claim, stored: Stored) -> Contents:
