@@ -283,6 +283,31 @@ def test_view_shows_each_tensor_of_a_file_that_exceeds_the_device(tmp_path):
         assert (process.wait(), process.log.read()) == (0, "")
 
 
+@pytest.mark.parametrize("path", ["study/scan.npy", "study/../study/scan"])
+def test_view_follows_links_out_of_the_files_folder(tmp_path, path):
+    """git-annex and download caches keep each file as a link to a blob whose name tells nothing."""
+    (blobs := tmp_path / "cache/blobs").mkdir(parents=True)
+    (tmp_path / "study/scan").mkdir(parents=True)
+    with (blobs / "whole").open("wb") as file:
+        np.save(file, VOLUME)
+    (tmp_path / "study/scan.npy").symlink_to(blobs / "whole")
+    for number, plane in enumerate(VOLUME):
+        PIL.Image.fromarray(plane).save(blobs / str(number), "TIFF")
+        (tmp_path / f"study/scan/{number}.tif").symlink_to(blobs / str(number))
+    with web_process("view", tmp_path / path) as process:
+        assert_same(array_in(fetched(f"{process.url}npy/scan")), VOLUME)
+
+
+def test_view_passes_through_a_folder_that_it_may_not_list(tmp_path):
+    (folder := tmp_path / "homes/mine").mkdir(parents=True)
+    np.save(folder / "scan.npy", VOLUME)
+    with contextlib.ExitStack() as stack:
+        folder.parent.chmod(0o100)
+        stack.callback(folder.parent.chmod, 0o700)
+        process = stack.enter_context(web_process("view", folder / "scan.npy"))
+        assert_same(array_in(fetched(f"{process.url}npy/scan")), VOLUME)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

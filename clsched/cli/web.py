@@ -70,8 +70,8 @@ def _site(
     if not re.fullmatch(r"[A-Za-z0-9_-]{16,256}", secret):
         raise InvalidArgument("the secret must be 16 to 256 letters, digits, - and _; try `openssl rand -hex 16`")
     listener = tcp_listener(host, port)
-    address = f"{listen.rpartition(':')[0]}:{listener.getsockname()[1]}"
-    return Site(listener, secret, tls, f"http{'s' * bool(tls)}://{address}/{'SECRET' if hide_secret else secret}/")
+    scheme, address = "https" if tls else "http", f"{listen.rpartition(':')[0]}:{listener.getsockname()[1]}"
+    return Site(listener, secret, tls, f"{scheme}://{address}/{'SECRET' if hide_secret else secret}/")
 
 
 def _tls(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
@@ -109,23 +109,36 @@ def view(
         _run(site, connect(), _put_demo)
         return
     # The header is read here first, to find mistakes before a device takes its seconds to open.
-    contents, name = open_file(file), stem(file)
+    contents, name = open_file(file), stem(file) or file.name
     keys = list(contents.all()) if key is None else []
     for cause in contents.left_out() if key is None else ():
         note(f"left out {cause}")
     if len(keys) < 2:
         contents.one(key)
     names: dict[str, str | None] = {f"{name}/{each}": each for each in keys} if len(keys) > 1 else {name: key}
-    path = file.resolve()
-    os.environ["CLSCHED_DATA_ROOT"] = str(path.parent)
-    _run(site, connect(), partial(_open, path=path.name, keys=names))
+    # A link to a file keeps its own name, which tells its format.
+    path = file.resolve() if file.is_dir() else file.parent.resolve() / file.name
+    os.environ["CLSCHED_DATA_ROOT"] = str(root := _widest_root(path))
+    _run(site, connect(), partial(_open, path=path.relative_to(root), keys=names))
+
+
+def _widest_root(path: Path) -> Path:
+    """A data root that lets links lead out of the file's folder, as they may for `put`.
+
+    The web gains nothing by it, since it opens no files. The server opens every folder from its root down, so the root
+    lies below any that the user may pass through but not list.
+    """
+    root = path.parent
+    while root != root.parent and os.access(root.parent, os.R_OK):
+        root = root.parent
+    return root
 
 
 async def _put_demo(client: Client) -> None:
     await client.put(phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
 
 
-async def _open(client: Client, path: str, keys: dict[str, str | None]) -> None:
+async def _open(client: Client, path: Path, keys: dict[str, str | None]) -> None:
     for name, key in keys.items():
         await client.open(path, key=key, name=name)
 
