@@ -93,6 +93,7 @@ async def test_bad_requests_say_why_and_start_no_job(client, site):
         ("npy/t?downsample=a", 400, "must be integers"),
         ("npy/t?downsample=0", 400, "1 or more"),
         ("npy/t?downsample=2&method=median", 400, "'median'"),
+        ("npy/t?method=max", 400, "needs downsample"),
         ("npy/large", 413, "over the limit of 64 MiB"),
         ("png/large?index=:5000,:5000", 413, "a picture's limit"),
         ("npy/none", 404, "'none'"),

@@ -80,6 +80,8 @@ def _too_large(cause: str) -> web.HTTPException:
 
 def _downsampled(part: Tensor, request: web.Request) -> Tensor:
     if (text := request.query.get("downsample")) is None:
+        if "method" in request.query:
+            raise InvalidArgument("method needs downsample, as in downsample=2&method=max")
         return part
     try:
         factors = [int(word) for word in text.split(",")]
