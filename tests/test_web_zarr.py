@@ -95,10 +95,36 @@ async def test_labels_and_quantization_come_along(client, site):
     np.testing.assert_array_equal(levels[0], (array - np.float32(1)) * np.float32([0.5, 2])[:, None, None], strict=True)
 
 
-@pytest.mark.parametrize(("dtype", "fill"), [("float32", -999.0), ("int16", -999)])
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        ("float32", -999.0),
+        ("float32", [-999.0]),
+        ("float32", "AAAAAAA4j8A="),
+        ("float64", "-999"),
+        ("int16", -999),
+        ("int16", [-999]),
+        ("complex64", [-999, 0]),
+    ],
+    ids=str,
+)
 async def test_xarray_masks_a_fill_value_from_netcdf(client, site, dtype, fill):
-    await client.put(np.array([1, fill], dtype), name="t", attrs={"_FillValue": fill})
+    await client.put(np.array([1, -999], dtype), name="t", attrs={"_FillValue": fill})
     np.testing.assert_array_equal(await to_thread(READERS["xarray"], site.url("zarr", "t")), [1, np.nan])
+
+
+async def test_xarray_unpacks_values_from_netcdf(client, site):
+    await client.put(np.array([2, 9], "i2"), name="t", attrs={"scale_factor": [0.5], "add_offset": [10.0]})
+    np.testing.assert_array_equal(await to_thread(READERS["xarray"], site.url("zarr", "t")), [11, 14.5], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16", "complex64", "bool"])
+async def test_a_fill_value_that_is_no_number_keeps_no_reader_out(client, site, dtype):
+    for fill in (None, "none", {"a": 1}, [1, 2, 3]):
+        await client.put(array := np.ones(2, dtype), name="t", attrs={"_FillValue": fill}, replace=True)
+        await assert_all_read(site.url("zarr", "t"), array)
+        metadata = json.loads((await site.get("zarr/t.zarr/data/zarr.json")).body)
+        assert metadata["attributes"] == {"clsched_fill_value": fill}
 
 
 @pytest.mark.parametrize(("route", "method"), [("ome", "mean"), ("ome-stride", "stride")])
