@@ -225,6 +225,14 @@ async def test_contrast_limits_pass_over_outliers(client, site, depth):
     np.testing.assert_allclose(windows, [[0, 1], [1000, 1100]], rtol=0.001, atol=0.005)
 
 
+async def test_contrast_limits_find_a_small_object_that_the_sample_misses(client, site):
+    array = np.zeros((2, 40, 200, 200), "i2")
+    array[0, 0, 0, 0], array[1, 0, 0, :2] = 900, (-50, 70)
+    await client.put(array, name="t", axes="czyx")
+    channels = json.loads((await site.get("ome/t.zarr/zarr.json")).body)["attributes"]["ome"]["omero"]["channels"]
+    assert [[channel["window"][end] for end in ("start", "end")] for channel in channels] == [[0, 900], [-50, 70]]
+
+
 @pytest.mark.parametrize("value", [0, 7, -7, np.nan])
 async def test_a_constant_has_a_window_too(client, site, value):
     await client.put(np.full((4, 4), value, "f4"), name="t")

@@ -1,6 +1,7 @@
 """Each channel's name, colour, histogram and contrast limits, from a sample of its values."""
 
 import asyncio
+import contextlib
 import math
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from clsched.errors import ResourceExhausted
+from clsched.limits import MIB
 from clsched.web.image import Image
 from clsched_client import Tensor
 
@@ -16,6 +19,7 @@ _TAIL = 0.001  # This share of the values may lie beyond each limit, so that a h
 _SAMPLE_SIZE = 1 << 18
 _SAMPLE_PLANES = 8  # A tensor in a file is read only where these cross it.
 _SAMPLES_IN_MEMORY = 4
+_MOST_SCANNED_BYTES = 1024 * MIB  # Reading all of a larger file would keep its viewer waiting.
 _MOST_CHANNELS = 16  # More than these share one histogram.
 _CACHED_TENSORS = 64
 _RGB = "FF0000", "00FF00", "0000FF", "000000"
@@ -58,7 +62,19 @@ async def _measured(image: Image) -> list[Histogram]:
     else:
         channels = values.expand_dims(0)
     sample = await channels[:, *_sample(channels.shape[1:], _SAMPLE_SIZE // len(channels))].read()
-    return await asyncio.to_thread(lambda: [_histogram(channel) for channel in sample])
+    rows = sample.reshape(len(sample), -1)
+    is_blank = (rows == rows[:, :1]).all(axis=1).any()
+    if is_blank and sample.size < values.size and values.nbytes <= _MOST_SCANNED_BYTES:
+        # The sample may have missed all that there is to see, such as a few cells on an empty background.
+        with contextlib.suppress(ResourceExhausted):
+            rows = np.column_stack([rows, *await _extremes(channels)])
+    return await asyncio.to_thread(lambda: [_histogram(row) for row in rows])
+
+
+async def _extremes(channels: Tensor) -> list[NDArray[Any]]:
+    """The least value of each channel, and the greatest."""
+    others = tuple(range(1, channels.ndim))
+    return [await channels.min(others).read(), await channels.max(others).read()]
 
 
 def _histogram(values: NDArray[Any]) -> Histogram:
@@ -67,7 +83,7 @@ def _histogram(values: NDArray[Any]) -> Histogram:
         return Histogram([0] * _BINS, 0, 1, 0, 1)
     least, most, tail = float(finite[0]), float(finite[-1]), int(finite.size * _TAIL)
     if least == most:
-        least, most = min(least, 0), max(most, 0) if least else 1
+        least, most = (min(least, 0), max(most, 0)) if least else (0, 1)
     low, high = float(finite[tail]), float(finite[-1 - tail])
     # With fewer integers than bins, the bins between them would be empty.
     bins = _BINS if values.dtype.kind == "f" else int(min(_BINS, most - least + 1))
