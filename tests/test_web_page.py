@@ -157,6 +157,43 @@ async def test_a_thin_stack_has_strips_beside_its_face(client, viewer):
         await viewer.shows(plane, grey(values))
 
 
+@pytest.mark.parametrize(
+    "axes",
+    [
+        [Axis("z"), Axis("y", 1e-4, 0, "mm"), Axis("x", 1e-4, 0, "mm")],
+        [Axis("z", 40, 0, "Hz"), Axis("y", 1e-3, 0, "s"), Axis("x", 2, 0, "um")],
+        [Axis(name, 1e308) for name in "zyx"],
+    ],
+    ids=["depth unknown", "unlike units", "vast"],
+)
+async def test_samples_are_square_where_spacings_give_no_proportions(client, viewer, axes):
+    await client.put(VOLUME, name="scan", axes=axes)
+    await viewer.open("scan")
+    await viewer.set_window(0, 1000)
+    for plane, values in enumerate([VOLUME[6], VOLUME[:, 7], VOLUME[:, :, 8]]):
+        box = await viewer.shows(plane, grey(values))
+        assert box["height"] / box["width"] == pytest.approx(values.shape[0] / values.shape[1], rel=0.02)
+
+
+async def test_the_thinnest_plane_can_be_seen(client, page, viewer):
+    await client.put(VOLUME[0, :1], name="line", axes=[Axis("y", 1e-300), "x"])
+    await viewer.open("line")
+    await viewer.set_window(0, 1000)
+    await viewer.shows(FACE, grey(VOLUME[0, :1]))
+
+    await page.set_viewport_size({"width": 1400, "height": 45})
+    await page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    await page.set_viewport_size({"width": 1400, "height": 900})
+    await viewer.shows(FACE, grey(VOLUME[0, :1]))
+
+
+async def test_a_narrow_window_far_from_zero_shows_its_ends(client, page, viewer):
+    await client.put(1e9 + np.array([[0.25, 0.5]]), name="times")
+    await viewer.open("times")
+    for field, text in (("#low", "1000000000.25"), ("#high", "1000000000.5"), ("#width", "0.25")):
+        await expect(page.locator(field)).to_have_value(text)
+
+
 async def test_a_large_plane_comes_as_means_until_it_is_zoomed(client, page, viewer):
     blocks, ripple = 100 + noise((16, 16)) % 800, np.tile([[0, 100], [100, 0]], (2048, 2048))
     image = (np.kron(blocks, np.ones((256, 256), "u2")) + ripple).astype("u2")

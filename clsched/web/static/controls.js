@@ -1,6 +1,6 @@
 // The window's fields, the sliders and the switches. They change the view, and show whatever it then holds.
 
-import { byId, element, formatNumber } from "./dom.js";
+import { byId, clamp, element, formatNumber } from "./dom.js";
 import { showHistogram } from "./histogram.js";
 
 export function showControls(view, signal) {
@@ -42,8 +42,12 @@ function windowFields(view) {
 
   return () => {
     menu.selectedIndex = view.channel;
+    const [low, high] = view.window();
     for (const [id, { read }] of Object.entries(fields)) {
-      if (id !== typing) byId(id).value = formatNumber(read(...view.window()));
+      // A narrow window far from zero needs more digits, or its two ends would read the same.
+      const value = read(low, high);
+      const digits = clamp(3 + Math.ceil(Math.log10(Math.abs(value) / (high - low))), 5, 17);
+      if (id !== typing) byId(id).value = formatNumber(value, digits);
     }
   };
 }

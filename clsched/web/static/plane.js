@@ -7,6 +7,7 @@ import { unitSymbol } from "./view.js";
 
 const MOST_VALUES = 1 << 23; // In float64 this is the server's limit for a selection.
 const DRAG_PIXELS = 4;
+const THINNEST_PIXELS = 2; // A plane that was drawn any thinner would look like no data.
 
 export class Plane {
   /** `across` and `down` are the axes on the screen. `through` is the third axis of space, if there is one. */
@@ -23,10 +24,14 @@ export class Plane {
     this.listen(onHover);
   }
 
+  get visible() {
+    return this.canvas.clientWidth > 0 && this.canvas.clientHeight > 0;
+  }
+
   /** The pixels for each unit of length at which the whole plane just fits. */
   get fittingScale() {
+    if (!this.visible) return Infinity;
     const { clientWidth: width, clientHeight: height } = this.canvas;
-    if (!width || !height) return Infinity;
     return 0.97 * Math.min(width / this.view.length(this.across), height / this.view.length(this.down));
   }
 
@@ -34,12 +39,14 @@ export class Plane {
   mapping(axis) {
     const { view, canvas } = this;
     const extent = axis === this.across ? canvas.clientWidth : canvas.clientHeight;
-    const step = this.scale() * view.spacing(axis) * (axis === this.down && view.switches.upward ? -1 : 1);
-    return { extent, step, offset: extent / 2 - view.centre[axis] * view.axes[axis].size * step };
+    const { size } = view.axes[axis];
+    const direction = axis === this.down && view.switches.upward ? -1 : 1;
+    const step = direction * Math.max(this.scale() * view.spacing(axis), THINNEST_PIXELS / size);
+    return { extent, step, offset: extent / 2 - view.centre[axis] * size * step };
   }
 
   refresh() {
-    if (this.canvas.clientWidth) {
+    if (this.visible) {
       this.draw();
       this.fetchSoon();
     } else {
@@ -79,7 +86,7 @@ export class Plane {
   }
 
   async fetch() {
-    if (this.signal.aborted || !this.canvas.clientWidth) return;
+    if (this.signal.aborted || !this.visible) return;
     const wanted = this.wanted();
     if (wanted.key === this.shown?.key) return;
     try {
@@ -92,7 +99,7 @@ export class Plane {
       this.shown = undefined;
       this.error.textContent = error.message;
     }
-    if (!this.signal.aborted && this.canvas.clientWidth) this.draw();
+    if (!this.signal.aborted && this.visible) this.draw();
   }
 
   draw() {

@@ -11,6 +11,7 @@ const SYMBOLS = {
   angstrom: "Å", picometer: "pm", second: "s", millisecond: "ms", microsecond: "µs", minute: "min", hour: "h",
 };
 const COLOURS = ["#f4877d", "#7bd88f", "#6cb6ff"];
+const MOST_RATIO = 1e9; // Between two spacings. It keeps every length finite.
 
 export const unitSymbol = ({ unit }) => (Object.hasOwn(SYMBOLS, unit) ? SYMBOLS[unit] : unit ?? "");
 
@@ -101,10 +102,15 @@ export class View extends EventTarget {
     this.changed();
   }
 
-  /** The length of one sample, in the unit of x. */
+  /**
+   * The length of one sample, where that of x is 1. Only axes with comparable units have proportions, so each is measured
+   * against the first that it can be compared with. Seconds against micrometers then give square samples.
+   */
   spacing(axis) {
-    const { spacing, unit } = this.axes[axis];
-    return Math.abs(spacing) * (METERS[unit] / METERS[this.axes[this.space[0]].unit] || 1);
+    const own = this.axes[axis];
+    const conversion = ({ unit }) => (unit === own.unit ? 1 : METERS[own.unit] / METERS[unit]);
+    const first = this.space.map((other) => this.axes[other]).find(conversion);
+    return clamp(Math.abs(own.spacing / first.spacing) * conversion(first), 1 / MOST_RATIO, MOST_RATIO);
   }
 
   length(axis) {
