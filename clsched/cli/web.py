@@ -118,20 +118,9 @@ def view(
     names: dict[str, str | None] = {f"{name}/{each}": each for each in keys} if len(keys) > 1 else {name: key}
     # A link to a file keeps its own name, which tells its format.
     path = file.resolve() if file.is_dir() else file.parent.resolve() / file.name
-    os.environ["CLSCHED_DATA_ROOT"] = str(root := _widest_root(path))
-    _run(site, connect(), partial(_open, path=path.relative_to(root), keys=names))
-
-
-def _widest_root(path: Path) -> Path:
-    """A data root that lets links lead out of the file's folder, as they may for `put`.
-
-    The web gains nothing by it, since it opens no files. The server opens every folder from its root down, so the root
-    lies below any that the user may pass through but not list.
-    """
-    root = path.parent
-    while root != root.parent and os.access(root.parent, os.R_OK):
-        root = root.parent
-    return root
+    # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
+    os.environ["CLSCHED_DATA_ROOT"] = path.anchor
+    _run(site, connect(), partial(_open, path=path.relative_to(path.anchor), keys=names))
 
 
 async def _put_demo(client: Client) -> None:

@@ -17,6 +17,8 @@ from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, b
 
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
+# A folder on the way to a file need not be readable.
+_PASSING_FLAGS = getattr(os, "O_PATH", _FLAGS) | getattr(os, "O_DIRECTORY", 0)
 _WEB_PAGE = "is a web page, not the data; a download has probably failed"
 _STAND_INS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
@@ -164,11 +166,12 @@ class Disk:
 
 def _open_unlinked(root: Path, parts: list[str]) -> int:
     """It follows no links, so one that is swapped in after a check cannot lead outside."""
-    descriptor = os.open(root, _FLAGS)
-    for part in parts:
+    flags = [*[_PASSING_FLAGS] * len(parts), _FLAGS]
+    descriptor = os.open(root, flags[0])
+    for part, flag in zip(parts, flags[1:], strict=True):
         parent = descriptor
         try:
-            descriptor = os.open(part, _FLAGS | os.O_NOFOLLOW, dir_fd=parent)
+            descriptor = os.open(part, flag | os.O_NOFOLLOW, dir_fd=parent)
         finally:
             os.close(parent)
     return descriptor
