@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
 
 import grpc
 import numpy as np
@@ -166,3 +168,12 @@ async def test_a_jobs_log_line_has_its_tensors_and_its_callers_trace(start, capl
         await server.stub.Run(pb.RunRequest(job=job), metadata=[("traceparent", traces[1])])
     lines = [(each.tensors, vars(each).get("traceparent")) for each in caplog.records if each.message == "job ended"]
     assert lines == [(["in\x1b"], None), (["in\x1b", "out"], None), (["in\x1b"], traces[0]), (["missing"], traces[1])]
+
+
+def test_a_server_whose_input_is_closed_stops_cleanly():
+    serve = [sys.executable, "-m", "clsched", "serve", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(["sh", "-c", 'exec "$@" <&-', "sh", *serve], stdout=subprocess.PIPE, text=True) as process:
+        line = process.stdout.readline()
+        process.terminate()
+    assert line.startswith("listening on ")
+    assert process.returncode == 0

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import os
 import platform
 import resource
 import signal
@@ -103,12 +104,20 @@ def serve(
         state_dir=state_dir,
     )
     logs.configure(log_level)
+    _fill_standard_descriptors()
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
     uvloop.run(_serve(settings))
 
 
 def _items(values: list[str]) -> list[str]:
     return [item for value in values for item in value.split(",") if item]
+
+
+def _fill_standard_descriptors() -> None:
+    """A supervisor may have closed some. The loop's own would take their numbers, and libuv aborts on closing those."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 async def _serve(settings: Settings) -> None:
