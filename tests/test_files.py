@@ -19,7 +19,9 @@ from PIL import Image
 
 from clsched.cli import main
 from clsched.cli.writers import Labelled, write
+from clsched.device import CommandQueue, ConfiguredOperator, selftest
 from clsched.engine.files import FileSource
+from clsched.errors import Internal
 from clsched.formats import Reader, open_file
 from clsched.formats.reader import slices
 from clsched.graph.cropping import cropped
@@ -64,6 +66,30 @@ async def test_plain_files_load_through_staging_memory_as_on_a_gpu(start, tmp_pa
     for key, array in arrays.items():
         assert_same(await tensors[key].read(), array)
     await client.delete(tensors)
+    await server.empty()
+
+
+@pytest.mark.parametrize("failing", ["a plain file's upload", "a decoded file's upload", "a kernel"])
+async def test_a_failed_step_is_not_hidden_by_later_ones_that_succeed(start, tmp_path, monkeypatch, failing):
+    """A failure is reported only when the device has been probed, and here the later steps end before that."""
+    server, array = await start(data_root=tmp_path), noise((3, 1024, 3072), "u1")
+    client, worker, probed, calls = await server.client(), server.worker, threading.Event(), []
+    np.save(tmp_path / "a.npy", array)
+    np.savez_compressed(tmp_path / "a.npz", array[0])
+    tensor = await client.put(array)
+    owner, name = (ConfiguredOperator, "enqueue") if failing == "a kernel" else (CommandQueue, "write")
+    enqueue = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(1) or (enqueue(*given) if calls[1:] else 1 / 0))
+    monkeypatch.setattr(selftest, "responds", lambda device: probed.wait(60))
+    monkeypatch.setattr(FileSource, "_read_mapped", FileSource._read_staged)
+    monkeypatch.setattr(worker.device, "window_cost", MIB)
+    path = "a.npy" if "plain" in failing else "a.npz"
+    job = asyncio.ensure_future(client.keep(tensor.T) if failing == "a kernel" else client.load(path))
+    await eventually(lambda: calls[1:] and sum(lane.steps for lane in worker.policy.lanes) == 1)
+    probed.set()
+    with pytest.raises(Internal):
+        await job
+    await tensor.delete()
     await server.empty()
 
 

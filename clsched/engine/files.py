@@ -19,7 +19,7 @@ from clsched.formats import Contents, Reader
 from clsched.formats.reader import part_of
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES, KIB, MIB, PIECE_BYTES
-from clsched.queue.device_job import DeviceJob
+from clsched.queue.device_job import DeviceJob, succeeded
 from clsched.queue.worker import DISK_THREADS
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
@@ -114,16 +114,18 @@ class FileSource(Source):
 
     async def _read_staged(self, device_job: DeviceJob, buffer: Buffer) -> None:
         """A thread reads its next piece while the last one crosses the bus."""
-        pieces, latest = self._reader.pieces(self._box, self._piece_bytes, self._order), Uploads()
+        pieces = self._reader.pieces(self._box, self._piece_bytes, self._order)
 
         async def work() -> None:
+            earlier = Uploads()
             for piece, place in pieces:
                 async with device_job.disk_thread() as thread, device_job.staging(uploads := Uploads()) as memory:
                     uploads += await self._move(device_job, buffer, piece, place, memory, thread)
-                    latest[:] = uploads
+                await succeeded(earlier)
+                earlier = uploads
+            await succeeded(earlier)
 
         await together(work() for _ in _readers(buffer, self._piece_bytes))
-        await _ended(latest)
 
     async def _decode(self, device_job: DeviceJob, buffer: Buffer) -> None:
         """Decoding is slow, so it takes ordinary memory, and leaves the staging memory to other transfers."""
@@ -135,7 +137,7 @@ class FileSource(Source):
         async def work(*_: int) -> None:
             for piece, place in pieces:
                 async with turn:
-                    await _ended(await self._move(device_job, buffer, piece, place))
+                    await succeeded(await self._move(device_job, buffer, piece, place))
 
         # Each worker counts as one of the job's pieces in flight, which bounds the memory of a job with many files.
         await device_job.in_pieces(1 if reader.sequential or buffer.nbytes <= PIECE_BYTES else _DECODERS, work, 1)
@@ -162,15 +164,9 @@ class FileSource(Source):
         parts = _parts(memory, _runs(self._box, place, order, dtype.itemsize), nbytes if pinned else CHUNK_BYTES)
         uploads = Uploads()
         while batch := list(itertools.islice(parts, _UPLOADS_IN_FLIGHT)):
-            await _ended(uploads)
+            await succeeded(uploads)
             uploads = [device_job.upload(buffer, offset, data, pinned=bool(pinned)) for offset, data in batch]
         return uploads
-
-
-async def _ended(uploads: Uploads) -> None:
-    """A job's uploads end in order."""
-    if uploads:
-        await uploads[-1]
 
 
 def _readers(buffer: Buffer, piece_bytes: int) -> range:

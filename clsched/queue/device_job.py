@@ -187,7 +187,8 @@ class DeviceJob:
     async def staging(self, unawaited: Sequence["asyncio.Future[None]"] = ()) -> AsyncIterator[memoryview]:
         """A piece of pinned memory for this job's steps and the caller's threads. Never wait on a peer with it.
 
-        The block either awaits its steps, or adds them to `unawaited`. The piece then goes back when they have ended.
+        The block either awaits its steps, or adds them to `unawaited`. The piece then goes back when they have ended,
+        and the caller must still see to it that their failure fails the job.
         """
         pool = self.worker.staging[self.ticket.flow.priority]
         piece = await pool.acquire(self.ticket.flow)
@@ -204,7 +205,7 @@ class DeviceJob:
         except BaseException:
             self.when_idle(release)
             raise
-        if unawaited:  # A job's steps of one kind end in order.
+        if unawaited:  # A job's steps of one kind leave the device in order.
             unawaited[-1].add_done_callback(ended)
         else:
             release()
@@ -269,8 +270,7 @@ class DeviceJob:
         def enqueue(window: Window, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             operator.enqueue(window, pack, queue, stages[1], source_shift)
 
-        if steps := [self._step(Lane.COMPUTE, window.cost, partial(enqueue, window)) for window in windows]:
-            await steps[-1]
+        await succeeded([self._step(Lane.COMPUTE, window.cost, partial(enqueue, window)) for window in windows])
 
     def all_in_one_step(
         self,
@@ -328,6 +328,15 @@ class DeviceJob:
             events = stages[2] or stages[1] or stages[0]
             events.append(importer.release(queue, self._imported))
             events.append(queue.beacon())  # The release's own event has no valid times.
+
+
+async def succeeded(steps: Sequence["asyncio.Future[None]"]) -> None:
+    """Awaits steps of one kind. They leave the device in order, so beginning with the last saves waking for each.
+
+    The last does not speak for the others: a failure is reported only after a probe, when later steps may have ended.
+    """
+    for step in reversed(steps):
+        await step
 
 
 @contextlib.asynccontextmanager
