@@ -11,6 +11,7 @@ import pytest
 import trustme
 import uvloop
 
+from clsched.device import selftest
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.policy import Lane
 from clsched.service import tickets
@@ -238,3 +239,14 @@ async def test_pieces_are_received_while_earlier_ones_wait_for_the_device(start)
     assert_same(await tensor.read(), array)
     await tensor.delete()
     await server.empty()
+
+
+async def test_an_upload_that_fails_on_the_device_fails_its_job_at_once(raw, monkeypatch):
+    """No later frame comes, which could have met the error."""
+    _, writer = await raw.link()
+    call = await raw.submit({"keep": {"name": "never"}})
+    monkeypatch.setattr(selftest, "responds", lambda device: True)
+    monkeypatch.setattr(raw.server.worker.device.queues[Lane.UPLOAD], "write", lambda *_: 1 / 0)
+    writer.write(frame(0, 3 * MIB))
+    assert (await call.read()).updates[0].failure.code == "INTERNAL"
+    await raw.server.empty()

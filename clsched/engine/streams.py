@@ -44,6 +44,8 @@ class _Stream:
         self.claimed = self.moved = 0
         """The bytes that calls have taken on, and those that have passed."""
         self.complete = asyncio.Event()
+        self.error: BaseException | None = None
+        """That of a step. It completes the stream too, since nobody else may be awaiting the step."""
 
 
 class _Input(_Stream):
@@ -152,7 +154,7 @@ class Streams:
         self._changed.set()
 
     async def lend(self, stream: _Stream, loan: _Loan) -> None:
-        """Returns when all of the buffer's bytes have passed, and raises if the client stalls."""
+        """Returns when all of the buffer's bytes have passed, and raises if a step fails or the client stalls."""
         stream.loan, stream.nbytes = loan, loan.buffer.nbytes
         if stream is self.outputs.get(stream.number):
             if loan.buffer.nbytes:
@@ -166,6 +168,8 @@ class Streams:
         if loan.buffer.nbytes:
             async with StallTimeout(self._client, lambda: self._moved, lambda: self._on_device > 0):
                 await stream.complete.wait()
+        if stream.error:
+            raise stream.error
 
     def _input(self, number: int) -> _Input:
         if (stream := self.inputs.get(number)) is None:
@@ -194,11 +198,16 @@ class Streams:
             await self._changed.wait()
 
     def _move(self, stream: _Stream, size: int, step: "asyncio.Future[T]") -> "asyncio.Future[T]":
-        """Counts the step's bytes when it has succeeded, whether or not anybody awaits it."""
+        """Counts the step's bytes, or passes on its error, whether or not anybody awaits it."""
 
         def ended(_: object) -> None:
             self._on_device -= 1
-            if not step.cancelled() and not step.exception():
+            if step.cancelled():
+                return
+            if error := step.exception():
+                stream.error = error
+                stream.complete.set()
+            else:
                 stream.moved += size
                 self._moved += size
                 if stream.moved == stream.nbytes and not self.awaits_end:
