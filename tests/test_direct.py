@@ -12,6 +12,7 @@ import trustme
 import uvloop
 
 from clsched.device import selftest
+from clsched.engine import stall
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.policy import Lane
 from clsched.service import tickets
@@ -250,3 +251,21 @@ async def test_an_upload_that_fails_on_the_device_fails_its_job_at_once(raw, mon
     writer.write(frame(0, 3 * MIB))
     assert (await call.read()).updates[0].failure.code == "INTERNAL"
     await raw.server.empty()
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+async def test_a_wait_for_staging_memory_is_no_stall(start, monkeypatch, way):
+    server, checks, check = await start(stall_seconds=1), [], stall.StallTimeout._check
+    client, staging = await server.client(), server.worker.staging["normal"]
+    tensor = await client.put(ARRAY)
+    await eventually(lambda: len(staging.free) == 16)
+    taken, staging.free = staging.free, []
+    moving = asyncio.create_task(client.put(ARRAY) if way == "up" else tensor.read())
+    await eventually(lambda: staging._waiting)
+    monkeypatch.setattr(stall, "_MOST_CHECKS", 4)
+    monkeypatch.setattr(stall.StallTimeout, "_check", lambda timeout: checks.append(1) or check(timeout))
+    await eventually(lambda: len(checks) > 8 or moving.done())
+    monkeypatch.undo()
+    for piece in taken:
+        staging.release(piece)
+    assert_same(await (await moving).read() if way == "up" else await moving, ARRAY)

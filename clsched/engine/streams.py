@@ -6,8 +6,9 @@ The job waits in `fill` or `drain`, and lends its buffer to the stream for that 
 
 import asyncio
 import bisect
+import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -114,7 +115,7 @@ class Streams:
         """
         device_job, buffer = await self._loan(stream := self._input(number))
         uploads: list[asyncio.Future[None]] = []
-        async with device_job.staging(uploads) as memory:
+        async with self._staging(device_job, uploads) as memory:
             if size := await receive(memory):
                 stream.cover(offset, offset + size)
                 uploads.append(self._move(stream, size, device_job.upload(buffer, offset, memory[:size], pinned=True)))
@@ -145,7 +146,7 @@ class Streams:
         """Awaits send(output, offset, data) for a chunk that is ready now, if any. It reads pinned memory."""
         if self._ready:
             stream, (device_job, buffer), offset, size = self._claim(most)
-            async with device_job.staging() as memory:
+            async with self._staging(device_job) as memory:
                 await self._move(stream, size, device_job.download_into(buffer, offset, memory[:size]))
                 await send(stream.number, offset, memory[:size])
 
@@ -180,6 +181,19 @@ class Streams:
         await self._until(lambda: stream.loan is not None)
         assert stream.loan
         return stream.loan
+
+    @contextlib.asynccontextmanager
+    async def _staging(
+        self, device_job: DeviceJob, unawaited: Sequence["asyncio.Future[None]"] = ()
+    ) -> AsyncIterator[memoryview]:
+        """Other jobs' uploads may hold every piece, and the wait for one is not the client's stall."""
+        async with contextlib.AsyncExitStack() as stack:
+            self._on_device += 1
+            try:
+                memory = await stack.enter_async_context(device_job.staging(unawaited))
+            finally:
+                self._on_device -= 1
+            yield memory
 
     def _claim(self, most: int) -> tuple[_Stream, _Loan, int, int]:
         stream, loan = self._ready[0]
