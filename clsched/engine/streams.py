@@ -6,8 +6,9 @@ The job waits in `fill` or `drain`, and lends its buffer to the stream for that 
 
 import asyncio
 import bisect
+import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -44,6 +45,8 @@ class _Stream:
         self.claimed = self.moved = 0
         """The bytes that calls have taken on, and those that have passed."""
         self.complete = asyncio.Event()
+        self.error: BaseException | None = None
+        """That of a step. It completes the stream too, since nobody else may be awaiting the step."""
 
 
 class _Input(_Stream):
@@ -112,7 +115,7 @@ class Streams:
         """
         device_job, buffer = await self._loan(stream := self._input(number))
         uploads: list[asyncio.Future[None]] = []
-        async with device_job.staging(uploads) as memory:
+        async with self._staging(device_job, uploads) as memory:
             if size := await receive(memory):
                 stream.cover(offset, offset + size)
                 uploads.append(self._move(stream, size, device_job.upload(buffer, offset, memory[:size], pinned=True)))
@@ -143,7 +146,7 @@ class Streams:
         """Awaits send(output, offset, data) for a chunk that is ready now, if any. It reads pinned memory."""
         if self._ready:
             stream, (device_job, buffer), offset, size = self._claim(most)
-            async with device_job.staging() as memory:
+            async with self._staging(device_job) as memory:
                 await self._move(stream, size, device_job.download_into(buffer, offset, memory[:size]))
                 await send(stream.number, offset, memory[:size])
 
@@ -152,7 +155,7 @@ class Streams:
         self._changed.set()
 
     async def lend(self, stream: _Stream, loan: _Loan) -> None:
-        """Returns when all of the buffer's bytes have passed, and raises if the client stalls."""
+        """Returns when all of the buffer's bytes have passed, and raises if a step fails or the client stalls."""
         stream.loan, stream.nbytes = loan, loan.buffer.nbytes
         if stream is self.outputs.get(stream.number):
             if loan.buffer.nbytes:
@@ -166,6 +169,8 @@ class Streams:
         if loan.buffer.nbytes:
             async with StallTimeout(self._client, lambda: self._moved, lambda: self._on_device > 0):
                 await stream.complete.wait()
+        if stream.error:
+            raise stream.error
 
     def _input(self, number: int) -> _Input:
         if (stream := self.inputs.get(number)) is None:
@@ -176,6 +181,19 @@ class Streams:
         await self._until(lambda: stream.loan is not None)
         assert stream.loan
         return stream.loan
+
+    @contextlib.asynccontextmanager
+    async def _staging(
+        self, device_job: DeviceJob, unawaited: Sequence["asyncio.Future[None]"] = ()
+    ) -> AsyncIterator[memoryview]:
+        """Other jobs' uploads may hold every piece, and the wait for one is not the client's stall."""
+        async with contextlib.AsyncExitStack() as stack:
+            self._on_device += 1
+            try:
+                memory = await stack.enter_async_context(device_job.staging(unawaited))
+            finally:
+                self._on_device -= 1
+            yield memory
 
     def _claim(self, most: int) -> tuple[_Stream, _Loan, int, int]:
         stream, loan = self._ready[0]
@@ -194,11 +212,16 @@ class Streams:
             await self._changed.wait()
 
     def _move(self, stream: _Stream, size: int, step: "asyncio.Future[T]") -> "asyncio.Future[T]":
-        """Counts the step's bytes when it has succeeded, whether or not anybody awaits it."""
+        """Counts the step's bytes, or passes on its error, whether or not anybody awaits it."""
 
         def ended(_: object) -> None:
             self._on_device -= 1
-            if not step.cancelled() and not step.exception():
+            if step.cancelled():
+                return
+            if error := step.exception():
+                stream.error = error
+                stream.complete.set()
+            else:
                 stream.moved += size
                 self._moved += size
                 if stream.moved == stream.nbytes and not self.awaits_end:
