@@ -34,7 +34,7 @@ class Pacer:
         if self._outranked_until(priority) > time.monotonic():
             async with level.giving_way:
                 while (seconds := min(self._outranked_until(priority), level.spaced_until) - time.monotonic()) > 0:
-                    await asyncio.sleep(seconds)
+                    await asyncio.sleep(max(seconds, 1e-3))  # On uvloop, a shorter one would spin.
                 level.spaced_until = time.monotonic() + nbytes / _OUTRANKED_BYTES_PER_SECOND
         self.expect(priority)
         await level.turn()
