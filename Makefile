@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-browser lint stubs opencl
+.PHONY: demo test test-slow test-browser lint stubs opencl
 
 demo: .venv/.base opencl
 	$(BIN)/clsched demo
 
 test: .venv/.test opencl
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
+
+test-slow: .venv/.test opencl
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-browser: .venv/.test opencl
 	$(BIN)/pytest -m browser tests/test_web_page.py

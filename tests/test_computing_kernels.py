@@ -17,7 +17,8 @@ from tests.computing import check_conversion, check_histogram, check_reduction, 
 from tests.oracles import REAL, REDUCIBLE, assert_equal, is_float
 
 
-@pytest.fixture(scope="module", params=["gpu", "cpu"])
+# A CPU takes minutes to compile the kernels that are meant for GPUs.
+@pytest.fixture(scope="module", params=[pytest.param("gpu", marks=pytest.mark.slow), "cpu"])
 def device(request):
     device = asyncio.run(open_devices(None if request.param == "gpu" else "cpu", kernels=request.param))[0]
     yield device
@@ -99,6 +100,8 @@ async def test_integer_sums_and_means_of_extreme_values_are_exact(device, dtype)
         assert await run(device, row, Broadcast(shape), Downsample(shape)) == value
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("family", ["gpu", "cpu"])
 def test_no_stray_access_or_race_under_oclgrind(family):
     if not shutil.which("oclgrind"):

@@ -36,6 +36,8 @@ def test_copies_large_enough_for_streaming_stores(device, shape, axes, itemsize)
     check_copy(device, Copy(src, View.contiguous(src.shape), itemsize), np.random.default_rng(0))
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("family", ["gpu", "cpu"])
 def test_no_stray_access_or_race_under_oclgrind(family):
     if not shutil.which("oclgrind"):

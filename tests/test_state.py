@@ -98,6 +98,7 @@ async def test_handles_outlive_the_server_and_tensors_come_back_when_used(spawn,
             assert raised.value.reason == reason
 
 
+@pytest.mark.slow
 async def test_kills_lose_nothing(state):
     acknowledged, interrupted = await survive(state, 4)
     assert acknowledged
