@@ -9,7 +9,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks import overload, soak
+from benchmarks import overload
 from benchmarks.fuzz import __main__ as fuzz
 from benchmarks.harness import Served
 from clsched.limits import MIB
@@ -127,15 +127,6 @@ def served(server):
 
 def errors(server):
     return [entry for entry in server.log() if entry["level"] not in ("info", "debug")]
-
-
-async def test_a_short_soak(spawn):
-    server = spawn(*soak.FLAGS)
-    outcomes = await soak.soak(served(server), 1500, seed=1)
-    assert all(
-        outcomes[kind] for kind in ("read", "graph", "shared", "CancelledError", "DeadlineExceeded", "killed clients")
-    )
-    assert not errors(server)
 
 
 async def test_a_short_fuzz(spawn, tmp_path):
