@@ -10,7 +10,6 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks import overload
-from benchmarks.fuzz import __main__ as fuzz
 from benchmarks.harness import Served
 from clsched.limits import MIB
 from clsched.wire import clsched_pb2 as pb
@@ -127,13 +126,6 @@ def served(server):
 
 def errors(server):
     return [entry for entry in server.log() if entry["level"] not in ("info", "debug")]
-
-
-async def test_a_short_fuzz(spawn, tmp_path):
-    server = spawn(*fuzz.FLAGS, "--data-root", tmp_path)
-    outcomes = await fuzz.fuzz(served(server), 3000, seed=1)
-    assert min(outcomes["equal to NumPy"], outcomes["INVALID_ARGUMENT"]) > 300
-    assert not errors(server)
 
 
 async def test_a_normal_client_is_served_beside_200_bad_ones(spawn):

@@ -1,1 +1,1 @@
-"""Generated requests from a raw stub, wrong in their structure and hostile in their numbers."""
+"""Generated and malformed requests for every call, for the direct port, and for the web's routes."""
