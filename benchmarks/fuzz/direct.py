@@ -15,6 +15,7 @@ from clsched.wire import clsched_pb2 as pb
 _HEADER = struct.Struct("<QIIQ")
 _HEARTBEAT = bytes(_HEADER.size)
 _LARGEST_FRAME_BYTES = 4 * MIB
+_HARMLESS = "none", "heartbeats", "another job's"
 
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -63,7 +64,7 @@ async def frames(session: Session) -> str:
             for each in sent:
                 rng.choice(connections)[1].write(each)
             # A job that lacks bytes waits for them. Mostly the connections end, and sometimes it is left to stall.
-            if fault not in _HARMLESS and rng.random() < 0.95:
+            if fault in ("missing", "cut short", "noise before") and rng.random() < 0.9:
                 for _, writer in connections:
                     with contextlib.suppress(OSError):
                         writer.write_eof()
@@ -77,9 +78,6 @@ async def frames(session: Session) -> str:
         whole = await _receive(connections, job.id, data[::-1])
         assert whole or fault not in _HARMLESS, "a job succeeded, but some of its output never came"
     return "right" if whole else "answered"
-
-
-_HARMLESS = "none", "heartbeats", "another job's"
 
 
 def _faults(job_id: int, at: int, data: bytes, total: int, rng: random.Random) -> dict[str, Callable[[], bytes]]:
