@@ -6,6 +6,7 @@ from benchmarks.soak.growth import Usage, growth
 from clsched.limits import MIB
 
 
+@pytest.mark.slow
 async def test_a_short_soak(tmp_path):
     from benchmarks.soak.run import soak  # Importing it makes an array that is larger than the server's device.
 

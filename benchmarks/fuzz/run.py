@@ -16,7 +16,7 @@ from benchmarks.fuzz.fixtures import TENSORS, put_tensors, write_files
 from benchmarks.fuzz.session import HOST, Session
 from benchmarks.harness import Served, listening, server
 from benchmarks.soak.growth import Usage
-from benchmarks.soak.processes import HANG_SECONDS, read_log
+from benchmarks.soak.processes import HANG_SECONDS
 from clsched_client import Client, Error, connect
 
 _FLAGS = "--memory 64MiB --shared-memory --limit stall_seconds=2 --limit tenant_disk_bytes=256MiB"
@@ -101,5 +101,5 @@ def _processes(folder: Path) -> Iterator[tuple[Served, Served]]:
         finally:
             for each in (served, pages):  # One that hangs would not heed SIGTERM.
                 each.process.kill()
-            print(logged := read_log(folder / "log"), end="")
+            print(logged := (folder / "log").read_text(), end="")
     assert not logged, "the server or the web process logged something"

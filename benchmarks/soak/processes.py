@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import signal
 from pathlib import Path
 
@@ -51,15 +50,10 @@ class Processes(contextlib.ExitStack):
         return epoch != self.epoch or epoch % 2 == 1
 
     def logged(self) -> str:
-        return read_log(self._log)
+        return self._log.read_text()
 
     def _start_server(self) -> None:
         flags = f"--memory {MEMORY_BYTES} --lease 4 --grace 1 --shared-memory --log-level warning".split()
         flags += ["--listen", self.address, "--listen", self.unix_address]
         flags += ["--data-root", str(self.data_root), "--state-dir", str(self.state_dir)]
         self.address, self.server = self.enter_context(listening("clsched", "serve", *flags, stderr=self._stderr))
-
-
-def read_log(path: Path) -> str:
-    """The processes log only warnings and errors. PoCL's compiler counts its own warnings there too."""
-    return re.sub(r"(?m)^\d+ warnings? generated\.\n", "", path.read_text())
