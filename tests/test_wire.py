@@ -1,5 +1,6 @@
 """The protocol, as a client in another language would speak it."""
 
+import asyncio
 import contextlib
 
 import grpc
@@ -16,7 +17,7 @@ from clsched.wire.chunks import decode_chunk, encode_chunk
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched.wire.status import from_status
 from tests.arrays import assert_same, noise
-from tests.servers import as_client, eventually
+from tests.servers import as_client, eventually, running
 
 ARRAY = noise((4, 5, 6))
 LARGE = noise((1100, 1500))
@@ -256,11 +257,27 @@ async def test_health_and_reflection(address):
         for service in ("", SERVICE):
             status = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
             assert status.status == status.SERVING
+        stub, unknown = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest(service="unknown")
+        assert (await refusal(stub.Check(unknown))).code == "NOT_FOUND"
+        assert (await stub.Watch(unknown).read()).status == status.SERVICE_UNKNOWN
         request = reflection_pb2.ServerReflectionRequest(file_containing_symbol=SERVICE)
         (response,) = [
             r async for r in reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(iter([request]))
         ]
         assert b"StridedSlice" in response.file_descriptor_response.file_descriptor_proto[0]
+
+
+async def test_a_watcher_hears_of_the_drain_after_another_has_left():
+    async with contextlib.AsyncExitStack() as stack:
+        server = await stack.enter_async_context(running())
+        async with grpc.aio.insecure_channel(server.address) as channel:
+            stub, response = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckResponse
+            staying, leaving = (stub.Watch(health_pb2.HealthCheckRequest()) for _ in range(2))
+            assert (await staying.read()).status == (await leaving.read()).status == response.SERVING
+            leaving.cancel()
+            await eventually(lambda: server.server._health.watches == 1)
+            heard, _ = await asyncio.gather(staying.read(), stack.aclose())
+            assert heard.status == response.NOT_SERVING
 
 
 async def test_an_internal_error_reaches_the_client_without_its_details(server, monkeypatch, caplog):

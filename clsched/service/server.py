@@ -74,19 +74,36 @@ _MAX_WATCHES = 256
 _REFUSALS = 1 << 15  # Calls past the limit stay open while they are told so. Only past these does gRPC itself refuse.
 
 
-class _Health(health.aio.HealthServicer):  # type: ignore[misc]
-    """Anyone may call it, so its endless calls must not use up the server's."""
+class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    """Before its version 1.86, gRPC's own servicer forgets every watcher as soon as one of them leaves."""
 
-    watches = 0
+    def __init__(self) -> None:
+        self.watches = 0
+        self.draining = asyncio.Event()
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if (response := self._response(request.service)).status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return response
 
     async def Watch(self, request: Any, context: Any) -> None:
+        """Anyone may call it, so its endless calls must not use up the server's."""
         if self.watches == _MAX_WATCHES:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"health has {_MAX_WATCHES} watches; use Check")
         self.watches += 1
         try:
-            await super().Watch(request, context)
+            await context.write(first := self._response(request.service))
+            if first.status == first.SERVING:
+                await self.draining.wait()
+                await context.write(self._response(request.service))
+            await asyncio.Event().wait()  # The protocol leaves it to the watcher to end the call.
         finally:
             self.watches -= 1
+
+    def _response(self, service: str) -> Any:
+        if service not in ("", SERVICE):
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return health_pb2.HealthCheckResponse(status="NOT_SERVING" if self.draining.is_set() else "SERVING")
 
 
 class Server:
@@ -167,7 +184,6 @@ class Server:
         cleanup.push_async_callback(self.reloader.close)
         servers[0].add_generic_rpc_handlers([service_handler(core, access, _HANDLERS)])
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], servers[0])
-        await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         for server in servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             await server.start()
@@ -177,7 +193,7 @@ class Server:
         """gRPC's own grace period cannot drain: an accepted job still needs new calls for its chunks."""
         engine = self.core.engine
         log.info("draining", extra={"jobs": len(engine.jobs)})
-        await self._health.enter_graceful_shutdown()
+        self._health.draining.set()
         await engine.drain(self._settings.grace_seconds)
         await self.core.direct.flush(_LAST_WRITES_SECONDS)
         stopped = Unavailable("the server stopped before the job finished", "DRAINING")
