@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from clsched import memfd
 from clsched.limits import MIB
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
@@ -171,7 +172,7 @@ async def test_a_false_size_or_a_wrong_descriptor_is_refused(start, torch, fault
     request = pb.ShareMemoryRequest(size=64 * MIB, card_uuid=card.uuid)
     offer = await server.stub.ShareMemory(request, metadata=as_client("raw"))
     memory, exported = card.allocate(2 * MIB)
-    descriptors = {"too small": exported, "memfd": os.memfd_create("test"), "pipe": os.pipe()[0]}
+    descriptors = {"too small": exported, "memfd": memfd.create(), "pipe": os.pipe()[0]}
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
         side.connect("\0" + offer.sockets[0][1:])
         socket.send_fds(side, [offer.ticket], [descriptors[fault]])

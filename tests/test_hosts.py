@@ -48,7 +48,8 @@ def test_the_client_imports_without_posix_modules_or_a_driver():
 def test_shared_memory_needs_no_memfd_in_python():
     code = """
 import fcntl, os
-del os.memfd_create, fcntl.F_ADD_SEALS, fcntl.F_GET_SEALS, fcntl.F_SEAL_SHRINK
+for name in "memfd_create", "F_ADD_SEALS", "F_GET_SEALS", "F_SEAL_SHRINK":
+    vars(os).pop(name, None), vars(fcntl).pop(name, None)
 from clsched_client import sync
 with sync.connect() as client:
     print(client.tensor([1, 2, 3])[::-1].read(out=client.shared_array(3, "i8")))

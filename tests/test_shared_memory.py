@@ -1,11 +1,12 @@
 import asyncio
-import fcntl
 import os
 import socket
+import sys
 
 import numpy as np
 import pytest
 
+from clsched import memfd
 from clsched.queue.policy import Lane
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import Cancelled, PermissionDenied
@@ -13,7 +14,7 @@ from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually
 from tests.test_wire import info, refusal
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared memory needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
 ARRAY = noise((3000, 2000))
 
@@ -74,14 +75,12 @@ async def test_a_call_ends_only_when_the_device_no_longer_writes(server, closing
     assert not server.worker.accounts
 
 
-async def register(server, size=4096, seals=fcntl.F_SEAL_SHRINK, ticket=None):
+async def register(server, size=4096, sealed=True, ticket=None):
     offer = await server.stub.ShareMemory(pb.ShareMemoryRequest(size=4096), metadata=as_client("raw"))
-    descriptor, side = (
-        os.memfd_create("test", os.MFD_ALLOW_SEALING),
-        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET),
-    )
+    descriptor, side = memfd.create(), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     os.pwrite(descriptor, bytes(range(256)) * (size // 256), 0)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    if sealed:
+        memfd.seal_size(descriptor)
     side.connect("\0" + offer.sockets[0][1:])
     socket.send_fds(side, [ticket or offer.ticket], [descriptor])
     os.close(descriptor)
@@ -96,7 +95,7 @@ def reading(region, offset=0):
 @pytest.mark.parametrize(
     ("options", "code"),
     [
-        ({"seals": 0}, "INVALID_ARGUMENT"),
+        ({"sealed": False}, "INVALID_ARGUMENT"),
         ({"size": 256}, "INVALID_ARGUMENT"),
         ({"ticket": b"guess"}, "UNAUTHENTICATED"),
     ],
