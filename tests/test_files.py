@@ -283,7 +283,7 @@ def test_what_an_output_cannot_hold(tmp_path):
 
 
 def test_several_tensors_go_in_one_file(tmp_path):
-    arrays = {"file": VOLUME.T, "layer/0.bias": np.array(1.5, "f4")}
+    arrays = {"file": VOLUME.T, "layer/0.bias": np.array(1.5, "f4"), "phase": np.array([1 + 2j], "c8")}
     for name, load in (("a.npz", np.load), ("a.safetensors", safetensors.numpy.load_file)):
         write(tmp_path / name, {key: unlabelled(array) for key, array in arrays.items()})
         loaded = dict(load(tmp_path / name))
