@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import threading
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -104,6 +105,10 @@ class Raw(Reader):
 
 
 def _read_into(stream: Any, start: int, memory: memoryview) -> None:
+    if isinstance(stream, zipfile.ZipExtFile):
+        # From Python 3.12 on, seeking in a stored member turns off its checksum.
+        while (gap := start - stream.tell()) > 0 and stream.read(min(gap, _SPAN_BYTES)):
+            pass
     stream.seek(start)
     while memory:
         if not (count := stream.readinto(memory)):
