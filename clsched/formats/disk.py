@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
 
+_BUFFER_BYTES = 8192  # Python 3.14's default is 16 times this, which every small, scattered read would pay for.
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
 _WEB_PAGE = "is a web page, not the data; a download has probably failed"
@@ -204,7 +205,7 @@ class File(NamedTuple):
 
     def stream(self) -> BinaryIO:
         """The file for a library that keeps it. It is opened anew for each read, and needs no closing."""
-        return io.BufferedReader(_Reopening(self))
+        return io.BufferedReader(_Reopening(self), _BUFFER_BYTES)
 
     def read(self, limit: int) -> bytes:
         """All of a file that should be small."""
