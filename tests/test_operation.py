@@ -68,6 +68,16 @@ async def test_sigterm_loses_no_accepted_job(spawn):
     assert {entry["level"] for entry in server.log()} == {"info"}
 
 
+async def test_a_call_in_a_servers_last_moment_is_not_told_that_its_tensor_was_deleted(start):
+    server = await start()
+    ref = (tensor := await (await server.client()).put(ARRAY))._handle.ref
+    server.engine.end_clients(Unavailable("the server stopped", "DRAINING"))
+    assert not len(server.engine.store), tensor
+    job = pb.Job(inputs=[pb.Input(resident=ref)])
+    for call in (server.stub.GetTensor(pb.GetTensorRequest(ref=ref)), server.stub.Run(pb.RunRequest(job=job))):
+        assert (await refusal(call)).reason == "DRAINING"
+
+
 async def test_the_grace_period_bounds_the_drain(spawn):
     server = spawn("--grace", "0.1")
     async with connect(server.address) as client, grpc.aio.insecure_channel(server.address) as channel:

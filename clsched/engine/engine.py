@@ -71,10 +71,14 @@ class Engine:
             async with asyncio.timeout(seconds):
                 await self.clients.quiet()
 
+    def end_clients(self, error: Error) -> None:
+        """Aborts their jobs and streams, and frees their unnamed tensors."""
+        self.draining = self.store.stopping = True
+        self.clients.end_all(error)
+
     async def close(self, error: Error) -> None:
         """Ends every job, waits until the devices have finished with them, and frees every tensor."""
-        self.draining = True
-        self.clients.end_all(error)
+        self.end_clients(error)
         for job in list(self.jobs):
             await job.ended()
         await self._resources.folder.close()

@@ -197,7 +197,7 @@ class Server:
         await engine.drain(self._settings.grace_seconds)
         await self.core.direct.flush(_LAST_WRITES_SECONDS)
         stopped = Unavailable("the server stopped before the job finished", "DRAINING")
-        engine.clients.end_all(stopped)
+        engine.end_clients(stopped)
         await asyncio.gather(*(server.stop(_LAST_WRITES_SECONDS) for server in servers))
         await engine.close(stopped)
 

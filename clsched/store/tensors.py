@@ -121,6 +121,8 @@ class Store:
         self.server_run = secrets.token_hex(8)
         """It tells this start of the server from every other."""
         self.workers, self.state, self.usage = workers, state, Usage()
+        self.stopping = False
+        """The server has freed its clients' tensors, and may still get their last calls."""
         self.committing = asyncio.Lock()
         """It is held from a durable transaction's last check until the store shows what it did."""
         self._by_id: dict[Tenant, dict[str, Resident]] = defaultdict(dict)
@@ -164,6 +166,8 @@ class Store:
         same_run = server_run in ("", self.server_run)
         if found and _answers_to(found, handle_id) and (same_run or (self.state and found.name)):
             return found
+        if self.stopping:
+            raise Unavailable("the server is shutting down", "DRAINING")
         if not handle_id and not name:
             raise InvalidArgument("a tensor is referred to by its id or its name, and this has neither")
         if not same_run and not (self.state and name):
