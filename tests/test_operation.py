@@ -78,6 +78,23 @@ async def test_a_call_in_a_servers_last_moment_is_not_told_that_its_tensor_was_d
         assert (await refusal(call)).reason == "DRAINING"
 
 
+def test_no_compiler_takes_the_servers_signals():
+    """LLVM's handler deletes the files of a build that is under way."""
+    code = """
+import ctypes, importlib, os, signal
+from clsched.cli import main
+handler_of = ctypes.pythonapi.PyOS_getsig
+handler_of.restype = ctypes.c_void_p
+pythons = handler_of(signal.SIGINT)
+def when_serving():
+    print([handler_of(number) == pythons for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)], flush=True)
+    os._exit(0)
+importlib.import_module("clsched.cli.serve").tune_process = when_serving
+main(["serve", "--listen", "127.0.0.1:0"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[True, True, True]\n"
+
+
 async def test_the_grace_period_bounds_the_drain(spawn):
     server = spawn("--grace", "0.1")
     async with connect(server.address) as client, grpc.aio.insecure_channel(server.address) as channel:

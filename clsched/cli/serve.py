@@ -123,12 +123,18 @@ def _fill_standard_descriptors() -> None:
 async def _serve(settings: Settings) -> None:
     from clsched.service.server import serve  # loads the driver, which the other commands may not need
 
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def stop_on_signals() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+
+    stop_on_signals()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until it serves, there is nothing to reload.
     async with serve(settings, on_failure=stop.set) as server:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.reloader.reload)
+        # PoCL's compiler has put its own handlers in front, which would fail a build that an accepted job waits for.
+        stop_on_signals()
+        loop.add_signal_handler(signal.SIGHUP, server.reloader.reload)
         tune_process()
         for address in server.addresses:
             print(f"listening on {address}", flush=True)
