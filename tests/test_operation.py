@@ -1,7 +1,9 @@
 """Servers that stop, die, freeze, and are abused."""
 
 import asyncio
+import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -16,7 +18,7 @@ from benchmarks.harness import Served
 from clsched.limits import MIB
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
-from clsched_client import NotFound, Unavailable, connect
+from clsched_client import NotFound, Unavailable, _shared, connect
 from tests.arrays import assert_same, noise
 from tests.servers import eventually
 from tests.test_wire import LARGE, chunks, inline, refusal, upload_job
@@ -128,6 +130,24 @@ async def test_a_shared_array_still_works_after_a_restart(spawn):
         server.process.kill()
         await asyncio.to_thread(spawn, "--shared-memory", listen=server.address)
         assert_same(await client.tensor(ARRAY).read(out=shared), ARRAY)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_server_that_dies_while_memory_is_being_shared_is_unreachable(spawn, monkeypatch, how):
+    """A stopped server is killed only once it has been sent the memory."""
+    server, make, send = spawn("--shared-memory"), _shared._host_memory, socket.send_fds
+
+    def make_memory(size):
+        server.process.send_signal(how)
+        os.waitid(os.P_PID, server.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        return make(size)
+
+    monkeypatch.setattr(_shared, "_host_memory", make_memory)
+    monkeypatch.setattr(socket, "send_fds", lambda *arguments: (send(*arguments), server.process.kill()))
+    async with connect(server.address) as client:
+        with pytest.raises(Unavailable) as raised:
+            await client.shared_array(8, "u1")
+    assert raised.value.reason == "UNREACHABLE"
 
 
 async def test_a_frozen_server_does_not_hang_the_client(spawn):

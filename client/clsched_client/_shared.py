@@ -99,6 +99,7 @@ class Regions:
         side.setblocking(False)
         address = self._connection.address
         if all(side.connect_ex("\0" + path[1:] if path.startswith("@") else path) for path in offer.sockets):
+            await self._connection.call("GetServerInfo")  # It fails if the cause is that the server has just gone.
             raise PermissionDenied(f"the server at {address} is not on this host", "NO_SHARED_MEMORY")
         try:
             socket.send_fds(side, [offer.ticket], [descriptor])
@@ -106,10 +107,10 @@ class Regions:
                 answer = pb.Failure.FromString(await asyncio.get_running_loop().sock_recv(side, 4096))
         except OSError:
             answer = pb.Failure()
+        if not answer.code:
+            raise Unavailable(f"the server at {address} did not take the memory", "UNREACHABLE")
         if answer.code != "OK":
-            raise (
-                from_failure(answer) if answer.code else Unavailable(f"the server at {address} did not take the memory")
-            )
+            raise from_failure(answer)
 
 
 def _quota_patience(error: Error) -> float:
