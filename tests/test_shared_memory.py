@@ -9,7 +9,8 @@ import pytest
 from clsched import memfd
 from clsched.queue.policy import Lane
 from clsched.wire import clsched_pb2 as pb
-from clsched_client import Cancelled, PermissionDenied
+from clsched_client import Cancelled, PermissionDenied, Unavailable
+from clsched_client._shared import Regions
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually
 from tests.test_wire import info, refusal
@@ -73,6 +74,20 @@ async def test_a_call_ends_only_when_the_device_no_longer_writes(server, closing
     await asyncio.wait([job, closed])
     assert job.cancelled() or isinstance(job.exception(), Cancelled)
     assert not server.worker.accounts
+
+
+async def test_a_ticket_that_lapsed_with_its_lease_is_replaced(server, monkeypatch):
+    client, register, clients, offers = await server.client(), Regions._register, server.engine.clients, []
+
+    async def late(regions, side, offer, *rest):
+        if not offers:
+            clients.end_all(Unavailable("the lease ran out", "LEASE_EXPIRED"))
+        offers.append(offer)
+        await register(regions, side, offer, *rest)
+
+    monkeypatch.setattr(Regions, "_register", late)
+    assert not (await client.shared_array(8, "u1")).any()
+    assert len(offers) == 2
 
 
 async def register(server, size=4096, sealed=True, ticket=None):

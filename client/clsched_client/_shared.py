@@ -107,7 +107,7 @@ class Regions:
                 answer = pb.Failure.FromString(await asyncio.get_running_loop().sock_recv(side, 4096))
         except OSError:
             answer = pb.Failure()
-        if not answer.code:
+        if answer.code in ("", "UNAUTHENTICATED"):  # A ticket is good only while its server and its lease last.
             raise Unavailable(f"the server at {address} did not take the memory", "UNREACHABLE")
         if answer.code != "OK":
             raise from_failure(answer)
