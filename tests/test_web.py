@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import io
 import json
+import os
+import signal
 import socket
 import ssl
 import urllib.request
@@ -257,6 +259,26 @@ def test_the_web_command_with_tls_and_a_given_secret(address, blocking, tmp_path
         process.terminate()
         assert process.wait() == 0
     tensor.delete()
+
+
+async def test_the_web_command_reloads_its_certificate(address, tmp_path):
+    old, new, cert, key = trustme.CA(), trustme.CA(), tmp_path / "cert.pem", tmp_path / "key.pem"
+    first, second = (authority.issue_cert("127.0.0.1") for authority in (old, new))
+    first.cert_chain_pems[0].write_to_path(cert)
+    first.private_key_pem.write_to_path(key)
+
+    def signed_by(authority):
+        authority.configure_trust(trust := ssl.create_default_context())
+        with contextlib.suppress(OSError):
+            return bool(fetched(process.url, context=trust))
+
+    with web_process("web", "--server", address, "--tls-cert", cert, "--tls-key", key) as process:
+        second.cert_chain_pems[0].write_to_path(cert)  # Its key has not come yet.
+        process.send_signal(signal.SIGHUP)
+        await eventually(lambda: b"reloading failed" in os.pread(process.log.fileno(), MIB, 0))
+        assert signed_by(old)
+        second.private_key_pem.write_to_path(key)
+        await eventually(lambda: signed_by(new))
 
 
 async def test_the_secret_stays_out_of_the_log(site, caplog):

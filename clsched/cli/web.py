@@ -26,6 +26,7 @@ from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
 from clsched.service import logs
 from clsched.service.listeners import tcp_listener
+from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import host_and_port, is_local
 from clsched_client import Axis, Client, connect
 
@@ -35,6 +36,7 @@ class Site(NamedTuple):
     secret: str
     tls: ssl.SSLContext | None
     printed_url: str
+    watched: list[Watched]
 
 
 def _option(name: str, text: str, metavar: str | None = None) -> Any:
@@ -71,7 +73,8 @@ def _site(
         raise InvalidArgument("the secret must be 16 to 256 letters, digits, - and _; try `openssl rand -hex 16`")
     listener = tcp_listener(host, port)
     scheme, address = "https" if tls else "http", f"{listen.rpartition(':')[0]}:{listener.getsockname()[1]}"
-    return Site(listener, secret, tls, f"{scheme}://{address}/{'SECRET' if hide_secret else secret}/")
+    watched = [_certificates(tls, tls_cert, tls_key)] if tls and tls_cert and tls_key else []
+    return Site(listener, secret, tls, f"{scheme}://{address}/{'SECRET' if hide_secret else secret}/", watched)
 
 
 def _tls(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
@@ -87,6 +90,14 @@ def _tls(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
             f"cannot use {cert} and {key}, which must be PEM, the key unencrypted and the certificate's own: {error}"
         ) from None
     return context
+
+
+def _certificates(context: ssl.SSLContext, cert: Path, key: Path) -> Watched:
+    def load() -> None:
+        _tls(cert, key)  # A spare context tries them first, since a failed load can leave one without its key.
+        context.load_cert_chain(cert, key, password="")
+
+    return Watched("certificates", [cert, key], load)
 
 
 @with_remote(embedded=False)
@@ -144,9 +155,12 @@ def _run(
         assert task
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with connecting as client:
+        async with connecting as client, contextlib.AsyncExitStack() as cleanup:
             if fill:
                 await fill(client)
+            if site.watched:  # Otherwise SIGHUP keeps its usual meaning, so that `view` ends with its terminal.
+                cleanup.push_async_callback((reloader := Reloader(site.watched)).close)
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.reload)
             async with serve(client, site.listener, site.secret, site.tls):
                 tune_process()
                 print(f"listening on {site.printed_url}", flush=True)
