@@ -3,11 +3,14 @@
 import secrets
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import pyopencl as cl
 import pytest
 
 from clsched import __version__
 from clsched.device import capacity, open_devices
+from clsched.errors import Unavailable
 from clsched.limits import GIB
 from tests.servers import command
 
@@ -32,6 +35,22 @@ async def test_the_default_memory_heeds_it(monkeypatch):
     (device, *_) = await open_devices("cpu")
     await device.close()
     assert device.pool.capacity == int(0.6 * GIB)
+
+
+@pytest.mark.parametrize(("integrated", "expected"), [(True, 0.6 * GIB), (False, 0.9 * 8 * GIB)])
+def test_an_integrated_gpus_memory_counts_as_the_hosts(monkeypatch, integrated, expected):
+    monkeypatch.setattr(capacity, "container_limits", lambda: [GIB])
+    gpu = SimpleNamespace(type=cl.device_type.GPU, host_unified_memory=integrated, global_mem_size=8 * GIB)
+    assert capacity.default_capacity(gpu) == int(expected)
+
+
+async def test_a_cpu_that_is_too_new_for_pocl_is_told_what_to_install(monkeypatch):
+    def fail(*arguments):
+        raise Unavailable("the build failed\nerror: unknown target CPU 'generic'")
+
+    monkeypatch.setattr("clsched.device.discovery._open", fail)
+    with pytest.raises(Unavailable, match=r"too old for the CPU.*apt install pocl-opencl-icd"):
+        await open_devices("cpu")
 
 
 def python(code):

@@ -44,7 +44,7 @@ async def open_devices(
 def _cause(error: Exception) -> str:
     if "unknown target CPU" in str(error):
         return (
-            "this PoCL is older than the CPU, as the bundled one is than AMD's Zen 5. Install the system's "
+            "this PoCL is too old for the CPU (the bundled one cannot run on AMD's Zen 5). Install the system's PoCL "
             "(Debian: apt install pocl-opencl-icd), and pip uninstall pocl-binary-distribution"
         )
     lines = str(error).strip().splitlines()
