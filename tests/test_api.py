@@ -55,7 +55,9 @@ def python_lines():
 
 
 def command_lines():
-    for name, command in typer.main.get_command(application()).commands.items():
+    root = typer.main.get_command(application())
+    yield from (f"clsched {'/'.join(parameter.opts)}" for parameter in root.params)
+    for name, command in root.commands.items():
         yield from (f"clsched {name} {'/'.join(parameter.opts)}" for parameter in command.params)
     yield from (f"--limit {name}" for name in vars(Limits()))
 
