@@ -24,7 +24,8 @@ from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched_client import ResourceExhausted, connect
 
 STALL_SECONDS = 3
-FLAGS = ("--memory", "256MiB", "--limit", f"stall_seconds={STALL_SECONDS}")
+# The crowd renews no lease, and on a busy machine one of its calls can outlast the usual one.
+FLAGS = ("--memory", "256MiB", "--lease", "3600", "--limit", f"stall_seconds={STALL_SECONDS}")
 
 _GRAPHS, _DEAF, _STALLED, _IDLE = 20, 60, 60, 60
 _SOURCE = pb.Input(resident=pb.TensorRef(name="overload"))

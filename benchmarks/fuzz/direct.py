@@ -14,7 +14,7 @@ from clsched.wire import clsched_pb2 as pb
 
 _HEADER = struct.Struct("<QIIQ")
 _HEARTBEAT = bytes(_HEADER.size)
-_LARGEST_FRAME_BYTES = 4 * MIB
+_LARGEST_FRAME_BYTES = 8 * MIB
 _HARMLESS = "none", "heartbeats", "another job's"
 
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
