@@ -146,3 +146,8 @@ def test_a_palette_is_never_dropped(blocking):
             blocking.put(data)
     assert blocking.put(image.convert("RGB")).read().tolist() == [[[10, 20, 30]]]
     assert blocking.put(np.asarray(image)).read().tolist() == [[1]]
+
+
+def test_torch_as_tensor_reads_a_tensor(blocking):
+    torch = pytest.importorskip("torch")
+    assert torch.as_tensor(blocking.tensor([[1, 2], [3, 4]]).T).tolist() == [[1, 3], [2, 4]]
