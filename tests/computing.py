@@ -11,9 +11,9 @@ import numpy as np
 
 import clsched
 from clsched import InputLayer, OperatorLayer, Stream, TensorPack
-from clsched.device import open_devices
 from clsched.kernels import gpu
 from tests import oracles
+from tests.layouts import simulated_device
 
 
 async def run(device, array, *operators):
@@ -112,7 +112,7 @@ async def check_some(device, seed, count):
 
 
 async def main(family, count):
-    (device, *_) = await open_devices(kernels=family)
+    device = await simulated_device(family)
     await check_some(device, 0, count)
     print(device.name, *device.program.kernels)
 

@@ -76,6 +76,12 @@ def check_random_copies(device, seed, sizes):
     return Counter(kernel for nbytes in sizes for kernel in check_copy(device, random_copy(rng, nbytes), rng))
 
 
+async def simulated_device(family):
+    """Oclgrind takes 48 bytes for each byte of a buffer, so the scheduler's staging memory is left out."""
+    with mock.patch("clsched.device.device._STAGING_PIECES", 1):
+        return (await open_devices(kernels=family))[0]
+
+
 if __name__ == "__main__":
-    (device, *_) = asyncio.run(open_devices(kernels=sys.argv[1]))
+    device = asyncio.run(simulated_device(sys.argv[1]))
     print(device.name, dict(check_random_copies(device, 0, map(int, sys.argv[2:]))))

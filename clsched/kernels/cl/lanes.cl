@@ -2,6 +2,9 @@
 // Comparisons give 1 in a scalar and -1 in a vector, so they are used only as the condition of `?:`.
 
 #pragma OPENCL FP_CONTRACT OFF  // NumPy rounds a product before it adds to it.
+#ifdef __clang__  // Conditions on the compiled-in sizes are constant on purpose, and Oclgrind ignores -w.
+#pragma clang diagnostic ignored "-Wconstant-logical-operand"
+#endif
 #if FLOAT64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
