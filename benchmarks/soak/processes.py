@@ -25,6 +25,7 @@ class Processes(contextlib.ExitStack):
 
     def start(self) -> None:
         self._stderr = self.enter_context(self._log.open("a"))
+        self._running = self.enter_context(contextlib.ExitStack())
         self._start_server()
         command = "clsched", "web", "--server", self.address, "--listen", "127.0.0.1:0"
         self.url, self.web = self.enter_context(listening(*command, stderr=self._stderr))
@@ -56,4 +57,7 @@ class Processes(contextlib.ExitStack):
         flags = f"--memory {MEMORY_BYTES} --lease 4 --grace 1 --shared-memory --log-level warning".split()
         flags += ["--listen", self.address, "--listen", self.unix_address]
         flags += ["--data-root", str(self.data_root), "--state-dir", str(self.state_dir)]
-        self.address, self.server = self.enter_context(listening("clsched", "serve", *flags, stderr=self._stderr))
+        self._running.close()  # The last server's pipe would look like a leak in the client.
+        self.address, self.server = self._running.enter_context(
+            listening("clsched", "serve", *flags, stderr=self._stderr)
+        )
