@@ -15,6 +15,7 @@ import zarr
 
 from benchmarks.crashes import survive
 from clsched.limits import MIB
+from clsched.store.segments import decode_box, encode_box
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import (
     AlreadyExists,
@@ -358,3 +359,8 @@ def test_the_commands_open_put_and_get_what_exceeds_the_device(clsched, spawn, s
         assert_same(np.load(tmp_path / "b.npy"), array)
     clsched("top", "--once", "--interval", "0.05", server=address)
     assert "evictions/s" in clsched.printed
+
+
+def test_equal_boxes_keep_the_text_that_seeds_their_checksums():
+    texts = ["[[3,1,1]]", "[[3,1,7]]"]
+    assert [encode_box(decode_box(text)) for text in texts] == texts

@@ -124,12 +124,12 @@ def seed_of(name: str, box: str) -> int:
     return xxhash.xxh3_64_intdigest(f"{name}{box}".encode()) >> 1
 
 
-@lru_cache(1024)  # Many tensors have the same boxes, and a start goes through them all.
 def encode_box(box: Box) -> str:
+    """It must not be cached: ranges of one element are equal whatever their steps, and checksums depend on the text."""
     return json.dumps([[span.start, len(span), span.step] for span in box], separators=(",", ":"))
 
 
-@lru_cache(1024)
+@lru_cache(1024)  # Many tensors have the same boxes, and a start goes through them all.
 def decode_box(text: str) -> Box:
     return tuple(range(start, start + count * step, step) for start, count, step in json.loads(text))
 
