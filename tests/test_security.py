@@ -1,13 +1,19 @@
+import contextlib
 import signal
+import socket
+import struct
+import urllib.request
 from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from clsched.limits import Limits
+from clsched.service import standard
 from clsched.service.auth import Tokens
 from clsched.service.settings import Settings
 from clsched.wire import SERVICE
@@ -242,3 +248,30 @@ async def test_health_watches_are_bounded(start, tokens):
     async with grpc.aio.insecure_channel((await start(token_file=tokens)).address) as channel:
         watches = [health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()) for _ in range(260)]
         await eventually(lambda: sum(watch.done() for watch in watches) == 4)
+
+
+@pytest.mark.parametrize("request_sent", ["malformed", "none", "never"])
+@pytest.mark.parametrize("method", ["Check", "Watch"])
+async def test_a_bad_health_call_is_refused_and_not_logged(start, tokens, monkeypatch, caplog, method, request_sent):
+    if request_sent == "never":
+        monkeypatch.setattr(standard, "_REQUEST_SECONDS", 0.01)
+    async with grpc.aio.insecure_channel((await start(token_file=tokens)).address) as channel:
+        requests = {"malformed": iter([b"\xff"]), "none": iter([]), "never": None}[request_sent]
+        call = channel.stream_stream(f"/grpc.health.v1.Health/{method}")(requests)
+        assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert not caplog.records
+
+
+async def test_idle_and_reset_connections_to_the_metrics_port_cost_little(spawn):
+    server = spawn("--metrics", "127.0.0.1:0")
+    address, process = (await server.logged("serving metrics"))["address"], psutil.Process(server.process.pid)
+    threads, descriptors = process.num_threads(), process.num_fds()
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            idle = stack.enter_context(socket.create_connection(("127.0.0.1", address.rpartition(":")[2])))
+            idle.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # Closing will reset it.
+        page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}/metrics").read()
+        assert b"clsched_device_up" in page
+        assert process.num_fds() < descriptors + 150
+    await eventually(lambda: process.num_threads() < threads + 5 and process.num_fds() < descriptors + 5)
+    assert {entry["level"] for entry in server.log()} == {"info"}

@@ -44,16 +44,16 @@ def bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | No
     try:
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError as error:
-        raise cannot_listen(address, error) from None
+        raise _cannot_listen(address, error) from None
     return address if path else f"{address.rpartition(':')[0]}:{port}"
 
 
 def tcp_listener(host: str, port: int) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        family = min(found[0] for found in socket.getaddrinfo(host, port))  # IPv4, for a name that has both kinds.
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
-        raise cannot_listen(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", error) from None
+        raise _cannot_listen(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", error) from None
 
 
 def unix_listener(path: str, cleanup: ExitStack) -> socket.socket:
@@ -63,7 +63,7 @@ def unix_listener(path: str, cleanup: ExitStack) -> socket.socket:
             Path(path).unlink()
         listener = socket.create_server(path, family=socket.AF_UNIX)
     except OSError as error:
-        raise cannot_listen(f"unix:{path}", error) from None
+        raise _cannot_listen(f"unix:{path}", error) from None
     cleanup.callback(Path(path).unlink, missing_ok=True)
     return listener
 
@@ -72,10 +72,10 @@ def _lock(path: str, cleanup: ExitStack) -> None:
     try:
         fcntl.flock(cleanup.enter_context(Path(f"{path}.lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
     except OSError as error:
-        raise cannot_listen(f"unix:{path}", error) from None
+        raise _cannot_listen(f"unix:{path}", error) from None
 
 
-def cannot_listen(address: str, error: Exception) -> Unavailable:
+def _cannot_listen(address: str, error: Exception) -> Unavailable:
     cause = (
         "another server is there" if isinstance(error, BlockingIOError) else getattr(error, "strerror", None) or error
     )

@@ -48,5 +48,3 @@ def configure(level: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[_Handler()], force=True)
     logging.getLogger("clsched").setLevel(level.upper())
     logging.captureWarnings(True)
-    # gRPC logs a traceback whenever a client leaves before it has been sent a call's status.
-    logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "ExecuteBatchError" not in record.getMessage())

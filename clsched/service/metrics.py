@@ -1,10 +1,8 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -38,10 +36,10 @@ _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
 class Metrics(Collector):
     """Served from a thread, which reads the loop's counters but changes nothing."""
 
-    def __init__(self, host: str, port: int, engine: Engine, direct: DirectPort, tenants: Iterable[Tenant]) -> None:
+    def __init__(self, engine: Engine, direct: DirectPort, tenants: Iterable[Tenant]) -> None:
         """`tenants` may grow, as when tokens are reloaded."""
         self._workers, self._clients, self._direct, self._tenants = engine.workers, engine.clients, direct, tenants
-        registry = CollectorRegistry()
+        registry = self.registry = CollectorRegistry()
         self._jobs = Counter("clsched_jobs", "Jobs that have ended", ["priority", "code"], registry=registry)
         self._seconds, self._queued = (
             Histogram(f"clsched_{name}_seconds", text, ["priority"], buckets=_BUCKETS, registry=registry)
@@ -52,9 +50,6 @@ class Metrics(Collector):
         )
         ProcessCollector(registry=registry)
         registry.register(self)
-        self._http, _ = start_http_server(port, host, registry)
-        self._http.get_request = _pausing_on_error(self._http.get_request)  # type: ignore[method-assign]
-        self.port = self._http.server_port
 
     def job_ended(self, priority: str, error: Error | None, seconds: float, queued_seconds: float) -> None:
         self._jobs.labels(priority, error.code if error else "OK").inc()
@@ -79,21 +74,3 @@ class Metrics(Collector):
         yield GaugeMetricFamily("clsched_clients", "Clients with a lease or a call", len(self._clients))
         yield GaugeMetricFamily("clsched_direct_connections", "Open, or with a ticket", self._direct.connections)
         yield GaugeMetricFamily("clsched_buffered_bytes", "Requests and replies in memory", self._clients.buffered)
-
-    def close(self) -> None:
-        """Blocks."""
-        self._http.shutdown()
-        self._http.server_close()
-
-
-def _pausing_on_error(accept: Callable[[], Any]) -> Callable[[], Any]:
-    """Out of descriptors, socketserver would try the same connection again at once, and spin."""
-
-    def pausing() -> Any:
-        try:
-            return accept()
-        except OSError:
-            time.sleep(0.5)
-            raise
-
-    return pausing

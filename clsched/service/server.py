@@ -5,11 +5,8 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack
-from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from clsched.device import open_devices
 from clsched.engine.engine import Engine
@@ -21,14 +18,16 @@ from clsched.service.calls import Handler, service_handler
 from clsched.service.core import Core
 from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
+from clsched.service.metrics_port import MetricsPort
 from clsched.service.pipeline import Pipeline
 from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import Settings, host_and_port, unix_path
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
+from clsched.service.standard import Health, reflection_handler
 from clsched.store.files import DataRoot
 from clsched.store.state import StateDirectory
-from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS, SERVICE
+from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS
 from clsched.wire.pacer import Pacer
 
 log = logging.getLogger(__name__)
@@ -70,40 +69,7 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _LAST_WRITES_SECONDS = 2
-_MAX_WATCHES = 256
 _REFUSALS = 1 << 15  # Calls past the limit stay open while they are told so. Only past these does gRPC itself refuse.
-
-
-class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """Before its version 1.86, gRPC's own servicer forgets every watcher as soon as one of them leaves."""
-
-    def __init__(self) -> None:
-        self.watches = 0
-        self.draining = asyncio.Event()
-
-    async def Check(self, request: Any, context: Any) -> Any:
-        if (response := self._response(request.service)).status == response.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND)
-        return response
-
-    async def Watch(self, request: Any, context: Any) -> None:
-        """Anyone may call it, so its endless calls must not use up the server's."""
-        if self.watches == _MAX_WATCHES:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"health has {_MAX_WATCHES} watches; use Check")
-        self.watches += 1
-        try:
-            await context.write(first := self._response(request.service))
-            if first.status == first.SERVING:
-                await self.draining.wait()
-                await context.write(self._response(request.service))
-            await asyncio.Event().wait()  # The protocol leaves it to the watcher to end the call.
-        finally:
-            self.watches -= 1
-
-    def _response(self, service: str) -> Any:
-        if service not in ("", SERVICE):
-            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return health_pb2.HealthCheckResponse(status="NOT_SERVING" if self.draining.is_set() else "SERVING")
 
 
 class Server:
@@ -114,7 +80,7 @@ class Server:
         self.core: Core
         self.reloader: Reloader
         self._settings, self._on_failure = settings, on_failure
-        self._health = _Health()
+        self._health = Health()
 
     @property
     def failed(self) -> bool:
@@ -166,12 +132,10 @@ class Server:
             log.info("serving health", extra={"address": listeners.bind(servers[1], settings.health, None, files)})
         if settings.metrics:
             host, port = host_and_port(settings.metrics)
-            try:
-                core.metrics = Metrics(host, port, engine, direct, tokens.tenants.values())
-            except OSError as error:
-                raise listeners.cannot_listen(settings.metrics, error) from None
-            cleanup.push_async_callback(asyncio.to_thread, core.metrics.close)
-            log.info("serving metrics", extra={"address": f"{host}:{core.metrics.port}"})
+            core.metrics = Metrics(engine, direct, tokens.tenants.values())
+            listener = listeners.tcp_listener(host, port)
+            cleanup.push_async_callback(asyncio.to_thread, MetricsPort(listener, core.metrics.registry).close)
+            log.info("serving metrics", extra={"address": f"{host}:{listener.getsockname()[1]}"})
         if settings.shared_memory:
             core.shared = SharedMemory(
                 engine.workers, [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
@@ -182,10 +146,9 @@ class Server:
         watched += [Watched("tokens", [settings.token_file], access.reload)] if settings.token_file else []
         self.reloader = Reloader(watched)
         cleanup.push_async_callback(self.reloader.close)
-        servers[0].add_generic_rpc_handlers([service_handler(core, access, _HANDLERS)])
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], servers[0])
+        servers[0].add_generic_rpc_handlers([service_handler(core, access, _HANDLERS), reflection_handler()])
         for server in servers:
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            server.add_generic_rpc_handlers([self._health.handler])
             await server.start()
         cleanup.push_async_callback(self._stop, servers)
 
@@ -202,9 +165,15 @@ class Server:
         await engine.close(stopped)
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback whenever a client leaves before it has been sent a call's status."""
+    return "ExecuteBatchError" not in record.getMessage()
+
+
 @contextlib.asynccontextmanager
 async def serve(settings: Settings, on_failure: Callable[[], None] = lambda: None) -> AsyncIterator[Server]:
     """A running server. Leaving the block drains it. `on_failure` is called when no device is left."""
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     server = Server(settings, on_failure)
     async with AsyncExitStack() as cleanup:
         await server._start(cleanup)
