@@ -20,7 +20,7 @@ _JOB_SECONDS = 20  # A hostile size can make a valid job that would run for hour
 
 
 async def call(name: str, session: Session) -> str:
-    rng, requests = session.rng, [plausible_request(name, session.rng, session.grpc_port)]
+    rng, requests = session.rng, [plausible_request(name, session.rng, session.ports.grpc)]
     if name == "Upload":
         requests += _as_chunks(requests[0].job, rng.randint(1, 99))
     # Most of what can go wrong lies in the nodes, which a walk from the top of the message would seldom reach.

@@ -103,7 +103,7 @@ def _frame(job_id: int, number: int, offset: int, data: bytes) -> bytes:
 
 
 async def _offer(session: Session, count: int, priority: int) -> pb.OpenDirectResponse:
-    request = pb.OpenDirectRequest(priority=priority, connections=count, listener_port=session.grpc_port)
+    request = pb.OpenDirectRequest(priority=priority, connections=count, listener_port=session.ports.grpc)
     (offer,) = await session.call("OpenDirect", [request.SerializeToString()])
     assert len(offer.tickets) == count
     return offer

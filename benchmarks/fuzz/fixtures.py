@@ -25,8 +25,8 @@ TENSORS = {
 
 
 def write_files(root: Path) -> None:
-    """One file lies beside the data root, so that only the server's check keeps it from being read."""
-    root.mkdir()
+    """One file lies beside the tenant's folder, so that only the server's check keeps it from being read."""
+    root.mkdir(parents=True)
     np.save(root / "fuzz.npy", FILES["fuzz.npy"])
     np.savez(root / "fuzz.npz", a=FILES["fuzz.npz"], text="a")
     np.save(root.parent / OUTSIDE, FILES["fuzz.npy"])

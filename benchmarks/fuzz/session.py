@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -14,14 +14,23 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import from_status
 
 HOST = "127.0.0.1"
+TENANT, TOKEN = "fuzz", "a-token-for-the-fuzzer"
+
+
+class Ports(NamedTuple):
+    grpc: int
+    health: int
+    metrics: int
+    web: int
 
 
 @dataclass
 class Session:
     channel: grpc.Channel
     """It blocks, because grpc.aio hides a refusal behind INTERNAL if the refusal overtakes a message."""
-    grpc_port: int
-    web_url: str
+    health_channel: grpc.Channel
+    ports: Ports
+    web_secret: str
     outcomes: dict[str, Counter]
     client_id: str | None
     rng: random.Random
@@ -30,7 +39,8 @@ class Session:
 
     def start(self, name: str, messages: Iterable[bytes]) -> Any:
         """On the wire every call is a stream each way, so this can send a call too many messages or too few."""
-        metadata = [(CLIENT_HEADER, self.client_id)] if self.client_id else []
+        metadata = [("authorization", f"Bearer {TOKEN}")]
+        metadata += [(CLIENT_HEADER, self.client_id)] if self.client_id else []
         return self.channel.stream_stream(f"/{SERVICE}/{name}")(iter(messages), metadata=metadata)
 
     async def call(self, name: str, messages: Iterable[bytes]) -> list:

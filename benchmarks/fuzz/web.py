@@ -1,20 +1,15 @@
-"""Cases for the web's routes. They write their own requests, since an HTTP client would mend or refuse the bad ones."""
+"""Cases for the web's routes."""
 
-import asyncio
-import contextlib
-import http.client
 import io
 import json
 import random
-from types import SimpleNamespace
-from typing import NamedTuple
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import numpy as np
 import PIL.Image
 from numcodecs import Blosc
 
-from benchmarks.fuzz import oracle
+from benchmarks.fuzz import http, oracle
 from benchmarks.fuzz.fixtures import RESIDENT, TENSORS
 from benchmarks.fuzz.session import HOST, Session
 from benchmarks.fuzz.spoiling import NUMBERS, TEXTS
@@ -35,18 +30,10 @@ ROUTES = {
     "redirect": "",
 }
 _STATUSES = 200, 204, 304, 307, 400, 404, 405, 410, 413
-_HEADERS = "If-None-Match: *", 'If-None-Match: "', "Range: bytes=9-1", "Accept-Encoding: \xff", "Upgrade: websocket"
-_HEADERS += ("Content-Length: -1", "Expect: 100", "no colon", "X: " + "x" * 9000)
-
-
-class _Reply(NamedTuple):
-    status: int
-    content_type: str
-    body: bytes
 
 
 async def get(route: str, session: Session) -> str:
-    rng, secret = session.rng, urlsplit(session.web_url).path.rstrip("/")
+    rng, secret = session.rng, session.web_secret
     name = RESIDENT if rng.random() < 0.4 else rng.choice(list(TENSORS))
     parts = {"name": name, "key": _key(route, TENSORS[name].ndim, rng)}
     query = _query(route, name, rng)
@@ -59,14 +46,12 @@ async def get(route: str, session: Session) -> str:
     path = secret + ROUTES[route].format(**{key: quote(text) for key, text in parts.items()})
     head = f"{method} {path}?{urlencode(query)} HTTP/1.1\r\nHost: {HOST}\r\nConnection: close".encode()
     if malformed := rng.random() < 0.15:
-        at = rng.randrange(len(head))
-        garbled = head[:at] + rng.randbytes(1) + head[at + 1 :]
-        head = rng.choice((garbled, head + b"\r\n" + rng.choice(_HEADERS).encode("latin-1")))
+        head = http.spoil(head, rng)
     session.sent = head
     if rng.random() < 0.03:
-        await _exchange(session, (head + b"\r\n\r\n")[: rng.choice((None, rng.randrange(len(head))))], leave=True)
+        await http.leave(session.ports.web, head + b"\r\n\r\n", rng)
         return "left"
-    reply = await _exchange(session, head + b"\r\n\r\n", has_body=method != "HEAD" and not malformed)
+    reply = await http.exchange(session.ports.web, head + b"\r\n\r\n", has_body=method != "HEAD" and not malformed)
     if malformed:
         assert reply.status < 500, reply
         return str(reply.status)
@@ -113,22 +98,8 @@ def _hostile(rng: random.Random) -> str:
     return rng.choice((rng.choice(TEXTS), str(rng.choice(NUMBERS)), f"::{rng.choice(NUMBERS)}", "-1e308"))
 
 
-async def _exchange(session: Session, request: bytes, has_body: bool = True, leave: bool = False) -> _Reply | None:
-    reader, writer = await asyncio.open_connection(HOST, urlsplit(session.web_url).port, limit=1 << 20)
-    with contextlib.closing(writer):
-        writer.write(request)
-        if leave:
-            await asyncio.sleep(session.rng.uniform(0, 0.005))
-            return None
-        head = io.BytesIO(await reader.readuntil(b"\r\n\r\n"))
-        reply = http.client.HTTPResponse(SimpleNamespace(makefile=lambda _: head))
-        reply.begin()
-        body = await reader.readexactly(reply.length or 0) if has_body else b""
-        return _Reply(reply.status, reply.headers.get_content_type(), body)
-
-
 async def _check(
-    session: Session, route: str, path: str, name: str, key: str, query: dict[str, str], reply: _Reply
+    session: Session, route: str, path: str, name: str, key: str, query: dict[str, str], reply: http.Reply
 ) -> None:
     if reply.content_type == "application/json":
         json.loads(reply.body, parse_constant=_refuse)
@@ -141,7 +112,7 @@ async def _check(
         _check_selection(route, array, query, reply.body)
     elif _is_chunk(key) and (route == "zarr" or (route.startswith("ome") and name == RESIDENT)):
         request = f"GET {path[: path.rindex('/c')]}/zarr.json HTTP/1.1\r\nHost: {HOST}\r\n\r\n"
-        metadata = json.loads((await _exchange(session, request.encode())).body)
+        metadata = json.loads((await http.exchange(session.ports.web, request.encode())).body)
         shape, position = metadata["chunk_grid"]["configuration"]["chunk_shape"], map(int, key.split("/")[2:])
         if route != "zarr":
             array = oracles.downsample(array, [2 ** int(key[0])] * 3, "mean" if route == "ome" else "stride")
