@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -143,6 +144,7 @@ class Tensors(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
+@pytest.mark.slow
 def test_the_store_equals_its_model(monkeypatch):
     """Slabs and pages are made small, so that small tensors have many."""
     monkeypatch.setattr(stored, "_SLAB_BYTES", 8 * KIB)
