@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import socket
+import ssl
 
 import pytest
 import trustme
@@ -90,3 +92,28 @@ async def test_sighup_reloads(spawn, tmp_path):
     await server.logged("reloaded")
     async with connect(server.address, token="new") as client:
         assert await client.tensors() == []
+
+
+async def test_a_storm_of_handshakes_outlasts_new_certificates_on_every_listener(spawn, tmp_path):
+    secret, authorities = Secret(tmp_path / "secret"), [trustme.CA() for _ in range(3)]
+    secret.swap("", authorities[0])
+    tls, second = secret.path / "tls", f"unix:{tmp_path}/socket"
+    server = spawn("--tls-cert", tls, "--tls-key", tls, "--listen", second)
+    context = ssl.create_default_context(cadata="".join(each.cert_pem.bytes().decode() for each in authorities))
+    context.set_alpn_protocols(["h2"])
+
+    def storm():
+        for number in range(200):
+            with socket.create_connection(("127.0.0.1", server.address.rpartition(":")[2])) as connection:
+                if number % 4 == 0:
+                    context.wrap_socket(connection, server_hostname="127.0.0.1").close()
+
+    for reloads, authority in enumerate(authorities[1:], 1):
+        storms = asyncio.gather(*(asyncio.to_thread(storm) for _ in range(6)))
+        secret.swap("", authority)
+        server.process.send_signal(signal.SIGHUP)
+        await storms
+        await eventually(lambda least=reloads: server.log_text().count('"reloaded"') >= least)
+    for address in (server.address, second):
+        async with connect(address, tls=TLS(authorities[-1].cert_pem.bytes(), server_name="127.0.0.1")) as client:
+            assert await client.tensors() == []

@@ -90,8 +90,8 @@ class Server:
         settings, limits = self._settings, self._settings.limits
         tokens, tls, watched = Tokens(settings.token_file, limits), None, []
         if settings.tls_cert and settings.tls_key:
-            certificates = listeners.Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
-            tls, watched = certificates.credentials, [Watched("certificates", certificates.files, certificates.load)]
+            tls = listeners.Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+            watched = [Watched("certificates", tls.files, tls.load)]
         files = cleanup.enter_context(ExitStack())
         trace = files.enter_context(settings.trace.open("w")) if settings.trace else None
         options = [*_OPTIONS, ("grpc.max_receive_message_length", limits.request_bytes)]
