@@ -4,9 +4,17 @@ import asyncio
 import signal
 import socket
 import ssl
+from datetime import UTC, datetime, timedelta
 
+import grpc
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from clsched.service import reloading
 from clsched.wire import clsched_pb2 as pb
@@ -84,6 +92,77 @@ async def test_a_revoked_token_ends_its_open_streams_and_no_others(start, tmp_pa
     assert (await new.read()).updates[0].failure.code == "INVALID_ARGUMENT"
 
 
+async def test_busy_clients_are_told_that_their_token_was_revoked(start, tmp_path):
+    (tokens := tmp_path / "tokens").write_text("lab token0\n")
+    server = await start(token_file=tokens)
+
+    async def read_until_refused(tensor, reads):
+        with pytest.raises(Unauthenticated):
+            while True:
+                reads.append(await tensor[len(reads) % 900].read())
+
+    for turn in range(25):
+        tensor, reads = await (await server.client(token=f"token{turn}")).put(ARRAY), []
+        loops = asyncio.gather(*(read_until_refused(tensor, reads) for _ in range(4)))
+        await eventually(reads.__len__)
+        tokens.write_text(f"lab token{turn + 1}\n")
+        server.server.reloader.reload()
+        await loops
+        await eventually(lambda: not len(server.engine.store))
+
+
+async def test_commenting_out_the_last_token_revokes_it_but_an_empty_file_does_not(start, tmp_path, caplog):
+    (tokens := tmp_path / "tokens").write_text("lab old\n")
+    server = await start(token_file=tokens)
+    channel = grpc.aio.insecure_channel(server.address)
+    reflection = ServerReflectionStub(channel).ServerReflectionInfo(metadata=bearer("old"))
+    tokens.write_text("")
+    server.server.reloader.reload()
+    await eventually(lambda: any("reloading failed" in message for message in caplog.messages))
+    await reflection.write(ServerReflectionRequest(list_services=""))
+    assert (await reflection.read()).list_services_response.service
+
+    tensor = await (await server.client(token="old")).put(ARRAY)
+    tokens.write_text("# lab old\n")
+    server.server.reloader.reload()
+    await eventually(lambda: not len(server.engine.store))
+    with pytest.raises(Unauthenticated):
+        await tensor.read()
+    await reflection.write(ServerReflectionRequest(list_services=""))
+    assert (await reflection.code()).name == "UNAUTHENTICATED"
+    await channel.close()
+
+
+@pytest.mark.parametrize(
+    ("key", "days", "cause"),
+    [
+        (ed25519.Ed25519PrivateKey.generate(), 9, "key is RSA, or ECDSA"),
+        (ec.generate_private_key(ec.SECP521R1()), 9, "key is RSA, or ECDSA"),
+        (ec.generate_private_key(ec.SECP256R1()), -1, "expired on"),
+    ],
+)
+async def test_a_certificate_that_clients_would_refuse_replaces_no_good_one(start, tmp_path, caplog, key, days, cause):
+    good = self_signed(file := tmp_path / "tls", rsa.generate_private_key(65537, 2048), 9)
+    server = await start(tls_cert=file, tls_key=file)
+    self_signed(file, key, days)
+    server.server.reloader.reload()
+    await eventually(lambda: any(cause in getattr(record, "error", "") for record in caplog.records))
+    assert await (await server.client(tls=good)).tensors() == []
+
+    await start(tls_cert=file, tls_key=file)
+    assert any(cause in message for message in caplog.messages)
+
+
+def self_signed(file, key, days):
+    name, now = x509.Name.from_rfc4514_string("CN=server"), datetime.now(UTC)
+    span = now - timedelta(2), now + timedelta(days)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *span)
+    digest = None if isinstance(key, ed25519.Ed25519PrivateKey) else hashes.SHA256()
+    cert = builder.sign(key, digest).public_bytes(Encoding.PEM)
+    file.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + cert)
+    return TLS(cert, server_name="server")
+
+
 async def test_sighup_reloads(spawn, tmp_path):
     (tokens := tmp_path / "tokens").write_text("lab old\n")
     server = spawn("--token-file", tokens)
@@ -94,6 +173,7 @@ async def test_sighup_reloads(spawn, tmp_path):
         assert await client.tensors() == []
 
 
+@pytest.mark.slow
 async def test_a_storm_of_handshakes_outlasts_new_certificates_on_every_listener(spawn, tmp_path):
     secret, authorities = Secret(tmp_path / "secret"), [trustme.CA() for _ in range(3)]
     secret.swap("", authorities[0])
@@ -103,13 +183,13 @@ async def test_a_storm_of_handshakes_outlasts_new_certificates_on_every_listener
     context.set_alpn_protocols(["h2"])
 
     def storm():
-        for number in range(200):
+        for number in range(1000):
             with socket.create_connection(("127.0.0.1", server.address.rpartition(":")[2])) as connection:
-                if number % 4 == 0:
+                if number % 8 == 0:
                     context.wrap_socket(connection, server_hostname="127.0.0.1").close()
 
     for reloads, authority in enumerate(authorities[1:], 1):
-        storms = asyncio.gather(*(asyncio.to_thread(storm) for _ in range(6)))
+        storms = asyncio.gather(*(asyncio.to_thread(storm) for _ in range(8)))
         secret.swap("", authority)
         server.process.send_signal(signal.SIGHUP)
         await storms

@@ -250,6 +250,12 @@ async def test_health_watches_are_bounded(start, tokens):
         await eventually(lambda: sum(watch.done() for watch in watches) == 4)
 
 
+async def test_a_health_watch_cannot_hold_a_long_request(start, tokens):
+    async with grpc.aio.insecure_channel((await start(token_file=tokens)).address) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service="x" * 2000))
+        assert await watch.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 @pytest.mark.parametrize("request_sent", ["malformed", "none", "never"])
 @pytest.mark.parametrize("method", ["Check", "Watch"])
 async def test_a_bad_health_call_is_refused_and_not_logged(start, tokens, monkeypatch, caplog, method, request_sent):

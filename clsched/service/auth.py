@@ -36,6 +36,8 @@ class Tokens:
         self._anyone = None if file else Identity(self.tenant(""), may_publish=True)
         self._known: dict[bytes, Identity] = {}
         self.load()
+        if file and not self._known:
+            raise _no_token(file)
 
     def tenant(self, name: str) -> Tenant:
         return self.tenants.get(name) or self.tenants.setdefault(name, Tenant(name, self._limits))
@@ -46,7 +48,9 @@ class Tokens:
             return
         granted: dict[bytes, tuple[str, bool]] = {}
         quotas: dict[str, Limits] = {}
-        for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
+        if not (text := file.read_text("utf-8-sig", "replace")).strip():
+            raise _no_token(file)  # It is more likely cut short than meant. One with only comments revokes every token.
+        for number, line in enumerate(text.splitlines(), 1):
             if (words := line.split()) and not words[0].startswith("#"):
                 try:
                     name, digest = _name_and_digest(words)
@@ -56,8 +60,6 @@ class Tokens:
                     granted[digest] = name, may_publish
                 except InvalidArgument as error:
                     raise error.within(f"{file}, line {number}") from None
-        if not granted:
-            raise InvalidArgument(f"{file} holds no token; write lines of `tenant token [key=value ...]`")
         for name, limits in quotas.items():
             self.tenant(name).limits = limits
         self._known = {
@@ -76,6 +78,10 @@ class Tokens:
         if scheme.lower() != "bearer" or not matches:
             raise Unauthenticated("the token is not known to this server" if token else "this server needs a token")
         return matches[0]
+
+
+def _no_token(file: Path) -> InvalidArgument:
+    return InvalidArgument(f"{file} holds no token; write lines of `tenant token [key=value ...]`")
 
 
 def _name_and_digest(words: list[str]) -> tuple[str, bytes]:
@@ -127,6 +133,8 @@ class Access:
             raise _revoked() from None
         finally:
             self._calls.pop(scope, None)
+            if not self.tokens.is_valid(identity):
+                self._end_if_revoked([client])
 
     def reload(self) -> None:
         """A client that has moved on to a valid token keeps its lease."""
@@ -136,8 +144,13 @@ class Access:
                 self._latest[client] = identity
             elif not scope.expired():
                 scope.reschedule(0)
-        for client, identity in list(self._latest.items()):
-            if not self.tokens.is_valid(identity):
+        self._end_if_revoked(list(self._latest))
+
+    def _end_if_revoked(self, clients: list[Client]) -> None:
+        """A client ends only after its calls, which would otherwise miss its tensors and give that as the cause."""
+        calling = {client for _, client in self._calls.values()}
+        for client in clients:
+            if client not in calling and not self.tokens.is_valid(self._latest[client]):
                 self._clients.end(client, _revoked())
 
 

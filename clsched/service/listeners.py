@@ -2,63 +2,14 @@
 
 import fcntl
 import socket
-import ssl
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
 
-from clsched.errors import InvalidArgument, Unavailable
+from clsched.errors import Unavailable
+from clsched.service.certificates import Certificates
 from clsched.service.settings import host_and_port, unix_path
-
-_SETTLING_SECONDS = 0.25
-
-
-class Certificates:
-    """gRPC asks for news at each handshake, so connections that are open outlast a change."""
-
-    def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
-        self.files = [cert, key, *([client_ca] if client_ca else [])]
-        self._checks_clients = bool(client_ca)
-        self.load()
-
-    def credentials(self) -> grpc.ServerCredentials:
-        """They are for one listener, since each must hear of a change for itself.
-
-        Given a configuration, gRPC (1.86) frees the old one even if another thread is starting a handshake with it, and
-        crashes. So it is given one only after a change, and only after a pause. It holds the listener's lock while it
-        asks, so during the pause no further handshake starts, and those that have started get past the danger.
-        """
-        given = self._latest
-
-        def news() -> grpc.ServerCertificateConfiguration | None:
-            nonlocal given
-            if given == self._latest:
-                return None
-            time.sleep(_SETTLING_SECONDS)
-            return _configuration(*(given := self._latest))
-
-        first = _configuration(*given)
-        return grpc.dynamic_ssl_server_credentials(first, news, self._checks_clients)  # type: ignore[arg-type]
-
-    def load(self) -> None:
-        """Reads the files, or raises and changes nothing."""
-        contents = [file.read_bytes() for file in self.files]
-        try:  # gRPC would report a bad certificate only as a failure to bind.
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(self.files[0], self.files[1], password="")
-            if self._checks_clients:
-                context.load_verify_locations(self.files[2])
-        except ssl.SSLError as error:
-            raise InvalidArgument(
-                f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
-            ) from None
-        self._latest = contents
-
-
-def _configuration(cert: bytes, key: bytes, client_ca: bytes | None = None) -> grpc.ServerCertificateConfiguration:
-    return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
 
 
 def bind(server: grpc.aio.Server, address: str, tls: Certificates | None, cleanup: ExitStack) -> str:

@@ -15,6 +15,7 @@ from clsched.queue.trace import Trace
 from clsched.service import job_calls, listeners, route_calls, state_calls
 from clsched.service.auth import Access, Gate, Tokens
 from clsched.service.calls import Handler, service_handler
+from clsched.service.certificates import Certificates
 from clsched.service.core import Core
 from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
@@ -24,7 +25,7 @@ from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import Settings, host_and_port, unix_path
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
-from clsched.service.standard import Health, reflection_handler
+from clsched.service.standard import HEALTH_REQUEST_BYTES, Health, reflection_handler
 from clsched.store.files import DataRoot
 from clsched.store.state import StateDirectory
 from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS
@@ -90,7 +91,7 @@ class Server:
         settings, limits = self._settings, self._settings.limits
         tokens, tls, watched = Tokens(settings.token_file, limits), None, []
         if settings.tls_cert and settings.tls_key:
-            tls = listeners.Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+            tls = Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
             watched = [Watched("certificates", tls.files, tls.load)]
         files = cleanup.enter_context(ExitStack())
         trace = files.enter_context(settings.trace.open("w")) if settings.trace else None
@@ -128,7 +129,8 @@ class Server:
         for address in direct.addresses:
             log.info("serving direct connections", extra={"address": address})
         if settings.health:
-            servers.append(grpc.aio.server(options=_OPTIONS))
+            options = [*_OPTIONS, ("grpc.max_receive_message_length", HEALTH_REQUEST_BYTES)]
+            servers.append(grpc.aio.server(options=options, maximum_concurrent_rpcs=_REFUSALS))
             log.info("serving health", extra={"address": listeners.bind(servers[1], settings.health, None, files)})
         if settings.metrics:
             host, port = host_and_port(settings.metrics)
@@ -146,7 +148,7 @@ class Server:
         watched += [Watched("tokens", [settings.token_file], access.reload)] if settings.token_file else []
         self.reloader = Reloader(watched)
         cleanup.push_async_callback(self.reloader.close)
-        servers[0].add_generic_rpc_handlers([service_handler(core, access, _HANDLERS), reflection_handler()])
+        servers[0].add_generic_rpc_handlers([service_handler(core, access, _HANDLERS), reflection_handler(tokens)])
         for server in servers:
             server.add_generic_rpc_handlers([self._health.handler])
             await server.start()

@@ -9,8 +9,12 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from clsched.errors import Error
+from clsched.service.auth import Tokens
 from clsched.wire import SERVICE
+from clsched.wire.status import to_status
 
+HEALTH_REQUEST_BYTES = 1024
 _MAX_WATCHES = 256
 _REQUEST_SECONDS = 10
 
@@ -57,6 +61,8 @@ async def _service_asked_for(requests: AsyncIterator[bytes], context: Any) -> st
             raw = await anext(requests)
     except (TimeoutError, StopAsyncIteration):
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
+    if len(raw) > HEALTH_REQUEST_BYTES:
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the request is over {HEALTH_REQUEST_BYTES} bytes")
     return str(health_pb2.HealthCheckRequest.FromString(raw).service)
 
 
@@ -64,12 +70,13 @@ def _response(status: str) -> bytes:
     return bytes(health_pb2.HealthCheckResponse(status=status).SerializeToString())
 
 
-def reflection_handler() -> grpc.GenericRpcHandler:
+def reflection_handler(tokens: Tokens) -> grpc.GenericRpcHandler:
     servicer = reflection.aio.ReflectionServicer([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
 
     async def describe(requests: AsyncIterator[bytes], context: Any) -> None:
         parsed = (reflection_pb2.ServerReflectionRequest.FromString(raw) async for raw in requests)
         async for response in servicer.ServerReflectionInfo(parsed, context):
+            tokens.identify(context.invocation_metadata())  # It may have been revoked since the call began.
             await context.write(response.SerializeToString())
 
     return _handler(reflection.SERVICE_NAME, ServerReflectionInfo=describe)
@@ -87,6 +94,8 @@ def _handler(service: str, **methods: Callable[[AsyncIterator[bytes], Any], Awai
                 await method(aiter(requests), context)
             except DecodeError:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the request is not a valid one for {service}")
+            except Error as error:
+                await context.abort_with_status(to_status(error))
 
         return grpc.stream_stream_rpc_method_handler(serve)
 

@@ -1,0 +1,83 @@
+"""A server's TLS files, checked, and changed while it runs."""
+
+import logging
+import ssl
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from clsched.errors import InvalidArgument
+
+log = logging.getLogger(__name__)
+
+_SETTLING_SECONDS = 0.25
+
+
+class Certificates:
+    """gRPC asks for news at each handshake, so connections that are open outlast a change."""
+
+    def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
+        self.files = [cert, key, *([client_ca] if client_ca else [])]
+        self._checks_clients, self._sound = bool(client_ca), False
+        self.load()
+
+    def credentials(self) -> grpc.ServerCredentials:
+        """They are for one listener, since each must hear of a change for itself.
+
+        Given a configuration, gRPC (1.86) frees the old one even if another thread is starting a handshake with it, and
+        crashes. So it is given one only after a change, and only after a pause. It holds the listener's lock while it
+        asks, so during the pause no further handshake starts, and those that have started get past the danger.
+        """
+        given = self._latest
+
+        def news() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal given
+            if given == self._latest:
+                return None
+            time.sleep(_SETTLING_SECONDS)
+            return _configuration(*(given := self._latest))
+
+        first = _configuration(*given)
+        return grpc.dynamic_ssl_server_credentials(first, news, self._checks_clients)  # type: ignore[arg-type]
+
+    def load(self) -> None:
+        """Reads the files, or raises and changes nothing."""
+        contents = [file.read_bytes() for file in self.files]
+        try:  # gRPC would report a bad certificate only as a failure to bind.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.files[0], self.files[1], password="")
+            if self._checks_clients:
+                context.load_verify_locations(self.files[2])
+        except ssl.SSLError as error:
+            raise InvalidArgument(
+                f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
+            ) from None
+        if flaw := _flaw(contents[0]):
+            if self._sound:
+                raise InvalidArgument(flaw)
+            log.warning(flaw)  # There is no better one to keep, and clients in other languages may take this one.
+        self._latest, self._sound = contents, not flaw
+
+
+def _configuration(cert: bytes, key: bytes, client_ca: bytes | None = None) -> grpc.ServerCertificateConfiguration:
+    return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
+
+
+def _flaw(cert: bytes) -> str | None:
+    """Why clients on gRPC's own TLS library would fail their handshakes, of which a server hears nothing."""
+    try:
+        leaf = x509.load_pem_x509_certificate(cert)
+        key = leaf.public_key()
+    except (ValueError, UnsupportedAlgorithm) as error:
+        return f"the certificate is not well formed: {error}"
+    if leaf.not_valid_after_utc < datetime.now(UTC):
+        return f"the certificate expired on {leaf.not_valid_after_utc:%Y-%m-%d}"
+    is_rsa = leaf.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
+    if is_rsa or (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in ("secp256r1", "secp384r1")):
+        return None
+    return "gRPC's clients need a certificate whose key is RSA, or ECDSA on P-256 or P-384"
