@@ -71,7 +71,7 @@ from clsched.ops import (
 )
 from clsched.tensor import Quantization, TensorInfo
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsType",

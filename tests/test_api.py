@@ -24,6 +24,7 @@ MODULES = [
     "clsched_client.dask",
     "clsched_client.xarray",
 ]
+NAMESAKES = ["CommandQueue.write"]  # The manual has the word for another class's method.
 
 
 def signature(function):
@@ -50,7 +51,7 @@ def python_lines():
             )
             yield full + (signature(value) if made_by_users else "")
             for member, attribute in inspect.getmembers(value) if inspect.isclass(value) else ():
-                if member[0] != "_" and re.search(rf"\b{member}\b", manual):
+                if member[0] != "_" and f"{name}.{member}" not in NAMESAKES and re.search(rf"\b{member}\b", manual):
                     yield f"{full}.{member}" + (signature(attribute) if inspect.isfunction(attribute) else "")
 
 

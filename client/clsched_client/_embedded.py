@@ -21,7 +21,8 @@ async def embedded_server() -> AsyncIterator[str]:
     if not find_spec("clsched.service"):
         raise Unavailable(
             "an embedded server needs the full clsched package, and this is the client alone. "
-            "Give connect a server's address, or run `pip install .` at the root of clsched's repository",
+            "Give connect a server's address, or run `pip uninstall clsched-client` and then `pip install .` "
+            "at the root of clsched's repository",
             "NO_SERVER_PACKAGE",
         )
     from clsched.service.server import serve

@@ -32,7 +32,7 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
     if not path.absolute().parent.is_dir():
         raise InvalidArgument(f"cannot write {brief(str(path))}: its folder does not exist")
     if kind in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[kind]):
-        raise InvalidArgument(f"this machine lacks {_LIBRARIES[kind]}; install it with: pip install 'clsched[formats]'")
+        raise InvalidArgument(f"this machine lacks {_LIBRARIES[kind]}; install it with: pip install '.[formats]'")
     occupied = kind == "zarr" and path.exists() and (not path.is_dir() or any(path.iterdir()))
     if occupied and not any((path / marker).exists() for marker in MARKERS):
         raise InvalidArgument(f"cannot write {brief(str(path))}: it exists, and is not a Zarr store")

@@ -32,7 +32,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: web
-          image: clsched:0.1.0
+          image: clsched:0.2.0
           args:
             - web
             - --server=clsched:50051
