@@ -38,13 +38,17 @@ def main(client: sync.Client, scale: int) -> None:
             "TensorStore": lambda: tensorstore.downsample(stored, factors, method).read().result(),
         }
 
+    def counted() -> Any:
+        """np.histogram takes about five times as long."""
+        return sum(np.bincount(rows >> 8, minlength=256) for rows in array.reshape(-1, 50_000))
+
     projection = shrunk([len(array), 1, 1], "max") | {"NumPy": lambda: array.max(0)}
     cases = {
         "maximum projection along z": (volume.max(0), projection),
         "mean along x": (volume.mean(2), {"NumPy": lambda: array.mean(2)}),
         "half-size copy": (volume.downsample(2), shrunk([2, 2, 2], "mean")),
         "eighth-size preview": (volume.downsample(8), shrunk([8, 8, 8], "mean")),
-        "histogram": (volume.histogram(256, (0, 65536)), {"NumPy": lambda: np.histogram(array, 256, (0, 65536))[0]}),
+        "histogram": (volume.histogram(256, (0, 65536)), {"NumPy": counted}),
         "windowed plane across x": (
             volume[:, :, 500].rescale(**WINDOW),
             {"NumPy": lambda: array_program(np, array[:, :, 500], "rescale", WINDOW)},

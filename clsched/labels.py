@@ -70,7 +70,11 @@ class Labels(NamedTuple):
         return len(self.attrs.encode()) + sum(len(f"{axis.name}{axis.unit}".encode()) for axis in self.axes if axis)
 
     def over(self, inherited: "Labels") -> "Labels":
-        return Labels(self.axes or inherited.axes, self.attrs or inherited.attrs)
+        """New attrs take the place of the old, except for the warnings, which are about the data."""
+        attrs = self.attrs or inherited.attrs
+        if self.attrs and WARNINGS in inherited.attrs and (warnings := warnings_in(parsed_attrs(inherited.attrs))):
+            attrs = attrs_json({WARNINGS: warnings} | parsed_attrs(attrs))
+        return Labels(self.axes or inherited.axes, attrs)
 
 
 NO_LABELS = Labels()

@@ -228,3 +228,15 @@ def test_a_checkpoint_goes_in_and_out_with_one_command_each(clsched, blocking, t
     assert not clsched("ls", "model")
     (row,) = clsched.printed.splitlines()[1:]
     assert (row.split()[0], row.split()[-1]) == ("model-3.10/other", "row")
+
+
+def test_put_names_what_is_left_of_an_older_group(clsched, tmp_path):
+    np.savez(file := tmp_path / "model.npz", a=[1], b=[2], old=[3])
+    assert clsched("put", file) == ""
+    np.savez(file, a=[4], b=[5])
+    assert "not from this file: ['model/old']" in clsched("put", file, "--replace")
+
+
+def test_put_refuses_a_group_beyond_the_devices_at_once(clsched, spawn, tmp_path):
+    np.savez(tmp_path / "model.npz", **{key: np.zeros(12 << 20, "u1") for key in "abc"})
+    assert "take 36 MiB" in clsched("put", tmp_path / "model.npz", server=spawn("--memory", "32MiB").address)

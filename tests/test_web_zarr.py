@@ -225,6 +225,16 @@ async def test_contrast_limits_pass_over_outliers(client, site, depth):
     np.testing.assert_allclose(windows, [[0, 1], [1000, 1100]], rtol=0.001, atol=0.005)
 
 
+@pytest.mark.parametrize("name", ["c", "Ch"])
+async def test_reversed_channels_keep_their_names(client, site, name):
+    array = np.broadcast_to(np.array([10, 200], "u1")[:, None, None], (2, 4, 4))
+    tensor = await client.put(array, axes=[name, "y", "x"])
+    await tensor[::-1].keep("t", attrs={"channels": ["GFP", "DAPI"]})
+    group = await to_thread(zarr.open_group, site.url("ome", "t"), mode="r")
+    assert [channel["label"] for channel in group.attrs["ome"]["omero"]["channels"]] == ["GFP", "DAPI"]
+    assert await to_thread(lambda: group["1"][:, 0, 0].tolist()) == [200, 10]
+
+
 async def test_contrast_limits_find_a_small_object_that_the_sample_misses(client, site):
     array = np.zeros((2, 40, 200, 200), "i2")
     array[0, 0, 0, 0], array[1, 0, 0, :2] = 900, (-50, 70)

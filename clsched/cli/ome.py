@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument
 from clsched.formats.ome_tiff import NAMESPACE
-from clsched.formats.units import SYMBOLS, TIME_UNITS
 from clsched.formats.zarr import AXES_ATTRIBUTE
 from clsched.labels import Attrs, Axes, Axis
 from clsched.limits import GIB, MIB
 from clsched.tensor import Array, TensorInfo
+from clsched.units import KINDS, SYMBOLS, kind_of, ome_unit, unit_name
 
 _CHUNK_BYTES = 2 * MIB
 _TIFF_DTYPES = (
@@ -30,6 +30,8 @@ _TIFF_DTYPES = (
     "complex128",
 )
 _RANKS = {"time": 0, "channel": 1, None: 1, "space": 2}  # OME-Zarr's order of the types of axes.
+_KIND_OF_LETTER = {letter.upper(): kind for kind, letters in KINDS.items() for letter in letters}
+_KIND_OF_LETTER["S"] = "channel"  # OME-TIFF calls a pixel's colours its samples.
 
 
 class Labelled(NamedTuple):
@@ -55,7 +57,7 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
         ]
         image = {
             "name": "image",
-            "axes": [{k: v for k, v in (("name", a.name), ("type", _type(a)), ("unit", a.unit)) if v} for a in labels],
+            "axes": list(map(_described, labels)),
             "datasets": [{"path": "0", "coordinateTransformations": level}],
         }
         ome: Any = {"version": "0.5", "multiscales": [image]}
@@ -71,24 +73,23 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
     return array
 
 
-def _type(axis: Axis) -> str | None:
-    if axis.name == "t" or axis.unit in TIME_UNITS:
-        return "time"
-    return "space" if axis.name in ("z", "y", "x") or axis.unit in SYMBOLS else "channel" if axis.name == "c" else None
+def _described(axis: Axis) -> dict[str, str]:
+    fields = {"name": axis.name, "type": kind_of(axis), "unit": unit_name(axis.unit)}
+    return {key: value for key, value in fields.items() if value}
 
 
 def _as_ome(axes: Axes) -> list[Axis]:
     """The axes, if OME-Zarr can have them in this order."""
     labels = [axis for axis in axes if axis]
-    ranks = [_RANKS[_type(axis)] for axis in labels]
+    ranks = [_RANKS[kind_of(axis)] for axis in labels]
     valid = ranks == sorted(ranks) and ranks.count(0) <= 1 and ranks.count(1) <= 1 and 2 <= ranks.count(2) <= 3
     return labels if valid and len(labels) == len(axes) else []
 
 
 def _arranged(tensor: Labelled) -> Labelled:
-    free = [name for name in "tczyx" if name not in [axis.name for axis in tensor.axes if axis]]
+    free = [name for name in "tczyx" if name not in [axis.name.lower() for axis in tensor.axes if axis]]
     labels = [axis or Axis(free.pop()) for axis in reversed(tensor.axes)][::-1]
-    order = sorted(range(len(labels)), key=lambda a: _RANKS[_type(labels[a])])
+    order = sorted(range(len(labels)), key=lambda a: _RANKS[kind_of(labels[a])])
     if (axes := tuple(labels[a] for a in order)) != tensor.axes and _as_ome(axes):
         note(
             f"OME-Zarr has named axes in the order time, channel, space, so these are {', '.join(a.name for a in axes)}"
@@ -98,7 +99,7 @@ def _arranged(tensor: Labelled) -> Labelled:
 
 def _chunks(array: Array, axes: Axes) -> tuple[int, ...]:
     """About as long along each axis, so that a plane across any of them reads little. Times and channels lie apart."""
-    apart = [bool(axis and _type(axis) in ("time", "channel") and a < array.ndim - 2) for a, axis in enumerate(axes)]
+    apart = [kind_of(axis) in ("time", "channel") and a < array.ndim - 2 for a, axis in enumerate(axes)]
     chunk = [1 if alone else max(size, 1) for size, alone in zip(array.shape, apart, strict=True)]
     while math.prod(chunk) * array.itemsize > _CHUNK_BYTES:
         longest = chunk.index(max(chunk))
@@ -122,19 +123,19 @@ def write_tiff(path: Path, tensor: Labelled) -> None:
 
     array, axes, attrs = tensor
     last = axes[-1]
-    coloured = array.ndim == 6 or bool(
-        array.ndim > 2 and array.shape[-1] in (3, 4) and last and last.name in ("c", "s")
-    )
-    leading = [axis.name.upper() if axis and axis.name in ("t", "c", "z") else "" for axis in axes[: -2 - coloured]]
-    free = [letter for letter in "TCZ" if letter not in leading]
-    letters = "".join([letter or free.pop() for letter in reversed(leading)][::-1]) + "YX" + "S" * coloured
+    has_colours = kind_of(last) == "channel" or bool(last and last.name == "s")
+    coloured = array.ndim == 6 or (array.ndim > 2 and array.shape[-1] in (3, 4) and has_colours)
+    letters = _leading_letters(axes[: -2 - coloured]) + "YX" + "S" * coloured
+    if any(kind_of(axis) not in (None, _KIND_OF_LETTER[letter]) for letter, axis in zip(letters, axes, strict=True)):
+        ours = ", ".join(axis.name if axis else "-" for axis in axes)
+        note(f"other programs will take the axes {ours} for OME's {letters}; --permute can put y and x last")
 
     own = {"shape": array.shape, "axes": [axis and asdict(axis) for axis in axes], "attrs": attrs}
     metadata: dict[str, Any] = {"axes": letters, "MapAnnotation": {"Namespace": NAMESPACE, "labels": json.dumps(own)}}
     for letter, axis in zip(letters, axes, strict=True):
-        if axis and axis.unit in SYMBOLS and letter in ("T" if axis.unit in TIME_UNITS else "ZYX"):
+        if axis and (unit := ome_unit(axis, _KIND_OF_LETTER[letter])):
             field = "TimeIncrement" if letter == "T" else f"PhysicalSize{letter}"
-            metadata |= {field: abs(axis.spacing), f"{field}Unit": SYMBOLS[axis.unit]}
+            metadata |= {field: abs(axis.spacing), f"{field}Unit": SYMBOLS[unit]}
     names = attrs.get("channels")
     if "C" in letters and isinstance(names, list) and len(names) == array.shape[letters.index("C")] and all(names):
         metadata["Channel"] = {"Name": names}
@@ -142,3 +143,12 @@ def write_tiff(path: Path, tensor: Labelled) -> None:
         note(f"the values are as stored, and only clsched will know that their colours are {photometric!r}")
     options: dict[str, Any] = {"photometric": "rgb" if coloured else "minisblack", "metadata": metadata}
     tifffile.imwrite(path, array, ome=True, bigtiff=array.nbytes > 3 * GIB, **options)
+
+
+def _leading_letters(axes: Axes) -> str:
+    """OME's letter for each axis before the planes: that of its kind if it is free, and otherwise any that is."""
+    free, letters = ["T", "C", "Z"], [""] * len(axes)
+    for number, axis in reversed(list(enumerate(axes))):
+        if fitting := [letter for letter in free if _KIND_OF_LETTER[letter] == kind_of(axis)]:
+            letters[number] = free.pop(free.index(fitting[0]))
+    return "".join([letter or free.pop() for letter in reversed(letters)][::-1])

@@ -41,11 +41,20 @@ class Steps:
         return Index.parse(self.index or "").items
 
     @property
+    def moves(self) -> bool:
+        """Whether values may change places even if the shape stays."""
+        return (self.index, self.permute, self.rearrange) != (None,) * 3
+
+    @property
     def computes(self) -> bool:
         """Whether the result has other values than the source."""
         averages = self.downsample is not None and not self.downsample.strip().endswith("stride")
-        others = self.min, self.max, self.sum, self.mean, self.window, self.rescale, self.histogram
-        return averages or any(option is not None for option in others)
+        return averages or self.rescales or (self.min, self.max, self.mean) != (None,) * 3
+
+    @property
+    def rescales(self) -> bool:
+        """Whether the result's values are on another scale than the source's."""
+        return (self.sum, self.window, self.rescale, self.histogram) != (None,) * 4
 
     def after_index(self, tensor: sync.Tensor) -> sync.Tensor:
         return self._arranged(self._converted(self._reduced(tensor)))

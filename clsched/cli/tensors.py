@@ -1,15 +1,14 @@
 """The commands that move tensors between files and a server."""
 
-import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
+from clsched.cli.attrs import still_true
 from clsched.cli.options import with_options
 from clsched.cli.readers import check_fits, device_memory, note_left_out, note_warnings, open_tensor, read_part
 from clsched.cli.remote import Remote, with_remote
@@ -19,7 +18,7 @@ from clsched.cli.writers import Labelled, check_writable, write
 from clsched.errors import InvalidArgument, NotFound, ResourceExhausted, brief, name_taken
 from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
-from clsched.labels import Attrs, Axes, Axis, describe_axes
+from clsched.labels import describe_axes
 from clsched.limits import MIB, format_size
 from clsched.tensor import TensorInfo, native_dtype
 from clsched.view import whole_box
@@ -46,7 +45,7 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
     draft = steps.after_index(whole[steps.items])
     check_writable(output, {key: TensorInfo(draft.shape, draft.dtype)})
-    attrs = _still_true(reader.attrs, whole, draft, steps)
+    attrs = still_true(reader.attrs, whole, draft, steps)
     with remote.connect() as client:
         source = client.tensor(read_part(reader, device_memory(client), steps.items))
         with progress_bar(output.name) as progress:
@@ -120,7 +119,7 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
         with progress_bar(output.name) as progress:
             arrays = client.read(results, progress=progress)
     labelled = {
-        key: Labelled(arrays[key], result.axes, _still_true(sources[key].attrs, sources[key], result, steps))
+        key: Labelled(arrays[key], result.axes, still_true(sources[key].attrs, sources[key], result, steps))
         for key, result in results.items()
     }
     _save(output, labelled)
@@ -210,45 +209,22 @@ def _put_group(
     memory = device_memory(client)
     for reader in readers.values():
         check_fits(reader, reader.info.nbytes, memory)
+    total, room = sum(each.info.nbytes for each in readers.values()), sum(d.memory_total for d in client.devices())
+    if total > room:
+        raise ResourceExhausted(
+            f"the file's tensors take {format_size(total)}, and a group must fit in the devices' {format_size(room)}; "
+            "with --state-dir on the server, put them one by one with --key",
+            "OUT_OF_MEMORY",
+        )
     if not options["replace"] and (
         taken := {prefix + key for key in readers} & {t.name for t in client.tensors(prefix)}
     ):
         raise name_taken(min(taken))
     unnamed = {key: _put(client, reader, memory, None, device=device) for key, reader in readers.items()}
-    return list(client.keep(unnamed, prefix=prefix, **options).values())
-
-
-def _still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: Steps) -> Attrs:
-    """The source's attrs that hold for the result too."""
-    attrs = dict(attrs)
-    moved = (result.shape, result.axes) != (source.shape, source.axes)
-    if moved and (affine := _moved_affine(attrs.pop("affine", None), source.axes, result.axes)):
-        attrs["affine"] = affine
-    if steps.computes and (nodata := attrs.pop("nodata", None)) is not None:
-        note(f"the value {brief(nodata)} stands for no data, and the result is computed from it as from any other")
-    if _channels(source) != _channels(result):
-        attrs.pop("channels", None)
-    if steps.computes and attrs.pop("palette", None):
-        note("the values are indices into a palette, and the result is computed from those, not from the colours")
-        attrs.pop("photometric", None)
-    return attrs
-
-
-def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
-    """An affine takes the indices along x, y and z, in the order in which those axes stand, to a place in the world."""
-    old, new = ([axis for axis in axes if axis and axis.name in ("x", "y", "z")] for axes in (before, after))
-    with contextlib.suppress(TypeError, ValueError):
-        if len(old) == len(new) == 3 and np.shape(affine) == (4, 4):
-            to_old = np.diag([0, 0, 0, 1.0])
-            for row, was in enumerate(old):
-                now = new[column := [axis.name for axis in new].index(was.name)]
-                to_old[row, [column, 3]] = now.spacing / was.spacing, (now.origin - was.origin) / was.spacing
-            return [list(map(float, row)) for row in np.array(affine, float) @ to_old]
-    return None
-
-
-def _channels(tensor: sync.Tensor) -> list[tuple[int, Axis]]:
-    return [(size, axis) for size, axis in zip(tensor.shape, tensor.axes, strict=True) if axis and axis.name == "c"]
+    kept = client.keep(unnamed, prefix=prefix, **options)
+    if others := sorted({t.name or "" for t in client.tensors(prefix)} - {prefix + key for key in kept}):
+        note(f"the group also has {len(others)} tensors that are not from this file: {brief(others)}")
+    return list(kept.values())
 
 
 def _save(output: Path, tensors: Mapping[str, Labelled]) -> None:

@@ -57,7 +57,7 @@ def _site(
     insecure: Annotated[bool, _option("insecure", "Allows listening beyond loopback without HTTPS.")] = False,
 ) -> Site:
     if missing := [module for module in ("aiohttp", "numcodecs") if not find_spec(module)]:
-        raise Unavailable(f"this command needs {missing[0]}; install the web extra: pip install '.[web]'")
+        raise Unavailable(f"this command needs {missing[0]}; install the web extra: pip install 'clsched[web]'")
     host, port = host_and_port(listen)
     tls = _tls(tls_cert, tls_key)
     if not (is_local(listen) or tls or insecure):

@@ -16,6 +16,7 @@ from clsched.cli import ome
 from clsched.cli.ome import Labelled as Labelled
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
+from clsched.formats import open_file
 from clsched.formats.zarr import MARKERS
 from clsched.tensor import Array, Shape, TensorInfo
 
@@ -32,10 +33,12 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
     if not path.absolute().parent.is_dir():
         raise InvalidArgument(f"cannot write {brief(str(path))}: its folder does not exist")
     if kind in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[kind]):
-        raise InvalidArgument(f"this machine lacks {_LIBRARIES[kind]}; install it with: pip install '.[formats]'")
+        raise InvalidArgument(f"this machine lacks {_LIBRARIES[kind]}; install it with: pip install 'clsched[formats]'")
     occupied = kind == "zarr" and path.exists() and (not path.is_dir() or any(path.iterdir()))
     if occupied and not any((path / marker).exists() for marker in MARKERS):
         raise InvalidArgument(f"cannot write {brief(str(path))}: it exists, and is not a Zarr store")
+    if occupied and (count := _arrays_in(path)) > 1:
+        raise InvalidArgument(f"cannot write {brief(str(path))}: it holds {count} arrays, which would all be lost")
     if len(infos) != 1 and kind not in ("npz", "safetensors"):
         raise InvalidArgument(f"a {suffix} file holds one tensor, not {len(infos)}; write a .safetensors or .npz file")
     if len(infos) > 1 and kind == "safetensors" and "__metadata__" in infos:
@@ -105,6 +108,11 @@ def to_bytes(image: Array) -> Array:
     low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
     scaled = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) / (high - low or 1)
     return np.rint(255 * scaled).astype(np.uint8)
+
+
+def _arrays_in(store: Path) -> int:
+    contents = open_file(store)
+    return len(contents.readers) + len(contents.refused)
 
 
 def _demands_ome(path: Path) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 
 from clsched.errors import Error
 from clsched.formats.reader import Contents, label
-from clsched.formats.units import unit_name
 from clsched.labels import Axis
+from clsched.units import unit_name
 
 # The positions are read with the header, which must stay quick.
 _MAX_COORDINATES = 1 << 20
@@ -21,9 +21,11 @@ def listed_axis(contents: Contents, key: str, name: str, size: int) -> Axis | No
     if reader.chunk[0] > _MAX_COORDINATES:
         return label(name)
     with contextlib.suppress(Error), np.errstate(all="ignore"):
-        values = reader.read().real.astype(float)
+        stored = reader.read().real
+        values, rounding = stored.astype(float), np.spacing(abs(stored).max()) if stored.dtype.kind == "f" else 0
         values = values if len(values) == size else (values[1:] + values[:-1]) / 2  # Those were the edges of bins.
         spacing = (values[-1] - values[0]) / (size - 1) if size > 1 else 1
-        if np.allclose(values, values[0] + spacing * np.arange(size), rtol=0, atol=1e-3 * abs(spacing)):
+        slack = np.clip(2 * float(rounding), 1e-3 * abs(spacing), 0.1 * abs(spacing))
+        if np.allclose(values, values[0] + spacing * np.arange(size), rtol=0, atol=slack):
             return label(name, spacing, values[0], unit_name(reader.attrs.get("units")))
     return label(name)

@@ -51,6 +51,7 @@ class Disk:
         self.parts = 0
         """How many files, pages and entries of archives its readers keep a record of."""
         self._versions: dict[Path, Version | None] = {}  # None is for a file that was looked for in vain.
+        self._listings: dict[Path, str] = {}  # A digest of each folder's names.
 
     def file(self, path: Path) -> "File":
         """The file as it is now, which `check` watches from here on."""
@@ -75,10 +76,12 @@ class Disk:
 
     def names(self, folder: Path, *, watch: bool = True) -> list[str]:
         """What a folder holds, apart from hidden files. If it is watched, one name more or less is a change."""
-        if watch:
-            self._watch(folder, Version.of(self.status(folder)))
         with self.descriptor(folder) as descriptor:
-            return sorted(name for name in os.listdir(descriptor) if not name.startswith("."))  # noqa: PTH208
+            names = sorted(name for name in os.listdir(descriptor) if not name.startswith("."))  # noqa: PTH208
+        # The folder's own version will not do: a file manager changes that just by showing it.
+        if watch and self._listings.setdefault(folder, digest := _digest(names)) != digest:
+            raise self.changed(folder)
+        return names
 
     def exists(self, path: Path) -> bool:
         """A link that leads nowhere exists: it stands for data that is missing, and reading it is an error."""
@@ -104,11 +107,13 @@ class Disk:
             except NotFound:
                 if version:
                     raise
+        for folder in self._listings:
+            self.names(folder)
 
     @property
     def version(self) -> str:
         """It differs once a watched file has changed."""
-        return hashlib.sha256(repr(list(self._versions.values())).encode()).hexdigest()[:32]
+        return _digest([*self._versions.values(), *self._listings.values()])
 
     def changed(self, path: Path) -> InvalidArgument:
         return InvalidArgument(f"{self.name(path)} has changed since it was opened", "FILE_CHANGED")
@@ -163,6 +168,10 @@ class Disk:
         # Once the tick of its last change has passed, any further change gives the file another version.
         if 0 <= (age := time.time() - version.changed_ns / 1e9) < _CLOCK_TICK_SECONDS:
             time.sleep(_CLOCK_TICK_SECONDS - age)
+
+
+def _digest(items: list[Any]) -> str:
+    return hashlib.sha256(repr(items).encode()).hexdigest()[:32]
 
 
 def _open_unlinked(root: Path, parts: list[str]) -> int:

@@ -1,6 +1,7 @@
 """HDF5 files, NeXus among them: their data sets, and the labels that scales and NXdata groups give those."""
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,8 +60,9 @@ def _children(contents: Contents, key: str, group: Any) -> Iterator[str]:
 def _attrs(node: Any) -> Attrs:
     attrs = {}
     for name in node.attrs:
-        with contextlib.suppress(OSError, TypeError, ValueError):
-            if name not in _BOOKKEEPING and node.attrs.get_id(name).get_storage_size() <= MAX_ATTRS_BYTES:
+        with contextlib.suppress(OSError, RuntimeError, TypeError, ValueError):
+            stored = node.attrs.get_id(name)
+            if name not in _BOOKKEEPING and math.prod(stored.shape) * stored.dtype.itemsize <= MAX_ATTRS_BYTES:
                 attrs[name] = _plain(np.asarray(node.attrs[name]).tolist())
     return attrs
 

@@ -19,8 +19,8 @@ from clsched.errors import brief
 from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label
 from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_mask
-from clsched.formats.units import unit_name
 from clsched.labels import Axis
+from clsched.units import unit_name
 
 NAMESPACE = "clsched"
 """That of the annotation in which the commands keep what OME cannot say, such as a flipped axis."""

@@ -251,7 +251,7 @@ def library(module: str, disk: Disk) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise InvalidArgument(
-            f"{disk.side} lacks {module.partition('.')[0]}; install it there with: pip install '.[formats]'",
+            f"{disk.side} lacks {module.partition('.')[0]}; install it there with: pip install 'clsched[formats]'",
             "MISSING_LIBRARY",
         ) from None
 

@@ -17,8 +17,8 @@ from clsched.formats.disk import File
 from clsched.formats.raw import Raw
 from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, label
 from clsched.formats.tiff_pages import MAX_PAGES, Pages, Tiff, colours, is_mask
-from clsched.formats.units import unit_name
 from clsched.labels import Axis
+from clsched.units import unit_name
 
 _GUESSED = "generic", "uniform"  # tifffile's guesses, which reorder or garble pages that are compressed differently.
 _UNNAMED = "IQ"

@@ -45,6 +45,8 @@ def _read(contents: Contents, tree: Tree) -> None:
     def array(key: str, metadata: dict[str, Any], attrs: dict[str, Any]) -> Reader:
         reader: Reader = ZarrArray(tree, key, metadata, contents.name)
         names = metadata.get("dimension_names") or attrs.pop("_ARRAY_DIMENSIONS", None)
+        if names and metadata["zarr_format"] == 2 and isinstance(fill := metadata.get("fill_value"), int | float):
+            attrs.setdefault("_FillValue", fill)  # In version 2, xarray keeps its mark of missing values there.
         with contextlib.suppress(TypeError):
             reader.labelled(map(label, names))
         with contextlib.suppress(TypeError):
@@ -141,4 +143,5 @@ def _axis(axis: dict[str, Any], number: int, steps: list[dict[str, Any]]) -> Axi
             spacing, origin = spacing * step["scale"][number], origin * step["scale"][number]
         if "translation" in step:
             origin += step["translation"][number]
-    return label(axis["name"], spacing, origin, axis.get("unit"))
+    name = {"time": "t", "channel": "c"}.get(axis.get("type", ""), axis["name"])
+    return label(name, spacing, origin, axis.get("unit"))

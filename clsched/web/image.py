@@ -1,26 +1,13 @@
 """A tensor as viewers need it: with real values, and with a name and a kind for every axis."""
 
 from itertools import chain, count
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from clsched.units import KINDS, Kind, kind_of
 from clsched_client import Axis, Tensor
 
-Kind = Literal["time", "channel", "space"]
-
-KINDS: dict[Kind, str] = {"time": "t", "channel": "c", "space": "xyz"}
-"""The kinds in the order that OME-Zarr prescribes, each with a name for every axis that it may have."""
-
-_KIND_OF_NAME = {name: kind for kind, names in KINDS.items() for name in names}
-_KIND_OF_NAME |= {"time": "time", "channel": "channel"}
-_PREFIXES = {"": "", "m": "milli", "u": "micro", "\u00b5": "micro", "\u03bc": "micro", "n": "nano", "p": "pico"}
-_UNITS: dict[Kind, dict[str, str]] = {
-    "space": {f"{symbol}m": f"{prefix}meter" for symbol, prefix in _PREFIXES.items()}
-    | {"cm": "centimeter", "km": "kilometer", "\u00c5": "angstrom", "micron": "micrometer", "in": "inch"},
-    "time": {f"{symbol}s": f"{prefix}second" for symbol, prefix in _PREFIXES.items()}
-    | {"min": "minute", "h": "hour", "d": "day"},
-}
 _NARROWEST_PHOTO = 31  # This is napari's rule for telling a colour picture from a thin volume.
 
 
@@ -34,7 +21,7 @@ class Image(NamedTuple):
     def of(tensor: Tensor) -> "Image":
         """The axes keep their order. A complex tensor gains a last one, for its two parts."""
         values, labels = real_values(tensor), list(tensor.axes)
-        stated = [_stated_kind(axis) if axis else None for axis in labels]
+        stated = [kind_of(axis) for axis in labels]
         if values.dtype.kind == "c":
             values = values.expand_dims(-1).view(np.finfo(values.dtype).dtype)
             labels.append(None)
@@ -61,18 +48,8 @@ def real_values(tensor: Tensor) -> Tensor:
     return tensor.astype(np.float32) if tensor.dtype == np.float16 else widened(tensor)
 
 
-def ome_unit(axis: Axis, kind: Kind | None) -> str | None:
-    """The unit as OME-Zarr spells it, if it has such a unit for that kind of axis."""
-    units = _UNITS.get(kind, {}) if kind else {}
-    return axis.unit if axis.unit in units.values() else units.get(axis.unit or "")
-
-
 def free_name(wanted: str, taken: list[str | None]) -> str:
     return next(name for name in chain([wanted], (f"{wanted}_{n}" for n in count(1))) if name not in taken)
-
-
-def _stated_kind(axis: Axis) -> Kind | None:
-    return _KIND_OF_NAME.get(axis.name.lower()) or next((kind for kind in _UNITS if ome_unit(axis, kind)), None)
 
 
 def _kinds(stated: list[Kind | None], shape: tuple[int, ...]) -> tuple[Kind | None, ...]:

@@ -6,8 +6,9 @@ from pathlib import PurePath
 
 from aiohttp import web
 
+from clsched.units import ome_unit
 from clsched.web.contrast import Histograms, channel_labels
-from clsched.web.image import Image, ome_unit
+from clsched.web.image import Image
 from clsched.web.replies import ETAG, Replies
 from clsched_client import Client, Tensor
 

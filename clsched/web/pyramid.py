@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from clsched.errors import InvalidArgument
+from clsched.units import KINDS, ome_unit
 from clsched.web.arrays import Json, Method, ZarrArray
 from clsched.web.contrast import Histogram, channel_labels
-from clsched.web.image import KINDS, Image, ome_unit
-from clsched_client import Tensor
+from clsched.web.image import Image
+from clsched_client import Axis, Tensor
 
 _CHUNK_SHAPES = {2: (512, 512), 3: (32, 128, 128)}  # By the number of axes of space.
 _COARSEST_SIZE = 128  # napari draws a volume from its last level, so that one must not be too small.
@@ -23,6 +24,8 @@ class Pyramid:
         if tensor.ndim < 2 or values.ndim > 5:
             parts = ", with one more for the parts of a complex number" * (values.ndim > tensor.ndim)
             raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and this tensor has {tensor.ndim}{parts}; use /zarr/")
+        # Channels lie nowhere, and keep the order of their names and their contrast limits.
+        axes = tuple(Axis(axis.name) if kind == "channel" else axis for axis, kind in zip(axes, kinds, strict=True))
         # neuroglancer refuses a negative scale. Turning such an axis round leaves every sample where it lies in space.
         if flipped := [number for number, axis in enumerate(axes) if axis.spacing < 0]:
             values = values.flip(flipped)

@@ -1,0 +1,55 @@
+"""Units, which labels spell as OME-Zarr does and other formats abbreviate, and the kinds of axes that have them."""
+
+from typing import Literal
+
+from clsched.labels import Axis
+
+Kind = Literal["time", "channel", "space"]
+
+KINDS: dict[Kind, str] = {"time": "t", "channel": "c", "space": "xyz"}
+"""The kinds in the order that OME-Zarr prescribes, each with a name for every axis that it may have."""
+
+SYMBOLS = {
+    "angstrom": "\u00c5",
+    "picometer": "pm",
+    "nanometer": "nm",
+    "micrometer": "\u00b5m",
+    "millimeter": "mm",
+    "centimeter": "cm",
+    "meter": "m",
+    "kilometer": "km",
+    "inch": "in",
+    "picosecond": "ps",
+    "nanosecond": "ns",
+    "microsecond": "\u00b5s",
+    "millisecond": "ms",
+    "second": "s",
+    "minute": "min",
+    "hour": "h",
+    "day": "d",
+}
+"""OME-TIFF's symbol for each name. The units of length come first."""
+
+_TIME_UNITS = list(SYMBOLS)[list(SYMBOLS).index("picosecond") :]
+_KIND_OF_UNIT: dict[str | None, Kind] = {unit: "time" if unit in _TIME_UNITS else "space" for unit in SYMBOLS}
+_KIND_OF_NAME = {name: kind for kind, names in KINDS.items() for name in names}
+_KIND_OF_NAME |= {"time": "time", "channel": "channel", "ch": "channel"}
+
+_NAMES = {symbol: name for name, symbol in SYMBOLS.items()} | {"sec": "second"}
+_NAMES |= dict.fromkeys(("us", "\u03bcs"), "microsecond")
+_NAMES |= dict.fromkeys(("um", "\u03bcm", "micron", "microns", "\\u00B5m"), "micrometer")
+
+
+def unit_name(text: object) -> str | None:
+    """A unit that is not known keeps its spelling."""
+    return _NAMES.get(text, text) if isinstance(text, str) and text not in ("", "pixel", "pixels") else None
+
+
+def kind_of(axis: Axis | None) -> Kind | None:
+    """What the axis's name says, or else its unit."""
+    return (_KIND_OF_NAME.get(axis.name.lower()) or _KIND_OF_UNIT.get(unit_name(axis.unit))) if axis else None
+
+
+def ome_unit(axis: Axis, kind: Kind | None) -> str | None:
+    """The unit as OME-Zarr spells it, if it has such a unit for that kind of axis."""
+    return unit if kind and _KIND_OF_UNIT.get(unit := unit_name(axis.unit)) == kind else None
