@@ -240,3 +240,11 @@ def test_put_names_what_is_left_of_an_older_group(clsched, tmp_path):
 def test_put_refuses_a_group_beyond_the_devices_at_once(clsched, spawn, tmp_path):
     np.savez(tmp_path / "model.npz", **{key: np.zeros(12 << 20, "u1") for key in "abc"})
     assert "take 36 MiB" in clsched("put", tmp_path / "model.npz", server=spawn("--memory", "32MiB").address)
+
+
+async def test_a_dict_whose_results_exceed_the_device_is_read_in_several_jobs(start):
+    client = await (await start(memory=32 << 20)).client()
+    arrays = {key: noise((2 << 20,), "uint8", seed) for seed, key in enumerate("abcde")}
+    results = await client.read({key: (await client.put(array)).astype("f4") for key, array in arrays.items()})
+    for key, array in arrays.items():
+        assert_same(results[key], array.astype("f4"))
