@@ -15,7 +15,7 @@ def _driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise Unavailable("CUDA arrays need the cuda extra: pip install cuda-bindings", "NO_CUDA") from None
+        raise Unavailable("CUDA arrays need `pip install cuda-bindings`, as in clsched[cuda]", "NO_CUDA") from None
     try:
         (code,) = driver.cuInit(0)
     except RuntimeError as error:
