@@ -12,6 +12,7 @@ import aiohttp
 import yarl
 
 from clsched.web import serve
+from tests.servers import whole_lines
 
 SECRET = "0123456789abcdef"
 AWKWARD_NAMES = [
@@ -56,17 +57,16 @@ async def serving(client):
 
 @contextlib.contextmanager
 def web_process(*arguments, env=None):
-    """Gives the process, with the `url` that it printed and its standard error in the file `log`."""
+    """Gives the process, with the `url` that it printed and `log_text` to get its standard error."""
     command, env = [sys.executable, "-m", "clsched", *map(str, arguments)], os.environ | (env or {})
     with (
-        tempfile.TemporaryFile("a+") as log,
+        tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env) as process,
     ):
         try:
             line = process.stdout.readline()
-            log.seek(0)
-            assert line.startswith("listening on "), log.read()
-            process.url, process.log = line.split()[-1], log
+            assert line.startswith("listening on "), whole_lines(log)
+            process.url, process.log_text = line.split()[-1], lambda: whole_lines(log)
             yield process
         finally:
             process.kill()

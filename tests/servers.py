@@ -24,9 +24,14 @@ from clsched_client import connect
 TWO_DEVICES = {"POCL_DEVICES": "pthread pthread", "CLSCHED_DEVICE": "cpu"}
 
 
+def whole_lines(log):
+    """What another process has written so far. It shares the file's position, so that must stay where it is."""
+    return b"".join(os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).rpartition(b"\n")[:2]).decode()
+
+
 class ServerProcess:
     def __init__(self, *flags, listen="127.0.0.1:0", env=None):
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "clsched", "serve", "--listen", listen, *map(str, flags)]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=os.environ | (env or {})
@@ -36,8 +41,7 @@ class ServerProcess:
         self.address = line.split()[-1]
 
     def log_text(self):
-        self._log.seek(0)
-        return self._log.read()
+        return whole_lines(self._log)
 
     def log(self):
         return [json.loads(line) for line in self.log_text().splitlines()]

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import json
-import os
 import signal
 import socket
 import ssl
@@ -275,7 +274,7 @@ async def test_the_web_command_reloads_its_certificate(address, tmp_path):
     with web_process("web", "--server", address, "--tls-cert", cert, "--tls-key", key) as process:
         second.cert_chain_pems[0].write_to_path(cert)  # Its key has not come yet.
         process.send_signal(signal.SIGHUP)
-        await eventually(lambda: b"reloading failed" in os.pread(process.log.fileno(), MIB, 0))
+        await eventually(lambda: "reloading failed" in process.log_text())
         assert signed_by(old)
         second.private_key_pem.write_to_path(key)
         await eventually(lambda: signed_by(new))
@@ -303,7 +302,7 @@ def test_view_shows_each_tensor_of_a_file_that_exceeds_the_device(tmp_path):
         overview = zarr.open_group(f"{url}ome/scan/raw.zarr", mode="r")["2"][...]
         assert_same(overview, np.rint(large.reshape(32, 4, 128, 4, 128, 4).mean((1, 3, 5))).astype("u2"))
         process.terminate()
-        assert (process.wait(), process.log.read()) == (0, "")
+        assert (process.wait(), process.log_text()) == (0, "")
 
 
 @pytest.mark.parametrize("path", ["study/scan.npy", "study/../study/scan"])
