@@ -55,6 +55,8 @@ async def health(session: Session) -> str:
         return code
     status = health_pb2.HealthCheckResponse.ServingStatus.Name(health_pb2.HealthCheckResponse.FromString(reply).status)
     unknown = ("NOT_FOUND", "UNKNOWN") if method == "Check" else ("OK", "SERVICE_UNKNOWN")
+    if len(raws[0]) > 1024:
+        unknown = "RESOURCE_EXHAUSTED", "UNKNOWN"
     assert (code, status) == (("OK", "SERVING") if service in ("", SERVICE) else unknown), (code, status)
     return "right"
 
