@@ -110,3 +110,35 @@ def test_a_hidden_file_is_no_change_to_a_folder_but_a_new_slice_is(tmp_path):
     tifffile.imwrite(tmp_path / "z2.tif", ARRAY[0])
     with pytest.raises(Error, match="has changed"):
         disk.check()
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        [Axis("time"), Axis("channel")],
+        [Axis("t"), Axis("lifetime", unit="nanosecond")],
+        [Axis("t"), Axis("T", unit="kelvin")],
+        [Axis("wavelength", unit="nanometer"), Axis("z")],
+    ],
+)
+def test_axes_come_back_from_ome_zarr_as_they_were(clsched, blocking, tmp_path, first):
+    tensor = blocking.put(noise((2, 3, 5, 6)), name="t", axes=[*first, "y", "x"])
+    assert clsched("get", "t", "-o", tmp_path / "out.ome.zarr") == ""
+    assert open_file(tmp_path / "out.ome.zarr").one().axes == tensor.axes
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarray_finds_its_missing_floats_in_an_output(clsched, tmp_path, version):
+    data = xarray.Dataset({"v": (("y", "x"), np.array([[np.nan, 1], [2, 3]], "f4"))})
+    data.to_zarr(tmp_path / "in.zarr", zarr_format=version, consolidated=False, encoding={"v": {"_FillValue": -9999}})
+    assert open_file(tmp_path / "in.zarr").one("v").attrs == {"_FillValue": -9999}
+    clsched("run", tmp_path / "in.zarr", "-o", tmp_path / "out.zarr")
+    np.testing.assert_array_equal(xarray.open_zarr(tmp_path / "out.zarr", consolidated=False)["0"], data["v"])
+
+
+def test_an_output_replaces_a_damaged_store(clsched, blocking, tmp_path):
+    (store := tmp_path / "out.zarr").mkdir()
+    (store / "zarr.json").touch()
+    blocking.put(ARRAY, name="t")
+    assert clsched("get", "t", "-o", store) == ""
+    assert_same(zarr.open_array(store)[...], ARRAY)

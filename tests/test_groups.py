@@ -237,14 +237,11 @@ def test_put_names_what_is_left_of_an_older_group(clsched, tmp_path):
     assert "not from this file: ['model/old']" in clsched("put", file, "--replace")
 
 
-def test_put_refuses_a_group_beyond_the_devices_at_once(clsched, spawn, tmp_path):
-    np.savez(tmp_path / "model.npz", **{key: np.zeros(12 << 20, "u1") for key in "abc"})
-    assert "take 36 MiB" in clsched("put", tmp_path / "model.npz", server=spawn("--memory", "32MiB").address)
-
-
-async def test_a_dict_whose_results_exceed_the_device_is_read_in_several_jobs(start):
-    client = await (await start(memory=32 << 20)).client()
-    arrays = {key: noise((2 << 20,), "uint8", seed) for seed, key in enumerate("abcde")}
-    results = await client.read({key: (await client.put(array)).astype("f4") for key, array in arrays.items()})
-    for key, array in arrays.items():
-        assert_same(results[key], array.astype("f4"))
+def test_a_group_beyond_the_device_goes_in_and_comes_out_cast(clsched, spawn, tmp_path):
+    server = spawn("--memory", "32MiB", "--state-dir", tmp_path / "state").address
+    arrays = {key: noise((6 << 20,), "uint8", seed) for seed, key in enumerate("abcdef")}
+    np.savez(tmp_path / "model.npz", **arrays)
+    assert clsched("put", tmp_path / "model.npz", server=server) == ""
+    assert clsched("get", "model", "--dtype", "uint16", "-o", tmp_path / "out.npz", server=server) == ""
+    with np.load(tmp_path / "out.npz") as saved:
+        assert_all_same(dict(saved), {key: array.astype("uint16") for key, array in arrays.items()})

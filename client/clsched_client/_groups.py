@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from clsched.errors import ResourceExhausted, Unavailable, name_taken
+from clsched.errors import Unavailable, name_taken
 from clsched.graph.expression import Expression, flatten
 from clsched.labels import NO_LABELS
 from clsched.tasks import together
@@ -69,20 +69,13 @@ class Groups:
         return {key: leaves[key] for key in sorted(leaves)}
 
     async def read(self, outputs: Sequence[Expression], arrays: Sequence[AnyArray], options: Options) -> None:
-        """It is one job, unless that would be over the server's limit or the device's memory."""
-        await _as_one_job(outputs, options, self._read(outputs, arrays, slice(0, len(outputs)), options))
+        """It is one job, unless that would be over the server's limit."""
 
-    async def _read(
-        self, outputs: Sequence[Expression], arrays: Sequence[AnyArray], part: slice, options: Options
-    ) -> None:
-        for batch in self._batches(outputs, part, MAX_BYTES):
-            try:
+        async def work() -> None:
+            for batch in self._batches(outputs, slice(0, len(outputs)), MAX_BYTES):
                 await self._dispatcher.run(outputs[batch], arrays[batch], options)
-            except ResourceExhausted as error:
-                if error.reason != "OUT_OF_MEMORY" or batch.stop - batch.start == 1:
-                    raise
-                for half in _halves(batch):
-                    await self._read(outputs, arrays, half, options)
+
+        await _as_one_job(outputs, options, work())
 
     async def keep(
         self,
@@ -140,8 +133,9 @@ class Groups:
         if len(some) == 1 or (few and sum(output.info.nbytes for output in some) <= most_bytes):
             yield part
         else:
-            for half in _halves(part):
-                yield from self._batches(outputs, half, most_bytes)
+            middle = (part.start + part.stop) // 2
+            yield from self._batches(outputs, slice(part.start, middle), most_bytes)
+            yield from self._batches(outputs, slice(middle, part.stop), most_bytes)
 
     async def _name(self, leaves: Sequence[Expression], sinks: Sequence[Keep], options: Options) -> list[Expression]:
         requests: dict[Server, pb.NameTensorsRequest] = defaultdict(pb.NameTensorsRequest)
@@ -164,11 +158,6 @@ class Groups:
         answers = await together(retry(partial(ask, *each)) for each in requests.items())
         by_id = {tensor_id: leaf for answer in answers for tensor_id, leaf in answer.items()}
         return [by_id[sink.id] for sink in sinks]
-
-
-def _halves(part: slice) -> tuple[slice, slice]:
-    middle = (part.start + part.stop) // 2
-    return slice(part.start, middle), slice(middle, part.stop)
 
 
 async def _as_one_job(outputs: Sequence[Expression], options: Options, work: Awaitable[T]) -> T:

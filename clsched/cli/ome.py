@@ -12,8 +12,9 @@ from clsched.formats.ome_tiff import NAMESPACE
 from clsched.formats.zarr import AXES_ATTRIBUTE
 from clsched.labels import Attrs, Axes, Axis
 from clsched.limits import GIB, MIB
+from clsched.netcdf import for_xarray
 from clsched.tensor import Array, TensorInfo
-from clsched.units import KINDS, SYMBOLS, kind_of, ome_unit, unit_name
+from clsched.units import KINDS, SYMBOLS, Kind, kind_of, ome_unit, unit_name
 
 _CHUNK_BYTES = 2 * MIB
 _TIFF_DTYPES = (
@@ -48,7 +49,7 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
     import zarr
 
     array, axes, attrs = _arranged(tensor) if demanded else tensor
-    names = [axis and axis.name for axis in axes]
+    names, attrs = [axis and axis.name for axis in axes], for_xarray(attrs, array.dtype.kind)
     options: dict[str, Any] = {"data": array, "chunks": _chunks(array, axes), "dimension_names": names or None}
     if labels := _as_ome(axes):
         level = [
@@ -57,7 +58,7 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
         ]
         image = {
             "name": "image",
-            "axes": list(map(_described, labels)),
+            "axes": list(map(_described, labels, _kinds(labels))),
             "datasets": [{"path": "0", "coordinateTransformations": level}],
         }
         ome: Any = {"version": "0.5", "multiscales": [image]}
@@ -73,23 +74,33 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
     return array
 
 
-def _described(axis: Axis) -> dict[str, str]:
-    fields = {"name": axis.name, "type": kind_of(axis), "unit": unit_name(axis.unit)}
+def _kinds(axes: list[Axis]) -> list[Kind | None]:
+    """A kind's surplus axis has none, as a wavelength beside z, y and x. The usual names go first, then later axes."""
+    kinds: list[Kind | None] = [None] * len(axes)
+    for number in sorted(range(len(axes)), key=lambda a: (axes[a].name not in list("tczyx"), -a)):
+        if (kind := kind_of(axes[number])) and kinds.count(kind) < len(KINDS[kind]):
+            kinds[number] = kind
+    return kinds
+
+
+def _described(axis: Axis, kind: Kind | None) -> dict[str, str]:
+    fields = {"name": axis.name, "type": kind, "unit": unit_name(axis.unit)}
     return {key: value for key, value in fields.items() if value}
 
 
 def _as_ome(axes: Axes) -> list[Axis]:
     """The axes, if OME-Zarr can have them in this order."""
     labels = [axis for axis in axes if axis]
-    ranks = [_RANKS[kind_of(axis)] for axis in labels]
-    valid = ranks == sorted(ranks) and ranks.count(0) <= 1 and ranks.count(1) <= 1 and 2 <= ranks.count(2) <= 3
+    ranks = [_RANKS[kind] for kind in _kinds(labels)]
+    valid = ranks == sorted(ranks) and ranks.count(1) <= 1 and ranks.count(2) >= 2
     return labels if valid and len(labels) == len(axes) else []
 
 
 def _arranged(tensor: Labelled) -> Labelled:
     free = [name for name in "tczyx" if name not in [axis.name.lower() for axis in tensor.axes if axis]]
     labels = [axis or Axis(free.pop()) for axis in reversed(tensor.axes)][::-1]
-    order = sorted(range(len(labels)), key=lambda a: _RANKS[kind_of(labels[a])])
+    kinds = _kinds(labels)
+    order = sorted(range(len(labels)), key=lambda a: _RANKS[kinds[a]])
     if (axes := tuple(labels[a] for a in order)) != tensor.axes and _as_ome(axes):
         note(
             f"OME-Zarr has named axes in the order time, channel, space, so these are {', '.join(a.name for a in axes)}"

@@ -20,7 +20,7 @@ from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
 from clsched.labels import describe_axes
 from clsched.limits import MIB, format_size
-from clsched.tensor import TensorInfo, native_dtype
+from clsched.tensor import Array, TensorInfo, native_dtype
 from clsched.view import whole_box
 from clsched_client import sync
 
@@ -117,7 +117,7 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
                 "the values are as stored, and the file cannot say that they are quantized; --dtype gives the real ones"
             )
         with progress_bar(output.name) as progress:
-            arrays = client.read(results, progress=progress)
+            arrays = _read(client, results, progress)
     labelled = {
         key: Labelled(arrays[key], result.axes, still_true(sources[key].attrs, sources[key], result, steps))
         for key, result in results.items()
@@ -178,6 +178,16 @@ def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> s
         raise (error.within(brief(key)) if several else error) from None
 
 
+def _read(client: sync.Client, tensors: Group, progress: Callable[[int, int], object]) -> dict[str, Array]:
+    """A group's results need not fit on the device together. They are of a snapshot, so no write comes between them."""
+    try:
+        return client.read(tensors, progress=progress)
+    except ResourceExhausted as error:
+        if error.reason != "OUT_OF_MEMORY" or len(tensors) == 1:
+            raise
+    return {key: tensor.read(progress=progress) for key, tensor in tensors.items()}
+
+
 def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **options: Any) -> sync.Tensor:
     note_warnings(reader)
     with progress_bar(name or reader.name) as progress:
@@ -209,13 +219,6 @@ def _put_group(
     memory = device_memory(client)
     for reader in readers.values():
         check_fits(reader, reader.info.nbytes, memory)
-    total, room = sum(each.info.nbytes for each in readers.values()), sum(d.memory_total for d in client.devices())
-    if total > room:
-        raise ResourceExhausted(
-            f"the file's tensors take {format_size(total)}, and a group must fit in the devices' {format_size(room)}; "
-            "with --state-dir on the server, put them one by one with --key",
-            "OUT_OF_MEMORY",
-        )
     if not options["replace"] and (
         taken := {prefix + key for key in readers} & {t.name for t in client.tensors(prefix)}
     ):

@@ -111,7 +111,10 @@ def to_bytes(image: Array) -> Array:
 
 
 def _arrays_in(store: Path) -> int:
-    contents = open_file(store)
+    try:
+        contents = open_file(store)
+    except InvalidArgument:  # It is too damaged to hold any.
+        return 0
     return len(contents.readers) + len(contents.refused)
 
 

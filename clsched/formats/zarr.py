@@ -14,6 +14,8 @@ from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label, library
 from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
 from clsched.labels import Axis
+from clsched.netcdf import decoded_fill
+from clsched.units import KINDS, kind_of
 
 MARKERS = "zarr.json", ".zarray", ".zgroup"
 
@@ -45,8 +47,10 @@ def _read(contents: Contents, tree: Tree) -> None:
     def array(key: str, metadata: dict[str, Any], attrs: dict[str, Any]) -> Reader:
         reader: Reader = ZarrArray(tree, key, metadata, contents.name)
         names = metadata.get("dimension_names") or attrs.pop("_ARRAY_DIMENSIONS", None)
-        if names and metadata["zarr_format"] == 2 and isinstance(fill := metadata.get("fill_value"), int | float):
-            attrs.setdefault("_FillValue", fill)  # In version 2, xarray keeps its mark of missing values there.
+        if "_FillValue" in attrs:
+            attrs["_FillValue"] = decoded_fill(attrs["_FillValue"])
+        elif names and metadata["zarr_format"] == 2 and isinstance(fill := metadata.get("fill_value"), int | float):
+            attrs["_FillValue"] = fill  # In version 2, xarray keeps its mark of missing values there.
         with contextlib.suppress(TypeError):
             reader.labelled(map(label, names))
         with contextlib.suppress(TypeError):
@@ -143,5 +147,8 @@ def _axis(axis: dict[str, Any], number: int, steps: list[dict[str, Any]]) -> Axi
             spacing, origin = spacing * step["scale"][number], origin * step["scale"][number]
         if "translation" in step:
             origin += step["translation"][number]
-    name = {"time": "t", "channel": "c"}.get(axis.get("type", ""), axis["name"])
-    return label(name, spacing, origin, axis.get("unit"))
+    named = label(axis["name"], spacing, origin, axis.get("unit"))
+    # A label has no type, so its name must tell.
+    if (kind := axis.get("type")) in ("time", "channel") and kind_of(named) != kind:
+        return label(KINDS[kind], spacing, origin, axis.get("unit"))
+    return named

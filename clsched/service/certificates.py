@@ -24,6 +24,7 @@ class Certificates:
     def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
         self.files = [cert, key, *([client_ca] if client_ca else [])]
         self._checks_clients, self._sound = bool(client_ca), False
+        self._latest: list[bytes] = []
         self.load()
 
     def credentials(self) -> grpc.ServerCredentials:
@@ -58,7 +59,7 @@ class Certificates:
                 f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
             ) from None
         if flaw := _flaw(contents[0]):
-            if self._sound:
+            if self._sound and contents[0] != self._latest[0]:
                 raise InvalidArgument(flaw)
             log.warning(flaw)  # There is no better one to keep, and clients in other languages may take this one.
         self._latest, self._sound = contents, not flaw
