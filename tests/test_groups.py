@@ -245,3 +245,12 @@ def test_a_group_beyond_the_device_goes_in_and_comes_out_cast(clsched, spawn, tm
     assert clsched("get", "model", "--dtype", "uint16", "-o", tmp_path / "out.npz", server=server) == ""
     with np.load(tmp_path / "out.npz") as saved:
         assert_all_same(dict(saved), {key: array.astype("uint16") for key, array in arrays.items()})
+
+
+async def test_a_dict_of_several_jobs_may_overwrite_its_inputs(start):
+    client = await (await start(graph_nodes=2)).client()
+    arrays = [noise((50,), seed=seed) for seed in range(5)]
+    expected = {n: array[::-1].copy() for n, array in enumerate(arrays)}
+    out = {n: arrays[(n + 1) % 5] for n in range(5)}
+    await client.read({n: client.tensor(array)[::-1] for n, array in enumerate(arrays)}, out=out)
+    assert_all_same(out, expected)

@@ -10,10 +10,10 @@ from clsched.errors import DeadlineExceeded, NotFound
 from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
-from clsched_client._arrays import destination, wire_bytes, write_bytes
+from clsched_client._arrays import destination
 from clsched_client._encoding import Change, Keep, Sink
 from clsched_client._gather import Gatherer
-from clsched_client._jobs import Job, overwrites_input
+from clsched_client._jobs import Job, sparing_inputs
 from clsched_client._leaves import Handle, Handles, in_use
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
@@ -96,25 +96,15 @@ class Dispatcher:
                 groups[await self.server_for(sink.name)].append(number)
             else:
                 groups[max(homes[output], key=homes[output].__getitem__, default=None)].append(number)
-        # One server's output must not overwrite an input that another has yet to read.
-        deferred = {
-            n: destination(None, outputs[n].info)
-            for n, sink in enumerate(sinks)
-            if len(groups) > 1 and overwrites_input(sink, flat.leaves)
-        }
 
         async def run_group(server: Server | None, numbers: list[int]) -> dict[int, Expression]:
             local = await self._localized([outputs[n] for n in numbers], homes, server, options)
-            targets = [deferred.get(n, sinks[n]) for n in numbers]
-            return dict(zip(numbers, await self._run_on(server, flatten(local), local, targets, options), strict=False))
+            own = [targets[n] for n in numbers]
+            return dict(zip(numbers, await self._run_on(server, flatten(local), local, own, options), strict=False))
 
-        kept = {
-            n: leaf
-            for part in await together(run_group(*group) for group in groups.items())
-            for n, leaf in part.items()
-        }
-        for number, array in deferred.items():
-            write_bytes(sinks[number], 0, wire_bytes(array))  # type: ignore[arg-type]
+        with sparing_inputs(outputs, sinks, len(groups)) as targets:
+            parts = await together(run_group(*group) for group in groups.items())
+        kept = {n: leaf for part in parts for n, leaf in part.items()}
         return [kept[number] for number in sorted(kept)]
 
     async def _run_on(

@@ -17,6 +17,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched_client._arrays import AnyArray
 from clsched_client._dispatch import Dispatcher, within
 from clsched_client._encoding import Keep
+from clsched_client._jobs import sparing_inputs
 from clsched_client._leaves import in_use
 from clsched_client._retry import retry
 from clsched_client._servers import Server
@@ -72,8 +73,10 @@ class Groups:
         """It is one job, unless that would be over the server's limit."""
 
         async def work() -> None:
-            for batch in self._batches(outputs, slice(0, len(outputs)), MAX_BYTES):
-                await self._dispatcher.run(outputs[batch], arrays[batch], options)
+            batches = list(self._batches(outputs, slice(0, len(outputs)), MAX_BYTES))
+            with sparing_inputs(outputs, arrays, len(batches)) as targets:
+                for batch in batches:
+                    await self._dispatcher.run(outputs[batch], targets[batch], options)
 
         await _as_one_job(outputs, options, work())
 

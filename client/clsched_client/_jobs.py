@@ -1,17 +1,18 @@
 """One job, from expressions to results, on one server or whichever is next."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from clsched.errors import Error, Unavailable
-from clsched.graph.expression import Expression, Flattened
+from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together, wait_out
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import lost
-from clsched_client._arrays import overlap, write_bytes
+from clsched_client._arrays import AnyArray, destination, overlap, wire_bytes, write_bytes
 from clsched_client._cuda_array import CudaArray
 from clsched_client._encoding import Change, Encoded, Keep, Sink
 from clsched_client._links import Links
@@ -27,9 +28,21 @@ _AVOID_SECONDS = 2  # A server that turned a job away gets no one-shot jobs for 
 _TRANSFER_ATTEMPTS = 3  # The last is always on gRPC.
 
 
-def overwrites_input(sink: Sink, leaves: Sequence[Expression]) -> bool:
-    arrays = (leaf.source for leaf in leaves if isinstance(leaf.source, np.ndarray | CudaArray))
-    return not isinstance(sink, Keep | Change) and any(overlap(sink, array) for array in arrays)
+def _over_inputs(sinks: Sequence[Sink], leaves: Sequence[Expression]) -> dict[int, AnyArray]:
+    """The sinks that overlap an input, by their numbers."""
+    inputs = [leaf.source for leaf in leaves if isinstance(leaf.source, np.ndarray | CudaArray)]
+    arrays = {n: sink for n, sink in enumerate(sinks) if not isinstance(sink, Keep | Change)}
+    return {n: array for n, array in arrays.items() if any(overlap(array, each) for each in inputs)}
+
+
+@contextlib.contextmanager
+def sparing_inputs(outputs: Sequence[Expression], sinks: Sequence[Sink], jobs: int) -> Iterator[list[Sink]]:
+    """The sinks for work that is split into jobs. One job must not overwrite an input that another has yet to read."""
+    risky = _over_inputs(sinks, flatten(outputs).leaves) if jobs > 1 else {}
+    stand_ins = {n: destination(None, outputs[n].info) for n in risky}
+    yield [stand_ins.get(n, sink) for n, sink in enumerate(sinks)]
+    for n, array in risky.items():
+        write_bytes(array, 0, wire_bytes(stand_ins[n]))
 
 
 class Job:
@@ -112,7 +125,7 @@ class Job:
                 raise Unavailable(f"{error}; the name may or may not have been replaced", "OUTCOME_UNKNOWN") from None
         else:
             return
-        if pending.sent and any(overwrites_input(sink, self._flat.leaves) for sink in self._sinks):
+        if pending.sent and _over_inputs(self._sinks, self._flat.leaves):
             raise Unavailable(f"{error}; out is also an input, and may be half written", "OUTCOME_UNKNOWN") from None
 
 
