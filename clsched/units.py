@@ -46,11 +46,8 @@ def unit_name(text: object) -> str | None:
 
 
 def kind_of(axis: Axis | None) -> Kind | None:
-    """What the axis's unit says, or else its name. Channels may have any unit, such as that of a wavelength."""
-    if not axis:
-        return None
-    by_name = _KIND_OF_NAME.get(axis.name.lower())
-    return by_name if by_name == "channel" else _KIND_OF_UNIT.get(unit_name(axis.unit), by_name)
+    """What the axis's name says, or else its unit."""
+    return (_KIND_OF_NAME.get(axis.name.lower()) or _KIND_OF_UNIT.get(unit_name(axis.unit))) if axis else None
 
 
 def ome_unit(axis: Axis, kind: Kind | None) -> str | None:
