@@ -13,6 +13,7 @@ import typer
 
 from clsched.cli import application
 from clsched.limits import Limits
+from clsched.web.app import routes
 from clsched.wire import clsched_pb2 as pb
 
 MODULES = [
@@ -73,8 +74,12 @@ def proto_lines():
         yield f"rpc {method.name}({'stream' * method.client_streaming}) ({'stream' * method.server_streaming})"
 
 
+def route_lines():
+    return [f"GET /SECRET/{path}" for path in routes(client=None) if not path.startswith(("api/", "static/"))]
+
+
 def lines():
-    return [*python_lines(), *command_lines(), *proto_lines()]
+    return [*python_lines(), *command_lines(), *proto_lines(), *route_lines()]
 
 
 def test_the_api_is_as_pinned():

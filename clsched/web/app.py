@@ -73,11 +73,12 @@ async def serve(
         await runner.cleanup()
 
 
-def _application(client: Client, secret: str) -> web.Application:
+def routes(client: Client) -> dict[str, Handler]:
+    """The handler for each path under the secret."""
     replies, histograms = Replies(client), Histograms()
     page, selections = Page(client, replies, histograms), Selections(replies)
     groups, name = "|".join(["zarr", *METHODS]), r"{name:[\s\S]+}"
-    routes: dict[str, Handler] = {
+    return {
         f"{{group:{groups}}}/{name}.zarr/{{key:.*}}": ZarrRoutes(replies, histograms).get,
         f"npy/{name}": selections.npy,
         f"png/{name}": selections.png,
@@ -88,11 +89,15 @@ def _application(client: Client, secret: str) -> web.Application:
         "api/tensor": page.tensor,
         "api/plane": selections.plane,
     }
+
+
+def _application(client: Client, secret: str) -> web.Application:
     application = web.Application(middlewares=[_guard])
     application[_SECRET] = secret
     application.on_response_prepare.append(_add_headers)
     # The printed URL ends in a slash, and `$URL/npy/...` adds another.
-    application.add_routes([web.get(f"/{{secret}}{{slashes:/+}}{path}", handler) for path, handler in routes.items()])
+    for path, handler in routes(client).items():
+        application.router.add_get(f"/{{secret}}{{slashes:/+}}{path}", handler)
     application.router.add_get("/{secret}", _to_the_page)
     return application
 
