@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import urllib.request
+from datetime import datetime
 
 import numpy as np
 import PIL.Image
@@ -279,6 +280,12 @@ async def test_the_web_command_reloads_its_certificate(address, tmp_path):
         second.private_key_pem.write_to_path(key)
         await eventually(lambda: signed_by(new))
 
+        expired = old.issue_cert("127.0.0.1", not_after=datetime(2020, 1, 2))
+        expired.private_key_pem.write_to_path(key)
+        expired.cert_chain_pems[0].write_to_path(cert)
+        await eventually(lambda: "expired on 2020-01-02" in process.log_text())
+        assert signed_by(new)
+
 
 async def test_the_secret_stays_out_of_the_log(site, caplog):
     caplog.set_level("DEBUG", "clsched")
@@ -339,7 +346,7 @@ def test_view_passes_through_a_folder_that_it_may_not_list(tmp_path):
         (["web", "--secret", ""], "16 to 256"),
         (["web", "--hide-secret"], "needs --secret"),
         (["web", "--tls-cert", "none.pem"], "needs both"),
-        (["web", "--tls-cert", "none.pem", "--tls-key", "none.pem"], "cannot use none.pem"),
+        (["web", "--tls-cert", "none.pem", "--tls-key", "none.pem"], "none.pem"),
         (["view", "none.npy"], "none.npy"),
         (["view", "--key", "raw"], "no file"),
     ],

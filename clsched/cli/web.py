@@ -7,7 +7,6 @@ import re
 import secrets
 import signal
 import socket
-import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -25,6 +24,7 @@ from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
 from clsched.service import logs
+from clsched.service.certificates import HttpsCertificates
 from clsched.service.listeners import tcp_listener
 from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import host_and_port, is_local
@@ -34,9 +34,8 @@ from clsched_client import Axis, Client, connect
 class Site(NamedTuple):
     listener: socket.socket
     secret: str
-    tls: ssl.SSLContext | None
+    tls: HttpsCertificates | None
     printed_url: str
-    watched: list[Watched]
 
 
 def _option(name: str, text: str, metavar: str | None = None) -> Any:
@@ -59,7 +58,9 @@ def _site(
     if missing := [module for module in ("aiohttp", "numcodecs") if not find_spec(module)]:
         raise Unavailable(f"this command needs {missing[0]}; install the web extra: pip install 'clsched[web]'")
     host, port = host_and_port(listen)
-    tls = _tls(tls_cert, tls_key)
+    if bool(tls_cert) != bool(tls_key):
+        raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+    tls = HttpsCertificates(tls_cert, tls_key) if tls_cert and tls_key else None
     if not (is_local(listen) or tls or insecure):
         raise InvalidArgument(
             f"listening on {listen} is open to other hosts. That needs TLS (--tls-cert, --tls-key); or pass --insecure"
@@ -73,31 +74,7 @@ def _site(
         raise InvalidArgument("the secret must be 16 to 256 letters, digits, - and _; try `openssl rand -hex 16`")
     listener = tcp_listener(host, port)
     scheme, address = "https" if tls else "http", f"{listen.rpartition(':')[0]}:{listener.getsockname()[1]}"
-    watched = [_certificates(tls, tls_cert, tls_key)] if tls and tls_cert and tls_key else []
-    return Site(listener, secret, tls, f"{scheme}://{address}/{'SECRET' if hide_secret else secret}/", watched)
-
-
-def _tls(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
-    if not cert and not key:
-        return None
-    if not cert or not key:
-        raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(cert, key, password="")
-    except OSError as error:
-        raise InvalidArgument(
-            f"cannot use {cert} and {key}, which must be PEM, the key unencrypted and the certificate's own: {error}"
-        ) from None
-    return context
-
-
-def _certificates(context: ssl.SSLContext, cert: Path, key: Path) -> Watched:
-    def load() -> None:
-        _tls(cert, key)  # A spare context tries them first, since a failed load can leave one without its key.
-        context.load_cert_chain(cert, key, password="")
-
-    return Watched("certificates", [cert, key], load)
+    return Site(listener, secret, tls, f"{scheme}://{address}/{'SECRET' if hide_secret else secret}/")
 
 
 @with_remote(embedded=False)
@@ -158,10 +135,11 @@ def _run(
         async with connecting as client, contextlib.AsyncExitStack() as cleanup:
             if fill:
                 await fill(client)
-            if site.watched:  # Otherwise SIGHUP keeps its usual meaning, so that `view` ends with its terminal.
-                cleanup.push_async_callback((reloader := Reloader(site.watched)).close)
+            if tls := site.tls:  # Otherwise SIGHUP keeps its usual meaning, so that `view` ends with its terminal.
+                reloader = Reloader([Watched("certificates", tls.files, tls.load)])
+                cleanup.push_async_callback(reloader.close)
                 asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.reload)
-            async with serve(client, site.listener, site.secret, site.tls):
+            async with serve(client, site.listener, site.secret, tls.context if tls else None):
                 tune_process()
                 print(f"listening on {site.printed_url}", flush=True)
                 await asyncio.Event().wait()

@@ -1,4 +1,4 @@
-"""A server's TLS files, checked, and changed while it runs."""
+"""TLS files, checked, and changed while a server runs."""
 
 import logging
 import ssl
@@ -18,14 +18,59 @@ log = logging.getLogger(__name__)
 _SETTLING_SECONDS = 0.25
 
 
-class Certificates:
-    """gRPC asks for news at each handshake, so connections that are open outlast a change."""
+class _Certificates:
+    """A certificate that clients would refuse never replaces one that they accept."""
 
-    def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
+    def __init__(self, cert: Path, key: Path, client_ca: Path | None = None) -> None:
         self.files = [cert, key, *([client_ca] if client_ca else [])]
         self._checks_clients, self._sound = bool(client_ca), False
         self._latest: list[bytes] = []
         self.load()
+
+    def load(self) -> None:
+        """Reads the files, or raises and changes nothing."""
+        contents = [file.read_bytes() for file in self.files]
+        # A spare context tries them first. gRPC would report bad files only as a failure to bind, and a failed load
+        # can leave a context that is in use without its key.
+        self._load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        try:
+            flaw = self._flaw(x509.load_pem_x509_certificate(contents[0]))
+        except (ValueError, UnsupportedAlgorithm) as error:
+            flaw = f"the certificate is not well formed: {error}"
+        if flaw:
+            if self._sound and contents[0] != self._latest[0]:
+                raise InvalidArgument(flaw)
+            log.warning(flaw)  # There is no better one to keep, and some clients may take this one.
+        self._latest, self._sound = contents, not flaw
+
+    def _load_into(self, context: ssl.SSLContext) -> None:
+        try:
+            context.load_cert_chain(self.files[0], self.files[1], password="")
+            if self._checks_clients:
+                context.load_verify_locations(self.files[2])
+        except ssl.SSLError as error:
+            raise InvalidArgument(
+                f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
+            ) from None
+
+    def _flaw(self, leaf: x509.Certificate) -> str | None:
+        """Why clients would fail their handshakes, of which a server hears nothing."""
+        expiry = leaf.not_valid_after_utc
+        return f"the certificate expired on {expiry:%Y-%m-%d}" if expiry < datetime.now(UTC) else None
+
+
+class HttpsCertificates(_Certificates):
+    def __init__(self, cert: Path, key: Path) -> None:
+        self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        super().__init__(cert, key)
+
+    def load(self) -> None:
+        super().load()
+        self._load_into(self.context)
+
+
+class GrpcCertificates(_Certificates):
+    """gRPC asks for news at each handshake, so connections that are open outlast a change."""
 
     def credentials(self) -> grpc.ServerCredentials:
         """They are for one listener, since each must hear of a change for itself.
@@ -46,39 +91,13 @@ class Certificates:
         first = _configuration(*given)
         return grpc.dynamic_ssl_server_credentials(first, news, self._checks_clients)  # type: ignore[arg-type]
 
-    def load(self) -> None:
-        """Reads the files, or raises and changes nothing."""
-        contents = [file.read_bytes() for file in self.files]
-        try:  # gRPC would report a bad certificate only as a failure to bind.
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(self.files[0], self.files[1], password="")
-            if self._checks_clients:
-                context.load_verify_locations(self.files[2])
-        except ssl.SSLError as error:
-            raise InvalidArgument(
-                f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
-            ) from None
-        if flaw := _flaw(contents[0]):
-            if self._sound and contents[0] != self._latest[0]:
-                raise InvalidArgument(flaw)
-            log.warning(flaw)  # There is no better one to keep, and clients in other languages may take this one.
-        self._latest, self._sound = contents, not flaw
+    def _flaw(self, leaf: x509.Certificate) -> str | None:
+        key = leaf.public_key()
+        is_rsa = leaf.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
+        if is_rsa or (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in ("secp256r1", "secp384r1")):
+            return super()._flaw(leaf)
+        return "gRPC's clients need a certificate whose key is RSA, or ECDSA on P-256 or P-384"
 
 
 def _configuration(cert: bytes, key: bytes, client_ca: bytes | None = None) -> grpc.ServerCertificateConfiguration:
     return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
-
-
-def _flaw(cert: bytes) -> str | None:
-    """Why clients on gRPC's own TLS library would fail their handshakes, of which a server hears nothing."""
-    try:
-        leaf = x509.load_pem_x509_certificate(cert)
-        key = leaf.public_key()
-    except (ValueError, UnsupportedAlgorithm) as error:
-        return f"the certificate is not well formed: {error}"
-    if leaf.not_valid_after_utc < datetime.now(UTC):
-        return f"the certificate expired on {leaf.not_valid_after_utc:%Y-%m-%d}"
-    is_rsa = leaf.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
-    if is_rsa or (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in ("secp256r1", "secp384r1")):
-        return None
-    return "gRPC's clients need a certificate whose key is RSA, or ECDSA on P-256 or P-384"

@@ -8,11 +8,11 @@ from pathlib import Path
 import grpc
 
 from clsched.errors import Unavailable
-from clsched.service.certificates import Certificates
+from clsched.service.certificates import GrpcCertificates
 from clsched.service.settings import host_and_port, unix_path
 
 
-def bind(server: grpc.aio.Server, address: str, tls: Certificates | None, cleanup: ExitStack) -> str:
+def bind(server: grpc.aio.Server, address: str, tls: GrpcCertificates | None, cleanup: ExitStack) -> str:
     """Gives the address, with the port that was picked for port 0."""
     if path := unix_path(address):
         _lock(path, cleanup)  # gRPC would silently replace another server's socket.

@@ -15,7 +15,7 @@ from clsched.queue.trace import Trace
 from clsched.service import job_calls, listeners, route_calls, state_calls
 from clsched.service.auth import Access, Gate, Tokens
 from clsched.service.calls import Handler, service_handler
-from clsched.service.certificates import Certificates
+from clsched.service.certificates import GrpcCertificates
 from clsched.service.core import Core
 from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
@@ -91,7 +91,7 @@ class Server:
         settings, limits = self._settings, self._settings.limits
         tokens, tls, watched = Tokens(settings.token_file, limits), None, []
         if settings.tls_cert and settings.tls_key:
-            tls = Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+            tls = GrpcCertificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
             watched = [Watched("certificates", tls.files, tls.load)]
         files = cleanup.enter_context(ExitStack())
         trace = files.enter_context(settings.trace.open("w")) if settings.trace else None
