@@ -901,6 +901,24 @@ def test_a_virtual_data_set_converts_as_the_library_does(tmp_path, stored, virtu
     assert_equal(read_one(tmp_path / "a.h5", "data"), expected)
 
 
+@pytest.mark.parametrize("frames", [(2, 2), (5, 3), (1, 4), (1, 1), (0, 1)])
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("name", ["data", "frames"])
+def test_an_unlimited_virtual_data_set_is_as_long_as_its_sources(tmp_path, frames, interleaved, name):
+    end, shape = h5py.h5s.UNLIMITED, (4, 3) if interleaved else (2, 2, 3)
+    layout = h5py.VirtualLayout(shape, "i2", maxshape=(None, *shape[1:]))
+    for number, count in enumerate(frames):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file.create_dataset(name, data=np.arange(count * 3).reshape(count, 3) + 100 * number, maxshape=(None, 3))
+        place = np.s_[number:end:2] if interleaved else np.s_[:end, number]
+        layout[place] = h5py.VirtualSource(f"{number}.h5", name, (2, 3), maxshape=(None, 3))[:end]
+    with h5py.File(path := tmp_path / "v.h5", "w") as file:
+        file.create_virtual_dataset("data", layout, fillvalue=-1)
+    with h5py.File(path) as file:
+        expected = file["data"][:]
+    assert_equal(read_one(path), expected)
+
+
 def test_a_missing_source_or_link_is_an_error(tmp_path):
     SAVERS["virtual.h5"](path := tmp_path / "v.h5", VOLUME)
     (tmp_path / "v 2.h5").unlink()

@@ -180,7 +180,7 @@ class _Virtual(Reader):
         settings = dataset.id.get_create_plist()
         if depth == _MAX_NESTING or settings.get_virtual_count() > MAX_MEMBERS:
             raise ValueError("its virtual data sets form a loop, are nested too deeply, or have too many sources")
-        self._mappings = []
+        self._mappings, shape, growing = [], list(dataset.shape), set()
         for target, file_name, name, selection in dataset.virtual_sources():
             if "%b" in file_name + name:
                 raise Unsupported(f"it names its sources by the pattern {brief(file_name)}", "BAD_FILE")
@@ -189,16 +189,21 @@ class _Virtual(Reader):
                 opener.readers[identity] = dataset_reader(opener, home, node, depth + 1)
             source = opener.readers[identity]
             box, source_box = _box(opener, target, dataset.shape), _box(opener, selection, source.info.shape)
+            if (axis := _unlimited_axis(opener, target)) is not None:
+                growing.add(axis)
+                box = _grown(box, axis, math.prod(box_shape(source_box)))
             if math.prod(box_shape(source_box)) < math.prod(box_shape(box)):
                 raise ValueError(f"its source {source.name} is smaller than it should be")
             if [n for n in box_shape(box) if n != 1] != [n for n in box_shape(source_box) if n != 1]:
                 raise Unsupported(f"it reshapes its source {source.name}", "BAD_FILE")
             self._mappings.append(_Mapping(box, source, source_box))
+        for axis in growing:  # The library cannot find the sources from here, so its size for such an axis is wrong.
+            shape[axis] = max((each.box[axis][-1] + 1 for each in self._mappings if each.box[axis]), default=0)
         # Sources that are virtual in turn multiply the work of a read.
         self.sources: int = sum(getattr(mapping.source, "sources", 1) for mapping in self._mappings)
         if self.sources > MAX_MEMBERS:
             raise ValueError(f"it has more than {MAX_MEMBERS} sources, which is the limit")
-        info, self._fill_value = tensor_info(dataset.shape, dataset.dtype), dataset.fillvalue
+        info, self._fill_value = tensor_info(tuple(shape), dataset.dtype), dataset.fillvalue
         chunk = self._mappings[0].source.chunk if self._mappings else ()
         super().__init__(
             file.disk, f"{brief(dataset.name)} of {file.name}", info, ((1,) * info.ndim + chunk)[len(chunk) :]
@@ -246,6 +251,22 @@ def _box(opener: Opener, selection: Any, shape: Shape) -> Box:
         step = stride if block == 1 else 1
         box.append(range(start, min(size, start + count * block * step), step))
     return tuple(box)
+
+
+def _unlimited_axis(opener: Opener, selection: Any) -> int | None:
+    """The axis along which a regular selection has no end, as when a detector's files grow. There is at most one."""
+    h5s = opener.h5py.h5s
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS:
+        return None
+    _, _, counts, blocks = selection.get_regular_hyperslab()
+    return next((axis for axis, sizes in enumerate(zip(counts, blocks, strict=True)) if h5s.UNLIMITED in sizes), None)
+
+
+def _grown(box: Box, axis: int, size: int) -> Box:
+    """The box, made as long along the axis as `size` elements need."""
+    before, span, after = box[:axis], box[axis], box[axis + 1 :]
+    count = size // max(math.prod(box_shape(before + after)), 1)
+    return (*before, range(span.start, span.start + count * span.step, span.step), *after)
 
 
 def _common(a: range, b: range) -> range:
