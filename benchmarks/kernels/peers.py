@@ -53,6 +53,8 @@ def array_program(xp: Any, x: Any, op: str, args: dict[str, Any]) -> Any:
         )
     if op == "histogram":
         return xp.histogram(x, args["bins"], tuple(args["range"]))[0].astype(np.int64)
+    if op == "mean" and x.dtype.kind in "iu":  # JAX gives float32 for small integers, and the others float64.
+        return xp.mean(x, args["axis"]).astype(np.float64, copy=False)
     if op != "downsample":
         return getattr(xp, op)(x, args["axis"])
     factors, method, integer = args["factors"], args["method"], x.dtype.kind in "iu"
