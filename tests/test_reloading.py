@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
-from clsched.service import reloading
+from clsched.service import certificates, reloading
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import TLS, ResourceExhausted, Unauthenticated, connect
 from tests.arrays import assert_same, noise
@@ -151,6 +151,31 @@ async def test_a_certificate_that_clients_would_refuse_replaces_no_good_one(star
 
     await start(tls_cert=file, tls_key=file)
     assert any(cause in message for message in caplog.messages)
+
+
+async def test_a_certificate_from_the_future_waits_for_its_time(start, tmp_path, monkeypatch, caplog):
+    class Behind(datetime):
+        lag = timedelta(3)
+
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) - cls.lag
+
+    caplog.set_level("INFO", "clsched")
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
+    old = self_signed(file := tmp_path / "tls", ec.generate_private_key(ec.SECP256R1()), 9)
+    server = await start(tls_cert=file, tls_key=file)
+    server.server.reloader.reload()
+    await eventually(lambda: "reloaded" in caplog.messages)
+    monkeypatch.setattr(certificates, "datetime", Behind)
+    new = self_signed(file, ec.generate_private_key(ec.SECP256R1()), 9)
+    await eventually(lambda: any("not valid before" in getattr(record, "error", "") for record in caplog.records))
+    assert await (await server.client(tls=old)).tensors() == []
+
+    Behind.lag = timedelta(0)
+    await eventually(lambda: caplog.messages.count("reloaded") == 2)
+    assert await (await server.client(tls=new)).tensors() == []
+    assert sum("not valid before" in getattr(record, "error", "") for record in caplog.records) == 1
 
 
 def self_signed(file, key, days):

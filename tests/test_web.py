@@ -263,7 +263,7 @@ def test_the_web_command_with_tls_and_a_given_secret(address, blocking, tmp_path
 
 async def test_the_web_command_reloads_its_certificate(address, tmp_path):
     old, new, cert, key = trustme.CA(), trustme.CA(), tmp_path / "cert.pem", tmp_path / "key.pem"
-    first, second = (authority.issue_cert("127.0.0.1") for authority in (old, new))
+    first, second = old.issue_cert("127.0.0.1"), new.issue_cert("127.0.0.1", key_type=trustme.KeyType.RSA)
     first.cert_chain_pems[0].write_to_path(cert)
     first.private_key_pem.write_to_path(key)
 
@@ -278,7 +278,8 @@ async def test_the_web_command_reloads_its_certificate(address, tmp_path):
         await eventually(lambda: "reloading failed" in process.log_text())
         assert signed_by(old)
         second.private_key_pem.write_to_path(key)
-        await eventually(lambda: signed_by(new))
+        await eventually(lambda: '"reloaded"' in process.log_text())
+        assert signed_by(new)
 
         expired = old.issue_cert("127.0.0.1", not_after=datetime(2020, 1, 2))
         expired.private_key_pem.write_to_path(key)

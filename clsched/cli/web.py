@@ -23,7 +23,7 @@ from clsched.cli.serve import tune_process
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
-from clsched.service import logs
+from clsched.service import logs, reloading
 from clsched.service.certificates import HttpsCertificates
 from clsched.service.listeners import tcp_listener
 from clsched.service.reloading import Reloader, Watched
@@ -136,10 +136,11 @@ def _run(
             if fill:
                 await fill(client)
             if tls := site.tls:  # Otherwise SIGHUP keeps its usual meaning, so that `view` ends with its terminal.
+                reloading.log.setLevel("INFO")
                 reloader = Reloader([Watched("certificates", tls.files, tls.load)])
                 cleanup.push_async_callback(reloader.close)
                 asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.reload)
-            async with serve(client, site.listener, site.secret, tls.context if tls else None):
+            async with serve(client, site.listener, site.secret, tls.context() if tls else None):
                 tune_process()
                 print(f"listening on {site.printed_url}", flush=True)
                 await asyncio.Event().wait()

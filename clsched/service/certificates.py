@@ -30,9 +30,16 @@ class _Certificates:
     def load(self) -> None:
         """Reads the files, or raises and changes nothing."""
         contents = [file.read_bytes() for file in self.files]
-        # A spare context tries them first. gRPC would report bad files only as a failure to bind, and a failed load
-        # can leave a context that is in use without its key.
-        self._load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:  # gRPC would report bad files only as a failure to bind.
+            context.load_cert_chain(self.files[0], self.files[1], password="")
+            if self._checks_clients:
+                context.load_verify_locations(self.files[2])
+        except ssl.SSLError as error:
+            raise InvalidArgument(
+                f"cannot use {' and '.join(map(str, self.files))}. The TLS files must be PEM, "
+                f"and the key unencrypted and the certificate's own: {error}"
+            ) from None
         try:
             flaw = self._flaw(x509.load_pem_x509_certificate(contents[0]))
         except (ValueError, UnsupportedAlgorithm) as error:
@@ -41,32 +48,25 @@ class _Certificates:
             if self._sound and contents[0] != self._latest[0]:
                 raise InvalidArgument(flaw)
             log.warning(flaw)  # There is no better one to keep, and some clients may take this one.
-        self._latest, self._sound = contents, not flaw
-
-    def _load_into(self, context: ssl.SSLContext) -> None:
-        try:
-            context.load_cert_chain(self.files[0], self.files[1], password="")
-            if self._checks_clients:
-                context.load_verify_locations(self.files[2])
-        except ssl.SSLError as error:
-            raise InvalidArgument(
-                f"the TLS files must be PEM, and the key unencrypted and the certificate's own: {error}"
-            ) from None
+        self._latest, self._context, self._sound = contents, context, not flaw
 
     def _flaw(self, leaf: x509.Certificate) -> str | None:
         """Why clients would fail their handshakes, of which a server hears nothing."""
-        expiry = leaf.not_valid_after_utc
-        return f"the certificate expired on {expiry:%Y-%m-%d}" if expiry < datetime.now(UTC) else None
+        now, start, end = datetime.now(UTC), leaf.not_valid_before_utc, leaf.not_valid_after_utc
+        if now < start:
+            return f"the certificate is not valid before {start:%Y-%m-%d %H:%M:%S} UTC"
+        return f"the certificate expired on {end:%Y-%m-%d}" if end < now else None
 
 
 class HttpsCertificates(_Certificates):
-    def __init__(self, cert: Path, key: Path) -> None:
-        self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        super().__init__(cert, key)
+    def context(self) -> ssl.SSLContext:
+        """It hands each handshake over to the latest context, even if the client names no server.
 
-    def load(self) -> None:
-        super().load()
-        self._load_into(self.context)
+        Loading new files into one context will not do, since that keeps a certificate for each kind of key.
+        """
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.sni_callback = lambda connection, _name, _context: setattr(connection, "context", self._context)
+        return context
 
 
 class GrpcCertificates(_Certificates):

@@ -21,11 +21,17 @@ class Watched(NamedTuple):
     """Takes the files in, or raises and changes nothing."""
 
 
+class _Attempt(NamedTuple):
+    contents: object
+    worked: bool
+
+
 class Reloader:
     """It compares the files' contents, since Kubernetes swaps a secret by moving a link above them."""
 
     def __init__(self, watched: Sequence[Watched]) -> None:
         self._watched, self._asked = watched, asyncio.Event()
+        self._tried: dict[str, _Attempt] = {}
         self._task = asyncio.create_task(self._run()) if watched else None
 
     def reload(self) -> None:
@@ -37,9 +43,7 @@ class Reloader:
             await asyncio.wait([self._task])
 
     async def _run(self) -> None:
-        # What was loaded at the start is not known here, so the files are loaded once more. That changes nothing.
         seen: dict[str, object] = {}
-        loaded: dict[str, object] = {}
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._asked.wait(), POLL_SECONDS)
@@ -48,9 +52,26 @@ class Reloader:
             for what, files, load in self._watched:
                 before, seen[what] = seen.get(what), await asyncio.to_thread(_contents, files)
                 # A file that is still being written would revoke the tokens that it has not got to.
-                if asked or before == seen[what] != loaded.get(what):
-                    _load(what, load, quietly=not asked and what not in loaded)
-                    loaded[what] = seen[what]
+                if asked or before == seen[what]:
+                    self._load(what, load, seen[what], asked=asked)
+
+    def _load(self, what: str, load: Callable[[], None], contents: object, *, asked: bool) -> None:
+        """Files that were refused are tried again each time, since a certificate can become valid. One error is logged.
+
+        What was loaded at the start is not known here, so the files are loaded once more. That changes nothing.
+        """
+        last = self._tried.get(what)
+        if not asked and last == _Attempt(contents, worked=True):
+            return
+        try:
+            load()
+        except (Error, OSError) as error:
+            self._tried[what] = _Attempt(contents, worked=False)
+            if asked or last != self._tried[what]:
+                log.error("reloading failed; the old files stay in use", extra={"what": what, "error": str(error)})
+        else:
+            self._tried[what] = _Attempt(contents, worked=True)
+            log.log(logging.INFO if asked or last else logging.DEBUG, "reloaded", extra={"what": what})
 
 
 def _contents(files: Sequence[Path]) -> object:
@@ -58,12 +79,3 @@ def _contents(files: Sequence[Path]) -> object:
         return [file.read_bytes() for file in files]
     except OSError as error:
         return error.errno
-
-
-def _load(what: str, load: Callable[[], None], *, quietly: bool) -> None:
-    try:
-        load()
-    except (Error, OSError) as error:
-        log.error("reloading failed; the old files stay in use", extra={"what": what, "error": str(error)})
-    else:
-        log.log(logging.DEBUG if quietly else logging.INFO, "reloaded", extra={"what": what})
