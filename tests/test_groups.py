@@ -7,10 +7,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
 
 from clsched.limits import MIB
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import AlreadyExists, InvalidArgument, NotFound, ResourceExhausted, Unavailable, connect
+from clsched_client._arrays import overlapping
 from tests.arrays import assert_same, noise
 from tests.files import save_shards
 from tests.servers import TWO_DEVICES, as_client, eventually
@@ -245,6 +248,19 @@ def test_a_group_beyond_the_device_goes_in_and_comes_out_cast(clsched, spawn, tm
     assert clsched("get", "model", "--dtype", "uint16", "-o", tmp_path / "out.npz", server=server) == ""
     with np.load(tmp_path / "out.npz") as saved:
         assert_all_same(dict(saved), {key: array.astype("uint16") for key, array in arrays.items()})
+
+
+def test_a_group_that_fills_the_device_is_told_the_cure(clsched, spawn, tmp_path):
+    server = spawn("--memory", "32MiB").address
+    np.savez(tmp_path / "model.npz", *(noise((1 << 20,), "uint8") for _ in range(40)))
+    assert "one by one with --key" in clsched("put", tmp_path / "model.npz", server=server)
+
+
+@given(*[st.lists(st.slices(30), max_size=5)] * 2)
+def test_overlapping_arrays_are_those_that_numpy_suspects(these, those):
+    memory = np.zeros(30, "bfloat16")
+    arrays, others = [memory[each] for each in these], [memory[each] for each in those]
+    assert overlapping(arrays, others) == [any(np.may_share_memory(a, b) for b in others) for a in arrays]
 
 
 async def test_a_dict_of_several_jobs_may_overwrite_its_inputs(start):

@@ -1,7 +1,9 @@
 """Arrays on their way in and out, on the host or on a CUDA card."""
 
 import sys
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -96,19 +98,26 @@ def destination(out: Any, info: TensorInfo) -> AnyArray:
     if isinstance(array, CudaArray):
         usable = array._contiguous
     else:  # An array that is made anew each time is a copy, which the caller would never see.
-        usable = (
-            array.flags.c_contiguous and array.flags.writeable and (not array.size or overlap(array, as_array(out)))
-        )
+        is_the_callers = array is out or not array.size or all(overlapping([array], [as_array(out)]))
+        usable = array.flags.c_contiguous and array.flags.writeable and is_the_callers
     if not usable:
         raise InvalidArgument("out must be writable and C-contiguous")
     return array
 
 
-def overlap(one: AnyArray, other: AnyArray) -> bool:
-    """It is True if they may share memory. A CUDA array here is contiguous."""
-    if isinstance(one, CudaArray) and isinstance(other, CudaArray):
-        return one._address < other._address + other.nbytes and other._address < one._address + one.nbytes
-    return isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and np.may_share_memory(one, other)
+def overlapping(arrays: Iterable[AnyArray], others: Iterable[AnyArray]) -> list[bool]:
+    """For each of the arrays, whether it may share memory with any of the others. There may be thousands of both."""
+    spans = sorted(_span(other) for other in others if other.nbytes)
+    starts, reach = [start for start, _ in spans], [0, *accumulate((end for _, end in spans), max)]
+    # Of the spans that start before an array's end, the one that reaches furthest decides.
+    return [start < end and reach[bisect_left(starts, end)] > start for start, end in map(_span, arrays)]
+
+
+def _span(array: AnyArray) -> tuple[int, int]:
+    """The host and the cards share one space of addresses. A CUDA array here is contiguous."""
+    if isinstance(array, CudaArray):
+        return array._address, array._address + array.nbytes
+    return np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
 
 
 def is_wire_ready(array: AnyArray) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together, wait_out
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import lost
-from clsched_client._arrays import AnyArray, destination, overlap, wire_bytes, write_bytes
+from clsched_client._arrays import AnyArray, destination, overlapping, wire_bytes, write_bytes
 from clsched_client._cuda_array import CudaArray
 from clsched_client._encoding import Change, Encoded, Keep, Sink
 from clsched_client._links import Links
@@ -32,7 +33,7 @@ def _over_inputs(sinks: Sequence[Sink], leaves: Sequence[Expression]) -> dict[in
     """The sinks that overlap an input, by their numbers."""
     inputs = [leaf.source for leaf in leaves if isinstance(leaf.source, np.ndarray | CudaArray)]
     arrays = {n: sink for n, sink in enumerate(sinks) if not isinstance(sink, Keep | Change)}
-    return {n: array for n, array in arrays.items() if any(overlap(array, each) for each in inputs)}
+    return dict(compress(arrays.items(), overlapping(arrays.values(), inputs)))
 
 
 @contextlib.contextmanager

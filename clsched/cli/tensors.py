@@ -223,7 +223,13 @@ def _put_group(
         taken := {prefix + key for key in readers} & {t.name for t in client.tensors(prefix)}
     ):
         raise name_taken(min(taken))
-    unnamed = {key: _put(client, reader, memory, None, device=device) for key, reader in readers.items()}
+    try:
+        unnamed = {key: _put(client, reader, memory, None, device=device) for key, reader in readers.items()}
+    except ResourceExhausted as error:
+        if error.reason != "OUT_OF_MEMORY":
+            raise
+        cure = "with --state-dir on the server, put the file's tensors one by one with --key"
+        raise ResourceExhausted(f"{error}; {cure}", error.reason) from None
     kept = client.keep(unnamed, prefix=prefix, **options)
     if others := sorted({t.name or "" for t in client.tensors(prefix)} - {prefix + key for key in kept}):
         note(f"the group also has {len(others)} tensors that are not from this file: {brief(others)}")
