@@ -1,5 +1,6 @@
 """Units, which labels spell as OME-Zarr does and other formats abbreviate, and the kinds of axes that have them."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from clsched.labels import Axis
@@ -32,8 +33,8 @@ SYMBOLS = {
 
 _TIME_UNITS = list(SYMBOLS)[list(SYMBOLS).index("picosecond") :]
 _KIND_OF_UNIT: dict[str | None, Kind] = {unit: "time" if unit in _TIME_UNITS else "space" for unit in SYMBOLS}
-_KIND_OF_NAME = {name: kind for kind, names in KINDS.items() for name in names}
-_KIND_OF_NAME |= {"time": "time", "channel": "channel", "ch": "channel"}
+_LETTERS = {name: kind for kind, names in KINDS.items() for name in names}
+_KIND_OF_NAME: dict[str, Kind] = {**_LETTERS, "time": "time", "channel": "channel", "ch": "channel"}
 
 _NAMES = {symbol: name for name, symbol in SYMBOLS.items()} | {"sec": "second"}
 _NAMES |= dict.fromkeys(("us", "\u03bcs"), "microsecond")
@@ -48,6 +49,19 @@ def unit_name(text: object) -> str | None:
 def kind_of(axis: Axis | None) -> Kind | None:
     """What the axis's name says, or else its unit."""
     return (_KIND_OF_NAME.get(axis.name.lower()) or _KIND_OF_UNIT.get(unit_name(axis.unit))) if axis else None
+
+
+def kinds_of(axes: Sequence[Axis | None]) -> list[Kind | None]:
+    """An axis has none if its kind is used up, as a wavelength beside z, y and x.
+
+    The usual letters go first, then other names that tell a kind, and then units. Among equals, later axes go first.
+    """
+    kinds: list[Kind | None] = [None] * len(axes)
+    names = {number: axis.name for number, axis in enumerate(axes) if axis}
+    for number in sorted(names, key=lambda a: (names[a] not in _LETTERS, names[a].lower() not in _KIND_OF_NAME, -a)):
+        if (kind := kind_of(axes[number])) and kinds.count(kind) < len(KINDS[kind]):
+            kinds[number] = kind
+    return kinds
 
 
 def ome_unit(axis: Axis, kind: Kind | None) -> str | None:

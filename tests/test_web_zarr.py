@@ -188,6 +188,7 @@ async def test_complex_parts_are_channels(client, site):
         ((2, 3, 4, 5), "xyzt", "t:time x:space y:space z:space", (3, 0, 1, 2)),
         ((2, 3, 4), ["x", None, None], "x:space z:space y:space", (0, 1, 2)),
         ((2, 3, 4), [Axis("frame", unit="ms"), "row", "column"], "frame:time row:space column:space", (0, 1, 2)),
+        ((2, 3, 4, 5), [*"ZYX", Axis("w", unit="nm")], "w:time Z:space Y:space X:space", (3, 0, 1, 2)),
         ((4, 5), "tc", "t:space c:space", (0, 1)),
         ((2, 3, 4, 5), [Axis(n, unit="nm") for n in "abde"], "a:time b:space d:space e:space", (0, 1, 2, 3)),
     ],

@@ -14,7 +14,7 @@ from clsched.labels import Attrs, Axes, Axis
 from clsched.limits import GIB, MIB
 from clsched.netcdf import for_xarray
 from clsched.tensor import Array, TensorInfo
-from clsched.units import KINDS, SYMBOLS, Kind, kind_of, ome_unit, unit_name
+from clsched.units import KINDS, SYMBOLS, Kind, kind_of, kinds_of, ome_unit, unit_name
 
 _CHUNK_BYTES = 2 * MIB
 _TIFF_DTYPES = (
@@ -58,7 +58,7 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
         ]
         image = {
             "name": "image",
-            "axes": list(map(_described, labels, _kinds(labels))),
+            "axes": list(map(_described, labels, kinds_of(labels))),
             "datasets": [{"path": "0", "coordinateTransformations": level}],
         }
         ome: Any = {"version": "0.5", "multiscales": [image]}
@@ -74,15 +74,6 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
     return array
 
 
-def _kinds(axes: list[Axis]) -> list[Kind | None]:
-    """A kind's surplus axis has none, as a wavelength beside z, y and x. The usual names go first, then later axes."""
-    kinds: list[Kind | None] = [None] * len(axes)
-    for number in sorted(range(len(axes)), key=lambda a: (axes[a].name not in list("tczyx"), -a)):
-        if (kind := kind_of(axes[number])) and kinds.count(kind) < len(KINDS[kind]):
-            kinds[number] = kind
-    return kinds
-
-
 def _described(axis: Axis, kind: Kind | None) -> dict[str, str]:
     fields = {"name": axis.name, "type": kind, "unit": unit_name(axis.unit)}
     return {key: value for key, value in fields.items() if value}
@@ -91,7 +82,7 @@ def _described(axis: Axis, kind: Kind | None) -> dict[str, str]:
 def _as_ome(axes: Axes) -> list[Axis]:
     """The axes, if OME-Zarr can have them in this order."""
     labels = [axis for axis in axes if axis]
-    ranks = [_RANKS[kind] for kind in _kinds(labels)]
+    ranks = [_RANKS[kind] for kind in kinds_of(labels)]
     valid = ranks == sorted(ranks) and ranks.count(1) <= 1 and ranks.count(2) >= 2
     return labels if valid and len(labels) == len(axes) else []
 
@@ -99,7 +90,7 @@ def _as_ome(axes: Axes) -> list[Axis]:
 def _arranged(tensor: Labelled) -> Labelled:
     free = [name for name in "tczyx" if name not in [axis.name.lower() for axis in tensor.axes if axis]]
     labels = [axis or Axis(free.pop()) for axis in reversed(tensor.axes)][::-1]
-    kinds = _kinds(labels)
+    kinds = kinds_of(labels)
     order = sorted(range(len(labels)), key=lambda a: _RANKS[kinds[a]])
     if (axes := tuple(labels[a] for a in order)) != tensor.axes and _as_ome(axes):
         note(

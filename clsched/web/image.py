@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.units import KINDS, Kind, kind_of
+from clsched.units import KINDS, Kind, kinds_of
 from clsched_client import Axis, Tensor
 
 _NARROWEST_PHOTO = 31  # This is napari's rule for telling a colour picture from a thin volume.
@@ -21,12 +21,12 @@ class Image(NamedTuple):
     def of(tensor: Tensor) -> "Image":
         """The axes keep their order. A complex tensor gains a last one, for its two parts."""
         values, labels = real_values(tensor), list(tensor.axes)
-        stated = [kind_of(axis) for axis in labels]
+        stated = kinds_of(labels)
         if values.dtype.kind == "c":
             values = values.expand_dims(-1).view(np.finfo(values.dtype).dtype)
             labels.append(None)
-            stated.append("channel")
-        kinds = _kinds(stated, values.shape)
+            stated = [*(None if kind == "channel" else kind for kind in stated), "channel"]
+        kinds = _completed(stated, values.shape)
         return Image(values, _named(labels, kinds), kinds)
 
     @property
@@ -52,17 +52,14 @@ def free_name(wanted: str, taken: list[str | None]) -> str:
     return next(name for name in chain([wanted], (f"{wanted}_{n}" for n in count(1))) if name not in taken)
 
 
-def _kinds(stated: list[Kind | None], shape: tuple[int, ...]) -> tuple[Kind | None, ...]:
-    """No guess rests on the size of axis 0, so that a tensor keeps its kinds as it grows."""
-    kinds: list[Kind | None] = [None] * len(shape)
-    backwards = range(len(shape))[::-1]
+def _completed(stated: list[Kind | None], shape: tuple[int, ...]) -> tuple[Kind | None, ...]:
+    """Guesses the missing kinds. No guess rests on the size of axis 0, so that a tensor keeps them as it grows."""
+    kinds, backwards = list(stated), range(len(shape))[::-1]
 
-    def offer(axis: int, kind: Kind | None) -> None:
-        if kind and not kinds[axis] and kinds.count(kind) < len(KINDS[kind]):
+    def offer(axis: int, kind: Kind) -> None:
+        if not kinds[axis] and kinds.count(kind) < len(KINDS[kind]):
             kinds[axis] = kind
 
-    for axis in backwards:
-        offer(axis, stated[axis])
     if len(shape) > 2 and shape[-1] in (3, 4) and shape[-2] >= _NARROWEST_PHOTO:
         offer(len(shape) - 1, "channel")
     for axis in backwards:
