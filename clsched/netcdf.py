@@ -1,6 +1,7 @@
 """The attributes of netCDF's conventions, in the forms that xarray gives them in a Zarr 3 store."""
 
 import base64
+import math
 import re
 import struct
 from typing import Any
@@ -26,11 +27,17 @@ def for_xarray(attrs: Attrs, kind: str) -> Attrs:
 
 
 def decoded_fill(fill: Any) -> Any:
-    """The plain number, or a complex one's two parts, for a `_FillValue` that xarray has encoded."""
+    """A file's `_FillValue` as a plain number, or a complex one's two parts, even if xarray has encoded it.
+
+    JSON has no infinities, so they are spelled as in Zarr's metadata. NaN needs no attr to be taken as missing.
+    """
     if isinstance(fill, list):
         return list(map(decoded_fill, fill))
-    is_encoded = isinstance(fill, str) and re.fullmatch(r"[A-Za-z0-9+/]{11}=", fill)
-    return struct.unpack("<d", base64.b64decode(fill))[0] if is_encoded else fill
+    if isinstance(fill, str) and re.fullmatch(r"[A-Za-z0-9+/]{11}=", fill):
+        (fill,) = struct.unpack("<d", base64.b64decode(fill))
+    if isinstance(fill, float) and math.isinf(fill):
+        return "Infinity" if fill > 0 else "-Infinity"
+    return math.nan if fill == "NaN" else fill
 
 
 def _encoded_fill(fill: Any, kind: str) -> Any:

@@ -72,6 +72,17 @@ def test_an_output_does_not_replace_a_store_of_several_arrays(clsched, tmp_path)
     assert_same(zarr.open_group(store)["masks"][...], ARRAY)
 
 
+@pytest.mark.parametrize(("version", "damaged"), [(3, "zarr.json"), (3, "scans/zarr.json"), (2, ".zattrs")])
+def test_nor_does_it_if_the_store_cannot_be_opened(clsched, blocking, tmp_path, version, damaged):
+    group = zarr.create_group(store := tmp_path / "project.zarr", zarr_format=version)
+    for key in ("scans/raw", "scans/masks"):
+        group.create_array(key, data=ARRAY)
+    (store / damaged).write_text("{,")
+    blocking.put(ARRAY, name="t")
+    assert "holds 2 arrays" in clsched("get", "t", "-o", store)
+    assert_same(zarr.open_array(store / "scans/masks")[...], ARRAY)
+
+
 def test_xarray_s_missing_value_and_float32_grid_come_from_zarr_2(tmp_path):
     data = xarray.Dataset({"v": ("x", np.r_[np.nan, np.ones(99)])}, {"x": (170 + 0.01 * np.arange(100)).astype("f4")})
     encoding = {"v": {"dtype": "i2", "_FillValue": -9999}}
@@ -117,6 +128,7 @@ def test_a_hidden_file_is_no_change_to_a_folder_but_a_new_slice_is(tmp_path):
     [
         [Axis("time"), Axis("channel")],
         [Axis("t"), Axis("lifetime", unit="nanosecond")],
+        [Axis("time"), Axis("lifetime", unit="nanosecond")],
         [Axis("t"), Axis("T", unit="kelvin")],
         [Axis("wavelength", unit="nanometer"), Axis("z")],
     ],
@@ -127,13 +139,30 @@ def test_axes_come_back_from_ome_zarr_as_they_were(clsched, blocking, tmp_path, 
     assert open_file(tmp_path / "out.ome.zarr").one().axes == tensor.axes
 
 
+def test_a_name_in_capitals_outranks_a_unit(clsched, blocking, tmp_path):
+    blocking.put(noise((2, 3, 5, 6)), name="t", axes=[*"ZYX", Axis("wavelength", unit="nanometer")])
+    clsched("get", "t", "-o", tmp_path / "out.ome.zarr")
+    axes = zarr.open_group(tmp_path / "out.ome.zarr").attrs["ome"]["multiscales"][0]["axes"]
+    assert {axis["name"]: axis.get("type") for axis in axes} == {"wavelength": None} | dict.fromkeys("ZYX", "space")
+
+
 @pytest.mark.parametrize("version", [2, 3])
-def test_xarray_finds_its_missing_floats_in_an_output(clsched, tmp_path, version):
+@pytest.mark.parametrize(("fill", "attr"), [(-9999, -9999), (-np.inf, "-Infinity"), (np.nan, None)])
+def test_xarray_finds_its_missing_floats_in_an_output(clsched, tmp_path, version, fill, attr):
     data = xarray.Dataset({"v": (("y", "x"), np.array([[np.nan, 1], [2, 3]], "f4"))})
-    data.to_zarr(tmp_path / "in.zarr", zarr_format=version, consolidated=False, encoding={"v": {"_FillValue": -9999}})
-    assert open_file(tmp_path / "in.zarr").one("v").attrs == {"_FillValue": -9999}
+    data.to_zarr(tmp_path / "in.zarr", zarr_format=version, consolidated=False, encoding={"v": {"_FillValue": fill}})
+    assert open_file(tmp_path / "in.zarr").one("v").attrs == ({"_FillValue": attr} if attr else {})
     clsched("run", tmp_path / "in.zarr", "-o", tmp_path / "out.zarr")
     np.testing.assert_array_equal(xarray.open_zarr(tmp_path / "out.zarr", consolidated=False)["0"], data["v"])
+
+
+def test_netcdf_s_infinite_fill_value_reaches_xarray(clsched, tmp_path):
+    with h5py.File(tmp_path / "in.nc", "w") as file:
+        file["v"] = np.array([[np.inf, 1], [2, 3]], "f4")
+        file["v"].attrs.update({"_FillValue": np.array([np.inf], "f4"), "DIMENSION_LABELS": ["y", "x"]})
+    clsched("run", tmp_path / "in.nc", "-o", tmp_path / "out.zarr")
+    values = xarray.open_zarr(tmp_path / "out.zarr", consolidated=False)["0"]
+    np.testing.assert_array_equal(values, [[np.nan, 1], [2, 3]])
 
 
 def test_an_output_replaces_a_damaged_store(clsched, blocking, tmp_path):

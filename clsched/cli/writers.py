@@ -16,7 +16,6 @@ from clsched.cli import ome
 from clsched.cli.ome import Labelled as Labelled
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
-from clsched.formats import open_file
 from clsched.formats.zarr import MARKERS
 from clsched.tensor import Array, Shape, TensorInfo
 
@@ -111,11 +110,9 @@ def to_bytes(image: Array) -> Array:
 
 
 def _arrays_in(store: Path) -> int:
-    try:
-        contents = open_file(store)
-    except InvalidArgument:  # It is too damaged to hold any.
-        return 0
-    return len(contents.readers) + len(contents.refused)
+    """It goes by the files' names alone, since a store that cannot be opened here may still hold good data."""
+    nodes = {Path(folder) for folder, _, names in os.walk(store) if not set(MARKERS).isdisjoint(names)}
+    return len(nodes - {parent for node in nodes for parent in node.parents})
 
 
 def _demands_ome(path: Path) -> bool:

@@ -15,6 +15,7 @@ from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
 from clsched.formats.disk import Disk
 from clsched.labels import MAX_ATTRS_BYTES, WARNINGS, Attrs, Axes, Axis, attrs_json, checked_attrs, warnings_in
 from clsched.limits import MIB, format_size
+from clsched.netcdf import decoded_fill
 from clsched.tensor import Array, DType, Shape, TensorInfo
 from clsched.view import Box, box_shape, whole_box
 
@@ -110,7 +111,8 @@ class Reader(ABC):
             names = [axis and axis.name for axis in labels]
             self.axes = tuple(axis if axis and names.count(axis.name) == 1 else None for axis in labels)
         room = MAX_ATTRS_BYTES - len(attrs_json(self.attrs).encode())
-        for key, value in (attrs or {}).items():
+        for key, stored in (attrs or {}).items():
+            value = decoded_fill(stored) if key == "_FillValue" else stored
             with contextlib.suppress(InvalidArgument):
                 if (size := len(attrs_json({key: value}).encode())) <= room:
                     self.attrs, room = self.attrs | checked_attrs({key: value}), room - size

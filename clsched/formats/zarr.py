@@ -14,7 +14,6 @@ from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label, library
 from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
 from clsched.labels import Axis
-from clsched.netcdf import decoded_fill
 from clsched.units import KINDS, kind_of
 
 MARKERS = "zarr.json", ".zarray", ".zgroup"
@@ -47,10 +46,8 @@ def _read(contents: Contents, tree: Tree) -> None:
     def array(key: str, metadata: dict[str, Any], attrs: dict[str, Any]) -> Reader:
         reader: Reader = ZarrArray(tree, key, metadata, contents.name)
         names = metadata.get("dimension_names") or attrs.pop("_ARRAY_DIMENSIONS", None)
-        if "_FillValue" in attrs:
-            attrs["_FillValue"] = decoded_fill(attrs["_FillValue"])
-        elif names and metadata["zarr_format"] == 2 and isinstance(fill := metadata.get("fill_value"), int | float):
-            attrs["_FillValue"] = fill  # In version 2, xarray keeps its mark of missing values there.
+        if names and metadata["zarr_format"] == 2 and (fill := metadata.get("fill_value")) is not None:
+            attrs.setdefault("_FillValue", fill)  # In version 2, xarray keeps its mark of missing values there.
         with contextlib.suppress(TypeError):
             reader.labelled(map(label, names))
         with contextlib.suppress(TypeError):
