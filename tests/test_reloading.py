@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from clsched.service import certificates, reloading
 from clsched.wire import clsched_pb2 as pb
-from clsched_client import TLS, ResourceExhausted, Unauthenticated, connect
+from clsched_client import TLS, InvalidArgument, ResourceExhausted, Unauthenticated, connect
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually
 from tests.test_security import bearer
@@ -154,33 +154,43 @@ async def test_a_certificate_that_clients_would_refuse_replaces_no_good_one(star
 
 
 async def test_a_certificate_from_the_future_waits_for_its_time(start, tmp_path, monkeypatch, caplog):
-    class Behind(datetime):
-        lag = timedelta(3)
-
-        @classmethod
-        def now(cls, zone):
-            return datetime.now(zone) - cls.lag
-
     caplog.set_level("INFO", "clsched")
     monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
-    old = self_signed(file := tmp_path / "tls", ec.generate_private_key(ec.SECP256R1()), 9)
+    old = self_signed(file := tmp_path / "tls", ec.generate_private_key(ec.SECP256R1()), 9, age=5)
     server = await start(tls_cert=file, tls_key=file)
     server.server.reloader.reload()
     await eventually(lambda: "reloaded" in caplog.messages)
-    monkeypatch.setattr(certificates, "datetime", Behind)
+    monkeypatch.setattr(certificates, "datetime", ThreeDaysBehind)
     new = self_signed(file, ec.generate_private_key(ec.SECP256R1()), 9)
     await eventually(lambda: any("not valid before" in getattr(record, "error", "") for record in caplog.records))
     assert await (await server.client(tls=old)).tensors() == []
 
-    Behind.lag = timedelta(0)
+    monkeypatch.setattr(certificates, "datetime", datetime)
     await eventually(lambda: caplog.messages.count("reloaded") == 2)
     assert await (await server.client(tls=new)).tensors() == []
     assert sum("not valid before" in getattr(record, "error", "") for record in caplog.records) == 1
 
 
-def self_signed(file, key, days):
+def test_a_certificate_that_has_become_valid_counts_as_good(tmp_path, monkeypatch):
+    key = ec.generate_private_key(ec.SECP256R1())
+    self_signed(file := tmp_path / "tls", key, 9)
+    with monkeypatch.context() as early:
+        early.setattr(certificates, "datetime", ThreeDaysBehind)
+        loaded = certificates.HttpsCertificates(file, file)
+    self_signed(file, key, -1)
+    with pytest.raises(InvalidArgument, match="expired on"):
+        loaded.load()
+
+
+class ThreeDaysBehind(datetime):
+    @classmethod
+    def now(cls, zone):
+        return datetime.now(zone) - timedelta(3)
+
+
+def self_signed(file, key, days, age=2):
     name, now = x509.Name.from_rfc4514_string("CN=server"), datetime.now(UTC)
-    span = now - timedelta(2), now + timedelta(days)
+    span = now - timedelta(age), now + timedelta(days)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *span)
     digest = None if isinstance(key, ed25519.Ed25519PrivateKey) else hashes.SHA256()
     cert = builder.sign(key, digest).public_bytes(Encoding.PEM)

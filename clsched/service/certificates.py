@@ -5,6 +5,7 @@ import ssl
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import grpc
 from cryptography import x509
@@ -23,7 +24,7 @@ class _Certificates:
 
     def __init__(self, cert: Path, key: Path, client_ca: Path | None = None) -> None:
         self.files = [cert, key, *([client_ca] if client_ca else [])]
-        self._checks_clients, self._sound = bool(client_ca), False
+        self._checks_clients = bool(client_ca)
         self._latest: list[bytes] = []
         self.load()
 
@@ -40,18 +41,20 @@ class _Certificates:
                 f"cannot use {' and '.join(map(str, self.files))}. The TLS files must be PEM, "
                 f"and the key unencrypted and the certificate's own: {error}"
             ) from None
-        try:
-            flaw = self._flaw(x509.load_pem_x509_certificate(contents[0]))
-        except (ValueError, UnsupportedAlgorithm) as error:
-            flaw = f"the certificate is not well formed: {error}"
-        if flaw:
-            if self._sound and contents[0] != self._latest[0]:
+        if flaw := self._flaw(contents[0]):
+            if self._latest and not self._flaw(self._latest[0]):
                 raise InvalidArgument(flaw)
             log.warning(flaw)  # There is no better one to keep, and some clients may take this one.
-        self._latest, self._context, self._sound = contents, context, not flaw
+        self._latest, self._context = contents, context
 
-    def _flaw(self, leaf: x509.Certificate) -> str | None:
-        """Why clients would fail their handshakes, of which a server hears nothing."""
+    def _flaw(self, cert: bytes) -> str | None:
+        """Why clients would now fail their handshakes, of which a server hears nothing."""
+        try:
+            return self._objection(x509.load_pem_x509_certificate(cert))
+        except (ValueError, UnsupportedAlgorithm) as error:
+            return f"the certificate is not well formed: {error}"
+
+    def _objection(self, leaf: x509.Certificate) -> str | None:
         now, start, end = datetime.now(UTC), leaf.not_valid_before_utc, leaf.not_valid_after_utc
         if now < start:
             return f"the certificate is not valid before {start:%Y-%m-%d %H:%M:%S} UTC"
@@ -60,13 +63,17 @@ class _Certificates:
 
 class HttpsCertificates(_Certificates):
     def context(self) -> ssl.SSLContext:
-        """It hands each handshake over to the latest context, even if the client names no server.
+        """It gives each new connection to the latest context.
 
         Loading new files into one context will not do, since that keeps a certificate for each kind of key.
         """
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        context.sni_callback = lambda connection, _name, _context: setattr(connection, "context", self._context)
-        return context
+        certificates = self
+
+        class Latest(ssl.SSLContext):
+            def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+                return certificates._context.wrap_bio(*arguments, **options)
+
+        return Latest(ssl.PROTOCOL_TLS_SERVER)
 
 
 class GrpcCertificates(_Certificates):
@@ -91,11 +98,11 @@ class GrpcCertificates(_Certificates):
         first = _configuration(*given)
         return grpc.dynamic_ssl_server_credentials(first, news, self._checks_clients)  # type: ignore[arg-type]
 
-    def _flaw(self, leaf: x509.Certificate) -> str | None:
+    def _objection(self, leaf: x509.Certificate) -> str | None:
         key = leaf.public_key()
         is_rsa = leaf.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
         if is_rsa or (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in ("secp256r1", "secp384r1")):
-            return super()._flaw(leaf)
+            return super()._objection(leaf)
         return "gRPC's clients need a certificate whose key is RSA, or ECDSA on P-256 or P-384"
 
 
