@@ -83,6 +83,19 @@ def test_nor_does_it_if_the_store_cannot_be_opened(clsched, blocking, tmp_path, 
     assert_same(zarr.open_array(store / "scans/masks")[...], ARRAY)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_linked_array_keeps_a_store_from_being_replaced_and_an_empty_group_does_not(clsched, tmp_path, version):
+    group = zarr.create_group(store := tmp_path / "project.zarr", zarr_format=version)
+    group.create_array("raw", data=ARRAY)
+    group.create_group("labels")
+    zarr.create_array(other := tmp_path / "other.zarr", data=-ARRAY, zarr_format=version)
+    (store / "masks").symlink_to(other)
+    assert "holds 2 arrays" in clsched("run", other, "-o", store)
+    (store / "masks").unlink()
+    assert clsched("run", other, "-o", store) == ""
+    assert_same(zarr.open_array(store)[...], -ARRAY)
+
+
 def test_xarray_s_missing_value_and_float32_grid_come_from_zarr_2(tmp_path):
     data = xarray.Dataset({"v": ("x", np.r_[np.nan, np.ones(99)])}, {"x": (170 + 0.01 * np.arange(100)).astype("f4")})
     encoding = {"v": {"dtype": "i2", "_FillValue": -9999}}

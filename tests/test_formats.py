@@ -919,6 +919,16 @@ def test_an_unlimited_virtual_data_set_is_as_long_as_its_sources(tmp_path, frame
     assert_equal(read_one(path), expected)
 
 
+def test_an_unlimited_virtual_data_set_refuses_a_source_that_is_too_narrow(tmp_path):
+    end, layout = h5py.h5s.UNLIMITED, h5py.VirtualLayout((2, 4), "i8", maxshape=(None, 4))
+    layout[:end] = h5py.VirtualSource(".", "source", (2, 4), maxshape=(None, 4))[:end]
+    with h5py.File(path := tmp_path / "v.h5", "w") as file:
+        file.create_dataset("source", data=np.arange(4).reshape(4, 1), maxshape=(None, 1))
+        file.create_virtual_dataset("data", layout)
+    with pytest.raises(Error, match="smaller than it should be"):
+        read_one(path, "data")
+
+
 def test_a_missing_source_or_link_is_an_error(tmp_path):
     SAVERS["virtual.h5"](path := tmp_path / "v.h5", VOLUME)
     (tmp_path / "v 2.h5").unlink()

@@ -1,6 +1,8 @@
 """Arrays to files, which appear whole or not at all."""
 
+import contextlib
 import importlib.util
+import json
 import os
 import secrets
 import shutil
@@ -109,10 +111,18 @@ def to_bytes(image: Array) -> Array:
     return np.rint(255 * scaled).astype(np.uint8)
 
 
-def _arrays_in(store: Path) -> int:
-    """It goes by the files' names alone, since a store that cannot be opened here may still hold good data."""
-    nodes = {Path(folder) for folder, _, names in os.walk(store) if not set(MARKERS).isdisjoint(names)}
-    return len(nodes - {parent for node in nodes for parent in node.parents})
+def _arrays_in(folder: Path) -> int:
+    """It does not open the store, since one that cannot be opened here may still hold good data.
+
+    What is in doubt counts as an array: a link to a folder, and a folder with damaged metadata and no array inside.
+    """
+    with os.scandir(folder) as entries:
+        inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
+    if inside or not (metadata := folder / "zarr.json").exists():
+        return inside or (folder / ".zarray").exists()
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return int(json.loads(metadata.read_bytes())["node_type"] != "group")
+    return 1
 
 
 def _demands_ome(path: Path) -> bool:

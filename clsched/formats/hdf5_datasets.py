@@ -189,9 +189,10 @@ class _Virtual(Reader):
                 opener.readers[identity] = dataset_reader(opener, home, node, depth + 1)
             source = opener.readers[identity]
             box, source_box = _box(opener, target, dataset.shape), _box(opener, selection, source.info.shape)
-            if (axis := _unlimited_axis(opener, target)) is not None:
+            axis, source_axis = _unlimited_axis(opener, target), _unlimited_axis(opener, selection)
+            if axis is not None and source_axis is not None:
                 growing.add(axis)
-                box = _grown(box, axis, math.prod(box_shape(source_box)))
+                box = _resized(box, axis, len(source_box[source_axis]))
             if math.prod(box_shape(source_box)) < math.prod(box_shape(box)):
                 raise ValueError(f"its source {source.name} is smaller than it should be")
             if [n for n in box_shape(box) if n != 1] != [n for n in box_shape(source_box) if n != 1]:
@@ -262,11 +263,9 @@ def _unlimited_axis(opener: Opener, selection: Any) -> int | None:
     return next((axis for axis, sizes in enumerate(zip(counts, blocks, strict=True)) if h5s.UNLIMITED in sizes), None)
 
 
-def _grown(box: Box, axis: int, size: int) -> Box:
-    """The box, made as long along the axis as `size` elements need."""
-    before, span, after = box[:axis], box[axis], box[axis + 1 :]
-    count = size // max(math.prod(box_shape(before + after)), 1)
-    return (*before, range(span.start, span.start + count * span.step, span.step), *after)
+def _resized(box: Box, axis: int, count: int) -> Box:
+    start, step = box[axis].start, box[axis].step
+    return (*box[:axis], range(start, start + count * step, step), *box[axis + 1 :])
 
 
 def _common(a: range, b: range) -> range:
