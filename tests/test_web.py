@@ -347,7 +347,7 @@ def test_view_passes_through_a_folder_that_it_may_not_list(tmp_path):
         (["web", "--secret", ""], "16 to 256"),
         (["web", "--hide-secret"], "needs --secret"),
         (["web", "--tls-cert", "none.pem"], "needs both"),
-        (["web", "--tls-cert", "none.pem", "--tls-key", "none.pem"], "none.pem"),
+        (["web", "--tls-cert", "none.pem", "--tls-key", "none.pem"], "none.pem: No such file or directory"),
         (["view", "none.npy"], "none.npy"),
         (["view", "--key", "raw"], "no file"),
     ],
