@@ -1,6 +1,5 @@
 """Arrays to files, which appear whole or not at all."""
 
-import contextlib
 import importlib.util
 import json
 import os
@@ -118,11 +117,16 @@ def _arrays_in(folder: Path) -> int:
     """
     with os.scandir(folder) as entries:
         inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
-    if inside or not (metadata := folder / "zarr.json").exists():
-        return inside or (folder / ".zarray").exists()
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        return int(json.loads(metadata.read_bytes())["node_type"] != "group")
-    return 1
+    return inside or int(_may_be_array(folder))
+
+
+def _may_be_array(folder: Path) -> bool:
+    if not (metadata := folder / "zarr.json").exists():
+        return (folder / ".zarray").exists()
+    try:
+        return bool(json.loads(metadata.read_bytes())["node_type"] != "group")
+    except (ValueError, LookupError, TypeError):
+        return True
 
 
 def _demands_ome(path: Path) -> bool:
