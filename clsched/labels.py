@@ -4,11 +4,12 @@ import contextlib
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clsched.errors import InvalidArgument, brief
 from clsched.limits import KIB
@@ -18,7 +19,12 @@ MAX_LABEL_LENGTH = 256
 
 WARNINGS = "clsched_warnings"
 """The attr that lists what a tensor lacks of its file, or may lack. As an attr it reaches whoever gets the data."""
+METADATA = "__metadata__"
+"""The free text of a safetensors file, as its header and the attrs call it."""
+KEY = "clsched_key"
+"""The attr with the key that a lone tensor had in its checkpoint."""
 
+_SHORT_DIGITS = 11
 _MAX_ATTRS_DEPTH = 64  # Every JSON parser that may meet the attrs can follow this many levels.
 
 
@@ -31,6 +37,8 @@ class Axis:
     """It is negative along an axis that has been flipped."""
     origin: float = 0.0
     unit: str | None = None
+    placed: bool = field(default=True, compare=False, kw_only=True)
+    """It is false if the positions are uneven or unknown. The label is then only a name, which no operator changes."""
 
     def __post_init__(self) -> None:
         _check_text("name", self.name)
@@ -39,12 +47,28 @@ class Axis:
         vars(self).update(spacing=_finite("spacing", self.spacing), origin=_finite("origin", self.origin))
         if not self.spacing:
             raise InvalidArgument("an axis's spacing must not be zero", "BAD_AXES")
+        if not self.placed and (self.spacing, self.origin, self.unit) != (1, 0, None):
+            raise InvalidArgument("an axis that is not placed has no spacing, origin or unit", "BAD_AXES")
+
+    def __repr__(self) -> str:
+        place = f"spacing={self.spacing}, origin={self.origin}, unit={self.unit!r}" if self.placed else "placed=False"
+        return f"Axis(name={self.name!r}, {place})"
 
     def sampled(self, start: float, step: float = 1) -> "Axis":
         """The axis whose position i is this one's start + i * step."""
-        if (start, step) == (0, 1):
+        if (start, step) == (0, 1) or not self.placed:
             return self
         return Axis(self.name, self.spacing * step, self.origin + start * self.spacing, self.unit)
+
+    def positions(self, size: int) -> NDArray[np.float64]:
+        """Where the spacing and the origin are short decimals, so are these: the third after 0.1 and 0.2 is 0.3."""
+        positions = self.origin + self.spacing * np.arange(size)
+        reach = max(abs(self.origin), abs(self.spacing) * size)
+        if not 1e-9 < reach < 1e12:
+            return positions
+        decimals = _SHORT_DIGITS - math.ceil(math.log10(reach))
+        short = all(abs(round(n, decimals) - n) <= 4 * math.ulp(reach) for n in (self.origin, self.spacing))
+        return positions.round(decimals) if short and round(self.spacing, decimals) else positions
 
 
 Axes = tuple[Axis | None, ...]
@@ -88,6 +112,35 @@ def describe_axes(axes: Axes) -> str:
         return f"{axis.name}: {axis.spacing:g} {axis.unit or ''}".rstrip() if spaced else axis.name
 
     return ", ".join(described(axis) if axis else "-" for axis in axes) if any(axes) else ""
+
+
+def axis_through(name: str, positions: NDArray[Any], unit: str | None = None) -> Axis:
+    """The axis with those positions. Unless they are numbers that are evenly spaced, it is not placed."""
+    if positions.dtype.kind in "iuf" and positions.ndim == 1 and (size := len(positions)):
+        with contextlib.suppress(InvalidArgument), np.errstate(all="ignore"):
+            first, last = (float(str(positions[end])) for end in (0, -1))  # As text, a float32 of 0.1 stays 0.1.
+            spacing = (last - first) / (size - 1) if size > 1 else 1
+            # Floats may be off by their own rounding, and by what a motor or a file of text has added.
+            rounding = np.spacing(abs(positions).max()) if positions.dtype.kind == "f" else None
+            slack = 0 if rounding is None else np.clip(2 * float(rounding), 1e-3 * abs(spacing), 0.1 * abs(spacing))
+            if np.allclose(positions.astype(float), first + spacing * np.arange(size), rtol=0, atol=slack):
+                return Axis(name, spacing, first, unit)
+    return Axis(name, placed=False)
+
+
+def fitting_attrs(attrs: Mapping[Any, Any], others: Attrs) -> Attrs:
+    """The others, with those of the attrs that are JSON and that there is room for."""
+    fitting, room = dict(others), MAX_ATTRS_BYTES - len(attrs_json(others).encode())
+    for key, value in attrs.items():
+        with contextlib.suppress(InvalidArgument):
+            if (size := len((text := attrs_json({key: value})).encode())) <= room:
+                fitting, room = fitting | parsed_attrs(text), room - size
+    return fitting
+
+
+def axes_json(axes: Axes) -> list[dict[str, Any] | None]:
+    """The arguments of each Axis. `placed` is there only if it is false."""
+    return [{key: value for key, value in asdict(a).items() if value is not True} if a else None for a in axes]
 
 
 def checked_axes(axes: Iterable[Axis | str | None] | None, rank: int | None) -> Axes:
@@ -162,6 +215,7 @@ def _check_text(what: str, text: object) -> None:
 
 def _finite(what: str, value: object) -> float:
     with contextlib.suppress(OverflowError):
+        value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, float | Real) and not isinstance(value, bool) and math.isfinite(value):
             return float(value)
     raise InvalidArgument(f"an axis's {what} must be a finite number, not {brief(value)}", "BAD_AXES")

@@ -28,6 +28,9 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
         await wait_out(asyncio.gather(*tasks, return_exceptions=True))
         raise
+    finally:
+        tasks.clear()  # See `outcome`.
+        del results
 
 
 async def first(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
@@ -46,10 +49,19 @@ async def first(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
 
 async def in_thread(function: Callable[[], T], thread: Executor | None = None) -> T:
     """For a function that uses the caller's memory: a cancellation takes effect only when it has returned."""
-    result = asyncio.get_running_loop().run_in_executor(thread, function)
-    result.add_done_callback(asyncio.Future.exception)
-    await wait_out(result)
-    return result.result()
+    return await outcome(asyncio.get_running_loop().run_in_executor(thread, function))
+
+
+async def outcome(future: "asyncio.Future[T]") -> T:
+    """The future's result. A cancellation takes effect only when it is done."""
+    future.add_done_callback(asyncio.Future.exception)
+    try:
+        await wait_out(future)
+        return future.result()
+    finally:
+        # The future holds its error, which holds this frame. Such a cycle would keep all that the callers' frames hold,
+        # a refused tensor's files for one, until the garbage collector comes by.
+        del future
 
 
 async def wait_out(future: "asyncio.Future[Any]") -> None:

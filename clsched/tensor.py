@@ -102,6 +102,8 @@ class Quantization:
         if is_masked([scale, zero_point]):
             raise InvalidArgument("quantization: the mask of a scale or a zero point would be lost")
         scales, zeros = np.asarray(scale), np.asarray(zero_point)
+        if scales.dtype in DTYPE_NAMES and scales.dtype.isbuiltin != 1:  # NumPy gives bfloat16 and float8 no kind.
+            scales = scales.astype(float)
         if scales.dtype.kind not in "fiu" or not np.all(np.isfinite(scales) & (scales > 0)):
             raise InvalidArgument(f"quantization: scales must be positive and finite, not {brief(scale)}")
         if zeros.size and (zeros.dtype.kind not in "iu" or zeros.max() >= 1 << 63):

@@ -31,6 +31,9 @@ SYMBOLS = {
 }
 """OME-TIFF's symbol for each name. The units of length come first."""
 
+_METERS = 1e-10, 1e-12, 1e-9, 1e-6, 1e-3, 1e-2, 1, 1e3, 0.0254
+_SECONDS = 1e-12, 1e-9, 1e-6, 1e-3, 1, 60, 3600, 86400
+_SIZES: dict[str | None, float] = dict(zip(SYMBOLS, _METERS + _SECONDS, strict=True))
 _TIME_UNITS = list(SYMBOLS)[list(SYMBOLS).index("picosecond") :]
 _KIND_OF_UNIT: dict[str | None, Kind] = {unit: "time" if unit in _TIME_UNITS else "space" for unit in SYMBOLS}
 _LETTERS = {name: kind for kind, names in KINDS.items() for name in names}
@@ -44,6 +47,15 @@ _NAMES |= dict.fromkeys(("um", "\u03bcm", "micron", "microns", "\\u00B5m"), "mic
 def unit_name(text: object) -> str | None:
     """A unit that is not known keeps its spelling."""
     return _NAMES.get(text, text) if isinstance(text, str) and text not in ("", "pixel", "pixels") else None
+
+
+def conversion(unit: str | None, to: str | None) -> float | None:
+    """The factor from one unit to another, if that is known."""
+    if unit == to:
+        return 1
+    if unit not in _SIZES or to not in _SIZES or _KIND_OF_UNIT[unit] != _KIND_OF_UNIT[to]:
+        return None
+    return _SIZES[unit] / _SIZES[to]
 
 
 def kind_of(axis: Axis | None) -> Kind | None:

@@ -30,9 +30,9 @@ def whole_lines(log):
 
 
 class ServerProcess:
-    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None, module="clsched"):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-m", "clsched", "serve", "--listen", listen, *map(str, flags)]
+        command = [sys.executable, "-m", module, "serve", "--listen", listen, *map(str, flags)]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=os.environ | (env or {})
         )

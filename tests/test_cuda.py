@@ -1,4 +1,4 @@
-"""CUDA arrays. All but the first two tests need an NVIDIA GPU, PyTorch and CuPy."""
+"""CUDA arrays. All but the first three tests need an NVIDIA GPU, PyTorch and CuPy."""
 
 import asyncio
 import gc
@@ -20,7 +20,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched_client import Error, InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, connect, sync
 from clsched_client._cuda import Card
 from clsched_client._cuda_array import CudaArray
-from clsched_client._dlpack import Described
+from clsched_client._dlpack import Described, describe
 from tests.arrays import assert_same, noise
 from tests.servers import as_client, eventually, example
 from tests.test_wire import refusal
@@ -43,6 +43,14 @@ async def test_numpy_does_not_take_a_cuda_array_apart(client):
         np.asarray(array)
     with pytest.raises(InvalidArgument, match="from_dlpack"):
         client.tensor([array, array])
+
+
+def test_a_negative_step_is_not_handed_out():
+    array = CudaArray(Described(0, 1 << 30, View.contiguous((4, 5)), np.dtype("f4")), None)  # It is never read.
+    for index in (np.s_[::-1], np.s_[:, ::-2]):
+        with pytest.raises(BufferError, match="negative step"):
+            array[index].__dlpack__()
+    assert min(describe(capsule := array[2:1:-1].__dlpack__()).view.strides) > 0, capsule
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ PACKED = {"scale_factor": 0.1, "add_offset": 280, "_FillValue": -9999, "element_
 def test_steps_drop_the_attrs_that_they_make_false(clsched, blocking, tmp_path, steps, dropped):
     blocking.put(ARRAY, name="t", attrs=PACKED)
     clsched("get", "t", "-o", tmp_path / "out.zarr", *steps.split())
-    assert set(PACKED) - set(open_file(tmp_path / "out.zarr").one().attrs) == set(dropped.split())
+    assert set(PACKED) - set(open_file(tmp_path / "out.zarr", raw=True).one().attrs) == set(dropped.split())
 
 
 @pytest.mark.parametrize("name", ["c", "C", "channel", "ch"])
@@ -100,7 +100,7 @@ def test_xarray_s_missing_value_and_float32_grid_come_from_zarr_2(tmp_path):
     data = xarray.Dataset({"v": ("x", np.r_[np.nan, np.ones(99)])}, {"x": (170 + 0.01 * np.arange(100)).astype("f4")})
     encoding = {"v": {"dtype": "i2", "_FillValue": -9999}}
     data.to_zarr(tmp_path / "in.zarr", zarr_format=2, consolidated=False, encoding=encoding)
-    reader = open_file(tmp_path / "in.zarr").one("v")
+    reader = open_file(tmp_path / "in.zarr", raw=True).one("v")
     assert reader.attrs["_FillValue"] == reader.read()[0] == -9999
     assert (reader.axes[0].origin, reader.axes[0].spacing) == pytest.approx((170, 0.01), 1e-4)
 
@@ -164,8 +164,8 @@ def test_a_name_in_capitals_outranks_a_unit(clsched, blocking, tmp_path):
 def test_xarray_finds_its_missing_floats_in_an_output(clsched, tmp_path, version, fill, attr):
     data = xarray.Dataset({"v": (("y", "x"), np.array([[np.nan, 1], [2, 3]], "f4"))})
     data.to_zarr(tmp_path / "in.zarr", zarr_format=version, consolidated=False, encoding={"v": {"_FillValue": fill}})
-    assert open_file(tmp_path / "in.zarr").one("v").attrs == ({"_FillValue": attr} if attr else {})
-    clsched("run", tmp_path / "in.zarr", "-o", tmp_path / "out.zarr")
+    assert open_file(tmp_path / "in.zarr", raw=True).one("v").attrs == ({"_FillValue": attr} if attr else {})
+    clsched("run", tmp_path / "in.zarr", "--raw", "-o", tmp_path / "out.zarr")
     np.testing.assert_array_equal(xarray.open_zarr(tmp_path / "out.zarr", consolidated=False)["0"], data["v"])
 
 
@@ -173,7 +173,7 @@ def test_netcdf_s_infinite_fill_value_reaches_xarray(clsched, tmp_path):
     with h5py.File(tmp_path / "in.nc", "w") as file:
         file["v"] = np.array([[np.inf, 1], [2, 3]], "f4")
         file["v"].attrs.update({"_FillValue": np.array([np.inf], "f4"), "DIMENSION_LABELS": ["y", "x"]})
-    clsched("run", tmp_path / "in.nc", "-o", tmp_path / "out.zarr")
+    clsched("run", tmp_path / "in.nc", "--raw", "-o", tmp_path / "out.zarr")
     values = xarray.open_zarr(tmp_path / "out.zarr", consolidated=False)["0"]
     np.testing.assert_array_equal(values, [[np.nan, 1], [2, 3]])
 

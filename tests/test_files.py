@@ -109,7 +109,7 @@ async def test_large_files_load_piece_by_piece(client, data_root):
 
 async def test_a_header_is_parsed_once_until_its_file_changes(start, tmp_path, monkeypatch):
     parsed = []
-    monkeypatch.setattr(files, "open_file", lambda *arguments: parsed.append(arguments) or open_file(*arguments))
+    monkeypatch.setattr(files, "open_file", lambda *given, raw: parsed.append(given) or open_file(*given, raw=raw))
     weights = {f"w{n}": noise((3,), seed=n) for n in range(30)}
     save_shards(tmp_path / "model", weights)
     client = await (await start(data_root=tmp_path)).client()

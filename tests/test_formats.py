@@ -123,9 +123,9 @@ def test_a_small_box_reads_little_of_the_file(tmp_path, name):
 @pytest.mark.parametrize("name", SAVERS)
 def test_a_reader_holds_no_descriptor_and_notices_a_change(tmp_path, name):
     SAVERS[name](tmp_path / name, VOLUME)
-    reader = open_file(tmp_path / name).one()
+    reader = open_file(tmp_path / name).one().pinned()
     reader.read()
-    reader.check()
+    reader.disk.check()
     assert not [link for link in Path("/proc/self/fd").iterdir() if link.resolve().is_relative_to(tmp_path)]
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     (stamp := tmp_path / "stamp").touch()
@@ -134,14 +134,14 @@ def test_a_reader_holds_no_descriptor_and_notices_a_change(tmp_path, name):
         stamp.touch()
     for path in files:
         before = path.stat()
-        path.write_bytes(path.read_bytes())
+        path.write_bytes(path.read_bytes()[::-1])
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    for call in (reader.check, reader.read):
+    for call in (reader.disk.check, reader.read):
         with pytest.raises(InvalidArgument, match="has changed"):
             call()
     for path in files:
         path.unlink()
-    for call in (reader.check, reader.read):
+    for call in (reader.disk.check, reader.read):
         with pytest.raises(Error, match=r"No such file|has changed"):
             call()
 
@@ -393,14 +393,13 @@ def test_the_labels_of_ome_and_imagej_files(tmp_path):
         assert_equal(reader.read(), array)
 
 
-def test_imagejs_origin_is_kept_and_its_calibration_is_warned_of(tmp_path):
+def test_imagejs_origin_is_kept(tmp_path):
     stored = (VOLUME.astype("i4") + 32768).astype("u2")
     metadata = {"axes": "ZYX", "spacing": 3, "unit": "mm", "xorigin": 4, "zorigin": -1, "cf": 0, "c0": -32768, "c1": 1}
     tifffile.imwrite(tmp_path / "ct.tif", stored, imagej=True, resolution=(2, 2), metadata=metadata)
     reader = open_file(tmp_path / "ct.tif").one()
-    assert_equal(reader.read(), stored)
+    assert_equal(reader.read(), VOLUME)
     assert [axis.origin for axis in reader.axes] == [3, 0, -2]
-    assert "subtracting 32768" in warned(reader)
 
 
 @pytest.mark.parametrize(
@@ -737,13 +736,6 @@ def test_pictures_and_folders_of_them(tmp_path, mode):
     assert_equal(reader.read(), np.stack([np.asarray(image)] * 2))
     if mode == "P":
         np.testing.assert_array_equal(np.array(reader.attrs["palette"])[reader.read()[0]], image.convert("RGB"))
-
-
-def test_the_lost_bits_of_a_deep_png_are_warned_of(tmp_path):
-    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(colours := noise((6, 5, 3), "uint16")))
-    reader = open_file(tmp_path / "a.png").one()
-    assert_equal(reader.read(), (colours >> 8).astype("u1"))
-    assert "only the upper 8" in warned(reader)
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.png"])

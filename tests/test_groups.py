@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -134,6 +135,26 @@ async def test_a_reader_never_sees_two_versions_mixed(start, servers, graph_node
 
         await republish(0)
         await asyncio.gather(write(), read(), read())
+
+
+async def test_no_write_comes_between_the_jobs_of_one_call(start):
+    server = await start(graph_nodes=4)
+    reader, writer = await server.client(), await server.client()
+    tensor, seen = await writer.zeros(16, "i4", name="t"), set()
+    handle = await reader.get("t")
+    rows = {str(n): handle[n] for n in range(16)}
+
+    async def write():
+        for version in itertools.takewhile(lambda _: len(seen) < 6, itertools.count()):
+            await tensor.write(version)
+
+    async def read():
+        while len(seen) < 6:
+            for arrays in (await reader.read(rows), await reader.read(await reader.keep(rows))):
+                (version,) = np.unique(list(arrays.values()))
+                seen.add(version)
+
+    await asyncio.gather(write(), read())
 
 
 async def test_a_group_goes_to_one_server_and_a_snapshot_needs_every_server(start, spawn, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
-from clsched_client import AlreadyExists, Unavailable, concatenate, connect
+from clsched_client import AlreadyExists, NotFound, Unavailable, concatenate, connect
 from tests.arrays import assert_same, noise
 from tests.servers import closed_port, eventually, running
 from tests.test_wire import inline
@@ -160,3 +160,47 @@ async def test_handles_follow_a_server_that_comes_back_at_another_address(dns, t
             dns[:] = ["127.0.0.2"]
             assert_same(await tensor.read(), ARRAY)
             assert len(await client.devices()) == 1
+
+
+@pytest.mark.parametrize("later", [["127.0.0.2", "127.0.0.1"], ["127.0.0.3", "127.0.0.4"], ["127.0.0.4", "127.0.0.3"]])
+async def test_each_handle_finds_its_own_state_directory(dns, tmp_path, later):
+    port = closed_port().rpartition(":")[2]
+
+    @contextlib.asynccontextmanager
+    async def pods(hosts):
+        async with contextlib.AsyncExitStack() as stack:
+            for number, host in enumerate(hosts):
+                await stack.enter_async_context(running(listen=(f"{host}:{port}",), state_dir=tmp_path / str(number)))
+            dns[:] = hosts
+            yield
+
+    async with contextlib.AsyncExitStack() as stack:
+        async with pods(["127.0.0.1", "127.0.0.2"]):
+            client = await stack.enter_async_context(connect(f"nodes.test:{port}"))
+            tensors = [await client.put(ARRAY + n, name=str(n)) for n in range(30)]
+            assert len({tensor.server for tensor in tensors}) == 2
+        async with pods(later):
+            await eventually(lambda: all_answer(client))
+            for n, tensor in enumerate(tensors[:10]):
+                assert_same(await tensor.read(), ARRAY + n)
+            for tensor in tensors[10:20]:
+                await tensor.write(0)
+            await client.delete(tensors[20:])
+            assert sorted(int(tensor.name) for tensor in await client.tensors()) == list(range(20))
+            assert not (await (await client.get("15")).read()).any()
+
+
+async def all_answer(client):
+    with contextlib.suppress(Unavailable):
+        return len(await client.devices()) == 2
+
+
+async def test_a_handle_is_not_deleted_by_a_server_with_another_state_directory(tmp_path):
+    address = closed_port()
+    async with contextlib.AsyncExitStack() as stack:
+        async with running(listen=(address,), state_dir=tmp_path / "own"):
+            tensor = await (await stack.enter_async_context(connect(address))).put(ARRAY, name="t")
+        async with running(listen=(address,), state_dir=tmp_path / "other"):
+            for call in (tensor.read, tensor.delete):
+                with pytest.raises(NotFound, match="state directory that this server does not have"):
+                    await call()

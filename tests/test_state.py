@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import json
 import pickle
 import resource
 import shutil
@@ -9,9 +11,14 @@ import sqlite3
 import time
 from pathlib import Path
 
+import h5py
+import imagecodecs
+import nibabel
 import numpy as np
 import pytest
 import zarr
+from PIL import Image
+from xxhash import xxh3_64_hexdigest
 
 from benchmarks.crashes import survive
 from clsched.limits import MIB
@@ -77,6 +84,53 @@ async def test_format_1_opens(session, state):
         assert (await tensors["sparse"][69999:70001, 4:9].read()).tolist() == [[0] * 5, [0, 1, 2, 3, 0]]
         old_handle = pb.TensorRef(id="aef5aaf1b8f636e4ccc6f2a0", name="scans/é", server_run="earlier")
         assert (await server.stub.GetTensor(pb.GetTensorRequest(ref=old_handle))).tensor.info.shape == [2, 3, 4]
+
+
+async def test_format_2_opens(session, state):
+    shutil.copytree(Path(__file__).parent / "state-format-2", state)
+    async with session() as (_, client):
+        grid, zeros = await client.tensors()
+        assert_same(await grid.read(), np.int16([[0, -1, -1], [3, 4, 5], [9, 9, 9]]))
+        assert (grid.axes, grid.axes[0].placed) == ((Axis("depth"), Axis("x", 0.5, 1, "meter")), False)
+        assert (grid.attrs, grid.generation) == ({"units": "K"}, 1)
+        assert_same(await zeros.read(), np.zeros((4, 4), "u1"))
+
+
+def opened_in_format_1(state, file, values):
+    """Adds the entry that format 1 has for an opened file. No fixture can hold one, since it has the file's inode."""
+    status = file.stat()
+    version = f"[Version(inode={status.st_ino}, size={status.st_size}, changed_ns={status.st_ctime_ns})]"
+    opened = {"tenant": "", "path": file.name, "key": None, "opened_ns": time.time_ns(), "order": None}
+    opened |= {"version": hashlib.sha256(version.encode()).hexdigest()[:32], "chunk": values.shape}
+    record = {"tenant": "", "id": file.name, "name": file.name, "shape": values.shape, "dtype": values.dtype.name}
+    record |= dict.fromkeys(("device", "revision", "segments"), 0) | dict.fromkeys(("expires", "quantization"))
+    text = json.dumps(record | {"first_rows": len(values), "axes": [], "attrs": "", "file": opened})
+    with contextlib.closing(sqlite3.connect(state / "catalog.sqlite")) as catalog, catalog:
+        catalog.execute(
+            "INSERT INTO tensors VALUES (?, ?, ?)", (f"/{file.name}", text, xxh3_64_hexdigest(text.encode()))
+        )
+
+
+async def test_what_format_1_opened_keeps_its_values(session, state, tmp_path):
+    shutil.copytree(Path(__file__).parent / "state-format-1", state)
+    stored = noise((6, 5, 2))
+    with h5py.File(tmp_path / "packed.nc", "w") as file:
+        file.create_dataset("v", data=stored).attrs["scale_factor"] = 0.5
+    (image := nibabel.Nifti1Image(stored, np.eye(4))).header.set_slope_inter(0.5, 0)
+    image.to_filename(tmp_path / "scaled.nii")
+    (tmp_path / "deep.png").write_bytes(imagecodecs.png_encode(stored))
+    np.save(tmp_path / "changed.npy", stored)
+    with Image.open(tmp_path / "deep.png") as picture:
+        had = {"packed.nc": stored, "scaled.nii": stored / 2, "deep.png": np.asarray(picture), "changed.npy": stored}
+    for name, values in had.items():
+        opened_in_format_1(state, tmp_path / name, values)
+    np.save(tmp_path / "changed.npy", had.pop("changed.npy")[::-1])
+    for _ in range(2):
+        async with session() as (_, client):
+            for name, values in had.items():
+                assert_same(await (await client.get(name)).read(), values)
+            with pytest.raises(InvalidArgument, match="has changed"):
+                await (await client.get("changed.npy")).read()
 
 
 async def test_handles_outlive_the_server_and_tensors_come_back_when_used(spawn, state):
@@ -252,17 +306,6 @@ async def test_a_full_disk_leaves_the_old_version_whole(spawn, state):
         assert len(await tensor.append(ARRAY)) == 2 * len(ARRAY)
 
 
-async def test_data_leaves_room_on_the_disk_for_a_deletion(session, state, monkeypatch):
-    async with session() as (_, client):
-        tensor = await client.put(ARRAY, name="t")
-        monkeypatch.setattr("clsched.store.segments._CATALOG_ROOM_BYTES", shutil.disk_usage(state).total)
-        with pytest.raises(ResourceExhausted, match="is full"):
-            await tensor.append(ARRAY[:1])
-        assert_same(await (await client.get("t")).read(), ARRAY)
-        await tensor.delete()
-        await eventually(lambda: not segments(state))
-
-
 CATALOG_DAMAGE = {
     "record": "UPDATE tensors SET record = replace(record, '300', '30')",
     "text": "UPDATE tensors SET record = CAST(x'7bff' AS TEXT)",
@@ -323,8 +366,8 @@ async def test_a_directory_in_use_or_of_another_format_is_refused_untouched(sess
         await client.put(ARRAY, name="t")
         await refused("another server is using it")
     marker = (state / "FORMAT").read_text()
-    (state / "FORMAT").write_text(marker.replace("1", "2"))
-    await refused("format 2.* newer clsched")
+    (state / "FORMAT").write_text(marker.replace("2", "3"))
+    await refused("format 3.* newer clsched")
     (state / "FORMAT").write_text(marker)
     (state / "catalog.sqlite").write_bytes(b"")
     await refused("catalog.sqlite is missing or empty")

@@ -106,9 +106,9 @@ async def test_bad_requests_say_why_and_start_no_job(client, site):
         ("zarr/t.zarr/data/c/0/0", 400, "outside the grid"),
         ("zarr/t.zarr/data/c/-1/0/0", 400, "a number for each axis"),
         (f"zarr/t.zarr/data/c/{'9' * 5000}/0/0", 400, "a number for each axis"),
-        ("ome/t.zarr/7/c/0/0/0", 410, "this group has 0, 1"),
+        ("ome/t.zarr/7/c/0/0/0", 409, "this group has 0, 1"),
         ("ome/t.zarr/labels/zarr.json", 404, "this group has 0, 1"),
-        ("ome/none.zarr/0/c/0/0/0", 410, "'none'"),
+        ("ome/none.zarr/0/c/0/0/0", 409, "'none'"),
         ("ome/none.zarr/zarr.json", 404, "'none'"),
         ("ome/row.zarr/zarr.json", 400, "2 to 5 axes"),
         ("ome/t.zarr/.zattrs", 404, "Zarr v3"),
@@ -150,7 +150,7 @@ async def test_nothing_is_served_without_the_secret(site):
     for prefix in ("", "/", f"{SECRET[:-1]}/", f"{SECRET}0/", "%C3%A9/"):
         for path in ("", "static/main.js", "api/tensors", "npy/t", "zarr/t.zarr/zarr.json", "ome/t.zarr/0/c/0/0/0"):
             response = await site.get(origin + prefix + path)
-            assert response.status == (410 if "/c/" in path else 404)
+            assert response.status == (409 if "/c/" in path else 404)
             assert response.body.startswith(b"nothing is here")
     for url in (site.root, site.root[:-1], f"{site.root}/"):
         page = await site.get(url)

@@ -287,5 +287,63 @@ async def test_what_has_gone_never_reads_as_zeros(client, site, fate):
     by_zarr, by_tensorstore = await to_thread(zarr.open_array, url, mode="r"), await to_thread(stored, url)
     await (tensor.delete() if fate == "deleted" else client.put(noise((2, 8, 8)), name="t", replace=True))
     for read in (lambda: by_zarr[39], lambda: by_tensorstore[39].read().result()):
-        with pytest.raises(Exception, match="410" if fate == "deleted" else "400"):
+        with pytest.raises(Exception, match="409"):
             await to_thread(read)
+
+
+OLD = noise((4, 8, 16), "i4")
+REPLACEMENTS = {
+    "dtype": (OLD.view("f4"), {}),
+    "shape": (OLD.reshape(4, 16, 8), {}),
+    "fewer rows": (OLD[:2], {}),
+    "axes": (OLD[::-1], {"axes": [Axis("z", -1), "y", "x"]}),
+    "scale": (OLD // 2, {"attrs": {"scale_factor": 2}}),
+}
+
+
+@pytest.mark.parametrize(("route", "path"), [("zarr", "data"), ("ome", "0")])
+@pytest.mark.parametrize("deleted", [False, True])
+@pytest.mark.parametrize("change", REPLACEMENTS)
+async def test_a_reader_never_decodes_another_layout_by_its_own(client, site, route, path, deleted, change):
+    old, url, (array, labels) = await client.put(OLD, name="t"), f"{site.url(route, 't')}/{path}/", REPLACEMENTS[change]
+    by_zarr, by_tensorstore = await to_thread(zarr.open_array, url, mode="r"), await to_thread(stored, url)
+    if deleted:
+        await old.delete()
+    await client.put(array, name="t", replace=True, **labels)
+    expected = OLD if (change, route) == ("axes", "ome") else array
+    for read in (lambda: zarr.open_array(url, mode="r")[...], lambda: stored(url).read().result()):
+        assert (await to_thread(read)).tobytes() == expected.tobytes()
+    for read in (lambda: by_zarr[...], lambda: by_tensorstore.read().result()):
+        with pytest.raises(Exception, match="409"):
+            await to_thread(read)
+
+
+@pytest.mark.parametrize("shape", [(64,), (1, 8, 8)])
+async def test_nor_does_it_after_many_layouts_or_through_another_process(client, site, shape):
+    readers = []
+    for number in range(10):
+        array = noise(shape, ("i4", "u4")[number % 2], number)
+        await client.put(array, name="t", replace=True)
+        readers.append(await to_thread(zarr.open_array, f"{site.url('zarr', 't')}/data", mode="r"))
+    async with serving(client) as other:
+        for number, reader in enumerate(readers):
+            store = zarr.storage.FsspecStore.from_url(f"{other.url('zarr', 't')}/data", read_only=True)
+            moved = zarr.Array.from_dict(zarr.storage.StorePath(store), reader.metadata.to_dict())
+            if number == 9:
+                np.testing.assert_array_equal(await to_thread(moved.__getitem__, ...), array, strict=True)
+            else:
+                with pytest.raises(Exception, match=r"409|reshape"):
+                    await to_thread(moved.__getitem__, ...)
+
+
+async def test_planes_stay_in_their_places_while_a_flipped_axis_grows(client, site):
+    planes = np.arange(20, 0, -2).reshape(-1, 1, 1) * np.ones((8, 8), "i4")
+    tensor, viewers = await client.put(planes[:2], name="t", axes=[Axis("z", -2, 20), "y", "x"]), []
+    for row in range(2, 5):
+        viewers.append(await to_thread(zarr.open_group, site.url("ome", "t"), mode="r", use_consolidated=row % 2 == 0))
+        tensor = await tensor.append(planes[row : row + 1])
+    for rows, group in enumerate(viewers, 2):
+        level = group.attrs["ome"]["multiscales"][0]["datasets"][0]
+        scale, shift = level["coordinateTransformations"]
+        places = shift["translation"][0] + scale["scale"][0] * np.arange(rows)
+        np.testing.assert_array_equal(await to_thread(lambda g, p: g[p][:, 0, 0], group, level["path"]), places)

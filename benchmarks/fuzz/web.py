@@ -29,7 +29,7 @@ ROUTES = {
     "page": "/",
     "redirect": "",
 }
-_STATUSES = 200, 204, 304, 307, 400, 404, 405, 410, 413
+_STATUSES = 200, 204, 304, 307, 400, 404, 405, 409, 413
 
 
 async def get(route: str, session: Session) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clsched.graph.expression import Expression
-from clsched.labels import Labels, attrs_json, checked_axes
+from clsched.labels import METADATA, Labels, attrs_json, checked_axes, parsed_attrs
 from clsched_client._encoding import Keep
 from clsched_client._lazy import Lazy
 from clsched_client._leaves import File, Handle
@@ -27,6 +27,18 @@ def prefixed(prefix: str | None, keys: Iterable[Any]) -> list[str | None]:
     return [checked_prefix(prefix) + text("a key", key, may_be_empty=True) or None for key in keys]
 
 
+def _inherited(output: Expression) -> str:
+    """A checkpoint's metadata says nothing of the values, so it is the one attr that operators leave true."""
+    origin = output
+    while origin.operands:
+        origin = origin.operands[0]
+    attrs = origin.source.attrs if isinstance(origin.source, Handle) else ""
+    if origin is output:
+        return attrs
+    metadata = parsed_attrs(attrs).get(METADATA) if METADATA in attrs else None
+    return attrs_json({METADATA: metadata}) if metadata else ""
+
+
 def keep_sinks(
     outputs: Sequence[Expression], names: Sequence[Any], given: Mapping[str, Any]
 ) -> tuple[list[Keep], Options]:
@@ -39,7 +51,7 @@ def keep_sinks(
         rank = None if isinstance(output.source, File) else output.info.ndim
         labels = Labels(
             output.labels or () if axes is None else checked_axes(axes, rank),
-            attrs or (output.source.attrs if isinstance(output.source, Handle) else ""),
+            attrs or _inherited(output),
         )
         sinks.append(Keep.new("" if name is None else text("a name", name), labels))
     return sinks, options_of(options, KeepOptions)

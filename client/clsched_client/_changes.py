@@ -12,6 +12,7 @@ from clsched.tensor import Array, DType, Shape, is_masked
 from clsched.view import Walk
 from clsched_client._arrays import AnyArray, as_array
 from clsched_client._encoding import Change
+from clsched_client._labelled import check_labels
 from clsched_client._leaves import Handle, borrowed
 
 Data = Expression | AnyArray
@@ -33,6 +34,11 @@ def as_data(data: Any, dtype: DType) -> AnyArray:
         if np.all(kept):
             return cast
     raise InvalidArgument(f"{brief(data)} cannot be held by {dtype}", "BAD_DTYPE")
+
+
+def checked_data(data: Any, target: Expression, kind: object) -> AnyArray:
+    check_labels(data, target.axes, target.info.shape[0] if kind is appending and target.info.ndim else 0)
+    return as_data(data, target.info.dtype)
 
 
 def writing(target: Expression, data: Data) -> tuple[Expression, Change]:

@@ -108,7 +108,7 @@ class Connection:
         self._channels: dict[str, grpc.aio.Channel] = {}
 
     async def move(self, address: str, host: str | None) -> None:
-        """The server has come back at another address, as a pod does. Its stored tensors' handles work there."""
+        """It takes a new address, as a restarted pod does. A handle that is not served there looks elsewhere."""
         channels, self._channels = self._channels.values(), {}
         self.lease.stop()
         self.dialled, self._host = address, host

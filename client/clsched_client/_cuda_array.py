@@ -31,7 +31,11 @@ class CudaArray:
         """No stream needs to wait, since a call that wrote to the array has finished doing so when it returns."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a CUDA array can be wrapped where it is, but not copied; the wrapper can copy it")
-        return capsule_for(Described(self._card_number, self._address, self._view, self.dtype), self._owner)
+        shape, strides, _ = self._view
+        strides = tuple(stride if size > 1 and self.size else 1 for size, stride in zip(shape, strides, strict=True))
+        if min(strides, default=0) < 0:  # PyTorch would abort the process.
+            raise BufferError("a CUDA array with a negative step cannot be wrapped; wrap all of it, and flip that")
+        return capsule_for(Described(self._card_number, self._address, View(shape, strides), self.dtype), self._owner)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._card_number

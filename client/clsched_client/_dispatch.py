@@ -1,12 +1,13 @@
 """Running expressions whose resident inputs, or whose names, may belong to different servers."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from clsched.errors import DeadlineExceeded, NotFound
+from clsched.errors import DeadlineExceeded, Error, NotFound
 from clsched.graph.expression import Expression, Flattened, flatten
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
@@ -47,6 +48,29 @@ class Dispatcher:
 
     async def delete(self, handles: Sequence[Handle]) -> None:
         """Waits for this client's jobs on them, some of which may not have reached the server yet."""
+        await self._following(handles, partial(self._delete, handles))
+
+    async def _following(self, sources: Iterable[object], work: Callable[[], Awaitable[T]]) -> T:
+        """Tries once more if a stored tensor turns out to lie elsewhere, as when pods come back at other addresses."""
+        try:
+            return await work()
+        except Error as error:
+            if error.reason not in ("SERVER_RESTARTED", "UNREACHABLE") or self.servers.only:
+                raise
+            named = {each for each in sources if isinstance(each, Handle) and each.ref.name}
+            if not any(await together(map(self._has_moved, named))):
+                raise
+        return await work()
+
+    async def _has_moved(self, handle: Handle) -> bool:
+        with contextlib.suppress(Error):
+            server, tensor = await self.locate(handle.ref)
+            if server is not handle.server:
+                handle.move_to(server, tensor.device)
+                return True
+        return False
+
+    async def _delete(self, handles: Sequence[Handle]) -> None:
         by_server: dict[Server, list[Handle]] = defaultdict(list)
         for handle in (handle.first or handle for handle in handles):
             assert handle.server
@@ -85,6 +109,12 @@ class Dispatcher:
     ) -> list[Expression]:
         if self.servers.only:
             return await self._run_on(self.servers.only, flat, outputs, sinks, options)
+        sources = [*(leaf.source for leaf in flat.leaves), *(sink.tensor for sink in sinks if isinstance(sink, Change))]
+        return await self._following(sources, partial(self._spread, flat, outputs, sinks, options))
+
+    async def _spread(
+        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
+    ) -> list[Expression]:
         homes = _homes(flat)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):

@@ -117,7 +117,7 @@ class Encoded:
             message.resident.CopyFrom(source.ref)
         elif isinstance(source, File):
             version = source.version if source.inspected_by is self._server else ""
-            file = pb.FileRef(path=source.path, key=source.key, version=version)
+            file = pb.FileRef(path=source.path, key=source.key, version=version, raw=source.raw)
             (message.opened if source.opened else message.file).CopyFrom(file)
         elif isinstance(source, Zeros):
             message.zeros.stored = source.stored

@@ -1,5 +1,6 @@
 """Files under a server's data root: what they hold, and loading all of it."""
 
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from clsched_client._encoding import Keep
 from clsched_client._groups import Groups
 from clsched_client._leaves import File
 from clsched_client._servers import Server
-from clsched_client._values import Options
+from clsched_client._values import Options, text
 
 _SPREAD_BYTES = GIB  # Of each job, when a file's tensors have to go to several devices.
 
@@ -38,8 +39,13 @@ class LabelledInfo(TensorInfo):
     __hash__ = TensorInfo.__hash__
 
 
-async def inspect_file(server: Server, path: str) -> pb.InspectFileResponse:
-    response: pb.InspectFileResponse = await server.call("InspectFile", pb.InspectFileRequest(path=path))
+def file_of(path: str | os.PathLike[str], key: str | None, *, raw: bool, opened: bool = False) -> File:
+    return File(text("a path", os.fspath(path)), text("a key", key) if key else key, raw=bool(raw), opened=opened)
+
+
+async def inspect_file(server: Server, file: File) -> pb.InspectFileResponse:
+    request = pb.InspectFileRequest(path=(path := file.path), raw=file.raw)
+    response: pb.InspectFileResponse = await server.call("InspectFile", request)
     if response.left_out:
         warnings.warn(f"left out {'; '.join(response.left_out)}", stacklevel=1)
     for tensor in response.tensors:
@@ -50,15 +56,13 @@ async def inspect_file(server: Server, path: str) -> pb.InspectFileResponse:
 
 
 def warn_of(name: str, attrs: Attrs) -> None:
-    for text in warnings_in(attrs):
-        warnings.warn(f"{name}: {text}", stacklevel=1)
+    for cause in warnings_in(attrs):
+        warnings.warn(f"{name}: {cause}", stacklevel=1)
 
 
-def file_leaves(server: Server, path: str, found: pb.InspectFileResponse) -> list[Expression]:
-    return [
-        Expression(decode_info(tensor.info), source=File(path, tensor.key, found.version, server))
-        for tensor in found.tensors
-    ]
+def file_leaves(server: Server, file: File, found: pb.InspectFileResponse) -> list[Expression]:
+    file = file._replace(version=found.version, inspected_by=server)
+    return [Expression(decode_info(tensor.info), source=file._replace(key=tensor.key)) for tensor in found.tensors]
 
 
 async def load_group(

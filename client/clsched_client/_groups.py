@@ -1,9 +1,10 @@
 """Tensors that belong together, as those of a checkpoint do: they share a prefix, and are best on one server."""
 
 import asyncio
+import contextlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -18,7 +19,7 @@ from clsched_client._arrays import AnyArray
 from clsched_client._dispatch import Dispatcher, within
 from clsched_client._encoding import Keep
 from clsched_client._jobs import sparing_inputs
-from clsched_client._leaves import in_use
+from clsched_client._leaves import Handle, in_use
 from clsched_client._retry import retry
 from clsched_client._servers import Server
 from clsched_client._values import Options
@@ -75,8 +76,9 @@ class Groups:
         async def work() -> None:
             batches = list(self._batches(outputs, slice(0, len(outputs)), MAX_BYTES))
             with sparing_inputs(outputs, arrays, len(batches)) as targets:
-                for batch in batches:
-                    await self._dispatcher.run(outputs[batch], targets[batch], options)
+                async with self._frozen(outputs, len(batches)) as frozen:
+                    for batch in batches:
+                        await self._dispatcher.run(frozen[batch], targets[batch], options)
 
         await _as_one_job(outputs, options, work())
 
@@ -100,11 +102,12 @@ class Groups:
                 await self._check_free(sinks, prefix)
             made: list[Expression] = []
             try:
-                for batch in batches:
-                    unnamed = [sink.unnamed() for sink in placed[batch]]
-                    made += await self._dispatcher.run(
-                        outputs[batch], unnamed, replace(options, ttl=None) if named else options
-                    )
+                async with self._frozen(outputs, len(batches)) as frozen:
+                    for batch in batches:
+                        unnamed = [sink.unnamed() for sink in placed[batch]]
+                        made += await self._dispatcher.run(
+                            frozen[batch], unnamed, replace(options, ttl=None) if named else options
+                        )
                 if named:
                     return await self._name(made, sinks, options)
                 kept, made = made, []
@@ -114,6 +117,22 @@ class Groups:
                     leaf.source.server.lease.drop(leaf.source.ref.id)
 
         return await _as_one_job(outputs, options, work())
+
+    @contextlib.asynccontextmanager
+    async def _frozen(self, outputs: Sequence[Expression], jobs: int) -> AsyncIterator[Sequence[Expression]]:
+        """The same outputs. For several jobs they read copies, which cost nothing, so that no write comes between."""
+        flat = flatten(outputs)
+        resident = [leaf for leaf in flat.leaves if isinstance(leaf.source, Handle) and jobs > 1]
+        sinks = [Keep.new("", NO_LABELS) for _ in resident]
+        try:
+            values = dict(zip(resident, await self._name(resident, sinks, Options()), strict=True))
+            for step in flat.steps if values else ():
+                operands = tuple(values.get(operand, operand) for operand in step.operands)
+                values[step] = Expression(step.info, step.op, operands, step.name)
+            yield [values.get(output, output) for output in outputs]
+        finally:
+            for leaf, sink in zip(resident, sinks, strict=True):
+                leaf.source.server.lease.drop(sink.id)
 
     async def _placed(self, sinks: Sequence[Keep], prefix: str) -> Sequence[Keep]:
         """A name stays where it is. New ones join most of the others, or else go to the prefix's own server."""
@@ -143,7 +162,7 @@ class Groups:
     async def _name(self, leaves: Sequence[Expression], sinks: Sequence[Keep], options: Options) -> list[Expression]:
         requests: dict[Server, pb.NameTensorsRequest] = defaultdict(pb.NameTensorsRequest)
         for leaf, sink in zip(leaves, sinks, strict=True):
-            naming = requests[leaf.source.server].namings.add(source=pb.TensorRef(id=leaf.source.ref.id))
+            naming = requests[leaf.source.server].namings.add(source=leaf.source.ref)
             sink._replace(labels=NO_LABELS).encode(options, naming.keep)
 
         async def ask(server: Server, request: pb.NameTensorsRequest) -> dict[str, Expression]:

@@ -78,6 +78,11 @@ class Lazy:
         return f"{self._handle.ref.id}.{self._handle.revision}" if self._handle else None
 
     @property
+    def generation(self) -> int:
+        """How often its name has passed to a tensor of another dtype, shape, scale or axes. More rows do not count."""
+        return self._handle.generation if self._handle else 0
+
+    @property
     def server(self) -> str | None:
         """The address of the server that holds a resident tensor."""
         return self._handle.address if self._handle else None
@@ -299,7 +304,8 @@ class Lazy:
         return 1, 0
 
     def __dask_tokenize__(self) -> object:
-        return self.version or os.urandom(16)
+        """Another client may have written to it since any earlier look, so no two looks are known to be the same."""
+        return os.urandom(16)
 
     @property
     def _handle(self) -> Handle | None:

@@ -38,7 +38,7 @@ class Handle:
         self.attrs = attrs
         """As JSON."""
         self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
-        self.first, self._revision = first, 0
+        self.first, self._revision, self.generation = first, 0, 0
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
@@ -54,6 +54,12 @@ class Handle:
 
     def heard_of(self, revision: int) -> None:
         (self.first or self)._revision = max(self.revision, revision)
+
+    def move_to(self, server: Server, device: int) -> None:
+        """Its state directory is now that server's."""
+        self.server, self.device, self.address = server, device, server.address
+        if self.first:
+            self.first.move_to(server, device)
 
     def deleted(self) -> None:
         """Dropping it then costs no second call."""
@@ -87,6 +93,7 @@ class Handles:
                 ref = pb.TensorRef(id=tensor_id, name=tensor.ref.name, server_run=tensor.ref.server_run)
                 handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
             handle.heard_of(tensor.revision)
+            handle.generation = tensor.generation
         return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
     def holds(self, server: Server, tensor: pb.Tensor) -> bool:
@@ -105,6 +112,7 @@ class File(NamedTuple):
     """Only this server knows that version. Another may have a copy of its own."""
     opened: bool = False
     """Whether the tensor is to stay in the file."""
+    raw: bool = False
 
 
 def borrowed(array: AnyArray, quantization: Quantization | None = None) -> Expression:
@@ -114,6 +122,8 @@ def borrowed(array: AnyArray, quantization: Quantization | None = None) -> Expre
         if not array._contiguous:
             span, view = array._span()
             return apply(Restride(Selection(view, info.shape, info.quantization)), [borrowed(span)])
+    elif array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
+        array = array.view(np.uint8).astype(bool)  # Pillow's true is the byte 255, and devices count on 1.
     elif not array.flags.c_contiguous and array.nbytes > CHUNK_BYTES:
         order = np.argsort([-stride for stride in array.strides], kind="stable")
         if (stored := array.transpose(order)).flags.c_contiguous:

@@ -19,15 +19,16 @@ from clsched.tensor import Array, Quantization, TensorInfo, integers
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._arguments import checked_prefix, keep_sinks, members, prefixed
 from clsched_client._arrays import AnyArray, as_array, destination
-from clsched_client._changes import Data, as_data
+from clsched_client._changes import Data, checked_data
 from clsched_client._connection import TLS, Dialer, closed
 from clsched_client._cuda import Card, cards_for
 from clsched_client._cuda_array import CudaArray
 from clsched_client._dispatch import Dispatcher, within
 from clsched_client._embedded import embedded_server
 from clsched_client._encoding import Change
-from clsched_client._files import LabelledInfo, file_leaves, inspect_file, load_group, warn_of
+from clsched_client._files import LabelledInfo, file_leaves, file_of, inspect_file, load_group, warn_of
 from clsched_client._groups import Groups
+from clsched_client._labelled import labels_of, with_labels_of
 from clsched_client._lazy import L, Lazy
 from clsched_client._leaves import File, Handle, Zeros, borrowed
 from clsched_client._parts import needs_parts, put, read_in_parts
@@ -81,6 +82,7 @@ class Session(Generic[L]):
     def tensor(self, array: Any, *, quantization: Quantization | None = None, axes: AxesLike = None) -> L:
         """A tensor whose data travels with each job that uses it. The array is borrowed, not copied."""
         expression = borrowed(as_array(array), quantization)
+        axes = labels_of(array).get("axes") if axes is None else axes
         if axes is not None and any(labels := checked_axes(axes, expression.info.ndim)):
             expression.labels = labels
         return self._tensor_type(self, expression)
@@ -175,9 +177,9 @@ class Session(Generic[L]):
         **options: Unpack[KeepOptions],
     ) -> L:
         """Uploads a snapshot of anything with `__array__` or DLPack, in any layout or byte order."""
-        array = as_array(array)
+        array, given = as_array(array), with_labels_of(array, options)
         source = borrowed(array, quantization)
-        (sink,), checked = keep_sinks([source], [name], options)
+        (sink,), checked = keep_sinks([source], [name], given)
         return self._tensor_type(self, await within(checked.timeout, put(self._ready(), array, source, sink, checked)))
 
     async def zeros(
@@ -192,39 +194,46 @@ class Session(Generic[L]):
         path: str | os.PathLike[str],
         key: str | None = None,
         *,
+        raw: bool = False,
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> L:
-        """A read-only tensor of any size that stays in a file under the server's data root. Only its header is read."""
-        return await self._keep_file(path, key, name, options, opened=True)
+        """A read-only tensor of any size that stays in a file under the server's data root. No data is read yet."""
+        return await self._keep_file(file_of(path, key, raw=raw, opened=True), name, options)
 
     async def load(
         self,
         path: str | os.PathLike[str],
         key: str | None = None,
         *,
+        raw: bool = False,
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> L:
         """Has the server read a file under its data root, with its labels. `key` picks one of several tensors."""
-        return await self._keep_file(path, key, name, options, opened=False)
+        return await self._keep_file(file_of(path, key, raw=raw), name, options)
 
     async def load_all(
-        self, path: str | os.PathLike[str], prefix: str | None = "", **options: Unpack[KeepOptions]
+        self,
+        path: str | os.PathLike[str],
+        prefix: str | None = "",
+        *,
+        raw: bool = False,
+        **options: Unpack[KeepOptions],
     ) -> dict[str, L]:
         """Loads every tensor of a file, a sharded checkpoint or a group, or none. Each is named `prefix + key`."""
-        path, start = text("a path", os.fspath(path)), "" if prefix is None else checked_prefix(prefix)
+        file, start = file_of(path, None, raw=raw), "" if prefix is None else checked_prefix(prefix)
         server = self._ready().servers.home(start)
-        found = await retry(lambda: inspect_file(server, path))
+        found = await retry(lambda: inspect_file(server, file))
         keys = [tensor.key for tensor in found.tensors]
-        outputs = file_leaves(server, path, found)
+        outputs = file_leaves(server, file, found)
         sinks, checked = keep_sinks(outputs, prefixed(prefix, keys), options)
         return self._by_key(keys, await load_group(self._groups, server, outputs, sinks, start, checked))
 
-    async def inspect(self, path: str | os.PathLike[str]) -> dict[str, LabelledInfo]:
+    async def inspect(self, path: str | os.PathLike[str], *, raw: bool = False) -> dict[str, LabelledInfo]:
         """The tensors of a file under the server's data root, with their labels, by key. A .npy file's key is empty."""
-        servers, path = self._ready().servers, text("a path", os.fspath(path))
-        found = await retry(lambda: inspect_file(servers.next(), path))
+        servers, file = self._ready().servers, file_of(path, None, raw=raw)
+        found = await retry(lambda: inspect_file(servers.next(), file))
         return {tensor.key: LabelledInfo(tensor) for tensor in found.tensors}
 
     async def get(self, name: str) -> L:
@@ -303,7 +312,9 @@ class Session(Generic[L]):
         self, kind: Callable[[Expression, Data], tuple[Expression, Change]], target: Lazy, data: Any, options: Options
     ) -> L:
         expression, dispatcher = self._own(target), self._ready()
-        value, sink = kind(expression, self._own(data) if isinstance(data, Lazy) else as_data(data, target.dtype))
+        value, sink = kind(
+            expression, self._own(data) if isinstance(data, Lazy) else checked_data(data, expression, kind)
+        )
         sink.tensor.count(jobs=1)
         try:
             return self._tensor_type(self, (await dispatcher.run([value], [sink], options))[0])
@@ -316,16 +327,7 @@ class Session(Generic[L]):
             for leaf in await self._ready().run(outputs, *keep_sinks(outputs, names, options))
         ]
 
-    async def _keep_file(
-        self,
-        path: str | os.PathLike[str],
-        key: str | None,
-        name: str | None,
-        options: Mapping[str, Any],
-        *,
-        opened: bool,
-    ) -> L:
-        file = File(text("a path", os.fspath(path)), text("a key", key) if key else key, opened=opened)
+    async def _keep_file(self, file: File, name: str | None, options: Mapping[str, Any]) -> L:
         (tensor,) = await self._keep([Expression(_UNKNOWN, source=file)], [name], options)
         warn_of(brief(file.path), tensor.attrs)
         return tensor

@@ -13,11 +13,12 @@ from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization
 from clsched_client._arrays import as_array
 from clsched_client._background import block_on, submit
-from clsched_client._changes import appending, as_data, writing
+from clsched_client._changes import appending, checked_data, writing
 from clsched_client._connection import TLS
 from clsched_client._cuda import cards_for
 from clsched_client._cuda_array import CudaArray
 from clsched_client._files import LabelledInfo
+from clsched_client._labelled import with_labels_of
 from clsched_client._lazy import Lazy
 from clsched_client._session import Address, Session
 from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions, options_of
@@ -43,10 +44,10 @@ class Tensor(Lazy):
         return block_on(self._usable.keep([self], [name], **options))[0]
 
     def write(self, data: Any, **options: Unpack[RunOptions]) -> None:
-        block_on(self._usable._change(writing, self, self._data(data), options_of(options)))
+        block_on(self._usable._change(writing, self, self._data(data, writing), options_of(options)))
 
     def append(self, data: Any, **options: Unpack[RunOptions]) -> "Tensor":
-        return block_on(self._usable._change(appending, self, self._data(data), options_of(options)))
+        return block_on(self._usable._change(appending, self, self._data(data, appending), options_of(options)))
 
     def delete(self) -> None:
         block_on(self._usable.delete(self))
@@ -62,9 +63,9 @@ class Tensor(Lazy):
             raise BufferError(f"NumPy cannot export {self.dtype}; use `to_torch(tensor.read())`")
         return self.read().__dlpack__(**options)
 
-    def _data(self, data: Any) -> Any:
+    def _data(self, data: Any, kind: object) -> Any:
         """A CUDA array is taken here, since the current card and stream are this thread's."""
-        return data if isinstance(data, Lazy) else as_data(data, self.dtype)
+        return data if isinstance(data, Lazy) else checked_data(data, self._expression, kind)
 
     @property
     def _usable(self) -> "Session[Tensor]":
@@ -116,7 +117,8 @@ class Client:
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> Tensor:
-        return block_on(self._usable.put(as_array(array), quantization=quantization, name=name, **options))
+        given = with_labels_of(array, options)
+        return block_on(self._usable.put(as_array(array), quantization=quantization, name=name, **given))
 
     def zeros(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, name: str | None = None, **options: Unpack[KeepOptions]
@@ -128,28 +130,35 @@ class Client:
         path: str | os.PathLike[str],
         key: str | None = None,
         *,
+        raw: bool = False,
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> Tensor:
-        return block_on(self._usable.open(path, key, name=name, **options))
+        return block_on(self._usable.open(path, key, raw=raw, name=name, **options))
 
     def load(
         self,
         path: str | os.PathLike[str],
         key: str | None = None,
         *,
+        raw: bool = False,
         name: str | None = None,
         **options: Unpack[KeepOptions],
     ) -> Tensor:
-        return block_on(self._usable.load(path, key=key, name=name, **options))
+        return block_on(self._usable.load(path, key=key, raw=raw, name=name, **options))
 
     def load_all(
-        self, path: str | os.PathLike[str], prefix: str | None = "", **options: Unpack[KeepOptions]
+        self,
+        path: str | os.PathLike[str],
+        prefix: str | None = "",
+        *,
+        raw: bool = False,
+        **options: Unpack[KeepOptions],
     ) -> dict[str, Tensor]:
-        return block_on(self._usable.load_all(path, prefix, **options))
+        return block_on(self._usable.load_all(path, prefix, raw=raw, **options))
 
-    def inspect(self, path: str | os.PathLike[str]) -> dict[str, LabelledInfo]:
-        return block_on(self._usable.inspect(path))
+    def inspect(self, path: str | os.PathLike[str], *, raw: bool = False) -> dict[str, LabelledInfo]:
+        return block_on(self._usable.inspect(path, raw=raw))
 
     def get(self, name: str) -> Tensor:
         return block_on(self._usable.get(name))

@@ -9,36 +9,46 @@ from clsched.cli.steps import Steps
 from clsched.cli.terminal import note
 from clsched.errors import brief
 from clsched.labels import Attrs, Axes, Axis
+from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
 from clsched.units import kind_of
 from clsched_client import sync
 
-_NO_DATA = "nodata", "_FillValue", "missing_value"
-_OF_STORED_VALUES = "scale_factor", "add_offset", "valid_range", "valid_min", "valid_max"
+_MARKS = "nodata", *MISSING_ATTRS
 
 
 def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: Steps) -> Attrs:
-    attrs = dict(attrs)
-    # Along an axis with no label, a flip leaves no trace.
-    if (result.shape, result.axes) != (source.shape, source.axes) or (steps.moves and not all(source.axes)):
-        attrs.pop("element_size_um", None)  # The axes have taken it over.
-        if affine := _moved_affine(attrs.pop("affine", None), source.axes, result.axes):
-            attrs["affine"] = affine
-        if _channels(source) != _channels(result):
-            attrs.pop("channels", None)
+    false: list[str] = []
     if steps.computes or not np.can_cast(source.dtype, result.dtype):
-        for value in [attrs.pop(key) for key in _NO_DATA if attrs.get(key) is not None]:
+        false += "_Unsigned", *_MARKS
+        for value in (attrs[key] for key in _MARKS if key in attrs):
             note(f"the value {brief(value)} stands for no data, and the result is computed from it as from any other")
-    if steps.rescales and (dropped := [key for key in _OF_STORED_VALUES if attrs.pop(key, None) is not None]):
-        note(f"the result is computed from the values as they are stored, so it has no {' or '.join(dropped)}")
-    if steps.computes and attrs.pop("palette", None):
+    if steps.rescales:
+        false += "units", *SCALE_ATTRS, *RANGE_ATTRS
+        if dropped := [key for key in SCALE_ATTRS if key in attrs]:
+            note(f"the result is computed from the numbers as they are stored, so it has no {' or '.join(dropped)}")
+    if steps.computes and "palette" in attrs:
+        false += "palette", "photometric"
         note("the values are indices into a palette, and the result is computed from those, not from the colours")
-        attrs.pop("photometric", None)
+    if _channels(source, steps.moves) != _channels(result, False):
+        false.append("channels")
+    attrs = {key: value for key, value in attrs.items() if key not in false}
+    # Along an axis that has no positions, a flip leaves no trace.
+    hidden = steps.moves and not all(axis and axis.placed for axis in source.axes)
+    if hidden or (result.shape, result.axes) != (source.shape, source.axes):
+        attrs = moved(attrs, source.axes, result.axes)
     return attrs
+
+
+def moved(attrs: Attrs, before: Axes, after: Axes) -> Attrs:
+    """The attrs of a tensor whose values have changed places. Its axes have taken over the voxel's size."""
+    affine = _moved_affine(attrs.get("affine"), before, after)
+    others = {key: value for key, value in attrs.items() if key not in ("affine", "element_size_um")}
+    return others | ({"affine": affine} if affine else {})
 
 
 def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
     """An affine takes the indices along x, y and z, in the order in which those axes stand, to a place in the world."""
-    old, new = ([axis for axis in axes if axis and axis.name in ("x", "y", "z")] for axes in (before, after))
+    old, new = ([a for a in axes if a and a.placed and a.name in ("x", "y", "z")] for axes in (before, after))
     with contextlib.suppress(TypeError, ValueError):
         if len(old) == len(new) == 3 and np.shape(affine) == (4, 4):
             to_old = np.diag([0, 0, 0, 1.0])
@@ -49,5 +59,7 @@ def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] |
     return None
 
 
-def _channels(tensor: sync.Tensor) -> list[tuple[int, Axis | None]]:
-    return [(size, axis) for size, axis in zip(tensor.shape, tensor.axes, strict=True) if kind_of(axis) == "channel"]
+def _channels(tensor: sync.Tensor, moves: bool) -> list[tuple[int, Axis | None]]:
+    """Where a move would leave no trace on the channel axis, it is taken for another."""
+    channels = [(size, a) for size, a in zip(tensor.shape, tensor.axes, strict=True) if a and kind_of(a) == "channel"]
+    return [(size, axis if axis.placed or not moves else None) for size, axis in channels]

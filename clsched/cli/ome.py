@@ -2,15 +2,17 @@
 
 import json
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from clsched.cli.attrs import moved
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument
 from clsched.formats.ome_tiff import NAMESPACE
 from clsched.formats.zarr import AXES_ATTRIBUTE
-from clsched.labels import Attrs, Axes, Axis
+from clsched.labels import Attrs, Axes, Axis, axes_json
 from clsched.limits import GIB, MIB
 from clsched.netcdf import for_xarray
 from clsched.tensor import Array, TensorInfo
@@ -44,14 +46,16 @@ class Labelled(NamedTuple):
 def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
     """OME-Zarr 0.5 if the axes allow it, and otherwise a plain array. Gives the array as it was written.
 
-    If OME-Zarr is demanded, axes with no label get names, and all are put in the order that it prescribes.
+    If OME-Zarr is demanded, axes with no label get names, flipped ones are reversed, and all are put in its order.
     """
     import zarr
 
     array, axes, attrs = _arranged(tensor) if demanded else tensor
     names, attrs = [axis and axis.name for axis in axes], for_xarray(attrs, array.dtype.kind)
     options: dict[str, Any] = {"data": array, "chunks": _chunks(array, axes), "dimension_names": names or None}
+    own: Any = {AXES_ATTRIBUTE: axes_json(axes)} if any(axes) else {}
     if labels := _as_ome(axes):
+        attrs |= {} if all(axis.placed for axis in labels) else own  # OME-Zarr gives every axis positions.
         level = [
             {"type": "scale", "scale": [axis.spacing for axis in labels]},
             {"type": "translation", "translation": [axis.origin for axis in labels]},
@@ -69,7 +73,6 @@ def write_zarr(path: Path, tensor: Labelled, *, demanded: bool) -> Array:
             f"but the axes are {names}; write a plain .zarr"
         )
     else:
-        own: Any = {AXES_ATTRIBUTE: [axis and asdict(axis) for axis in axes]} if any(axes) else {}
         zarr.create_array(path, zarr_format=3, attributes=attrs | own, **options)
     return array
 
@@ -96,7 +99,18 @@ def _arranged(tensor: Labelled) -> Labelled:
         note(
             f"OME-Zarr has named axes in the order time, channel, space, so these are {', '.join(a.name for a in axes)}"
         )
-    return Labelled(tensor.array.transpose(order), axes, tensor.attrs)
+    array, attrs = tensor.array.transpose(order), tensor.attrs
+    # neuroglancer refuses a negative scale. Reversing such an axis leaves every sample where it lies in space.
+    flipped = [number for number, axis in enumerate(axes) if axis.spacing < 0 and kind_of(axis) != "channel"]
+    rising = tuple(_rising(axis, size) for axis, size in zip(axes, array.shape, strict=True))
+    return Labelled(np.flip(array, tuple(flipped)), rising, moved(attrs, axes, rising) if flipped else attrs)
+
+
+def _rising(axis: Axis, size: int) -> Axis:
+    """Channels lie nowhere, and keep the order of their names."""
+    if axis.spacing > 0:
+        return axis
+    return Axis(axis.name) if kind_of(axis) == "channel" else axis.sampled(size - 1, -1)
 
 
 def _chunks(array: Array, axes: Axes) -> tuple[int, ...]:
@@ -132,7 +146,7 @@ def write_tiff(path: Path, tensor: Labelled) -> None:
         ours = ", ".join(axis.name if axis else "-" for axis in axes)
         note(f"other programs will take the axes {ours} for OME's {letters}; --permute can put y and x last")
 
-    own = {"shape": array.shape, "axes": [axis and asdict(axis) for axis in axes], "attrs": attrs}
+    own = {"shape": array.shape, "axes": axes_json(axes), "attrs": attrs}
     metadata: dict[str, Any] = {"axes": letters, "MapAnnotation": {"Namespace": NAMESPACE, "labels": json.dumps(own)}}
     for letter, axis in zip(letters, axes, strict=True):
         if axis and (unit := ome_unit(axis, _KIND_OF_LETTER[letter])):

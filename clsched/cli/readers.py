@@ -9,7 +9,7 @@ import numpy as np
 from clsched.cli.terminal import note
 from clsched.errors import ResourceExhausted
 from clsched.formats import Contents, Reader, open_file
-from clsched.labels import warnings_in
+from clsched.labels import KEY, METADATA, warnings_in
 from clsched.limits import format_size
 from clsched.ops.selection import IndexItem
 from clsched.ops.slicing import spelled_out
@@ -17,14 +17,22 @@ from clsched.tensor import Array
 from clsched_client import sync
 
 
-def open_tensor(path: Path, key: str | None) -> Reader:
+def open_tensor(path: Path, key: str | None, *, raw: bool = False) -> Reader:
     """One tensor of a file. If it is taken only because nothing else can be read, the other members are named."""
-    contents = open_file(path)
-    reader = contents.one(key)
+    contents = open_file(path, raw=raw)
+    reader = lone(contents, key)
     if key is None and contents.default is None:
         note_left_out(contents)
     note_warnings(reader)
     return reader
+
+
+def lone(contents: Contents, key: str | None) -> Reader:
+    """A tensor that goes on without the rest of its file."""
+    if not contents.checkpoint:
+        return contents.one(key)
+    metadata = {name: text for each in contents.readers.values() for name, text in each.attrs.get(METADATA, {}).items()}
+    return contents.one(key).labelled(attrs={KEY: contents.key_of(key)} | ({METADATA: metadata} if metadata else {}))
 
 
 def note_left_out(contents: Contents) -> None:
@@ -64,7 +72,7 @@ def read_part(reader: Reader, memory: int, items: Sequence[IndexItem] = ()) -> A
             box.append(range(low, high + 1, abs(span.step) if len(span) > 1 else 1))
             rest.append(slice(None, None, 1 if span.step > 0 else -1))
     check_fits(reader, math.prod(map(len, box)) * reader.info.dtype.itemsize, memory)
-    part: Array = reader.borrow(tuple(box))[(*rest, ...)]
+    part: Array = reader.pinned(tuple(box)).borrow(tuple(box))[(*rest, ...)]
     # The client would leave it to the device to put the axes in order, which takes the memory twice.
     return (
         np.asarray(part, order="C")

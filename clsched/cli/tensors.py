@@ -10,7 +10,15 @@ from typer import Argument, Option
 
 from clsched.cli.attrs import still_true
 from clsched.cli.options import with_options
-from clsched.cli.readers import check_fits, device_memory, note_left_out, note_warnings, open_tensor, read_part
+from clsched.cli.readers import (
+    check_fits,
+    device_memory,
+    lone,
+    note_left_out,
+    note_warnings,
+    open_tensor,
+    read_part,
+)
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
@@ -18,7 +26,7 @@ from clsched.cli.writers import Labelled, check_writable, write
 from clsched.errors import InvalidArgument, NotFound, ResourceExhausted, brief, name_taken
 from clsched.formats import Reader, open_file, stem
 from clsched.graph.expression import Expression
-from clsched.labels import describe_axes
+from clsched.labels import KEY, describe_axes
 from clsched.limits import MIB, format_size
 from clsched.tensor import Array, TensorInfo, native_dtype
 from clsched.view import whole_box
@@ -31,6 +39,7 @@ Output = Annotated[
     Path, Option("--output", "-o", help=".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or, for a plane, .png.")
 ]
 Key = Annotated[str | None, Option(help="Which of the file's tensors.")]
+Raw = Annotated[bool, Option("--raw", help="The stored numbers, with no scale or mask of the file's applied.")]
 _NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and mod* for all that begin so."
 Name = Annotated[str, Argument(help=_NAME_HELP)]
 Group = dict[str, sync.Tensor]
@@ -38,9 +47,10 @@ Group = dict[str, sync.Tensor]
 
 @with_remote(embedded=True)
 @with_options(steps=Steps)
-def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = None) -> None:
+def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = None, raw: Raw = False) -> None:
     """Slice, reduce, convert and permute a file's tensor. Runs an embedded server unless --server is given."""
-    reader, key = open_tensor(file, key), key or "tensor"
+    reader = open_tensor(file, key, raw=raw)
+    key = key or str(reader.attrs.get(KEY, "tensor"))
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
     draft = steps.after_index(whole[steps.items])
@@ -65,17 +75,18 @@ def put(
     open_: Annotated[
         bool, Option("--open", help="The path is under the server's data root. The tensor stays there, at any size.")
     ] = False,
+    raw: Raw = False,
 ) -> None:
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
     if open_:
         with remote.connect() as client, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            tensor = client.open(file, key, name=name or stem(file), replace=replace, ttl=ttl, device=device)
+            tensor = client.open(file, key, raw=raw, name=name or stem(file), replace=replace, ttl=ttl, device=device)
         for warning in caught:
             note(str(warning.message))
         _print_kept([tensor])
         return
-    contents, name = open_file(file), name or stem(file)
+    contents, name = open_file(file, raw=raw), name or stem(file)
     readers = contents.all() if key is None else {}
     if key is None:
         note_left_out(contents)
@@ -84,7 +95,7 @@ def put(
             tensors = _put_group(client, readers, f"{name.removesuffix('/')}/", device, replace=replace, ttl=ttl)
         else:
             tensors = [
-                _put(client, contents.one(key), device_memory(client), name, device=device, replace=replace, ttl=ttl)
+                _put(client, lone(contents, key), device_memory(client), name, device=device, replace=replace, ttl=ttl)
             ]
     _print_kept(tensors)
 
@@ -100,7 +111,7 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
     """Write a resident tensor, a part of it, or a group of tensors to a file."""
     with remote.connect() as client:
         found = _find(client, name, client.snapshot)
-        sources = found if isinstance(found, dict) else {name: found}
+        sources = found if isinstance(found, dict) else {str(found.attrs.get(KEY, name)): found}
         spared = _whole_numbers(sources, steps)
         results = {
             key: _stepped(
@@ -201,7 +212,7 @@ def _stored(
     client: sync.Client, reader: Reader, memory: int, progress: Callable[[int, int], object], device: str | None
 ) -> sync.Tensor:
     """A tensor larger than the device, which only a server with a state directory takes. It goes piece by piece."""
-    info, done = reader.info, 0
+    reader, info, done = reader.pinned(), reader.info, 0
     try:
         tensor = client.zeros(info.shape, info.dtype, device=device)
     except ResourceExhausted as error:
@@ -216,7 +227,7 @@ def _put_group(
     client: sync.Client, readers: Mapping[str, Reader], prefix: str, device: str | None, **options: Any
 ) -> list[sync.Tensor]:
     """The tensors go up unnamed and are named only when all are there, so that a failure leaves none behind."""
-    memory = device_memory(client)
+    memory, readers = device_memory(client), {key: reader.pinned() for key, reader in readers.items()}
     for reader in readers.values():
         check_fits(reader, reader.info.nbytes, memory)
     if not options["replace"] and (

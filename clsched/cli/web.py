@@ -20,6 +20,7 @@ from clsched.cli.demo import phantom
 from clsched.cli.options import with_options
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.serve import tune_process
+from clsched.cli.tensors import Raw
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
@@ -89,6 +90,7 @@ def view(
     site: Site,
     file: Annotated[Path | None, Argument(help="Any file that put reads. By default, a synthetic head.")] = None,
     key: Annotated[str | None, Option(help="Which of the file's tensors. By default, all.")] = None,
+    raw: Raw = False,
 ) -> None:
     """Show a file in the browser. Runs an embedded server, and serves it as the web command does."""
     if file is None:
@@ -97,7 +99,7 @@ def view(
         _run(site, connect(), _put_demo)
         return
     # The header is read here first, to find mistakes before a device takes its seconds to open.
-    contents, name = open_file(file), stem(file) or file.name
+    contents, name = open_file(file, raw=raw), stem(file) or file.name
     keys = list(contents.all()) if key is None else []
     for cause in contents.left_out() if key is None else ():
         note(f"left out {cause}")
@@ -108,16 +110,16 @@ def view(
     path = file.resolve() if file.is_dir() else file.parent.resolve() / file.name
     # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
     os.environ["CLSCHED_DATA_ROOT"] = path.anchor
-    _run(site, connect(), partial(_open, path=path.relative_to(path.anchor), keys=names))
+    _run(site, connect(), partial(_open, path=path.relative_to(path.anchor), keys=names, raw=raw))
 
 
 async def _put_demo(client: Client) -> None:
     await client.put(phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
 
 
-async def _open(client: Client, path: Path, keys: dict[str, str | None]) -> None:
+async def _open(client: Client, path: Path, keys: dict[str, str | None], raw: bool) -> None:
     for name, key in keys.items():
-        await client.open(path, key=key, name=name)
+        await client.open(path, key=key, raw=raw, name=name)
 
 
 def _run(

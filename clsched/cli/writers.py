@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import zipfile
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from clsched.cli.ome import Labelled as Labelled
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
 from clsched.formats.zarr import MARKERS
+from clsched.labels import METADATA
+from clsched.netcdf import MISSING_ATTRS, SCALE_ATTRS
 from clsched.tensor import Array, Shape, TensorInfo
 
 _KINDS = {".npy": "npy", ".npz": "npz", ".safetensors": "safetensors", ".png": "png", ".zarr": "zarr"}
@@ -41,7 +44,7 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
         raise InvalidArgument(f"cannot write {brief(str(path))}: it holds {count} arrays, which would all be lost")
     if len(infos) != 1 and kind not in ("npz", "safetensors"):
         raise InvalidArgument(f"a {suffix} file holds one tensor, not {len(infos)}; write a .safetensors or .npz file")
-    if len(infos) > 1 and kind == "safetensors" and "__metadata__" in infos:
+    if len(infos) > 1 and kind == "safetensors" and METADATA in infos:
         raise InvalidArgument("a .safetensors file cannot hold a tensor named __metadata__")
     for info in infos.values():
         if kind not in ("safetensors", "png") and info.dtype.name.startswith(("bfloat", "float8")):
@@ -70,6 +73,8 @@ def write(path: Path, tensors: Mapping[str, Labelled]) -> dict[str, Array]:
             _note_colours(tensor)
         if (nodata := tensor.attrs.get("nodata")) is not None:
             note(f"the output cannot say that the value {brief(nodata)} stands for no data")
+        if packed := [key for key in (*MISSING_ATTRS, *SCALE_ATTRS) if key in tensor.attrs]:
+            note(f"the numbers are as stored, and the output has no place for {' or '.join(packed)}")
     try:
         match kind, list(tensors.items()):
             case "npz", _:
@@ -77,9 +82,8 @@ def write(path: Path, tensors: Mapping[str, Labelled]) -> dict[str, Array]:
             case "safetensors", _:
                 partial.touch(exist_ok=False)
                 mode = partial.stat().st_mode  # The library may put a file that only its owner can read in its place.
-                safetensors.numpy.save_file(
-                    {"tensor" if k == "__metadata__" else k: a for k, a in arrays.items()}, partial
-                )
+                keyed = {"tensor" if key == METADATA else key: array for key, array in arrays.items()}
+                safetensors.numpy.save_file(keyed, partial, _metadata(tensors))
                 partial.chmod(mode)
             case "zarr", [(key, tensor)]:
                 arrays[key] = ome.write_zarr(partial, tensor, demanded=_demands_ome(path))
@@ -131,6 +135,17 @@ def _may_be_array(folder: Path) -> bool:
 
 def _demands_ome(path: Path) -> bool:
     return path.name.lower().endswith(".ome.zarr")
+
+
+def _metadata(tensors: Mapping[str, Labelled]) -> dict[str, str] | None:
+    """The entries of safetensors' metadata that the tensors have brought with them."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for tensor in tensors.values():
+        for key, value in entries.items() if isinstance(entries := tensor.attrs.get(METADATA), dict) else ():
+            found[key].add(value if isinstance(value, str) else json.dumps(value))
+    if disputed := [key for key, values in found.items() if len(values) > 1]:
+        note(f"the tensors disagree on {brief(disputed)} of the metadata, which is left out")
+    return {key: values.pop() for key, values in found.items() if key not in disputed} or None
 
 
 def _write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

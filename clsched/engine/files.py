@@ -42,11 +42,11 @@ class JobFiles:
 
     def __init__(self, root: DataRoot, tenant: Tenant) -> None:
         self.root, self._tenant = root, tenant
-        self._opened: dict[str, tuple[Contents, str]] = {}
+        self._opened: dict[tuple[str, bool], tuple[Contents, str]] = {}
         self._uninspected: list[FileSource] = []
 
-    def source(self, path: str, key: str | None, version: str = "") -> Source:
-        self._uninspected.append(source := FileSource(self, path, key, version))
+    def source(self, path: str, key: str | None, version: str, raw: bool) -> Source:
+        self._uninspected.append(source := FileSource(self, path, key, version, raw))
         return source
 
     async def inspect(self) -> None:
@@ -62,14 +62,15 @@ class JobFiles:
         finally:  # After a cancellation, this stops the thread.
             self._uninspected.clear()
 
-    def reader(self, path: str, key: str | None, version: str) -> Reader:
+    def reader(self, path: str, key: str | None, version: str, raw: bool) -> Reader:
         """Blocks."""
-        if path not in self._opened:
-            self._opened[path] = (contents := self.root.open(self._tenant.name, path)), contents.disk.version
-        contents, found = self._opened[path]
+        if (path, raw) not in self._opened:
+            contents = self.root.open(self._tenant.name, path, raw=raw)
+            self._opened[path, raw] = contents, contents.disk.version
+        contents, found = self._opened[path, raw]
         if version not in ("", found):
             raise InvalidArgument(f"{contents.name} has changed since it was inspected", "FILE_CHANGED")
-        return contents.one(key)
+        return contents.one(key).pinned()
 
 
 class FileSource(Source):
@@ -77,8 +78,8 @@ class FileSource(Source):
 
     croppable = True
 
-    def __init__(self, files: JobFiles, path: str, key: str | None, version: str) -> None:
-        self._files, self._which = files, (path, key, version)
+    def __init__(self, files: JobFiles, path: str, key: str | None, version: str, raw: bool) -> None:
+        self._files, self._which = files, (path, key, version, raw)
 
     async def inspect(self) -> None:
         await self._files.inspect()

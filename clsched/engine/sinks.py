@@ -42,6 +42,8 @@ class KeepSink(Sink):
     def prepare(self, info: TensorInfo, transaction: Transaction, origin: Source | None) -> None:
         labels, contents = (origin.labels, origin.contents) if origin else (NO_LABELS, None)
         self._claim = transaction.claim(self._terms, info, labels, contents)
+        if origin and isinstance(origin.subject, Resident):
+            self._claim.copy_of = origin.subject.known_as
 
     def share(self, contents: Contents) -> None:
         self._claim.share(contents)

@@ -120,8 +120,8 @@ class StoredZerosSource(ContentsSource):
 class OpenedSource(ContentsSource):
     """A file under the data root, of which the job reads only what it needs. Keeping it keeps no copy."""
 
-    def __init__(self, root: DataRoot, tenant: Tenant, path: str, key: str | None, worker: Worker) -> None:
-        self._arguments, self._worker = (root, tenant, path, key), worker
+    def __init__(self, root: DataRoot, tenant: Tenant, path: str, key: str | None, raw: bool, worker: Worker) -> None:
+        self._arguments, self._worker = (root, tenant, path, key, raw), worker
 
     async def inspect(self) -> None:
         opened, reader = await asyncio.to_thread(Opened.open, *self._arguments)

@@ -48,10 +48,10 @@ _STARTS: dict[tuple[bytes, ...], tuple[str, ...]] = {
 _KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, pictures, and folders of slices or shards"
 
 
-def open_file(path: Path, root: Path | None = None) -> Contents:
+def open_file(path: Path, root: Path | None = None, *, raw: bool = False) -> Contents:
     """Reads the headers of a file or a folder. With a root, which is a real path, nothing may lead outside it."""
     disk = Disk(root)
-    contents = Contents(disk, disk.name(path))
+    contents = Contents(disk, disk.name(path), raw)
     with reading(contents.name, disk):
         if disk.is_folder(path):
             _read_folder(contents, path)
@@ -59,6 +59,7 @@ def open_file(path: Path, root: Path | None = None) -> Contents:
             zarr.read_folder(contents, path.parent)
         else:
             _read_file(contents, disk.file(path))
+        contents.decode()
     _require_readable(contents)
     return contents
 

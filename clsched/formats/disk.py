@@ -13,10 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import xxhash
+
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
 
 _BUFFER_BYTES = 8192  # Python 3.14's default is 16 times this, which every small, scattered read would pay for.
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
+_WHOLE_FILES, _WHOLE_BYTES = 4, 1 << 20  # The first few files, if they are so small, are their own samples.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
 # A folder on the way to a file need not be readable.
 _PASSING_FLAGS = getattr(os, "O_PATH", _FLAGS) | getattr(os, "O_DIRECTORY", 0)
@@ -32,14 +36,26 @@ _STAND_IN_BYTES = max(map(len, _STAND_INS))
 
 
 class Version(NamedTuple):
+    """What a file keeps through chmod, a copy with its times, and another mount of its volume."""
+
+    size: int
+    modified_ns: int
+    sample: int | None = None
+    """A digest of some of its bytes, since a program can set the time back. Only a watched file has one."""
+    whole: bool = False
+    """Whether those are all of its bytes."""
+
+
+class Status(NamedTuple):
+    """While this stays the same, so do a file's bytes. The reverse does not hold."""
+
     inode: int
     size: int
     changed_ns: int
-    """Unlike the time of modification, no program can set this back."""
 
     @staticmethod
-    def of(status: os.stat_result) -> "Version":
-        return Version(status.st_ino, status.st_size, status.st_ctime_ns)
+    def of(status: os.stat_result) -> "Status":
+        return Status(status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 class Disk:
@@ -50,17 +66,24 @@ class Disk:
         self.root = root
         self.parts = 0
         """How many files, pages and entries of archives its readers keep a record of."""
-        self._versions: dict[Path, Version | None] = {}  # None is for a file that was looked for in vain.
+        self.confirmed: dict[Path, Status] = {}
+        """The status with which each watched file was last seen to have its version."""
+        self.folders: dict[Path, tuple[int, int]] = {}
+        """The device and the inode that the folders of the large ones had at first."""
+        self._files: dict[Path, File | None] = {}  # None is for a file that was looked for in vain.
         self._listings: dict[Path, str] = {}  # A digest of each folder's names.
+        self._for_labels: set[Path] = set()
 
     def file(self, path: Path) -> "File":
         """The file as it is now, which `check` watches from here on."""
         try:
-            with self.unwatched(path) as (file, stream):
-                self._watch(path, file.version)
+            with self.unwatched(path) as (found, stream):
+                if path not in self._files:
+                    self._watch(found, stream.fileno())
+                file = self._confirm(path, stream.fileno())
                 file.refuse_stand_in(stream)
         except NotFound:
-            self._versions.setdefault(path, None)
+            self._files.setdefault(path, None)
             raise
         return file
 
@@ -70,16 +93,25 @@ class Disk:
         with self.descriptor(path) as descriptor:
             if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                 raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
-            file = File(self, path, Version.of(status))
+            file = File(self, path, Version(status.st_size, status.st_mtime_ns), Status.of(status))
             with file.reading(descriptor) as stream:
                 yield file, stream
+
+    @contextlib.contextmanager
+    def for_labels(self) -> Iterator[None]:
+        """The files that are first met inside give only labels, so they are no part of `version`."""
+        before = set(self._files)
+        try:
+            yield
+        finally:
+            self._for_labels |= self._files.keys() - before
 
     def names(self, folder: Path, *, watch: bool = True) -> list[str]:
         """What a folder holds, apart from hidden files. If it is watched, one name more or less is a change."""
         with self.descriptor(folder) as descriptor:
             names = sorted(name for name in os.listdir(descriptor) if not name.startswith("."))  # noqa: PTH208
-        # The folder's own version will not do: a file manager changes that just by showing it.
-        if watch and self._listings.setdefault(folder, digest := _digest(names)) != digest:
+        # The folder's own time will not do: a file manager changes that just by showing it.
+        if watch and self._listings.setdefault(folder, listing := digest(names)) != listing:
             raise self.changed(folder)
         return names
 
@@ -99,21 +131,30 @@ class Disk:
             return os.fstat(descriptor)
 
     def check(self) -> None:
-        """Raises an error if a watched file has changed or gone. It reads none of them."""
-        for path, version in self._versions.items():
+        """Raises an error if a watched file has changed or gone, or a watched folder has other names."""
+        for path, file in self._files.items():
             try:
-                if Version.of(self.status(path)) != version:
-                    raise self.changed(path)
+                with self.descriptor(path) as descriptor:
+                    self._confirm(path, descriptor)
             except NotFound:
-                if version:
+                if file:
                     raise
         for folder in self._listings:
             self.names(folder)
 
     @property
+    def files(self) -> list["File | None"]:
+        """Those that the data came from, or might have come from, in the order in which they were met."""
+        return [file for path, file in self._files.items() if path not in self._for_labels]
+
+    @property
+    def listings(self) -> list[str]:
+        return list(self._listings.values())
+
+    @property
     def version(self) -> str:
-        """It differs once a watched file has changed."""
-        return _digest([*self._versions.values(), *self._listings.values()])
+        """It differs if any of `files` does."""
+        return digest([tuple(file.version) for file in self.files if file])
 
     def changed(self, path: Path) -> InvalidArgument:
         return InvalidArgument(f"{self.name(path)} has changed since it was opened", "FILE_CHANGED")
@@ -161,17 +202,42 @@ class Disk:
             raise PermissionDenied(f"the path {self.name(path)} leaves the data root", "OUTSIDE_DATA_ROOT")
         return [part for part in normal[len(start) :].split(os.sep) if part]  # noqa: PTH206
 
-    def _watch(self, path: Path, version: Version) -> None:
-        self.parts += path not in self._versions
-        if self._versions.setdefault(path, version) != version:
+    def _watch(self, file: "File", descriptor: int) -> None:
+        wait_out_tick(file.status.changed_ns)
+        whole = file.version.size <= _WHOLE_BYTES and self.parts < _WHOLE_FILES
+        version = file.version._replace(sample=_sample(descriptor, file.version.size, whole), whole=whole)
+        self._files[file.path], self.confirmed[file.path] = file._replace(version=version), file.status
+        self.parts += 1
+        if not whole and file.path.parent not in self.folders:
+            self.folders[file.path.parent] = self.identity(file.path.parent)
+
+    def identity(self, folder: Path) -> tuple[int, int]:
+        with contextlib.suppress(Error):  # A folder need not be readable.
+            return (status := self.status(folder)).st_dev, status.st_ino
+        return 0, 0
+
+    def _confirm(self, path: Path, descriptor: int) -> "File":
+        if (file := self._files[path]) is None:
             raise self.changed(path)
-        # Once the tick of its last change has passed, any further change gives the file another version.
-        if 0 <= (age := time.time() - version.changed_ns / 1e9) < _CLOCK_TICK_SECONDS:
-            time.sleep(_CLOCK_TICK_SECONDS - age)
+        file.check(descriptor)
+        return file
 
 
-def _digest(items: list[Any]) -> str:
+def digest(items: list[Any]) -> str:
     return hashlib.sha256(repr(items).encode()).hexdigest()[:32]
+
+
+def wait_out_tick(changed_ns: int) -> None:
+    """Once the tick of a file's last change has passed, any further change gives it another time."""
+    if 0 <= (age := time.time() - changed_ns / 1e9) < _CLOCK_TICK_SECONDS:
+        time.sleep(_CLOCK_TICK_SECONDS - age)
+
+
+def _sample(descriptor: int, size: int, whole: bool) -> int:
+    if whole or size <= _SAMPLES * _SAMPLE_BYTES:
+        return xxhash.xxh3_64_intdigest(os.pread(descriptor, size, 0))
+    starts = (number * (size - _SAMPLE_BYTES) // (_SAMPLES - 1) for number in range(_SAMPLES))
+    return xxhash.xxh3_64_intdigest(b"".join(os.pread(descriptor, _SAMPLE_BYTES, start) for start in starts))
 
 
 def _open_unlinked(root: Path, parts: list[str]) -> int:
@@ -193,6 +259,8 @@ class File(NamedTuple):
     disk: Disk
     path: Path
     version: Version
+    status: Status
+    """As it was first seen."""
 
     @property
     def name(self) -> str:
@@ -202,7 +270,7 @@ class File(NamedTuple):
     def opened(self) -> Iterator[BinaryIO]:
         """The file, for one thread and a short while. What was read may be used only if this ends with no error."""
         with self.disk.descriptor(self.path) as descriptor:
-            self._check(descriptor)
+            self.check(descriptor)
             with self.reading(descriptor) as stream:
                 yield stream
 
@@ -213,7 +281,7 @@ class File(NamedTuple):
             with io.FileIO(descriptor, closefd=False) as stream:
                 yield stream
         finally:
-            self._check(descriptor)
+            self.check(descriptor)
 
     def stream(self) -> BinaryIO:
         """The file for a library that keeps it. It is opened anew for each read, and needs no closing."""
@@ -239,9 +307,18 @@ class File(NamedTuple):
                 f"{self.name} is truncated: it has {self.version.size} bytes, and its header promises {end}"
             )
 
-    def _check(self, descriptor: int) -> None:
-        if Version.of(os.fstat(descriptor)) != self.version:
+    def check(self, descriptor: int) -> None:
+        """The sample is read only if something has happened to the file that may or may not be a change."""
+        found, (size, modified_ns, sample, whole) = os.fstat(descriptor), self.version
+        if (found.st_size, found.st_mtime_ns) != (size, modified_ns):
             raise self.disk.changed(self.path)
+        if sample is not None and (status := Status.of(found)) != self.disk.confirmed[self.path]:
+            # Another inode in the same folder is another file, and a sample cannot prove that to be a copy.
+            swapped = not whole and status.inode != self.disk.confirmed[self.path].inode
+            swapped = swapped and self.disk.identity(self.path.parent) == self.disk.folders[self.path.parent]
+            if swapped or _sample(descriptor, size, whole) != sample:
+                raise self.disk.changed(self.path)
+            self.disk.confirmed[self.path] = status
 
 
 class _Reopening(io.RawIOBase):

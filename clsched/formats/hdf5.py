@@ -1,18 +1,20 @@
-"""HDF5 files, NeXus among them: their data sets, and the labels that scales and NXdata groups give those."""
+"""HDF5 files, netCDF-4, NeXus and Imaris among them: their groups, data sets and attributes."""
 
 import contextlib
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from clsched.formats.coordinates import listed_axis
+from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
 from clsched.formats.hdf5_datasets import Opener, dataset_reader
-from clsched.formats.reader import Contents, Reader, Unsupported, label
-from clsched.labels import MAX_ATTRS_BYTES, Attrs, Axis
+from clsched.formats.hdf5_labels import label_imaris, label_nexus, label_scales, own_axes
+from clsched.formats.reader import Contents, Reader, Unsupported
+from clsched.labels import MAX_ATTRS_BYTES, Attrs
+from clsched.netcdf import PACKING_ATTRS
 
 _BOOKKEEPING = "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "CLASS", "NAME"
 
@@ -32,8 +34,7 @@ def read_hdf5(contents: Contents, file: File) -> None:
                 if (first := seen.setdefault(opener.identity(home, node), key)) != key:
                     contents.aliases[key] = first
                 elif isinstance(node, h5py.Dataset):
-                    attrs = _attrs(node)
-                    contents.readers[key] = dataset_reader(opener, home, node).labelled(_axes(node, attrs), attrs)
+                    contents.readers[key] = _dataset(opener, home, node)
                     with contextlib.suppress(OSError, RuntimeError, LookupError, TypeError, ValueError):
                         lists = node.attrs["DIMENSION_LIST"]
                         scales[key] = [len(refs) and opener.identity(home, node.file[refs[0]]) for refs in lists]
@@ -43,8 +44,9 @@ def read_hdf5(contents: Contents, file: File) -> None:
                         queue = hard if isinstance(node.get(child, getlink=True), h5py.HardLink) else soft
                         queue.append((f"{key}/{child}".lstrip("/"), home, f"{node.name}/{child}"))
     for key, identities in scales.items():
-        _label_scales(contents, contents.readers[key], [seen.get(identity) for identity in identities])
-    _label_nexus(contents, groups)
+        label_scales(contents, contents.readers[key], [seen.get(identity) for identity in identities])
+    label_nexus(contents, groups)
+    label_imaris(contents, groups)
 
 
 def _children(contents: Contents, key: str, group: Any) -> Iterator[str]:
@@ -58,13 +60,16 @@ def _children(contents: Contents, key: str, group: Any) -> Iterator[str]:
 
 
 def _attrs(node: Any) -> Attrs:
-    attrs = {}
-    for name in node.attrs:
-        with contextlib.suppress(OSError, RuntimeError, TypeError, ValueError):
-            stored = node.attrs.get_id(name)
-            if name not in _BOOKKEEPING and math.prod(stored.shape) * stored.dtype.itemsize <= MAX_ATTRS_BYTES:
-                attrs[name] = _plain(np.asarray(node.attrs[name]).tolist())
-    return attrs
+    found = {name: _attr(node, name) for name in node.attrs if name not in _BOOKKEEPING}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _attr(node: Any, name: str) -> Any:
+    with contextlib.suppress(OSError, RuntimeError, KeyError, TypeError, ValueError):
+        stored = node.attrs.get_id(name)
+        if math.prod(stored.shape) * stored.dtype.itemsize <= MAX_ATTRS_BYTES:
+            return _plain(np.asarray(node.attrs[name]).tolist())
+    return None
 
 
 def _plain(value: Any) -> Any:
@@ -73,57 +78,8 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _axes(dataset: Any, attrs: Attrs) -> list[Axis | None]:
-    axes: list[Axis | None] = [None] * dataset.ndim
-    with contextlib.suppress(TypeError, ValueError):  # Fiji and ilastik give the voxel's size so.
-        sizes = attrs.get("element_size_um", [])[-dataset.ndim :]
-        if 2 <= len(sizes) <= 3:
-            axes[-len(sizes) :] = [
-                label(n, s, 0, "micrometer") for n, s in zip("zyx"[-len(sizes) :], sizes, strict=True)
-            ]
-    with contextlib.suppress(OSError, RuntimeError, TypeError, ValueError):
-        names = _plain(np.asarray(dataset.attrs.get("DIMENSION_LABELS", [])).tolist())
-        for number, name in enumerate(names[: dataset.ndim]):
-            old = axes[number] or Axis("unnamed")
-            axes[number] = label(name, old.spacing, 0, old.unit) or axes[number]
-    return axes
-
-
-def _label_scales(contents: Contents, reader: Reader, keys: list[str | None]) -> None:
-    reader.labelled(
-        listed_axis(contents, key, old.name if old else key.rpartition("/")[2], size) if key else old
-        for key, size, old in zip(keys, reader.info.shape, reader.axes, strict=False)
-    )
-
-
-def _label_nexus(contents: Contents, groups: dict[str, Attrs]) -> None:
-    signals = {}
-    # In older files the data set itself says that it is the signal.
-    marked = dict(
-        key.rpartition("/")[::2]
-        for key, reader in contents.readers.items()
-        if _one(reader.attrs.get("signal")) in (1, "1")
-    )
-    for key, attrs in groups.items():
-        older = marked.get(key) if _one(attrs.get("NX_class")) == "NXdata" else None
-        if isinstance(signal := _one(attrs.get("signal", older)), str):
-            signals[key] = contents.resolve(f"{key}/{signal}")
-            if reader := contents.readers.get(signals[key]):
-                names = attrs.get("axes", reader.attrs.get("axes", []))
-                names = names.replace(":", ",").split(",") if isinstance(names, str) else names
-                if isinstance(names, Sequence) and len(names) == reader.info.ndim:
-                    reader.labelled(
-                        old if name == "." else listed_axis(contents, f"{key}/{name}", name, size)
-                        for name, size, old in zip(names, reader.info.shape, reader.axes, strict=True)
-                    )
-    # Each group may name its default child, and that chain ends at the data to plot.
-    key = ""
-    for _ in groups:
-        if key in signals or not isinstance(child := _one(groups.get(key, {}).get("default")), str):
-            break
-        key = contents.resolve(f"{key}/{child}")
-    contents.default = signals.get(key) if len(signals) != 1 else next(iter(signals.values()))
-
-
-def _one(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+def _dataset(opener: Opener, home: File, node: Any) -> Reader:
+    attrs = _attrs(node)
+    reader = dataset_reader(opener, home, node)
+    follow_conventions(reader, {name: node.attrs[name] for name in PACKING_ATTRS if name in attrs})
+    return reader.labelled(own_axes(node.ndim, attrs, _attr(node, "DIMENSION_LABELS")), attrs)

@@ -60,7 +60,7 @@ class Opener(contextlib.AbstractContextManager["Opener"]):
         return self._open[file]
 
     def identity(self, file: File, node: Any) -> object:
-        return file.version, self.h5py.h5o.get_info(node.id).addr
+        return file.status, self.h5py.h5o.get_info(node.id).addr
 
     def find(self, file: File, name: str) -> tuple[File, Any]:
         """The object at the end of a path, and the file that it lies in."""

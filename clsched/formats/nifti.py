@@ -1,5 +1,6 @@
 """NIfTI-1 and NIfTI-2, as one file or as a .hdr and .img pair, and the Analyze pairs that came before them."""
 
+import contextlib
 import logging
 import re
 from functools import partial
@@ -8,22 +9,24 @@ from typing import Any
 import numpy as np
 
 from clsched.errors import NotFound
+from clsched.formats.decoded import Decoded
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw, decompressed, head
-from clsched.formats.reader import Contents, Permuted, Reader, label, library
-from clsched.tensor import Array, TensorInfo
-from clsched.view import Box
+from clsched.formats.reader import Contents, Permuted, Reader, label, library, unplaced
+from clsched.netcdf import SCALE_ATTRS
+from clsched.tensor import TensorInfo
 
 _SPACE_UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
 _TIME_UNITS = {8: "second", 16: "millisecond", 24: "microsecond", 32: "hertz", 40: "ppm", 48: "radian per second"}
 _CIFTI_INTENTS = range(3000, 3100)
+_PAIRED = re.compile(r"(?i)\.(hdr|img)(\.gz|\.bz2)?$")
 
 _repairs = logging.Logger("nifti repairs", logging.CRITICAL)  # nibabel reports each harmless flaw that it mends.
 
 
 def read_nifti(contents: Contents, file: File) -> None:
     nibabel = library("nibabel", file.disk)
-    paired = re.search(r"(?i)\.(hdr|img)(\.gz|\.bz2)?$", file.path.name)
+    paired = _PAIRED.search(file.path.name)
     header = _header(nibabel, _partner(file, "hdr") if paired else file)
     data = decompressed(_partner(file, "img") if paired else file)
 
@@ -34,11 +37,12 @@ def read_nifti(contents: Contents, file: File) -> None:
         colours = (len(dtype.names),) if dtype.names else ()
         # In one file the data never starts inside the header, though some writers leave the offset at 0.
         offset = header.get_data_offset() or (0 if paired else header.single_vox_offset)
-        stored: Reader = Raw(data, offset, shape[::-1] + colours, np.dtype(np.uint8) if colours else dtype)
+        stored = Raw(data, offset, shape[::-1] + colours, np.dtype(np.uint8) if colours else dtype)
+        reader = Permuted(stored, [*range(len(shape))[::-1], *[len(shape)] * len(colours)])
         slope, intercept = header.get_slope_inter()
         if not colours and (slope not in (None, 1) or intercept):
-            stored = _Scaled(stored, nibabel, slope, intercept or 0)
-        reader = Permuted(stored, [*range(len(shape))[::-1], *[len(shape)] * len(colours)])
+            reader.labelled(attrs={"scale_factor": slope, "add_offset": intercept or 0.0})
+            reader.decoder = partial(_scaled, nibabel=nibabel, slope=slope, intercept=intercept or 0)
         if cifti:
             return reader
         units = int(header["xyzt_units"]) if "xyzt_units" in header else 0
@@ -47,6 +51,9 @@ def read_nifti(contents: Contents, file: File) -> None:
         if len(shape) > 3:
             axes.append(label("t", zooms[3], header.get("toffset", 0), _TIME_UNITS.get(units & 56)))
         axes += [None] * (len(shape) - 4) + [label("c")] * len(colours)
+        if paired and isinstance(header, nibabel.Spm2AnalyzeHeader) and _is_placed_by_spm(file):
+            reader.warn("SPM's .mat file beside it is not read, so it has no affine and no voxel size")
+            return reader.labelled([axis and unplaced(axis.name) for axis in axes[:3]] + axes[3:])
         return reader.labelled(axes, {"affine": header.get_best_affine()})
 
     contents.add("", volume)
@@ -76,16 +83,15 @@ def _partner(file: File, extension: str) -> File:
     )
 
 
-class _Scaled(Reader):
+def _scaled(stored: Reader, nibabel: Any, slope: float, intercept: float) -> Reader:
     """The stored values times a slope plus an intercept, as nibabel computes them."""
+    scale = partial(nibabel.volumeutils.apply_read_scaling, slope=np.float64(slope), inter=np.float64(intercept))
+    info = TensorInfo(stored.info.shape, scale(np.zeros(1, stored.info.dtype)).dtype)
+    return Decoded(stored, info, scale, SCALE_ATTRS)
 
-    def __init__(self, stored: Reader, nibabel: Any, slope: float, intercept: float) -> None:
-        self._scale = partial(
-            nibabel.volumeutils.apply_read_scaling, slope=np.float64(slope), inter=np.float64(intercept)
-        )
-        dtype = self._scale(np.zeros(1, stored.info.dtype)).dtype
-        super().__init__(stored.disk, stored.name, TensorInfo(stored.info.shape, dtype))
-        self._stored, self.sequential = stored, stored.sequential
 
-    def fill(self, box: Box, out: Array) -> None:
-        out[...] = self._scale(self._stored.read(box))
+def _is_placed_by_spm(file: File) -> bool:
+    """SPM keeps the orientation of an Analyze pair in a MATLAB file beside it, which overrules the header."""
+    with file.disk.for_labels(), contextlib.suppress(NotFound):
+        return bool(file.disk.file(file.path.with_name(_PAIRED.sub(".mat", file.path.name))).version.size)
+    return False

@@ -20,7 +20,7 @@ def read_npy(contents: Contents, file: File) -> None:
 
 
 def read_npz(contents: Contents, file: File) -> None:
-    archive = Archive(file)
+    archive, contents.checkpoint = Archive(file), True
 
     def member(name: str) -> Reader:
         if not name.endswith(".npy"):

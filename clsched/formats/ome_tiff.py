@@ -17,10 +17,10 @@ import numpy as np
 
 from clsched.errors import brief
 from clsched.formats.disk import File
-from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label
+from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label, own_axis
 from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_mask
-from clsched.labels import Axis
-from clsched.units import unit_name
+from clsched.labels import Axis, axis_through
+from clsched.units import conversion, unit_name
 
 NAMESPACE = "clsched"
 """That of the annotation in which the commands keep what OME cannot say, such as a flipped axis."""
@@ -167,7 +167,7 @@ class _DataSet:
             with contextlib.suppress(ValueError, TypeError, LookupError):
                 own = json.loads(note.findtext(".//{*}M") or "")
                 if [n for n in own["shape"] if n != 1] == [n for n in shape if n != 1]:
-                    shape, axes, attrs = tuple(own["shape"]), [a and label(**a) for a in own["axes"]], own["attrs"]
+                    shape, axes, attrs = tuple(own["shape"]), list(map(own_axis, own["axes"])), own["attrs"]
         return Pages(self._file.disk, pages, shape).labelled(axes, attrs)
 
     def _planes(self, runs: list[Element], sizes: dict[str, int]) -> list[Page]:
@@ -216,13 +216,27 @@ def _axis(pixels: Element, letter: str, letters: str) -> Axis | None:
     if letter not in "TCZYX":
         return other_axis(letter, letters)
     field, usual = ("TimeIncrement", "s") if letter == "T" else (f"PhysicalSize{letter}", "um")
-    if field not in pixels.attrib:
-        return label(letter.lower())
-    unit, origin = unit_name(pixels.get(f"{field}Unit", usual)), None
+    unit = unit_name(pixels.get(f"{field}Unit", usual))
+    listed = _listed_positions(pixels, letter, unit) if letter != "C" else {}
+    sized = field in pixels.attrib
+    axis = label(letter.lower(), pixels.get(field), listed.get(0), unit) if sized else label(letter.lower())
+    if axis is None or len({*listed.values()}) < 2:  # Some writers give every plane the position of the stage.
+        return axis
+    positions = np.array([listed.get(number, math.nan) for number in range(len(listed))])
+    for candidate in (axis, axis.sampled(0, -1)) if sized else ():
+        if np.allclose(positions, candidate.positions(len(positions)), rtol=0, atol=abs(axis.spacing) / 2):
+            return candidate
+    return axis_through(axis.name, positions, unit)
+
+
+def _listed_positions(pixels: Element, letter: str, unit: str | None) -> dict[int, float]:
+    """The positions of the planes along an axis, by their numbers. Along x and y, that is just the first one's."""
+    # A position with no unit is in the stage's own, which may be anything.
+    field, usual = ("DeltaT", "s") if letter == "T" else (f"Position{letter}", None)
+    listed = {}
     for plane in pixels.iterfind("{*}Plane"):
-        if all(plane.get(f"The{each}") == "0" for each in "ZCT"):
-            # A position with no unit is in the stage's own, which may be anything.
-            same = unit_name(plane.get(f"Position{letter}Unit")) == unit
-            origin = plane.get(f"Position{letter}") if same else None
-            break
-    return label(letter.lower(), pixels.get(field), origin, unit)
+        first = all(plane.get(f"The{each}") == "0" for each in "ZCT" if each != letter)
+        if first and (factor := conversion(unit_name(plane.get(f"{field}Unit", usual)), unit)):
+            with contextlib.suppress(KeyError, ValueError):
+                listed[int(plane.get(f"The{letter}", 0))] = float(plane.attrib[field]) * factor
+    return listed

@@ -5,12 +5,23 @@ from PIL import Image, ImageMode
 
 from clsched.formats.disk import File
 from clsched.formats.raw import head
-from clsched.formats.reader import Contents, Reader, check_chunk, label, slices, tensor_info
+from clsched.formats.reader import (
+    MAX_HEADER_BYTES,
+    Contents,
+    Reader,
+    Unsupported,
+    check_chunk,
+    label,
+    library,
+    slices,
+    tensor_info,
+)
 from clsched.tensor import Array
 from clsched.view import Box
 
 _FORMATS = "PNG", "JPEG", "BMP", "GIF"  # Some of Pillow's others start programs.
 _PNG_DEPTH_AT = 24
+_PNG_COLOURS = {2: 3, 4: 2, 6: 4}  # By the kind of pixel, which follows the depth in the header.
 
 
 def read_picture(contents: Contents, file: File) -> None:
@@ -27,12 +38,18 @@ class _Picture(Reader):
             )
             mode = ImageMode.getmode(self._colours or image.mode)
             colours = (len(mode.bands),) if len(mode.bands) > 1 else ()
-            info = tensor_info((*[frames] * (frames > 1), image.height, image.width, *colours), np.dtype(mode.typestr))
+            dtype = np.dtype(mode.typestr)
+            depth, kind = head(file, _PNG_DEPTH_AT + 2)[-2:]
+            self._deep = image.format == "PNG" and depth == 16 and kind in _PNG_COLOURS
+            if self._deep:  # Pillow gives only the upper 8 bits of colours.
+                if frames > 1:
+                    raise Unsupported("it is an animation with colours of 16 bits", "BAD_FILE")
+                library("imagecodecs", file.disk)
+                colours, dtype = (_PNG_COLOURS[kind],), np.dtype(np.uint16)
+            info = tensor_info((*[frames] * (frames > 1), image.height, image.width, *colours), dtype)
             check_chunk(file.disk, info.nbytes, info.nbytes)
             super().__init__(file.disk, file.name, info, info.shape)
             self.labelled(map(label, "t" * (frames > 1) + "yx" + "c" * len(colours)))
-            if image.format == "PNG" and colours and head(file, _PNG_DEPTH_AT + 1)[-1] == 16:
-                self.warn("its colours have 16 bits, and only the upper 8 are read, as in Pillow")
             if image.mode == "P" and image.palette and frames == 1:
                 swatch = Image.new("P", (1, 1))  # Asking the picture itself would decode it.
                 swatch.putpalette(image.palette.palette, image.palette.rawmode or "RGB")
@@ -48,6 +65,10 @@ class _Picture(Reader):
         self._file, self._animated = file, frames > 1
 
     def fill(self, box: Box, out: Array) -> None:
+        if self._deep:
+            data = self._file.read(2 * self.info.nbytes + MAX_HEADER_BYTES)
+            out[...] = library("imagecodecs", self.disk).png_decode(data)[slices(box)]
+            return
         with Image.open(self._file.stream(), formats=_FORMATS) as image:
             if not self._animated:
                 out[...] = np.asarray(image)[slices(box)]

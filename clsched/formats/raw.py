@@ -67,7 +67,7 @@ class Raw(Reader):
             file.require(self._end)
 
     def borrow(self, box: Box | None = None) -> Array:
-        if isinstance(self._source, Stream) or not self.info.size:
+        if isinstance(self._source, Stream) or not self.info.size or self._dtype == np.bool_:
             return self.read(box)
         with self._source.opened() as stream:
             memory = np.memmap(stream, np.uint8, "r")

@@ -1,21 +1,22 @@
 """What every format gives: the contents of a file, and a reader for each of its tensors."""
 
 import contextlib
+import copy
 import importlib
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
 from clsched.formats.disk import Disk
-from clsched.labels import MAX_ATTRS_BYTES, WARNINGS, Attrs, Axes, Axis, attrs_json, checked_attrs, warnings_in
+from clsched.labels import WARNINGS, Attrs, Axes, Axis, fitting_attrs, warnings_in
 from clsched.limits import MIB, format_size
-from clsched.netcdf import decoded_fill
+from clsched.netcdf import MISSING_ATTRS, decoded_fill
 from clsched.tensor import Array, DType, Shape, TensorInfo
 from clsched.view import Box, box_shape, whole_box
 
@@ -35,6 +36,10 @@ class Reader(ABC):
 
     sequential = False
     """Whether the data is one compressed stream, which is quick to read only from front to back."""
+    decoder: "Callable[[Reader], Reader] | None" = None
+    """It makes the reader of the values that the format's own readers show, if those are not the stored numbers."""
+    chunks_changed_ns = 0
+    """If it is pinned and its chunks are files, the disk's time of the last change of any kind to those."""
 
     def __init__(self, disk: Disk, name: str, info: TensorInfo, chunk: Shape | None = None) -> None:
         self.disk, self.name, self.info = disk, name, info
@@ -64,19 +69,31 @@ class Reader(ABC):
         with reading(self.name, self.disk):
             for part, place in self.pieces(box, min(_PIECE_BYTES, most)):
                 self.fill(part, part_of(out, place))
+        if out.dtype == np.bool_:  # A library may take any byte but 0 for true, and devices count on 1.
+            np.minimum(out.view(np.uint8), 1, out=out.view(np.uint8))
         return out
+
+    def shown(self) -> "Reader":
+        """The reader of the values that the format's own readers show."""
+        return self.decoder(self) if self.decoder else self
 
     def borrow(self, box: Box | None = None) -> Array:
         """Like `read`, but it may map the file instead of copying it. Nothing then notices if the file changes."""
         return self.read(box)
 
-    def check(self) -> None:
-        """Raises an error if a file that the header came from has changed or gone. `read` checks what it reads."""
-        self.disk.check()
-
-    def current(self, since_ns: int | None = None) -> "Reader":
-        """A reader for the data as it is now, or has been since that time, given that `check` passes."""
+    def pinned(self, box: Box | None = None) -> "Reader":
+        """A reader that gives that box, by default all, as it is now or else an error. One that is pinned stays so."""
         return self
+
+    @property
+    def version(self) -> str:
+        """That of a pinned reader differs if its values may. It is the same in every process, and on every mount."""
+        return self.disk.version
+
+    def changed(self, **members: Any) -> Self:
+        """A copy with those members."""
+        vars(reader := copy.copy(self)).update(members)
+        return reader
 
     def pieces(self, box: Box, nbytes: int, order: Sequence[int] = ()) -> Iterator[tuple[Box, tuple[slice, ...]]]:
         """Cuts a box along the borders of chunks, in that order of axes or else the file's.
@@ -110,12 +127,9 @@ class Reader(ABC):
         if axes is not None and len(labels := tuple(axes)) == self.info.ndim:
             names = [axis and axis.name for axis in labels]
             self.axes = tuple(axis if axis and names.count(axis.name) == 1 else None for axis in labels)
-        room = MAX_ATTRS_BYTES - len(attrs_json(self.attrs).encode())
-        for key, stored in (attrs or {}).items():
-            value = decoded_fill(stored) if key == "_FillValue" else stored
-            with contextlib.suppress(InvalidArgument):
-                if (size := len(attrs_json({key: value}).encode())) <= room:
-                    self.attrs, room = self.attrs | checked_attrs({key: value}), room - size
+        if attrs:
+            plain = {key: decoded_fill(value) if key in MISSING_ATTRS else value for key, value in attrs.items()}
+            self.attrs = fitting_attrs(plain, self.attrs)
         return self
 
     def warn(self, text: str) -> None:
@@ -157,6 +171,8 @@ class Contents:
 
     disk: Disk
     name: str
+    raw: bool = False
+    """Whether its readers give the stored numbers, whatever those stand for."""
     readers: dict[str, Reader] = field(default_factory=dict)
     refused: dict[str, Error] = field(default_factory=dict)
     """Why each of the other members cannot be read."""
@@ -164,6 +180,8 @@ class Contents:
     """Further names of a member or a group, which is listed only once."""
     default: str | None = None
     """The key of the member that the file itself calls its main one."""
+    checkpoint: bool = False
+    """Whether programs look its tensors up by their keys, so that even a lone one needs its key."""
 
     @property
     def parts(self) -> int:
@@ -187,8 +205,25 @@ class Contents:
                 raise
             self.refused[key] = _copy(error)
 
+    def expect(self, key: str, lister: str) -> None:
+        """A member that should be there counts as damaged if it is not."""
+        if key not in self.readers and key not in self.refused:
+            with self.member(key):
+                raise ValueError(f"{lister} names it, but it is missing")
+
+    def decode(self) -> None:
+        """Makes the readers give what the format's own readers show, unless the stored numbers are wanted."""
+        for key in [key for key, reader in self.readers.items() if reader.decoder and not self.raw]:
+            self.add(key, self.readers[key].shown)
+            if key in self.refused:
+                del self.readers[key]
+
     def one(self, key: str | None = None) -> Reader:
         """The tensor with that key, or else the only or the main one."""
+        return self.readers[self.key_of(key)]
+
+    def key_of(self, key: str | None) -> str:
+        """The key under which `one` finds its tensor."""
         if key is None:
             # A member that is missing or damaged may be the one that was meant, so it counts.
             keys = [*self.readers, *self._damaged()] or list(self.refused)[:1]
@@ -203,13 +238,13 @@ class Contents:
             raise NotFound(
                 f"{self.name} has no key {brief(key)}; its keys are {brief(list(self.readers))}", "NO_SUCH_KEY"
             )
-        return self.readers[found].current()
+        return found
 
     def all(self) -> dict[str, Reader]:
         """Every tensor. Unsupported members are left out, and one that is missing or damaged is an error."""
         for key in self._damaged() or ([] if self.readers else self.refused):
             raise _copy(self.refused[key])
-        return {key: reader.current() for key, reader in self.readers.items()}
+        return dict(self.readers)
 
     def left_out(self) -> list[str]:
         """What a user is to be told of the members that `all` leaves out."""
@@ -221,7 +256,7 @@ class Contents:
         if key in self.readers or key in self.refused:
             return key
         found = ""
-        for part in filter(None, key.split("/")):
+        for part in (part for part in key.split("/") if part not in ("", ".")):
             found = f"{found}/{part}" if found else part
             found = self.aliases.get(found, found)
         return found
@@ -281,6 +316,20 @@ def label(name: Any, spacing: Any = None, origin: Any = None, unit: Any = None) 
     with contextlib.suppress(ValueError):
         return Axis(name)
     return None
+
+
+def unplaced(name: Any) -> Axis | None:
+    """An axis whose positions are uneven or unknown."""
+    with contextlib.suppress(ValueError):
+        return Axis(name, placed=False)
+    return None
+
+
+def own_axis(fields: Mapping[str, Any] | None) -> Axis | None:
+    """An axis as the commands wrote it in a file's metadata."""
+    if not (given := dict(fields or {})):
+        return None
+    return label(**given) if "placed" not in given else unplaced(given.get("name"))
 
 
 def cells_of(span: range, size: int) -> Iterator[tuple[int, slice]]:

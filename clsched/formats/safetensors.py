@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,8 +14,12 @@ from clsched.errors import InvalidArgument, brief
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import Raw
 from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, Unsupported
+from clsched.labels import KEY, MAX_ATTRS_BYTES, METADATA
+from clsched.limits import KIB
 from clsched.tensor import DTYPES
 
+_COMMON_METADATA_BYTES = KIB // 4
+_MOST_METADATA_BYTES = MAX_ATTRS_BYTES - 2 * KIB
 _DTYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
     "BOOL": "bool",
@@ -27,14 +33,15 @@ _DTYPES = {
 }
 
 
-def read_safetensors(contents: Contents, file: File) -> None:
+def read_safetensors(contents: Contents, file: File, *, sharded: bool = False) -> None:
     """The safetensors library does not tell where a tensor lies, which reading into a caller's buffer needs."""
     with file.opened() as stream:
         length = int.from_bytes(stream.read(8), "little")
         try:
             if length > MAX_HEADER_BYTES:
                 raise ValueError(f"its length of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
-            entries = {key: entry for key, entry in json.loads(stream.read(length)).items() if key != "__metadata__"}
+            entries = dict(json.loads(stream.read(length)).items())
+            metadata = entries.pop(METADATA, None)
             spans = sorted((int(entry["data_offsets"][0]), int(entry["data_offsets"][1])) for entry in entries.values())
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise ValueError(f"the header is truncated or is not a safetensors header: {brief(str(error))}") from None
@@ -45,6 +52,11 @@ def read_safetensors(contents: Contents, file: File) -> None:
         if key in contents.readers or key in contents.refused:
             raise ValueError(f"two of its files hold {brief(key)}, so they are not shards of one checkpoint")
         contents.add(key, partial(_tensor, file, 8 + length, entry))
+    contents.checkpoint = True
+    if len(entries) == 1 and (reader := contents.readers.get(key := next(iter(entries)))) and not sharded:
+        reader.labelled(attrs={KEY: key})
+    if isinstance(metadata, dict):
+        _share_out(metadata, [contents.readers[key] for key in entries if key in contents.readers])
 
 
 def read_index(contents: Contents, file: File) -> None:
@@ -53,12 +65,13 @@ def read_index(contents: Contents, file: File) -> None:
     if not isinstance(index, dict) or not isinstance(places := index.get("weight_map"), dict):
         raise ValueError("it has no weight_map, so it is not the index of a checkpoint")
     shards: dict[Path, Contents] = {}
+    contents.checkpoint = True
 
     def tensor(key: str, path: Path) -> Reader:
         refuse_pickle(file.disk, path)
         if (shard := shards.get(path)) is None:
             shard = Contents(file.disk, file.disk.name(path))
-            read_safetensors(shard, file.disk.file(path))
+            read_safetensors(shard, file.disk.file(path), sharded=True)
             shards[path] = shard
         return shard.one(key)
 
@@ -78,13 +91,30 @@ def read_folder(contents: Contents, paths: Sequence[Path]) -> None:
             series = [name for name in names if name.startswith(match[1]) and name.endswith(match[3])]
             if len(series) < int(match[4]):
                 raise ValueError(f"it has only {len(series)} of the shards {brief(f'{match[1]}*{match[3]}')}")
-        read_safetensors(contents, contents.disk.file(path))
+        read_safetensors(contents, contents.disk.file(path), sharded=len(paths) > 1)
 
 
 def refuse_pickle(disk: Disk, path: Path) -> None:
     if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".pkl", ".pickle") or path.match("pytorch_model*.bin"):
         message = f"{disk.name(path)} is a pickle, and reading one can run any code; save it as .safetensors"
         raise InvalidArgument(message, "BAD_FILE")
+
+
+def _share_out(metadata: dict[str, Any], readers: Sequence[Reader]) -> None:
+    """Every tensor gets the short entries. Each of the others goes to one, since there may be thousands of tensors."""
+    sizes = {key: len(json.dumps({key: value})) for key, value in metadata.items()}
+    keys = sorted(metadata, key=sizes.__getitem__)
+    totals = list(itertools.accumulate(sizes[key] for key in keys))
+    count = bisect_right(totals, _COMMON_METADATA_BYTES)
+    rest, common = deque(keys[count:]), {key: metadata[key] for key in keys[:count]}
+    for reader in readers:
+        own, room = dict(common), _MOST_METADATA_BYTES
+        while rest and (room := room - sizes[rest[0]]) >= 0:
+            key = rest.popleft()
+            own[key] = metadata[key]
+        reader.labelled(attrs={METADATA: own} if own else None)
+    if rest and readers:
+        readers[0].warn(f"there is no room in the attrs for {brief(list(rest))} of the file's metadata")
 
 
 def _tensor(file: File, base: int, entry: Any) -> Reader:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from clsched.errors import brief
-from clsched.formats.disk import Disk
 from clsched.formats.numbering import in_natural_order, oddity, parsed_names
 from clsched.formats.picture import read_picture
-from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, reading
+from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, reading, unplaced
 from clsched.formats.tiff import read_tiff
 from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
@@ -27,7 +26,7 @@ def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> Non
 
     A stack that has only masks and thumbnails beside it is the folder's main tensor.
     """
-    parts, spread = _data_sets(contents.disk, paths, tiff=tiff)
+    parts, spread = _data_sets(contents, paths, tiff=tiff)
     if spread and len(parts) == 1:
         (only,) = parts.values()
         contents.readers, contents.refused = only.readers, only.refused
@@ -53,21 +52,22 @@ def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> Non
             contents.refused |= {f"{path.name}/{key}".rstrip("/"): error for key, error in part.refused.items()}
 
 
-def _data_sets(disk: Disk, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts, bool]:
+def _data_sets(folder: Contents, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts, bool]:
     """The contents of each file, and whether any lies in several files. Files that describe each other count once."""
-    kinds: dict[int, Any] = {}
+    disk, kinds = folder.disk, dict[int, Any]()
     parts: dict[Path, Contents] = {}
     files: dict[Path, set[Path]] = {}
     owners: dict[Path, Path] = {}
     for path in in_natural_order(paths):
         if path in owners:
             continue
-        part, own = Contents(disk, disk.name(path)), {path}
+        part, own = Contents(disk, disk.name(path), folder.raw), {path}
         with reading(part.name, disk):
             if tiff:
                 own = read_tiff(part, disk.file(path), kinds)
             else:
                 read_picture(part, disk.file(path))
+            part.decode()
         # A copy of one file of a data set describes all of it again, and a later file may describe more of it.
         rivals = {owners[each] for each in own if each in owners} & parts.keys()
         if fuller := [rival for rival in rivals if len(files[rival]) >= len(own)]:
@@ -119,7 +119,7 @@ class _Stack(Reader):
         super().__init__(first.disk, name, info, (1, *first.chunk))
         # Only what is true of every slice is true of the stack.
         axes = [
-            axis if all(other.axes[a] == axis for other in slices) else axis and type(axis)(axis.name)
+            axis if all(other.axes[a] == axis for other in slices) else axis and unplaced(axis.name)
             for a, axis in enumerate(first.axes)
         ]
         self.labelled([None, *axes], {k: v for k, v in first.attrs.items() if all(s.attrs.get(k) == v for s in slices)})

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,20 @@ from typing import Any
 import numpy as np
 
 from clsched.formats import ome_tiff
+from clsched.formats.decoded import Decoded
 from clsched.formats.disk import File
+from clsched.formats.imagej import calibrated
 from clsched.formats.raw import Raw
-from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, label
+from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, label, unplaced
 from clsched.formats.tiff_pages import MAX_PAGES, Pages, Tiff, colours, is_mask
 from clsched.labels import Axis
+from clsched.tensor import TensorInfo
 from clsched.units import unit_name
 
 _GUESSED = "generic", "uniform"  # tifffile's guesses, which reorder or garble pages that are compressed differently.
 _UNNAMED = "IQ"
+_RGB = 2
+_PIXEL_IS_POINT = 2
 _RESOLUTION_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer"}
 _PRINT_RESOLUTIONS = 1, 72, 96  # Dots per inch that programs write when they know of none.
 
@@ -49,11 +54,16 @@ def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = Non
             groups.setdefault((page.treeindex[1:], _likeness(page)), []).append(page)
         images = [partial(_stack, tiff, pages) for pages in groups.values()]
     for number, image in enumerate(images):
-        contents.add(str(number) if len(images) > 1 else "", image)
+        contents.add(str(number) if len(images) > 1 else "", partial(_image, tiff, image))
     if 0 < sum(is_mask(part.keyframe) for part in parts) < len(parts):
         for reader in contents.readers.values():
             reader.warn("its mask is left out, so the values that the mask hides are read as data")
     return {file.path}
+
+
+def _image(tiff: Tiff, make: Callable[[], Reader]) -> Reader:
+    reader, in_colour = make(), tiff.library.pages.first.photometric == _RGB
+    return reader if reader.decoder or in_colour else calibrated(reader, tiff.library.imagej_metadata or {})
 
 
 def _is_empty(page: Any) -> bool:
@@ -149,11 +159,10 @@ def _series(tiff: Tiff, series: Any) -> Reader:
         raise ValueError("some of its pages are missing")
     else:
         reader = Pages(tiff.file.disk, [tiff.page(page) for page in series], series.shape)
+    if transform := series.transform:  # A gel scanner stores the roots of its values.
+        info = TensorInfo(reader.info.shape, transform(np.zeros(1, reader.info.dtype)).dtype)
+        reader.decoder = partial(Decoded, info=info, convert=transform)
     named = {"name": series.name} if series.name else {}
-    if "cf" in (imagej := tiff.library.imagej_metadata or {}):
-        signed = (imagej["cf"], imagej.get("c0"), imagej.get("c1")) == (0, -32768, 1)
-        shown = "as signed, by subtracting 32768" if signed else "through a calibration function"
-        reader.warn(f"its values are as stored, and ImageJ shows them {shown}")
     return reader.labelled(_axes(tiff, series.keyframe, series.axes), colours(series.keyframe) | named)
 
 
@@ -187,4 +196,21 @@ def _axes(tiff: Tiff, page: Any, letters: str) -> list[Axis | None]:
         with contextlib.suppress(ValueError):  # ImageJ's origin is the index that lies at position 0.
             if axis := known[letter]:
                 known[letter] = axis.sampled(-float(imagej.get(f"{letter.lower()}origin", 0)))
+    known |= _on_the_map(page)
     return [known.get(letter) or ome_tiff.other_axis(letter, letters) for letter in letters]
+
+
+def _on_the_map(page: Any) -> dict[str, Axis | None]:
+    """A GeoTIFF's x and y. They are not placed if the picture is turned on the map, or tied to it at several points."""
+    matrix, scale, tie = (page.tags.valueof(f"Model{name}Tag") for name in ("Transformation", "PixelScale", "Tiepoint"))
+    if matrix is None and tie is None:
+        return {}
+    with contextlib.suppress(TypeError, ValueError):
+        if matrix is None:
+            (column, row, _, east, north, _), (dx, dy) = tie, scale[:2]
+            matrix = dx, 0, 0, east - column * dx, 0, -dy, 0, north + row * dy
+        dx, x_lean, _, left, y_lean, dy, _, top = matrix[:8]
+        centre = 0 if (page.geotiff_tags or {}).get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT else 0.5
+        if not x_lean and not y_lean:
+            return {"X": label("x", dx, left + centre * dx), "Y": label("y", dy, top + centre * dy)}
+    return {"X": unplaced("x"), "Y": unplaced("y")}

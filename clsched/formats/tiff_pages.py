@@ -1,9 +1,11 @@
 """The pages of TIFF files, and images made of them. Only the strips or tiles that a box touches are decoded."""
 
+import contextlib
 import itertools
 import math
 import struct
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from clsched.formats.raw import Raw
 from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, library, slices, tensor_info
 from clsched.formats.tiff_pictures import PICTURE_CODECS, decode_picture
 from clsched.labels import Attrs
+from clsched.netcdf import decoded_fill
 from clsched.tensor import Array, Shape
 from clsched.view import Box, View
 
@@ -34,6 +37,8 @@ class Page(NamedTuple):
     jpeg_tables: bytes | None
     raw: bool
     """Whether the elements simply follow each other from the first offset."""
+    nodata: float | None = None
+    """The value of the tiles that were left out."""
 
 
 class Tiff:
@@ -58,8 +63,8 @@ class Tiff:
             raise Unsupported(f"its samples of {kind.bitspersample} bits are of no known type")
         offsets, sizes = page.dataoffsets, page.databytecounts
         self.file.disk.parts += 1 + len(offsets) // _SEGMENTS_PER_PART
-        absent = not (all(offsets) and all(sizes))
-        if min(len(offsets), len(sizes)) < math.prod(kind.chunked) or (absent and _NO_DATA_TAG not in kind.tags):
+        absent, nodata = not (all(offsets) and all(sizes)), _nodata(page.keyframe)
+        if min(len(offsets), len(sizes)) < math.prod(kind.chunked) or (absent and nodata is None):
             raise ValueError(f"{self.file.name} lacks some of the strips or tiles of a page")
         in_one_run = all(a + size == b for a, size, b in zip(offsets, sizes, offsets[1:], strict=False))
         if raw := bool(kind.is_final and in_one_run and not absent and sum(sizes) >= kind.nbytes):
@@ -69,7 +74,7 @@ class Tiff:
         check_chunk(self.file.disk, max(math.prod(kind.chunks) * kind.dtype.itemsize, *sizes), 2 * kind.nbytes)
         if kind.compression != 1:
             library("imagecodecs", self.file.disk)
-        return Page(self.file, kind, offsets, sizes, page.jpegtables, raw)
+        return Page(self.file, kind, offsets, sizes, page.jpegtables, raw, nodata)
 
 
 def _find_pages(file: File) -> tuple[list[int], bool]:
@@ -103,7 +108,18 @@ def is_mask(kind: Any) -> bool:
 
 def colours(kind: Any) -> Attrs:
     """What the values of a page mean, unless they are plain grey or RGB and each of them counts."""
-    return _photometric(kind) | ({"nodata": kind.nodata} if _NO_DATA_TAG in kind.tags else {})
+    return _photometric(kind) | ({} if (nodata := _nodata(kind)) is None else {"nodata": decoded_fill(nodata)})
+
+
+def _nodata(kind: Any) -> float | None:
+    """GDAL's mark, if the page's dtype holds it. tifffile gives 0 for every spelling that it does not expect."""
+    with contextlib.suppress(KeyError, ValueError, ArithmeticError, TypeError), np.errstate(over="ignore"):
+        number = Decimal(str(kind.tags[_NO_DATA_TAG].value).strip("\0 ").replace(",", "."))
+        if kind.dtype.kind in "fc":
+            return float(kind.dtype.type(float(number)).real)
+        if abs(number) < 1 << 64 and int(kind.dtype.type(int(number))) == number:
+            return int(number)
+    return None
 
 
 def _photometric(kind: Any) -> Attrs:
@@ -170,7 +186,7 @@ def _fill_from(page: Page, box: Box, out: Array) -> None:
         for cell, part, place in chunks_of(box, segment):
             number = int(np.ravel_multi_index(cell, grid))
             if not page.offsets[number] or not page.sizes[number]:
-                out[place] = kind.nodata
+                out[place] = page.nodata
                 continue
             stream.seek(page.offsets[number])
             data = stream.read(page.sizes[number])

@@ -1,8 +1,9 @@
-"""Zarr stores of version 2 and 3, in a folder or a zip file: their arrays, and the labels that OME-Zarr gives them."""
+"""Zarr stores of version 2 and 3, in a folder or a zip file: their groups and arrays."""
 
 import contextlib
 import json
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,48 +11,63 @@ from typing import Any
 from clsched.errors import Error
 from clsched.formats.archive import Archive
 from clsched.formats.coordinates import listed_axis
+from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
-from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label, library
+from clsched.formats.ome_zarr import BAD_LABELS, label_levels
+from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, library, own_axis, unplaced
 from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
 from clsched.labels import Axis
-from clsched.units import KINDS, kind_of
 
 MARKERS = "zarr.json", ".zarray", ".zgroup"
 
 AXES_ATTRIBUTE = "clsched_axes"
-"""Where the commands keep the labels of an array that cannot be OME-Zarr."""
+"""Where the commands keep labels that OME-Zarr cannot hold."""
 
 _MAX_COORDINATE_ARRAYS = _MAX_COORDINATE_CHUNKS = 64  # They are read with the header, which must stay quick.
-_BAD_LABELS = LookupError, TypeError, ValueError, AttributeError  # They cost no data.
+_MAX_LEVEL_DEPTH = 3
 
 
 def read_folder(contents: Contents, path: Path) -> None:
-    _read(contents, Folder(contents.disk, path))
-    if reader := contents.readers.get(""):  # It may be one level of an image, whose labels lie in the folder above.
-        with contextlib.suppress(OSError, Error, *_BAD_LABELS):
-            _, attrs = _node(Folder(contents.disk, path.absolute().parent), "") or ({}, {})
-            _label_levels(Contents(contents.disk, contents.name, {path.name: reader}), "", attrs.get("ome", attrs))
+    _read(contents, Folder(contents.disk, path), partial(_label_lone_level, contents, path.absolute()))
 
 
 def read_zip(contents: Contents, file: File) -> None:
-    _read(contents, Zipped(Archive(file), MARKERS))
+    _read(contents, Zipped(Archive(file), MARKERS), bool)
 
 
-def _read(contents: Contents, tree: Tree) -> None:
+def _label_lone_level(contents: Contents, path: Path) -> bool:
+    """Gives whether an array is one level of an image, whose labels lie in a group above it."""
+    for height, parent in enumerate(path.parents[:_MAX_LEVEL_DEPTH]):
+        watching = contents.disk.for_labels() if height else contextlib.nullcontext()
+        with watching, contextlib.suppress(OSError, Error, *BAD_LABELS):
+            if (node := _node(Folder(contents.disk, parent), "")) is None:
+                break
+            key = path.relative_to(parent).as_posix()
+            above = Contents(contents.disk, contents.name, readers={key: contents.readers[""]})
+            if key in label_levels(above, "", node[1]):
+                return True
+    return False
+
+
+def _read(contents: Contents, tree: Tree, label_lone_level: Callable[[], bool]) -> None:
     """zarr's own listing stops at the first array that it cannot open, and follows links in circles."""
     for module in ("zarr", "imagecodecs"):
         library(module, contents.disk)
     from clsched.formats.zarr_arrays import ZarrArray
 
+    fills: dict[str, tuple[Any, dict[str, Any]]] = {}
+    own_axes: dict[str, list[Axis | None]] = {}
+
     def array(key: str, metadata: dict[str, Any], attrs: dict[str, Any]) -> Reader:
         reader: Reader = ZarrArray(tree, key, metadata, contents.name)
         names = metadata.get("dimension_names") or attrs.pop("_ARRAY_DIMENSIONS", None)
-        if names and metadata["zarr_format"] == 2 and (fill := metadata.get("fill_value")) is not None:
-            attrs.setdefault("_FillValue", fill)  # In version 2, xarray keeps its mark of missing values there.
+        if names and metadata["zarr_format"] == 2 and metadata.get("fill_value") is not None:
+            fills[key] = metadata["fill_value"], attrs
         with contextlib.suppress(TypeError):
-            reader.labelled(map(label, names))
+            reader.labelled(map(unplaced, names))
         with contextlib.suppress(TypeError):
-            reader.labelled([axis and label(**axis) for axis in attrs.pop(AXES_ATTRIBUTE, None)])
+            own_axes[key] = list(map(own_axis, attrs.pop(AXES_ATTRIBUTE, None)))
+        follow_conventions(reader, attrs)
         return reader.labelled(attrs=attrs)
 
     groups, seen, listed = {}, dict[object, str](), list[str]()
@@ -68,25 +84,32 @@ def _read(contents: Contents, tree: Tree) -> None:
             else:
                 groups[key] = node[1]
                 pending += [joined(key, name) for name in tree.names(key)]
-                with contextlib.suppress(*_BAD_LABELS):
+                with contextlib.suppress(*BAD_LABELS):
                     listed += [joined(key, name) for name in node[0]["consolidated_metadata"]["metadata"]]
     for key in listed:
         if contents.resolve(key) not in groups:
-            _expect(contents, contents.resolve(key), "consolidated")
-    _label_coordinates(contents)
-    finest = {}
+            contents.expect(contents.resolve(key), "the consolidated metadata")
+    finest, levels = {}, {""} if "" in contents.readers and label_lone_level() else set()
     for key, attrs in groups.items():
-        with contextlib.suppress(*_BAD_LABELS):
-            finest[key] = _label_levels(contents, key, attrs.get("ome", attrs))[0]
+        with contextlib.suppress(*BAD_LABELS):
+            levels.update(keys := label_levels(contents, key, attrs))
+            finest[key] = keys[0]
+    for key in fills.keys() - levels:
+        _mark_missing(contents.readers[key], *fills[key])
+    _label_coordinates(contents)
+    for key, axes in own_axes.items():
+        contents.readers[key].labelled(axes)
     # With no key, the image at the root is meant, or else the only one. Its segmentations are not the image.
     images = [level for key, level in finest.items() if "labels" not in key.split("/")]
     contents.default = finest.get("", images[0] if len(images) == 1 else None)
 
 
-def _expect(contents: Contents, key: str, kind: str) -> None:
-    if key not in contents.readers and key not in contents.refused:
-        with contents.member(key):
-            raise ValueError(f"the {kind} metadata names it, but it is missing")
+def _mark_missing(reader: Reader, fill: Any, attrs: dict[str, Any]) -> None:
+    """In version 2, xarray keeps its mark of missing values as the fill value. An image's fill value is just black."""
+    with contextlib.suppress(TypeError, ValueError):
+        fill = float(reader.info.dtype.type(fill)) if reader.info.dtype.kind == "f" else fill
+    follow_conventions(reader, attrs := {"_FillValue": fill} | attrs)
+    reader.labelled(attrs={"_FillValue": attrs["_FillValue"]})
 
 
 def _label_coordinates(contents: Contents) -> None:
@@ -94,7 +117,7 @@ def _label_coordinates(contents: Contents) -> None:
     found: dict[tuple[str, int], Axis | None] = {}
 
     def placed(group: str, axis: Axis | None, size: int) -> Axis | None:
-        if axis is None or axis != Axis(axis.name):
+        if axis is None or axis.placed:
             return axis
         listing = contents.readers.get(key := joined(group, axis.name))
         cheap = listing and listing.info.ndim == 1 and size <= _MAX_COORDINATE_CHUNKS * listing.chunk[0]
@@ -118,34 +141,3 @@ def _node(tree: Tree, key: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
     if (metadata := document(".zarray") or document(".zgroup")) is not None:
         return metadata, dict(document(".zattrs") or {})
     return None
-
-
-def _label_levels(contents: Contents, group: str, ome: dict[str, Any]) -> list[str]:
-    """Gives the keys of the levels of a group's image, the finest first."""
-    keys, attrs = [], {}
-    with contextlib.suppress(*_BAD_LABELS):
-        attrs = {"channels": [channel["label"] for channel in ome["omero"]["channels"]]}
-    for image in ome["multiscales"]:
-        axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
-        for level in image["datasets"]:
-            keys.append(key := contents.resolve(joined(group, level["path"])))
-            _expect(contents, key, "OME")
-            if reader := contents.readers.get(key):
-                with contextlib.suppress(*_BAD_LABELS):
-                    steps = [*level.get("coordinateTransformations", []), *image.get("coordinateTransformations", [])]
-                    reader.labelled([_axis(axis, number, steps) for number, axis in enumerate(axes)], attrs)
-    return keys
-
-
-def _axis(axis: dict[str, Any], number: int, steps: list[dict[str, Any]]) -> Axis | None:
-    spacing, origin = 1.0, 0.0
-    for step in steps:
-        if "scale" in step:
-            spacing, origin = spacing * step["scale"][number], origin * step["scale"][number]
-        if "translation" in step:
-            origin += step["translation"][number]
-    named = label(axis["name"], spacing, origin, axis.get("unit"))
-    # A label has no type, so its name must tell.
-    if (kind := axis.get("type")) in ("time", "channel") and kind_of(named) != kind:
-        return label(KINDS[kind], spacing, origin, axis.get("unit"))
-    return named

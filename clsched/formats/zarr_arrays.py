@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
@@ -16,14 +17,19 @@ from zarr.registry import register_codec
 from zarr.storage import StorePath
 
 from clsched.errors import brief
+from clsched.formats.disk import digest
 from clsched.formats.inflate import COMPRESSORS, inflate, stored_limit
-from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, slices, tensor_info
+from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, reading, slices, tensor_info
 from clsched.formats.zarr_trees import Tree, joined
 from clsched.tensor import DTYPES, Array, DType, Shape
-from clsched.view import Box
+from clsched.view import Box, whole_box
 
 _BOUNDED = "clsched.bounded"
 _INDEX_ENTRY_BYTES = 16
+_LAYOUT = (
+    *("shape", "fill_value", "data_type", "chunk_grid", "chunk_key_encoding", "codecs"),
+    *("dtype", "chunks", "order", "filters", "compressor", "dimension_separator"),
+)
 # These give at most a few bytes for each one that they take. The others include pickle.
 _HARMLESS = frozenset(
     {"bytes", "transpose", "shuffle", "delta", "bitround", "quantize", "fixedscaleoffset", "packbits", "astype"}
@@ -56,9 +62,25 @@ class ZarrArray(Reader):
         self._plain = _plain_chunks(metadata, info.dtype)
         self._open(tree)
 
-    def current(self, since_ns: int | None = None) -> Self:
-        reader = copy.copy(self)
-        reader._open(self._tree.current(since_ns))  # noqa: SLF001
+    @property
+    def version(self) -> str:
+        """It does not depend on attributes, or on the store's other arrays."""
+        if (inventory := self._tree.inventory) is None:
+            return self.disk.version
+        layout = {key: self._metadata.get(key) for key in _LAYOUT}
+        return digest([json.dumps(layout, sort_keys=True), inventory.version])
+
+    def pinned(self, box: Box | None = None) -> Self:
+        if self._tree.inventory is not None:
+            return self
+        spans = zip(whole_box(self.info.shape) if box is None else box, self._outer, strict=True)
+        cells = [range(span[0] // size, span[-1] // size + 1) if span else span for span, size in spans]
+        with reading(self.name, self.disk):
+            (reader := self.changed())._open(tree := self._tree.pinned(self._key, cells))  # noqa: SLF001
+        if (inventory := tree.inventory) is not None:
+            # A chunk that was deleted has left its time only on its folder.
+            sparse = len(inventory) < math.prod(map(len, cells))
+            reader.chunks_changed_ns = max(inventory.changed_ns, inventory.folders_changed_ns * sparse)
         return reader
 
     def fill(self, box: Box, out: Array) -> None:
@@ -80,7 +102,7 @@ class ZarrArray(Reader):
     def _decoded(self, position: Shape, plain: "_Plain") -> Array | None:
         """zarr takes several times as long, in handing each chunk from thread to thread."""
         key = joined(self._key, self._array.metadata.encode_chunk_key(position))
-        if (data := self._tree.chunk(key, slice(None), stored_limit(self.chunk_bytes))) is None:
+        if (data := self._store.chunk(key, slice(None), stored_limit(self.chunk_bytes))) is None:
             return None
         for compressor in plain.compressors:
             data = inflate(data=data, **compressor)
@@ -90,8 +112,9 @@ class ZarrArray(Reader):
 
     def _open(self, tree: Tree) -> None:
         limit = self._chunks_per_file * stored_limit(self.chunk_bytes)
-        self._tree, store = tree, _Store(tree, limit + self._widening)
-        self._array: Any = zarr.Array.from_dict(StorePath(store, self._key), copy.deepcopy(self._metadata))
+        may_nest = self._metadata["zarr_format"] == 2 and not self._metadata.get("dimension_separator")
+        self._tree, self._store = tree, _Store(tree, limit + self._widening, may_nest=may_nest and self.info.ndim > 1)
+        self._array: Any = zarr.Array.from_dict(StorePath(self._store, self._key), copy.deepcopy(self._metadata))
 
     def _version_2(self, config: dict[str, Any]) -> dict[str, Any]:
         if config["id"] in COMPRESSORS:
@@ -185,9 +208,16 @@ class _Store(Store):
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, tree: Tree, limit: int) -> None:
+    def __init__(self, tree: Tree, limit: int, *, may_nest: bool) -> None:
         super().__init__(read_only=True)
-        self._tree, self._limit = tree, limit
+        self._tree, self._limit, self._may_nest = tree, limit, may_nest
+
+    def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
+        """Older writers put the chunk 0.1 in 0/1 without saying so in the metadata."""
+        if (data := self._tree.chunk(key, part, limit)) is not None or not self._may_nest:
+            return data
+        folder, _, name = key.rpartition("/")
+        return self._tree.chunk(joined(folder, name.replace(".", "/")), part, limit)
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -202,7 +232,7 @@ class _Store(Store):
                 part = slice(-suffix, None)
             case _:
                 part = slice(None)
-        data = await asyncio.to_thread(self._tree.chunk, key, part, self._limit)
+        data = await asyncio.to_thread(self.chunk, key, part, self._limit)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:

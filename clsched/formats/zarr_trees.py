@@ -1,8 +1,6 @@
 """The two places in which the files of a Zarr store can lie: a folder, and a zip file."""
 
-import copy
 import os
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 from clsched.errors import NotFound, brief
 from clsched.formats.archive import Archive
 from clsched.formats.disk import Disk
+from clsched.formats.zarr_chunks import Inventory
 
 
 def joined(key: str, name: str) -> str:
@@ -17,15 +16,12 @@ def joined(key: str, name: str) -> str:
 
 
 class Folder:
-    """Chunks are too many to watch, so each is compared with the time of opening when it is read."""
+    def __init__(self, disk: Disk, path: Path, inventory: Inventory | None = None) -> None:
+        """With an inventory, it gives only the chunks of one array, and only as they were."""
+        self.disk, self._path, self.inventory = disk, path, inventory
 
-    def __init__(self, disk: Disk, path: Path) -> None:
-        self.disk, self._path, self._opened_ns = disk, path, time.time_ns()
-
-    def current(self, since_ns: int | None) -> "Folder":
-        tree = copy.copy(self)
-        tree._opened_ns = since_ns or time.time_ns()  # noqa: SLF001
-        return tree
+    def pinned(self, key: str, cells: Sequence[range]) -> "Folder":
+        return Folder(self.disk, self._path, Inventory(self.disk, self._path, key, cells))
 
     def names(self, key: str) -> list[str]:
         return self.disk.names(self._path / key)
@@ -45,25 +41,28 @@ class Folder:
             return None
 
     def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
-        """Zarr leaves out the chunks that hold only the fill value. One that was deleted has changed its folder."""
+        """Zarr leaves out the chunks that hold only the fill value."""
         path = found = self._path / key
         try:
             with self.disk.unwatched(path) as (file, stream):
-                if file.version.changed_ns > self._opened_ns:
-                    raise self.disk.changed(path)
+                if self.inventory is not None:
+                    self.inventory.check(key, file)
                 file.refuse_stand_in(stream)
                 span = _span(key, file.version.size, part, limit)
                 stream.seek(span.start)
                 return stream.read(len(span))
         except NotFound:
+            if self.inventory is not None:
+                self.inventory.check(key, None)
             while not self.disk.exists(found) and found != self._path:
                 found = found.parent
-            if self.disk.status(found).st_ctime_ns > self._opened_ns or found == path:
-                raise self.disk.changed(found) from None
+            self.disk.status(found)  # A link that leads nowhere stands for data that is missing.
             return None
 
 
 class Zipped:
+    inventory = None  # The zip file is watched as a whole.
+
     def __init__(self, archive: Archive, markers: Sequence[str]) -> None:
         self.disk, self._archive = archive.file.disk, archive
         nodes = [name.rpartition("/")[0] for name in archive.members if name.rpartition("/")[2] in markers]
@@ -73,7 +72,7 @@ class Zipped:
             parent, _, name = node.rpartition("/")
             self._names[parent].add(name)
 
-    def current(self, since_ns: int | None) -> "Zipped":
+    def pinned(self, key: str, cells: Sequence[range]) -> "Zipped":
         return self
 
     def names(self, key: str) -> list[str]:

@@ -127,7 +127,7 @@ def _joined(sources: Sequence[TensorInfo], labels: Sequence[Axes], along: int) -
 
 def _agree(a: Axis | None, b: Axis | None) -> bool:
     """Two ways to reach one position may round differently."""
-    if a is None or b is None or (a.name, a.unit) != (b.name, b.unit):
+    if a is None or b is None or (a.name, a.unit, a.placed) != (b.name, b.unit, b.placed):
         return False
     return math.isclose(a.spacing, b.spacing) and abs(a.origin - b.origin) <= 1e-6 * abs(a.spacing)
 

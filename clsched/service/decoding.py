@@ -62,7 +62,7 @@ def decode_job(
     for number, given in enumerate(message.inputs[:]):
         if (kind := given.WhichOneof("source")) == "file":
             files, file = files or JobFiles(core.files, client.tenant), given.file
-            sources.append(files.source(file.path, file.key if file.HasField("key") else None, file.version))
+            sources.append(files.source(file.path, _key(file), file.version, file.raw))
         elif kind != "streamed":
             sources.append(_source(core, client, number, message, given, kind, mode))
         elif mode & (Mode.UPLOADS | Mode.VALIDATE):
@@ -119,9 +119,7 @@ def _source(
             return ResidentSource(readable(core, client, ref := given.resident), ref.id)
         case "opened":
             file, worker = given.opened, roomiest(eligible(core.engine.workers, job.device))
-            return OpenedSource(
-                core.files, client.tenant, file.path, file.key if file.HasField("key") else None, worker
-            )
+            return OpenedSource(core.files, client.tenant, file.path, _key(file), file.raw, worker)
         case "zeros":
             return _zeros(core, job, given.zeros)
         case "inline":
@@ -137,6 +135,10 @@ def _source(
                 return CardSource(info, region, place.offset)
             return HostSource(info, region, place.offset)
     raise InvalidArgument(f"input {number} has no source, or one that this server does not know")
+
+
+def _key(file: pb.FileRef) -> str | None:
+    return file.key if file.HasField("key") else None
 
 
 def _zeros(core: Core, job: pb.Job, zeros: pb.Zeros) -> Source:

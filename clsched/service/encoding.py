@@ -45,5 +45,7 @@ def encode_tensor(tensor: Resident, message: pb.Tensor, info: TensorInfo | None 
     message.device = tensor.contents.worker.number
     if tensor.revision:
         message.revision, message.first_id = tensor.revision, "" if ref.id == tensor.id else tensor.id
+    if tensor.generation:
+        message.generation = tensor.generation
     if tensor.expires is not None:
         message.ttl_seconds = max(0.0, tensor.expires - time.time())

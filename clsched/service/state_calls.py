@@ -126,7 +126,7 @@ async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.Del
         try:
             tensors.append(store.find(call.client, ref.id, ref.name, ref.server_run))
         except NotFound:
-            if not ref.id:
+            if not ref.id or store.is_elsewhere(ref.name, ref.server_run):
                 raise
     await copies.delete(store, call.client, tensors)
     return pb.DeleteTensorsResponse()
@@ -146,7 +146,7 @@ async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseRespo
 
 async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.InspectFileResponse:
     def inspect() -> pb.InspectFileResponse:
-        contents = call.core.files.open(call.client.tenant.name, request.path)
+        contents = call.core.files.open(call.client.tenant.name, request.path, raw=request.raw)
         readers = contents.all()
         response = pb.InspectFileResponse(version=contents.disk.version, left_out=map(_sendable, contents.left_out()))
         for key, reader in readers.items():

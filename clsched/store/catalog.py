@@ -1,6 +1,7 @@
 """The SQLite database that says which tensors a state directory holds, and of which segments."""
 
 import contextlib
+import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,10 @@ from typing import NamedTuple
 import xxhash
 
 from clsched.errors import Internal
-from clsched.store.segments import disk_full
+from clsched.store.segments import disk_full, seed_of
 
+# None of this writes to a catalog that exists, so a server starts on a full disk.
 _SET_UP = """
-PRAGMA locking_mode = EXCLUSIVE;
-PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
 PRAGMA journal_size_limit = 1048576;
 PRAGMA wal_autocheckpoint = 128;
@@ -26,6 +26,7 @@ CREATE TABLE IF NOT EXISTS segments (
 );
 CREATE INDEX IF NOT EXISTS segments_of ON segments (key, file);
 """
+_HEAD = "CREATE TABLE IF NOT EXISTS head (id INTEGER PRIMARY KEY, identity TEXT, stamps TEXT, digest TEXT)"
 
 
 class Entry(NamedTuple):
@@ -40,18 +41,45 @@ class Entry(NamedTuple):
     """The files that it no longer has."""
 
 
+class Head(NamedTuple):
+    """What the catalog says of itself."""
+
+    identity: str
+    """It tells this state directory from all but its copies."""
+    stamps: tuple[str, ...]
+    """Those of its commits, from the last one that was known to have its receipt to the newest."""
+
+
 class Catalog:
     """Every method blocks. One thread at a time may use it."""
 
     def __init__(self, path: Path) -> None:
-        self._database = sqlite3.connect(path, check_same_thread=False)
-        self._database.text_factory = partial(bytes.decode, errors="replace")  # Damaged text costs only its tensor.
+        self._path, self._log = path, path.with_name(f"{path.name}-wal")
+        self._found_log = _flushed(self._log)
+        self._database = database = sqlite3.connect(path, check_same_thread=False)
+        database.text_factory = partial(bytes.decode, errors="replace")  # Damaged text costs only its tensor.
         try:
             with _typed():
-                self._database.executescript(_SET_UP)
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")
+                if not path.stat().st_size:
+                    database.execute("PRAGMA auto_vacuum = FULL")
+                database.executescript(_SET_UP)
+                rows = database.execute("SELECT key, checksum FROM tensors")
+                self._seeds = {key: seed_of(str(key), str(checksum)) for key, checksum in rows}
+                has_head = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'head'").fetchone()
+                row = has_head and database.execute("SELECT identity, stamps, digest FROM head").fetchone()
         except BaseException:
-            self._database.close()
+            self.abandon()
             raise
+        self.head = Head(row[0], tuple(str(row[1]).split())) if row else None
+        """A catalog that is new, or of format 1, has none until its first commit."""
+        self._digest = sum(self._seeds.values())
+        self.complete = not row or row[2] == str(self._digest)
+        """Whether it was found with the records that its last commit left. An older file under a newer log is not."""
+
+    @property
+    def nbytes(self) -> int:
+        return self._path.stat().st_size
 
     def entries(self) -> list[Entry]:
         segments = defaultdict(list)
@@ -59,13 +87,16 @@ class Catalog:
             for key, file, box in self._database.execute("SELECT key, file, box FROM segments ORDER BY position"):
                 segments[key].append((file, box))
             rows = self._database.execute("SELECT key, record, checksum FROM tensors").fetchall()
-        return [
-            Entry(key, record if _checksum(record) == known else None, segments[key]) for key, record, known in rows
-        ]
+        records = {key: record if _checksum(record) == known else None for key, record, known in rows}
+        return [Entry(key, records.get(key), segments[key]) for key in records | segments]
 
-    def commit(self, removed: Sequence[str], entries: Sequence[Entry]) -> None:
-        """All of it is on the disk when this returns, or else none of it."""
+    def commit(self, removed: Sequence[str], entries: Sequence[Entry], head: Head) -> None:
+        """All of it is on the disk when this returns. After an error none of it shows, but see `may_replay`."""
+        coming = {entry.key: seed_of(entry.key, _checksum(entry.record)) for entry in entries}
+        going = {key for key in (*removed, *coming) if key in self._seeds}
+        digest = self._digest + sum(coming.values()) - sum(self._seeds[key] for key in going)
         with _typed(), self._database as database:
+            database.execute("BEGIN")
             for table in ("tensors", "segments"):
                 database.executemany(f"DELETE FROM {table} WHERE key = ?", [(key,) for key in removed])
             for key, record, segments, dropped in entries:
@@ -74,9 +105,36 @@ class Catalog:
                 database.executemany(
                     "INSERT INTO segments (key, file, box) VALUES (?, ?, ?)", [(key, *each) for each in segments]
                 )
+            database.execute(_HEAD)
+            database.execute("REPLACE INTO head VALUES (0, ?, ?, ?)", (head[0], " ".join(head.stamps), str(digest)))
+        self.head, self._digest, self._found_log = head, digest, b""
+        for key in going:
+            del self._seeds[key]
+        self._seeds |= coming
+
+    def may_replay(self, stamp: str) -> bool:
+        """Whether a commit that failed may be in the log, where a crash before the next commit would bring it back."""
+        try:
+            return stamp.encode() in self._log.read_bytes()
+        except OSError:
+            return True
 
     def close(self) -> None:
         self._database.close()
+
+    def abandon(self) -> None:
+        """Closes it, and puts back the log that it was found with. SQLite deletes even one that it could not read."""
+        self.close()
+        if self._found_log and not self._log.exists():
+            self._log.write_bytes(self._found_log)
+
+
+def _flushed(log: Path) -> bytes:
+    """A killed server may have left its last commit in the page cache alone, and the start acts on that commit."""
+    with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
+        os.fsync(file.fileno())
+        return file.read()
+    return b""
 
 
 def _checksum(record: object) -> str:

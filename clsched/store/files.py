@@ -15,6 +15,8 @@ from clsched.store.clients import SHARED_PREFIX
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
 _LARGE_PIECES = 2
 
+_Key = tuple[Path, Path, bool]  # The root, the path, and whether the stored numbers are wanted.
+
 
 class DataRoot:
     """Gives each tenant the files in its own folder and in the shared one, and keeps the headers last used."""
@@ -23,23 +25,23 @@ class DataRoot:
         self.large_pieces = asyncio.Semaphore(_LARGE_PIECES)
         """Held while a large piece of a file is in host memory, so that all jobs together hold only a few."""
         self._directory = directory
-        self._cache: OrderedDict[tuple[Path, Path], Contents] = OrderedDict()
-        self._parsing: weakref.WeakValueDictionary[tuple[Path, Path], threading.Lock] = weakref.WeakValueDictionary()
+        self._cache: OrderedDict[_Key, Contents] = OrderedDict()
+        self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # It guards those two.
 
-    def open(self, tenant: str, path: str) -> Contents:
+    def open(self, tenant: str, path: str, *, raw: bool) -> Contents:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""
         if self._directory is None:
             raise PermissionDenied("this server reads no files; start it with --data-root", "NO_DATA_ROOT")
         shared = bool(tenant) and path.startswith(SHARED_PREFIX)
         root = Path(os.path.realpath(self._directory / (SHARED_PREFIX if shared else tenant)))
-        key = root, root / (path.removeprefix(SHARED_PREFIX) if shared else path)
+        key = root, root / (path.removeprefix(SHARED_PREFIX) if shared else path), raw
         with self._lock:
             parsing = self._parsing.setdefault(key, threading.Lock())
         with parsing:
             with self._lock:
                 cached = self._cache.pop(key, None)
-            contents = cached if cached and _is_current(cached) else open_file(key[1], root)
+            contents = cached if cached and _is_current(cached) else open_file(key[1], root, raw=raw)
             with self._lock:
                 self._cache[key] = contents
                 # The newest always stays, however large, or loading each of its tensors would parse it again.

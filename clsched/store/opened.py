@@ -3,15 +3,16 @@
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import NamedTuple
 
 from clsched.boxes import run_shape_in
-from clsched.errors import Error, InvalidArgument
+from clsched.errors import Error, InvalidArgument, NotFound, brief
 from clsched.formats import Reader
 from clsched.limits import MIB
+from clsched.store import format_1
 from clsched.store.backing import Backing
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
@@ -30,9 +31,11 @@ class FileRecord(NamedTuple):
     path: str
     key: str | None
     version: str
-    opened_ns: int
     chunk: Shape
     order: tuple[int, ...] | None
+    raw: bool = False
+    opened_ns: int | None = None
+    """Only a record of format 1 has it."""
 
 
 class Opened(Backing):
@@ -44,12 +47,12 @@ class Opened(Backing):
         self._root, self._reader, self._opening = root, reader, threading.Lock()
 
     @staticmethod
-    def open(root: DataRoot, tenant: Tenant, path: str, key: str | None) -> tuple["Opened", Reader]:
-        """Blocks, but reads only the header."""
-        contents, opened_ns = root.open(tenant.name, path), time.time_ns()
-        reader = contents.one(key).current(opened_ns)
+    def open(root: DataRoot, tenant: Tenant, path: str, key: str | None, raw: bool) -> tuple["Opened", Reader]:
+        """Blocks, but reads only the header, and the list of a Zarr's chunks."""
+        contents = root.open(tenant.name, path, raw=raw)
+        reader = contents.one(key := contents.key_of(key)).pinned()
         order = reader.order if reader.sequential else None
-        record = FileRecord(tenant.name, path, key, contents.disk.version, opened_ns, _chunk(reader), order)
+        record = FileRecord(tenant.name, path, key, reader.version, _chunk(reader), order, raw)
         return Opened(root, record, reader.info, reader), reader
 
     def read(self, box: Box, out: Array) -> None:
@@ -58,10 +61,9 @@ class Opened(Backing):
             self._reader.read(box, out)
 
     def check(self) -> None:
-        with self._remembering(), self._opening:
-            self._reader = reader = self._reader or self._reopen()
-        with self._remembering():
-            reader.check()
+        """Each read checks the files that it touches, so only the first use after a start has anything to do here."""
+        with self._opening, self._remembering():
+            self._reader = self._reader or self._reopen()
 
     def turn(self) -> AbstractAsyncContextManager[None]:
         large = math.prod(self.chunk) * self.info.dtype.itemsize > _LARGE_CHUNK_BYTES
@@ -69,10 +71,21 @@ class Opened(Backing):
 
     def _reopen(self) -> Reader:
         record = self.record
-        contents = self._root.open(record.tenant, record.path)
-        if contents.disk.version != record.version:
-            raise InvalidArgument(f"{contents.name} has changed since it was opened", "FILE_CHANGED")
-        return contents.one(record.key).current(record.opened_ns)
+        changed = partial(InvalidArgument, f"{brief(record.path)} has changed since it was opened", "FILE_CHANGED")
+        raw = record.raw if record.opened_ns is None else format_1.was_raw(record.path)
+        try:
+            contents = self._root.open(record.tenant, record.path, raw=raw)
+            if record.opened_ns is not None:
+                reader = format_1.reopened(contents, record.key, record.version, record.opened_ns, self.info)
+            elif (reader := contents.one(record.key).pinned()).version != record.version:
+                reader = None
+        except (InvalidArgument, NotFound) as error:
+            if error.reason in ("BAD_FILE", "BAD_DTYPE", "NO_SUCH_KEY"):
+                raise changed() from None
+            raise
+        if reader is None or reader.info != self.info:
+            raise changed()
+        return reader
 
     @contextlib.contextmanager
     def _remembering(self) -> Iterator[None]:

@@ -1,10 +1,9 @@
 """A durable tensor's description, as the JSON that the catalog keeps. docs/storage.md has the format."""
 
 import json
-from dataclasses import asdict
 from typing import NamedTuple
 
-from clsched.labels import Axis, Labels
+from clsched.labels import Axis, Labels, axes_json
 from clsched.store.opened import FileRecord
 from clsched.tensor import DTYPE_NAMES, DTYPES, Quantization, TensorInfo
 
@@ -20,6 +19,7 @@ class Record(NamedTuple):
     device: int
     revision: int
     first_rows: int
+    generation: int = 0
     segments: int = 0
     """The sum of their seeds, so that one that is lost or misplaced cannot pass for zeros."""
     file: FileRecord | None = None
@@ -35,7 +35,7 @@ class Record(NamedTuple):
             "shape": info.shape,
             "dtype": DTYPE_NAMES[info.dtype],
             "quantization": info.quantization and vars(info.quantization),
-            "axes": [axis and asdict(axis) for axis in self.labels.axes],
+            "axes": axes_json(self.labels.axes),
             "attrs": self.labels.attrs,
             "file": self.file and self.file._asdict(),
         }

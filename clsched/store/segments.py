@@ -11,20 +11,19 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import threading
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import xxhash
 
 from clsched.boxes import box_size
 from clsched.errors import Error, Internal, ResourceExhausted, exhaustion
-from clsched.limits import KIB, MIB
+from clsched.limits import KIB
 from clsched.tensor import Array, raw_bytes
 from clsched.view import Box
 
@@ -33,7 +32,8 @@ log = logging.getLogger(__name__)
 SPAN_BYTES = 256 * KIB
 
 _CHECKSUM_BYTES = 8
-_CATALOG_ROOM_BYTES = 2 * MIB  # Segments leave this much of the disk, since even a deletion must write to the catalog.
+_SET_ASIDE = ".unlisted"
+_RETRY_SECONDS = 0.5
 _NAME = re.compile(r"[0-9a-f]{32}")
 
 
@@ -62,9 +62,6 @@ class Segment:
             file.write(self._checksums)
             file.flush()
             os.fsync(file.fileno())
-            disk = shutil.disk_usage(self._folder.path)
-        if disk.total and disk.free < _CATALOG_ROOM_BYTES:  # Some network file systems report only zeros.
-            raise disk_full()
         self._checksums = b""
 
     def read(self, start: int, stop: int) -> Array:
@@ -97,27 +94,60 @@ class SegmentFolder:
         self.path = path
         self.unwanted: SimpleQueue[str | None] = SimpleQueue()
         """The names of files to delete. A finalizer may run anywhere, and this queue is safe even then."""
-        self._deleter = threading.Thread(target=self._delete, name="clsched-delete", daemon=True)
-        self._deleter.start()
 
     def names(self) -> list[str]:
         return list(filter(_NAME.fullmatch, os.listdir(self.path)))  # noqa: PTH208
 
-    def sweep(self, wanted: Container[str]) -> None:
-        """Blocks. Deletes what a crash left behind."""
-        for name in self.names():
-            if name not in wanted:
-                (self.path / name).unlink()
+    def unlisted(self, listed: Collection[str]) -> list[str]:
+        """Blocks. Files that were set aside, and are listed again, come back."""
+        for file in self.path.glob(f"*{_SET_ASIDE}"):
+            if file.stem in listed and not file.with_suffix("").exists():
+                file.rename(file.with_suffix(""))
+        return [name for name in self.names() if name not in listed]
 
-    def close(self) -> None:
-        """Blocks. From here on no file is deleted, so that the tensors can be dropped from memory."""
-        self.unwanted.put(None)
-        self._deleter.join()
+    def set_aside(self, names: Collection[str]) -> None:
+        """Blocks. They stay in this folder, since a full disk has no room for another."""
+        for name in names:
+            (self.path / name).rename(self.path / f"{name}{_SET_ASIDE}")
+        sync_folder(self.path)
+        log.error(
+            "the catalog does not list some files, and may have lost changes, so they were set aside; put back a "
+            "catalog that lists them, or delete them if no tensor is missing or out of date",
+            extra={"files": len(names), "pattern": str(self.path / f"*{_SET_ASIDE}")},
+        )
 
-    def _delete(self) -> None:
-        while name := self.unwanted.get():
-            with contextlib.suppress(OSError):  # The next start tries again.
-                (self.path / name).unlink()
+    def delete(self, names: Iterable[str]) -> list[str]:
+        """Blocks. Gives those that are still there."""
+        left = []
+        for name in names:
+            try:
+                (self.path / name).unlink(missing_ok=True)
+            except OSError:
+                left.append(name)
+        return left
+
+    @contextlib.contextmanager
+    def deleting(self, allowed: Callable[[], bool]) -> Iterator[None]:
+        """Deletes the unwanted files, on a thread. Afterwards none is, so that tensors can be dropped from memory."""
+
+        def work() -> None:
+            waiting, names = list[str](), list[str | None]()
+            while None not in names:
+                names = []
+                with contextlib.suppress(Empty):
+                    names.append(self.unwanted.get(timeout=_RETRY_SECONDS if waiting else None))
+                    while True:
+                        names.append(self.unwanted.get_nowait())
+                waiting += filter(None, names)
+                if waiting and allowed():
+                    waiting = self.delete(waiting)
+
+        (thread := threading.Thread(target=work, name="clsched-delete", daemon=True)).start()
+        try:
+            yield
+        finally:
+            self.unwanted.put(None)
+            thread.join()
 
 
 def seed_of(name: str, box: str) -> int:

@@ -1,8 +1,8 @@
 """The state directory: its format, its lock, and the order in which things reach the disk.
 
-Segments are written and flushed first, under new names. One SQLite transaction then makes them part of their tensors,
-and only after that are the files that it dropped deleted. So a crash leaves at worst some files that the catalog does
-not list, and the next start deletes those.
+Segments are written and flushed first, under new names. One commit then makes them part of their tensors, and only
+after that are the files that it dropped deleted. So a crash leaves at worst some files that the catalog does not list.
+The next start deletes those if it can prove that the catalog has every acknowledged change, and else sets them aside.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from clsched.errors import Error, InvalidArgument, Unavailable, brief
 from clsched.store.backing import Backing
 from clsched.store.catalog import Catalog, Entry
+from clsched.store.commits import Commits, behind
 from clsched.store.files import DataRoot
 from clsched.store.opened import Opened
 from clsched.store.records import Record
@@ -27,7 +28,7 @@ from clsched.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 _FORMAT_LINE = "clsched state directory, format "
 
@@ -48,17 +49,7 @@ class StateDirectory:
         self._root = root
         with ExitStack() as stack:
             try:
-                self._lock(path, stack)
-                (path / "segments").mkdir(exist_ok=True)
-                self.folder = SegmentFolder(path / "segments")
-                stack.callback(self.folder.close)
-                catalog = path / "catalog.sqlite"
-                if not (catalog.exists() and catalog.stat().st_size) and self.folder.names():
-                    raise InvalidArgument("it has segments, but its catalog.sqlite is missing or empty")
-                self._catalog = Catalog(catalog)
-                stack.callback(self._catalog.close)
-                sync_folder(path)
-                self._restore()
+                self._open(path, stack)
             except OSError as error:
                 raise InvalidArgument(f"the state directory {brief(str(path))}: {error.strerror}") from None
             except Error as error:
@@ -66,59 +57,82 @@ class StateDirectory:
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "clsched-catalog"))
             self._cleanup = stack.pop_all()
 
-    def commit(self, removed: Sequence[str], updates: Sequence[Update] = ()) -> "asyncio.Future[None]":
-        """Removes the tensors with those keys, and then makes the updates. Commits happen in the order of the calls."""
+    @property
+    def identity(self) -> str:
+        return self._commits.identity
+
+    def commit(self, removed: Sequence[str], updates: Sequence[Update]) -> "asyncio.Future[Error | None]":
+        """Removes the tensors with those keys, and then makes the updates. Commits happen in the order of the calls.
+
+        If the result is an error, the change has been made all the same, and its caller must be given that error.
+        """
         return asyncio.get_running_loop().run_in_executor(self._thread, self._commit, removed, updates)
+
+    def forget(self, key: str) -> None:
+        """Removes a tensor that has expired. Nobody waits for that."""
+        self._thread.submit(self._commits.forget, [key])
 
     def close(self) -> None:
         """Blocks until the commits that were asked for are done."""
         self._cleanup.close()
 
-    def _lock(self, path: Path, stack: ExitStack) -> None:
-        """Nothing is changed in a directory that is another server's, or of an unknown format."""
-        path.mkdir(parents=True, exist_ok=True)
-        marker = path / "FORMAT"
-        if not marker.exists() and {file.name for file in path.iterdir()} & {"catalog.sqlite", "segments"}:
-            raise InvalidArgument("it has no FORMAT file, so it may be another program's")
-        file = stack.enter_context(marker.open("a+", errors="replace"))
+    def _open(self, path: Path, stack: ExitStack) -> None:
+        marker, version = _locked(path, stack)
+        (path / "segments").mkdir(exist_ok=True)
+        self.folder = SegmentFolder(path / "segments")
+        file = path / "catalog.sqlite"
+        if not (file.exists() and file.stat().st_size) and self.folder.names():
+            raise InvalidArgument("it has segments, but its catalog.sqlite is missing or empty; put that back")
+        catalog = Catalog(file)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Unavailable("another server is using it", "STATE_LOCKED") from None
-        file.seek(0)
-        if not (line := file.readline(100).strip()):
-            print(f"{_FORMAT_LINE}{FORMAT}", file=file, flush=True)
-            os.fsync(file.fileno())
-        elif line != f"{_FORMAT_LINE}{FORMAT}":
-            raise InvalidArgument(
-                f"its FORMAT file says {brief(line)}, and this server knows only format {FORMAT}; use a newer clsched",
-                "STATE_FORMAT",
-            )
+            self._commits = commits = Commits(path, catalog)
+            listed, expired, sound = self._restore(catalog.entries())
+            if commits.proven and sound and not catalog.complete:
+                raise behind("it does not have the tensors that its last commit left")
+        except BaseException:
+            catalog.abandon()
+            raise
+        stack.callback(commits.top_up)  # Closing the catalog frees the space of its log.
+        stack.callback(catalog.close)
+        if version != FORMAT:  # Format 1 lacks only what the first commit adds.
+            _mark(marker)
+        sync_folder(path)
 
-    def _restore(self) -> None:
+        unlisted = self.folder.unlisted(listed)
+        if unlisted and not (commits.proven and sound):
+            self.folder.set_aside(unlisted)
+        elif commits.settle():
+            self.folder.delete(unlisted)
+        if expired or not commits.proven:
+            commits.forget(expired)
+        commits.top_up()
+        stack.enter_context(self.folder.deleting(commits.settle))
+
+    def _restore(self, entries: Sequence[Entry]) -> tuple[set[str], list[str], bool]:
+        """Gives the files that are listed, the keys that have expired, and whether all entries are sound."""
         segments: dict[str, Segment] = {}  # Tensors may share them.
-        expired, damaged = [], set[str]()
-        for key, text, files, _ in self._catalog.entries():
+        expired, kept, sound = [], set[str](), True
+        for key, text, files, _ in entries:
             record = Record.decode(text) if text else None
             if record is None or record.segments != sum(seed_of(str(name), str(box)) for name, box in files):
                 log.error(
                     "damaged catalog entry; its files are kept", extra={"key": key, "tensor": record and record.name}
                 )
-                damaged.update(name for name, _ in files)
-            elif record.expires is not None and record.expires <= time.time():
+                kept.update(name for name, _ in files)
+                sound = False
+                continue
+            for name, box in files:
+                if name not in segments:
+                    segments[name] = Segment(self.folder, decode_box(box), record.info.dtype.itemsize, name)
+            if record.expires is not None and record.expires <= time.time():
                 expired.append(key)
             elif record.file:
                 self.found.append((record, Opened(self._root, record.file, record.info)))
             else:
-                for name, box in files:
-                    if name not in segments:
-                        segments[name] = Segment(self.folder, decode_box(box), record.info.dtype.itemsize, name)
                 self.found.append((record, Stored(self.folder, record.info).under(segments[name] for name, _ in files)))
-        if expired:
-            self._catalog.commit(expired, [])
-        self.folder.sweep(damaged | segments.keys())
+        return kept | segments.keys(), expired, sound
 
-    def _commit(self, removed: Sequence[str], updates: Sequence[Update]) -> None:
+    def _commit(self, removed: Sequence[str], updates: Sequence[Update]) -> Error | None:
         entries = []
         for record, backing, before in updates:
             if isinstance(backing, Stored):
@@ -133,4 +147,35 @@ class StateDirectory:
         if any(entry.segments for entry in entries):
             with writing():
                 sync_folder(self.folder.path)
-        self._catalog.commit(removed, entries)
+        return self._commits.commit(removed, entries)
+
+
+def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
+    """The descriptor of the FORMAT file, and the format, if it has one yet.
+
+    Nothing is changed in a directory that is another server's, or of an unknown format.
+    """
+    new = [folder for folder in (path.absolute(), *path.absolute().parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in new:
+        sync_folder(folder.parent)
+    if not (path / "FORMAT").exists() and {file.name for file in path.iterdir()} & {"catalog.sqlite", "segments"}:
+        raise InvalidArgument("it has no FORMAT file, so it may be another program's")
+    stack.callback(os.close, marker := os.open(path / "FORMAT", os.O_RDWR | os.O_CREAT, 0o666))
+    try:
+        fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Unavailable("another server is using it", "STATE_LOCKED") from None
+    known = {f"{_FORMAT_LINE}{version}": version for version in range(1, FORMAT + 1)}
+    if (line := os.read(marker, 100).decode(errors="replace").strip()) and line not in known:
+        raise InvalidArgument(
+            f"its FORMAT file says {brief(line)}, and this server knows formats up to {FORMAT}; use a newer clsched",
+            "STATE_FORMAT",
+        )
+    return marker, known.get(line)
+
+
+def _mark(marker: int) -> None:
+    """The line is written over the old one, which takes no space."""
+    os.pwrite(marker, f"{_FORMAT_LINE}{FORMAT}\n".encode(), 0)
+    os.fsync(marker)

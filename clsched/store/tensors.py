@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
-from clsched.labels import NO_LABELS, Labels
+from clsched.labels import NO_LABELS, Labels, axes_json, parsed_attrs
+from clsched.netcdf import PACKING_ATTRS
 from clsched.ops import Index
 from clsched.queue.placement import roomiest
 from clsched.queue.worker import Worker
@@ -42,6 +43,9 @@ class Resident:
     first_rows: int
     revision: int = 0
     """How many writes and appends it has had."""
+    generation: int = 0
+    """How often its name has passed to a tensor of another dtype, shape, scale or axes. More rows do not count."""
+    copy_of: str = ""
     removed: bool = False
     timer: asyncio.TimerHandle | None = None
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -52,7 +56,13 @@ class Resident:
         """Its place in listings."""
 
     def __str__(self) -> str:
-        return f"tensor {brief(self.name or self.id)}"
+        if not self.known_as:
+            return f"the unnamed tensor {self.info}"
+        return f"{'' if self.name else 'the copy of '}tensor {brief(self.known_as)}"
+
+    @property
+    def known_as(self) -> str:
+        return self.name or self.copy_of
 
     @property
     def info(self) -> TensorInfo:
@@ -75,6 +85,7 @@ class Resident:
             device,
             self.revision,
             self.first_rows,
+            self.generation,
         )
 
     def handle_id(self, info: TensorInfo) -> str:
@@ -118,8 +129,8 @@ class Store:
     """
 
     def __init__(self, workers: Sequence[Worker], state: StateDirectory | None = None) -> None:
-        self.server_run = secrets.token_hex(8)
-        """It tells this start of the server from every other."""
+        self.server_run = (f"{state.identity}." if state else "") + secrets.token_hex(8)
+        """It tells this start of the server from every other. Before a dot stands its state directory's identity."""
         self.workers, self.state, self.usage = workers, state, Usage()
         self.stopping = False
         """The server has freed its clients' tensors, and may still get their last calls."""
@@ -150,6 +161,7 @@ class Store:
                 record.expires,
                 record.first_rows,
                 record.revision,
+                record.generation,
             )
             self.add(tensor)
 
@@ -158,6 +170,18 @@ class Store:
 
     def named(self, tenant: Tenant, name: str) -> Resident | None:
         return self._by_name[_namespace(tenant, name)].get(name)
+
+    def generation(self, tenant: Tenant, name: str, info: TensorInfo, labels: Labels) -> int:
+        """That of a tensor which takes the name now."""
+        if (old := self.named(tenant, name)) is None:
+            return 0
+        differs = _layout(old.info, old.labels) != _layout(info, labels) or rows_of(info) < rows_of(old.info)
+        return old.generation + differs
+
+    def is_elsewhere(self, name: str, server_run: str) -> bool:
+        """Whether a handle is of a stored tensor in another state directory than this server's."""
+        identity, dot, _ = server_run.partition(".")
+        return bool(name and dot) and not self.server_run.startswith(identity + dot)
 
     def find(self, client: Client, handle_id: str, name: str, server_run: str) -> Resident:
         tenant = client.tenant
@@ -170,11 +194,13 @@ class Store:
             raise Unavailable("the server is shutting down", "DRAINING")
         if not handle_id and not name:
             raise InvalidArgument("a tensor is referred to by its id or its name, and this has neither")
+        tensor = f"tensor {brief(name)}" if name else "the unnamed tensor"
+        if self.is_elsewhere(name, server_run):
+            raise NotFound(f"{tensor} lies in a state directory that this server does not have", "SERVER_RESTARTED")
         if not same_run and not (self.state and name):
-            raise NotFound(f"tensor {brief(name or handle_id)} is gone: the server restarted", "SERVER_RESTARTED")
+            raise NotFound(f"{tensor} is gone: the server restarted", "SERVER_RESTARTED")
         if handle_id:
-            message = f"tensor {brief(name or handle_id)} was deleted or replaced, or its ttl or lease ran out"
-            raise NotFound(message, "TENSOR_GONE")
+            raise NotFound(f"{tensor} was deleted or replaced, or its ttl or lease ran out", "TENSOR_GONE")
         raise NotFound(f"no tensor is named {brief(name)}", "NO_SUCH_TENSOR")
 
     def readable(self, client: Client, handle_id: str, name: str, server_run: str) -> Resident:
@@ -255,10 +281,14 @@ class Store:
             self.remove(tensor)
 
     def _expire(self, tensor: Resident) -> None:
-        """Nobody waits for the catalog here. If it fails, the next start finds the tensor expired."""
         if self.state and tensor.name:
-            self.state.commit([catalog_key(tensor.tenant.name, tensor.id)]).add_done_callback(asyncio.Future.exception)
+            self.state.forget(catalog_key(tensor.tenant.name, tensor.id))
         self.remove(tensor)
+
+
+def _layout(info: TensorInfo, labels: Labels) -> object:
+    packing = list(map(parsed_attrs(labels.attrs).get, PACKING_ATTRS))
+    return info.dtype, info.ndim, info.shape[1:], info.quantization, axes_json(labels.axes), packing
 
 
 def _answers_to(tensor: Resident, handle_id: str) -> bool:

@@ -24,7 +24,7 @@ from clsched.store.state import Update
 from clsched.store.stored import Stored
 from clsched.store.tensors import Resident, Store, Terms, rows_of
 from clsched.store.usage import stored_of
-from clsched.tasks import together, wait_out
+from clsched.tasks import outcome, together
 from clsched.tensor import TensorInfo
 from clsched.view import whole_box
 
@@ -47,6 +47,8 @@ class Claim:
     """A copy of that in the state directory, if it needs one."""
     tensor: Resident | None = None
     """The result of the commit."""
+    copy_of: str = ""
+    """The name of the tensor that it is a copy of, by which errors call it if it has none of its own."""
 
     def take(self, block: Block) -> None:
         """The claim takes over the caller's hold."""
@@ -149,8 +151,7 @@ class Transaction:
         """
         named = [claim.terms for claim in self.claims] + [each.tensor for each in self.changes] + [*self.removals]
         if self._store.state and any(each.name for each in named):
-            await wait_out(task := asyncio.create_task(self._commit_durably()))
-            task.result()
+            await outcome(asyncio.create_task(self._commit_durably()))
         else:
             self._apply(self._new_tensors())
 
@@ -220,8 +221,10 @@ class Transaction:
             removed = [
                 catalog_key(each.tenant.name, each.id) for each in going if each and each.name and not each.removed
             ]
-            await store.state.commit(removed, [each for each in updates if each.record.key not in removed])
+            error = await store.state.commit(removed, [each for each in updates if each.record.key not in removed])
             self._apply(tensors)
+            if error:
+                raise type(error)(str(error), error.reason)
 
     def _new_tensors(self) -> dict[Claim, Resident]:
         """It is the last check. They are not in the store yet."""
@@ -242,6 +245,8 @@ class Transaction:
                     None if terms.name else client,
                     terms.ttl_seconds and now + terms.ttl_seconds,
                     rows_of(claim.info),
+                    generation=self._store.generation(client.tenant, terms.name, claim.info, terms.labels),
+                    copy_of=claim.copy_of,
                 )
         return tensors
 

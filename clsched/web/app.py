@@ -113,7 +113,7 @@ def _knows_secret(request: web.Request) -> bool:
 
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A chunk never gets 404, even under an old secret, because readers would fill it with zeros."""
+    """A chunk never gets 404 or 410, even under an old secret, because readers would fill it with zeros."""
     try:
         if not _knows_secret(request):
             raise errors.NotFound("nothing is here; use the whole URL that clsched printed")
@@ -125,12 +125,12 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         status, text = next((_STATUSES[kind] for kind in _STATUSES if isinstance(cause, kind)), 500), f"{cause}\n"
     request.pop(ETAG, None)
     headers = {"Allow": "GET, HEAD, OPTIONS"} if status == 405 else None
-    return web.Response(status=410 if status == 404 and is_chunk(request) else status, text=text, headers=headers)
+    return web.Response(status=409 if status == 404 and is_chunk(request) else status, text=text, headers=headers)
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
-    if _knows_secret(request) or response.status == 410:  # neuroglancer draws a reply that it may not read as zeros.
+    if _knows_secret(request) or response.status == 409:  # neuroglancer draws a reply that it may not read as zeros.
         response.headers.update(_CROSS_ORIGIN)
     if ETAG in request:
         response.etag = request[ETAG]

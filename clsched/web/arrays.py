@@ -27,20 +27,21 @@ class ZarrArray(NamedTuple):
     attributes: Json
     factors: Sequence[int]
     method: Method = "mean"
+    key_encoding: tuple[str, str] = "default", "/"
 
     @property
     def shape(self) -> list[int]:
         return [-(-size // factor) for size, factor in zip(self.source.shape, self.factors, strict=True)]
 
     def metadata(self) -> Json:
-        dtype = self.dtype
+        dtype, (encoding, separator) = self.dtype, self.key_encoding
         return {
             "zarr_format": 3,
             "node_type": "array",
             "shape": self.shape,
             "data_type": dtype.name,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.chunk_shape}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "chunk_key_encoding": {"name": encoding, "configuration": {"separator": separator}},
             "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
             "codecs": [
                 {"name": "bytes", "configuration": {"endian": "little"}},

@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict
 
+from clsched.labels import axes_json
 from clsched.limits import MIB
 from clsched.netcdf import for_xarray
 from clsched.web.arrays import ZarrArray
@@ -18,7 +19,7 @@ def plain_arrays(tensor: Tensor) -> dict[str, ZarrArray]:
     source = widened(tensor.view(tensor.dtype) if tensor.quantization else tensor)
     attributes = for_xarray(tensor.attrs, source.dtype.kind)
     if any(tensor.axes):
-        attributes["clsched_axes"] = [axis and asdict(axis) for axis in tensor.axes]
+        attributes["clsched_axes"] = axes_json(tensor.axes)
     if tensor.quantization:
         attributes["clsched_quantization"] = asdict(tensor.quantization)
     is_series = tensor.ndim > 0 and Image.of(tensor).kinds[0] != "space"

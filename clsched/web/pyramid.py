@@ -47,13 +47,13 @@ class Pyramid:
             ]
             self.arrays[str(level)] = ZarrArray(source, dtype, chunk_shape, names, {}, factors, method)
 
-    def attributes(self, histograms: Sequence[Histogram]) -> Json:
+    def attributes(self, histograms: Sequence[Histogram], suffix: str) -> Json:
         axes = [
             {"name": axis.name, "type": kind} | ({"unit": unit} if (unit := ome_unit(axis, kind)) else {})
             for axis, kind in zip(self._axes, self._kinds, strict=True)
         ]
         datasets = [
-            {"path": path, "coordinateTransformations": self._placement(array.factors)}
+            {"path": path + suffix, "coordinateTransformations": self._placement(array.factors)}
             for path, array in self.arrays.items()
         ]
         multiscale = {"name": self._tensor.name, "type": self._method, "axes": axes, "datasets": datasets}

@@ -38,16 +38,18 @@ class Quantization(_message.Message):
     def __init__(self, scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ...) -> None: ...
 
 class Axis(_message.Message):
-    __slots__ = ("name", "spacing", "origin", "unit")
+    __slots__ = ("name", "spacing", "origin", "unit", "unplaced")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPACING_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
+    UNPLACED_FIELD_NUMBER: _ClassVar[int]
     name: str
     spacing: float
     origin: float
     unit: str
-    def __init__(self, name: _Optional[str] = ..., spacing: _Optional[float] = ..., origin: _Optional[float] = ..., unit: _Optional[str] = ...) -> None: ...
+    unplaced: bool
+    def __init__(self, name: _Optional[str] = ..., spacing: _Optional[float] = ..., origin: _Optional[float] = ..., unit: _Optional[str] = ..., unplaced: bool = ...) -> None: ...
 
 class Labels(_message.Message):
     __slots__ = ("axes", "attrs")
@@ -68,7 +70,7 @@ class TensorRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., server_run: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id")
+    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id", "generation")
     REF_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +78,7 @@ class Tensor(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     ref: TensorRef
     info: TensorInfo
     device: int
@@ -83,7 +86,8 @@ class Tensor(_message.Message):
     labels: Labels
     revision: int
     first_id: str
-    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ...) -> None: ...
+    generation: int
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct", "traceparent")
@@ -142,14 +146,16 @@ class InlineTensor(_message.Message):
     def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class FileRef(_message.Message):
-    __slots__ = ("path", "key", "version")
+    __slots__ = ("path", "key", "version", "raw")
     PATH_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
     path: str
     key: str
     version: str
-    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    raw: bool
+    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ..., version: _Optional[str] = ..., raw: bool = ...) -> None: ...
 
 class SharedTensor(_message.Message):
     __slots__ = ("info", "place")
@@ -828,10 +834,12 @@ class EndLeaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class InspectFileRequest(_message.Message):
-    __slots__ = ("path",)
+    __slots__ = ("path", "raw")
     PATH_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
     path: str
-    def __init__(self, path: _Optional[str] = ...) -> None: ...
+    raw: bool
+    def __init__(self, path: _Optional[str] = ..., raw: bool = ...) -> None: ...
 
 class InspectFileResponse(_message.Message):
     __slots__ = ("tensors", "version", "left_out")

@@ -60,19 +60,21 @@ def encode_labels(labels: Labels, message: pb.Labels) -> None:
         added = message.axes.add()
         if axis:
             added.name, added.spacing, added.origin, added.unit = axis.name, axis.spacing, axis.origin, axis.unit or ""
+            added.unplaced = not axis.placed
     if labels.attrs:
         message.attrs = labels.attrs
 
 
 def decode_labels(message: pb.Labels) -> Labels:
     """For labels that a server has checked."""
-    axes = [
-        Axis(axis.name, axis.spacing if axis.HasField("spacing") else 1, axis.origin, axis.unit or None)
-        if axis.ByteSize()
-        else None
-        for axis in short("a list of axes", message.axes)
-    ]
-    return Labels(tuple(axes), message.attrs)
+    return Labels(tuple(map(_decode_axis, short("a list of axes", message.axes))), message.attrs)
+
+
+def _decode_axis(axis: pb.Axis) -> Axis | None:
+    if not axis.ByteSize():
+        return None
+    spacing = axis.spacing if axis.HasField("spacing") else 1
+    return Axis(axis.name, spacing, axis.origin, axis.unit or None, placed=not axis.unplaced)
 
 
 def decode_new_labels(message: pb.Labels) -> Labels:

@@ -6,6 +6,7 @@ metadata:
 spec:
   selector:
     app: clsched-web
+  sessionAffinity: ClientIP # A pod remembers which metadata its readers have.
   ports:
     - {name: https, port: 443, targetPort: https}
 ---

@@ -1,0 +1,99 @@
+"""Which chunks a Zarr array had at one moment. That tells later changes by no clock, since a disk may have its own."""
+
+import contextlib
+import os
+import re
+import stat
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from clsched.errors import Error
+from clsched.formats.disk import Disk, File, digest, wait_out_tick
+
+_NAME = re.compile(r"c|(c\.)?[0-9]{1,19}(\.[0-9]{1,19})*")
+_WATCHED = 4  # So many chunks stand for all, in case their times have been set back.
+
+
+class Inventory:
+    """It takes 16 bytes for each chunk."""
+
+    def __init__(self, disk: Disk, store: Path, key: str, cells: Sequence[range]) -> None:
+        """Blocks. `cells` has the positions in the grid, along each axis, of the chunks that will be read."""
+        self._disk, self._store, self._cells, self._linked = disk, store, cells, set[tuple[int, int]]()
+        self.changed_ns = self.folders_changed_ns = 0
+        """The disk's time of the last change of any kind to a chunk, and to a folder of chunks."""
+        keys, states, watched = array("Q"), array("Q"), list[tuple[int, str]]()
+        for name, status in self._walk(key, 0):
+            keys.append(number := _number(name))
+            states.append(_state(status.st_size, status.st_mtime_ns))
+            self.changed_ns = max(self.changed_ns, status.st_ctime_ns)
+            if len(watched) < _WATCHED or number < watched[-1][0]:  # The choice does not depend on the listing's order.
+                watched = sorted([*watched, (number, name)])[:_WATCHED]
+        order = np.argsort(keys)
+        self._keys, self._states = np.asarray(keys)[order], np.asarray(states)[order]
+        self.watched = Disk(disk.root)
+        for _, name in watched:
+            with contextlib.suppress(Error):  # Reading that chunk names what is wrong with it.
+                self.watched.file(store / name)
+        wait_out_tick(self.changed_ns)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    @property
+    def version(self) -> str:
+        return digest([xxhash.xxh3_128_hexdigest(self._keys.tobytes() + self._states.tobytes()), self.watched.version])
+
+    def check(self, key: str, file: File | None) -> None:
+        """Raises an error unless a chunk, or its absence, is as it was."""
+        place = int(np.searchsorted(self._keys, np.uint64(number := _number(key))))
+        known = place < len(self._keys) and int(self._keys[place]) == number
+        if (int(self._states[place]) if known else None) != (file and _state(*file.version[:2])):
+            raise self._disk.changed(self._store / key)
+        if file and file.status.changed_ns > self.changed_ns:  # Something has happened that left the time as it was.
+            self.watched.check()
+
+    def _walk(self, folder: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:
+        """`depth` is how many of a chunk's numbers the folder's own key has."""
+        below = []
+        with self._disk.descriptor(self._store / folder) as descriptor, os.scandir(descriptor) as entries:
+            self.folders_changed_ns = max(self.folders_changed_ns, os.fstat(descriptor).st_ctime_ns)
+            for entry in entries:
+                if not _NAME.fullmatch(entry.name):
+                    continue
+                numbers = [int(part) for part in entry.name.split(".") if part != "c"]
+                if not all(n in span for n, span in zip(numbers, self._cells[depth:], strict=False)):
+                    continue
+                key = f"{folder}/{entry.name}" if folder else entry.name
+                if (status := self._status(key, entry)) and not stat.S_ISDIR(status.st_mode):
+                    yield key, status
+                elif status and depth + len(numbers) < len(self._cells) and (numbers or not depth):
+                    below.append((key, depth + len(numbers)))
+        for key, further in below:
+            yield from self._walk(key, further)
+
+    def _status(self, key: str, entry: os.DirEntry[str]) -> os.stat_result | None:
+        """A link that cannot be followed has none. Reading through it names the cause."""
+        try:
+            if not entry.is_symlink():
+                return entry.stat()
+            status = self._disk.status(self._store / key)
+        except (Error, FileNotFoundError):
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            if (identity := (status.st_dev, status.st_ino)) in self._linked:
+                raise ValueError("several links lead to one folder of its chunks")
+            self._linked.add(identity)
+        return status
+
+
+def _number(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogateescape"))
+
+
+def _state(size: int, modified_ns: int) -> int:
+    return _number(f"{size} {modified_ns}")
