@@ -8,7 +8,7 @@ import numpy as np
 
 from clsched.cli.terminal import note
 from clsched.errors import ResourceExhausted
-from clsched.formats import Contents, Reader, open_file
+from clsched.formats import FileTensors, Reader, open_file
 from clsched.labels import KEY, METADATA, warnings_in
 from clsched.limits import format_size
 from clsched.ops.selection import IndexItem
@@ -27,7 +27,7 @@ def open_tensor(path: Path, key: str | None, *, raw: bool = False) -> Reader:
     return reader
 
 
-def lone(contents: Contents, key: str | None) -> Reader:
+def lone(contents: FileTensors, key: str | None) -> Reader:
     """A tensor that goes on without the rest of its file."""
     if not contents.checkpoint:
         return contents.one(key)
@@ -35,7 +35,7 @@ def lone(contents: Contents, key: str | None) -> Reader:
     return contents.one(key).labelled(attrs={KEY: contents.key_of(key)} | ({METADATA: metadata} if metadata else {}))
 
 
-def note_left_out(contents: Contents) -> None:
+def note_left_out(contents: FileTensors) -> None:
     for cause in contents.left_out():
         note(f"left out {cause}")
 

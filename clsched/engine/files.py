@@ -15,7 +15,7 @@ from clsched.boxes import box_size
 from clsched.device import Buffer
 from clsched.engine.spec import Source
 from clsched.errors import InvalidArgument
-from clsched.formats import Contents, Reader
+from clsched.formats import FileTensors, Reader
 from clsched.formats.reader import part_of
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES, KIB, MIB, PIECE_BYTES
@@ -42,7 +42,7 @@ class JobFiles:
 
     def __init__(self, root: DataRoot, tenant: Tenant) -> None:
         self.root, self._tenant = root, tenant
-        self._opened: dict[tuple[str, bool], tuple[Contents, str]] = {}
+        self._opened: dict[tuple[str, bool], tuple[FileTensors, str]] = {}
         self._uninspected: list[FileSource] = []
 
     def source(self, path: str, key: str | None, version: str, raw: bool) -> Source:

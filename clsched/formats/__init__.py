@@ -7,10 +7,10 @@ from clsched.errors import InvalidArgument, brief
 from clsched.formats import hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import head
-from clsched.formats.reader import Contents, Reader, Unsupported, reading
+from clsched.formats.reader import FileTensors, Reader, Unsupported, reading
 from clsched.formats.slices import read_slices
 
-__all__ = ["Contents", "Reader", "open_file", "stem"]
+__all__ = ["FileTensors", "Reader", "open_file", "stem"]
 
 
 def _compressible(*extensions: str) -> tuple[str, ...]:
@@ -22,7 +22,7 @@ _TIFF = ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptif
 _HDF5 = ".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx", ".nx5", ".nexus", ".cxi", ".emd", ".ims"
 _ZIPPED_ZARR = ".zarr.zip", ".zip", ".ozx", ".zarr"
 _PICTURE = ".png", ".jpg", ".jpeg", ".bmp", ".gif"
-_FORMATS: dict[tuple[str, ...], Callable[[Contents, File], object]] = {
+_FORMATS: dict[tuple[str, ...], Callable[[FileTensors, File], object]] = {
     (".npy",): npy.read_npy,
     (".npz",): npy.read_npz,
     _SHARD: safetensors.read_safetensors,
@@ -48,10 +48,10 @@ _STARTS: dict[tuple[bytes, ...], tuple[str, ...]] = {
 _KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, pictures, and folders of slices or shards"
 
 
-def open_file(path: Path, root: Path | None = None, *, raw: bool = False) -> Contents:
+def open_file(path: Path, root: Path | None = None, *, raw: bool = False) -> FileTensors:
     """Reads the headers of a file or a folder. With a root, which is a real path, nothing may lead outside it."""
     disk = Disk(root)
-    contents = Contents(disk, disk.name(path), raw)
+    contents = FileTensors(disk, disk.name(path), raw)
     with reading(contents.name, disk):
         if disk.is_folder(path):
             _read_folder(contents, path)
@@ -73,13 +73,13 @@ def stem(path: Path) -> str:
     return Path(name).stem if Path(name).suffix[1:].isalpha() else name  # A folder may be named model-3.1 or dose_0.5.
 
 
-def _require_readable(contents: Contents) -> None:
+def _require_readable(contents: FileTensors) -> None:
     """With nothing to read, the first member's error is the file's."""
     if not contents.readers:
         contents.all()
 
 
-def _read_file(contents: Contents, file: File) -> None:
+def _read_file(contents: FileTensors, file: File) -> None:
     """If the file cannot be read and is not what its name says, that is the cause to give."""
     read = _format(file)
     try:
@@ -101,7 +101,7 @@ def _read_file(contents: Contents, file: File) -> None:
         raise
 
 
-def _format(file: File) -> Callable[[Contents, File], object]:
+def _format(file: File) -> Callable[[FileTensors, File], object]:
     """The extension decides. TIFF and HDF5 go by too many to list, so a file with another is known by its start."""
     for ends, read in _FORMATS.items():
         if file.path.name.lower().endswith(ends):
@@ -113,7 +113,7 @@ def _format(file: File) -> Callable[[Contents, File], object]:
     raise InvalidArgument(f"cannot tell the format of {file.name}; clsched reads {_KNOWN}", "BAD_FILE")
 
 
-def _read_folder(contents: Contents, folder: Path) -> None:
+def _read_folder(contents: FileTensors, folder: Path) -> None:
     if any(contents.disk.exists(folder / marker) for marker in zarr.MARKERS):
         zarr.read_folder(contents, folder)
         return

@@ -3,7 +3,7 @@
 import contextlib
 
 from clsched.errors import Error
-from clsched.formats.reader import Contents, unplaced
+from clsched.formats.reader import FileTensors, unplaced
 from clsched.labels import Axis, axis_through
 from clsched.units import unit_name
 
@@ -11,7 +11,7 @@ from clsched.units import unit_name
 _MAX_COORDINATES = 1 << 20
 
 
-def listed_axis(contents: Contents, key: str, name: str, size: int, *, edges: bool = False) -> Axis | None:
+def listed_axis(contents: FileTensors, key: str, name: str, size: int, *, edges: bool = False) -> Axis | None:
     """It has just its name, unless the member with that key lists evenly spaced positions.
 
     With `edges`, a list that is longer by one has the edges of bins. Otherwise a longer list has positions that the

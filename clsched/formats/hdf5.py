@@ -12,14 +12,14 @@ from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
 from clsched.formats.hdf5_datasets import Opener, dataset_reader
 from clsched.formats.hdf5_labels import label_imaris, label_nexus, label_scales, own_axes
-from clsched.formats.reader import Contents, Reader, Unsupported
+from clsched.formats.reader import FileTensors, Reader, Unsupported
 from clsched.labels import MAX_ATTRS_BYTES, Attrs
 from clsched.netcdf import PACKING_ATTRS
 
 _BOOKKEEPING = "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "CLASS", "NAME"
 
 
-def read_hdf5(contents: Contents, file: File) -> None:
+def read_hdf5(contents: FileTensors, file: File) -> None:
     """Lists each object once, under a hard link if it has one. Its other names are aliases."""
     with Opener(file) as opener:
         h5py = opener.h5py
@@ -49,7 +49,7 @@ def read_hdf5(contents: Contents, file: File) -> None:
     label_imaris(contents, groups)
 
 
-def _children(contents: Contents, key: str, group: Any) -> Iterator[str]:
+def _children(contents: FileTensors, key: str, group: Any) -> Iterator[str]:
     """h5py gives a name that is not UTF-8 as bytes, and cannot follow it."""
     for name in group:
         if isinstance(name, str):

@@ -10,7 +10,7 @@ import numpy as np
 
 from clsched.formats.coordinates import listed_axis
 from clsched.formats.decoded import Decoded
-from clsched.formats.reader import Contents, Reader, label, unplaced
+from clsched.formats.reader import FileTensors, Reader, label, unplaced
 from clsched.labels import Attrs, Axis
 from clsched.tensor import Shape, TensorInfo
 from clsched.units import unit_name
@@ -33,14 +33,14 @@ def own_axes(rank: int, attrs: Attrs, names: Any) -> list[Axis | None]:
     return axes
 
 
-def label_scales(contents: Contents, reader: Reader, keys: Sequence[str | None]) -> None:
+def label_scales(contents: FileTensors, reader: Reader, keys: Sequence[str | None]) -> None:
     reader.labelled(
         listed_axis(contents, key, old.name if old else key.rpartition("/")[2], size) if key else old
         for key, size, old in zip(keys, reader.info.shape, reader.axes, strict=False)
     )
 
 
-def label_nexus(contents: Contents, groups: dict[str, Attrs]) -> None:
+def label_nexus(contents: FileTensors, groups: dict[str, Attrs]) -> None:
     signals = {}
     # In older files the data set itself says that it is the signal.
     marked = dict(
@@ -67,7 +67,7 @@ def label_nexus(contents: Contents, groups: dict[str, Attrs]) -> None:
     contents.default = signals.get(key) if len(signals) != 1 else next(iter(signals.values()))
 
 
-def label_imaris(contents: Contents, groups: dict[str, Attrs]) -> None:
+def label_imaris(contents: FileTensors, groups: dict[str, Attrs]) -> None:
     """Imaris pads a data set up to whole chunks. It spells every number as an array of letters."""
     about = groups.get("DataSetInfo/Image", {})
     for key, reader in contents.readers.items():

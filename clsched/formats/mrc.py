@@ -7,7 +7,7 @@ import numpy as np
 from clsched.formats.decoded import refuse_decoding
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw, decompressed, head
-from clsched.formats.reader import Contents, Reader, Unsupported, label, library
+from clsched.formats.reader import FileTensors, Reader, Unsupported, label, library
 from clsched.labels import Attrs, Axis
 
 _IMOD_STAMP, _IMOD_STAMP_AT = 1146047817, 152
@@ -15,7 +15,7 @@ _SIGNED_BYTES, _STANDARD_ORIGIN, _HALF_BYTES = 1, 4, 16  # IMOD's flags.
 _MRC_2014 = 20140
 
 
-def read_mrc(contents: Contents, file: File) -> None:
+def read_mrc(contents: FileTensors, file: File) -> None:
     """Only parts of mrcfile are used, since its reader takes in the extended header, which may claim any size."""
     utils, layout = library("mrcfile.utils", file.disk), library("mrcfile.dtypes", file.disk).HEADER_DTYPE
     source = decompressed(file)

@@ -12,7 +12,7 @@ from clsched.errors import NotFound
 from clsched.formats.decoded import Decoded
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw, decompressed, head
-from clsched.formats.reader import Contents, Permuted, Reader, label, library, unplaced
+from clsched.formats.reader import FileTensors, Permuted, Reader, label, library, unplaced
 from clsched.netcdf import SCALE_ATTRS
 from clsched.tensor import TensorInfo
 
@@ -24,7 +24,7 @@ _PAIRED = re.compile(r"(?i)\.(hdr|img)(\.gz|\.bz2)?$")
 _repairs = logging.Logger("nifti repairs", logging.CRITICAL)  # nibabel reports each harmless flaw that it mends.
 
 
-def read_nifti(contents: Contents, file: File) -> None:
+def read_nifti(contents: FileTensors, file: File) -> None:
     nibabel = library("nibabel", file.disk)
     paired = _PAIRED.search(file.path.name)
     header = _header(nibabel, _partner(file, "hdr") if paired else file)

@@ -8,30 +8,30 @@ import numpy as np
 from clsched.errors import brief
 from clsched.formats.archive import Archive
 from clsched.formats.disk import File
-from clsched.formats.raw import Raw, Stream, head
-from clsched.formats.reader import Contents, Permuted, Reader, Unsupported
+from clsched.formats.raw import Compressed, Raw, head
+from clsched.formats.reader import FileTensors, Permuted, Reader, Unsupported
 from clsched.limits import KIB
 
 _HEADER_BYTES = 16 * KIB  # NumPy refuses a longer header, but only after reading all that it claims.
 
 
-def read_npy(contents: Contents, file: File) -> None:
+def read_npy(contents: FileTensors, file: File) -> None:
     contents.add("", partial(_array, file))
 
 
-def read_npz(contents: Contents, file: File) -> None:
+def read_npz(contents: FileTensors, file: File) -> None:
     archive, contents.checkpoint = Archive(file), True
 
     def member(name: str) -> Reader:
         if not name.endswith(".npy"):
             raise Unsupported("it is not a .npy file")
-        return _array(Stream(file, partial(archive.open, name)))
+        return _array(Compressed(file, partial(archive.open, name)))
 
     for name in archive.members:
         contents.add(name.removesuffix(".npy"), partial(member, name))
 
 
-def _array(source: File | Stream) -> Reader:
+def _array(source: File | Compressed) -> Reader:
     header = io.BytesIO(head(source, _HEADER_BYTES))
     try:
         major, _ = np.lib.format.read_magic(header)

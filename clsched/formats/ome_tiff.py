@@ -17,7 +17,7 @@ import numpy as np
 
 from clsched.errors import brief
 from clsched.formats.disk import File
-from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, label, own_axis
+from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, label, own_axis
 from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_mask
 from clsched.labels import Axis, axis_through
 from clsched.units import conversion, unit_name
@@ -31,7 +31,7 @@ _OTHER_AXES = {"A": "angle", "E": "wavelength", "H": "lifetime", "M": "mosaic", 
 _MODULO_LETTERS = {"angle": "A", "lambda": "E", "lifetime": "H", "phase": "P", "tile": "R"}
 
 
-def read_described(contents: Contents, tiff: Tiff, kinds: dict[int, Any]) -> set[Path]:
+def read_described(contents: FileTensors, tiff: Tiff, kinds: dict[int, Any]) -> set[Path]:
     """Gives the files that the images lie in. There are none if the file has no OME text that fits it."""
     text = tiff.library.pages.first.description
     if not text.rstrip().endswith("OME>") or (root := _parse(text)) is None:
@@ -46,7 +46,7 @@ def read_described(contents: Contents, tiff: Tiff, kinds: dict[int, Any]) -> set
     return set() if data_set.is_stale(tiff) else data_set.read(contents)
 
 
-def read_companion(contents: Contents, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
+def read_companion(contents: FileTensors, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
     return _DataSet(file, _required(file.read(_MAX_XML_BYTES).decode()), kinds or {}, None).read(contents)
 
 
@@ -89,7 +89,7 @@ class _DataSet:
         sizes = [[pixels.get(f"Size{letter}") for letter in "YX"] for pixels in self._root.iterfind(".//{*}Pixels")]
         return not self._images or [str(first.imagelength), str(first.imagewidth)] not in sizes
 
-    def read(self, contents: Contents) -> set[Path]:
+    def read(self, contents: FileTensors) -> set[Path]:
         images = [image for image in self._images if not self._is_extra(image)] or self._images
         for number, image in enumerate(images):
             contents.add(str(number) if len(images) > 1 else "", partial(self._image, image))
@@ -97,7 +97,7 @@ class _DataSet:
             self._warn_of_further_pages(contents, [image for image in self._images if image not in images])
         return {self._file.path, *map(self._path, self._root.iterfind(".//{*}TiffData"))}
 
-    def _warn_of_further_pages(self, contents: Contents, extras: list[Element]) -> None:
+    def _warn_of_further_pages(self, contents: FileTensors, extras: list[Element]) -> None:
         for run in (run for image in extras for run in image.iterfind("{*}Pixels/{*}TiffData")):
             with contextlib.suppress(KeyError, ValueError):
                 start, pages = int(run.get("IFD", 0)), self._undescribed[self._path(run)]

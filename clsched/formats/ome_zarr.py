@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clsched.formats.reader import Contents, label, unplaced
+from clsched.formats.reader import FileTensors, label, unplaced
 from clsched.formats.zarr_trees import joined
 from clsched.labels import Axis
 from clsched.units import KINDS, kind_of
@@ -16,7 +16,7 @@ Json = dict[str, Any]
 BAD_LABELS = LookupError, TypeError, ValueError, AttributeError  # They cost no data.
 
 
-def label_levels(contents: Contents, group: str, group_attrs: Json) -> list[str]:
+def label_levels(contents: FileTensors, group: str, group_attrs: Json) -> list[str]:
     """Gives the keys of the levels of a group's image, the finest first."""
     keys, attrs, ome = [], {}, group_attrs.get("ome", group_attrs)
     with contextlib.suppress(*BAD_LABELS):

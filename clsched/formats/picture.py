@@ -7,7 +7,7 @@ from clsched.formats.disk import File
 from clsched.formats.raw import head
 from clsched.formats.reader import (
     MAX_HEADER_BYTES,
-    Contents,
+    FileTensors,
     Reader,
     Unsupported,
     check_chunk,
@@ -24,7 +24,7 @@ _PNG_DEPTH_AT = 24
 _PNG_COLOURS = {2: 3, 4: 2, 6: 4}  # By the kind of pixel, which follows the depth in the header.
 
 
-def read_picture(contents: Contents, file: File) -> None:
+def read_picture(contents: FileTensors, file: File) -> None:
     contents.add("", lambda: _Picture(file))
 
 

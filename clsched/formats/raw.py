@@ -21,7 +21,7 @@ _GAP_BYTES = 16 * KIB  # Reading across a smaller gap is quicker than another ca
 _CURSORS = 4
 
 
-class Stream:
+class Compressed:
     """Compressed bytes, which can only be decoded from the start. Some cursors are kept, so that a read can go on."""
 
     def __init__(self, file: File, start: Callable[[], Any]) -> None:
@@ -42,22 +42,22 @@ class Stream:
             self._cursors = [*self._cursors, cursor][-_CURSORS:]
 
 
-def decompressed(file: File) -> File | Stream:
+def decompressed(file: File) -> File | Compressed:
     """The file's bytes, decoded if its name says that they are compressed."""
     module: Any = {".gz": gzip, ".bz2": bz2}.get(file.path.suffix.lower())
-    return Stream(file, lambda: module.open(file.stream())) if module else file
+    return Compressed(file, lambda: module.open(file.stream())) if module else file
 
 
-def head(source: File | Stream, size: int) -> bytes:
+def head(source: File | Compressed, size: int) -> bytes:
     """The first bytes. No cursor is kept, since most members of an archive are only ever listed."""
-    with source.start() if isinstance(source, Stream) else source.opened() as stream:
+    with source.start() if isinstance(source, Compressed) else source.opened() as stream:
         return bytes(stream.read(size))
 
 
 class Raw(Reader):
     """Row-major elements from an offset on. `dtype` has the file's byte order."""
 
-    def __init__(self, source: File | Stream, offset: int, shape: Shape, dtype: DType) -> None:
+    def __init__(self, source: File | Compressed, offset: int, shape: Shape, dtype: DType) -> None:
         file = source if isinstance(source, File) else source.file
         super().__init__(file.disk, file.name, tensor_info(shape, dtype))
         self._source, self._offset, self._dtype, self._end = source, offset, dtype, offset + self.info.nbytes
@@ -67,7 +67,7 @@ class Raw(Reader):
             file.require(self._end)
 
     def borrow(self, box: Box | None = None) -> Array:
-        if isinstance(self._source, Stream) or not self.info.size or self._dtype == np.bool_:
+        if isinstance(self._source, Compressed) or not self.info.size or self._dtype == np.bool_:
             return self.read(box)
         with self._source.opened() as stream:
             memory = np.memmap(stream, np.uint8, "r")
@@ -78,7 +78,7 @@ class Raw(Reader):
         start = self._offset + sum(span[0] * stride for span, stride in zip(box, self._strides, strict=True))
         steps = [span.step * stride * (len(span) > 1) for span, stride in zip(box, self._strides, strict=True)]
         source = self._source
-        with source.opened(start) if isinstance(source, Stream) else source.opened() as stream:
+        with source.opened(start) if isinstance(source, Compressed) else source.opened() as stream:
             self._gather(stream, start, steps, out)
             if self.sequential and stream.tell() == self._end:
                 stream.read(_SPAN_BYTES)  # The checksum is verified at the stream's end.

@@ -166,7 +166,7 @@ class Unsupported(InvalidArgument):
 
 
 @dataclass
-class Contents:
+class FileTensors:
     """The tensors of a file, by key. A format that holds just one gives it the empty key."""
 
     disk: Disk

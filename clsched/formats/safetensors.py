@@ -13,7 +13,7 @@ from typing import Any
 from clsched.errors import InvalidArgument, brief
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import Raw
-from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, Unsupported
+from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, Unsupported
 from clsched.labels import KEY, MAX_ATTRS_BYTES, METADATA
 from clsched.limits import KIB
 from clsched.tensor import DTYPES
@@ -33,7 +33,7 @@ _DTYPES = {
 }
 
 
-def read_safetensors(contents: Contents, file: File, *, sharded: bool = False) -> None:
+def read_safetensors(contents: FileTensors, file: File, *, sharded: bool = False) -> None:
     """The safetensors library does not tell where a tensor lies, which reading into a caller's buffer needs."""
     with file.opened() as stream:
         length = int.from_bytes(stream.read(8), "little")
@@ -59,18 +59,18 @@ def read_safetensors(contents: Contents, file: File, *, sharded: bool = False) -
         _share_out(metadata, [contents.readers[key] for key in entries if key in contents.readers])
 
 
-def read_index(contents: Contents, file: File) -> None:
+def read_index(contents: FileTensors, file: File) -> None:
     """The index says which shard holds each tensor. A shard that is missing costs only its own tensors."""
     index = json.loads(file.read(MAX_HEADER_BYTES))
     if not isinstance(index, dict) or not isinstance(places := index.get("weight_map"), dict):
         raise ValueError("it has no weight_map, so it is not the index of a checkpoint")
-    shards: dict[Path, Contents] = {}
+    shards: dict[Path, FileTensors] = {}
     contents.checkpoint = True
 
     def tensor(key: str, path: Path) -> Reader:
         refuse_pickle(file.disk, path)
         if (shard := shards.get(path)) is None:
-            shard = Contents(file.disk, file.disk.name(path))
+            shard = FileTensors(file.disk, file.disk.name(path))
             read_safetensors(shard, file.disk.file(path), sharded=True)
             shards[path] = shard
         return shard.one(key)
@@ -83,7 +83,7 @@ def read_index(contents: Contents, file: File) -> None:
                 raise Unsupported(f"it lies in {shard.name}, but the index does not list it", "NO_SUCH_KEY")
 
 
-def read_folder(contents: Contents, paths: Sequence[Path]) -> None:
+def read_folder(contents: FileTensors, paths: Sequence[Path]) -> None:
     """A checkpoint with no index. Its shards' names may still tell that one is missing."""
     names = {path.name for path in paths}
     for path in paths:

@@ -10,7 +10,7 @@ from typing import Any
 from clsched.errors import brief
 from clsched.formats.numbering import in_natural_order, oddity, parsed_names
 from clsched.formats.picture import read_picture
-from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, reading, unplaced
+from clsched.formats.reader import UNLIKE_PALETTES, FileTensors, Reader, reading, unplaced
 from clsched.formats.tiff import read_tiff
 from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
@@ -18,10 +18,10 @@ from clsched.view import Box
 
 _EXTRA = re.compile("(?i)mask(?!ed)|thumb")
 
-Parts = Mapping[Path, Contents]
+Parts = Mapping[Path, FileTensors]
 
 
-def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> None:
+def read_slices(contents: FileTensors, paths: Sequence[Path], *, tiff: bool) -> None:
     """Alike files are one stack. Otherwise each series of names is a stack, and each other file has its name as key.
 
     A stack that has only masks and thumbnails beside it is the folder's main tensor.
@@ -34,7 +34,7 @@ def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> Non
     if _are_alike(parts):
         _add_stacks(contents, "", parts)
         return
-    series: dict[tuple[str, ...], dict[Path, Contents]] = {}
+    series: dict[tuple[str, ...], dict[Path, FileTensors]] = {}
     for path, name in parsed_names(list(parts)).items():
         parts[path].all()  # A damaged slice must not pass for one of another kind.
         series.setdefault(name.texts, {})[path] = parts[path]
@@ -52,16 +52,16 @@ def read_slices(contents: Contents, paths: Sequence[Path], *, tiff: bool) -> Non
             contents.refused |= {f"{path.name}/{key}".rstrip("/"): error for key, error in part.refused.items()}
 
 
-def _data_sets(folder: Contents, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts, bool]:
+def _data_sets(folder: FileTensors, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts, bool]:
     """The contents of each file, and whether any lies in several files. Files that describe each other count once."""
     disk, kinds = folder.disk, dict[int, Any]()
-    parts: dict[Path, Contents] = {}
+    parts: dict[Path, FileTensors] = {}
     files: dict[Path, set[Path]] = {}
     owners: dict[Path, Path] = {}
     for path in in_natural_order(paths):
         if path in owners:
             continue
-        part, own = Contents(disk, disk.name(path), folder.raw), {path}
+        part, own = FileTensors(disk, disk.name(path), folder.raw), {path}
         with reading(part.name, disk):
             if tiff:
                 own = read_tiff(part, disk.file(path), kinds)
@@ -82,7 +82,7 @@ def _data_sets(folder: Contents, paths: Sequence[Path], *, tiff: bool) -> tuple[
 
 
 def _are_alike(parts: Parts) -> bool:
-    def likeness(path: Path, part: Contents) -> Any:
+    def likeness(path: Path, part: FileTensors) -> Any:
         return _EXTRA.findall(path.name.lower()), [
             (key, reader.info, [axis and axis.name for axis in reader.axes], reader.attrs.get("photometric"))
             for key, reader in part.readers.items()
@@ -105,7 +105,7 @@ def _shared_start(texts: Sequence[str]) -> str:
     return "".join(letters[0] for letters in shared).rstrip("0123456789")
 
 
-def _add_stacks(contents: Contents, pattern: str, parts: Parts) -> None:
+def _add_stacks(contents: FileTensors, pattern: str, parts: Parts) -> None:
     warning = oddity(list(parts))
     for key in next(iter(parts.values())).readers:
         slices = [part.readers[key] for part in parts.values()]

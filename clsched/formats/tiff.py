@@ -17,7 +17,7 @@ from clsched.formats.decoded import Decoded
 from clsched.formats.disk import File
 from clsched.formats.imagej import calibrated
 from clsched.formats.raw import Raw
-from clsched.formats.reader import UNLIKE_PALETTES, Contents, Reader, label, unplaced
+from clsched.formats.reader import UNLIKE_PALETTES, FileTensors, Reader, label, unplaced
 from clsched.formats.tiff_pages import MAX_PAGES, Pages, Tiff, colours, is_mask
 from clsched.labels import Axis
 from clsched.tensor import TensorInfo
@@ -33,7 +33,7 @@ _PRINT_RESOLUTIONS = 1, 72, 96  # Dots per inch that programs write when they kn
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # Damage is judged by the pixels, and not by what it logs.
 
 
-def read_tiff(contents: Contents, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
+def read_tiff(contents: FileTensors, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
     """One image has the empty key, and several are numbered. Gives the files that the images lie in."""
     kinds = {} if kinds is None else kinds
     tiff = Tiff(file, kinds)

@@ -14,7 +14,7 @@ from clsched.formats.coordinates import listed_axis
 from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
 from clsched.formats.ome_zarr import BAD_LABELS, label_levels
-from clsched.formats.reader import MAX_HEADER_BYTES, Contents, Reader, library, own_axis, unplaced
+from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, library, own_axis, unplaced
 from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
 from clsched.labels import Axis
 
@@ -27,15 +27,15 @@ _MAX_COORDINATE_ARRAYS = _MAX_COORDINATE_CHUNKS = 64  # They are read with the h
 _MAX_LEVEL_DEPTH = 3
 
 
-def read_folder(contents: Contents, path: Path) -> None:
+def read_folder(contents: FileTensors, path: Path) -> None:
     _read(contents, Folder(contents.disk, path), partial(_label_lone_level, contents, path.absolute()))
 
 
-def read_zip(contents: Contents, file: File) -> None:
+def read_zip(contents: FileTensors, file: File) -> None:
     _read(contents, Zipped(Archive(file), MARKERS), bool)
 
 
-def _label_lone_level(contents: Contents, path: Path) -> bool:
+def _label_lone_level(contents: FileTensors, path: Path) -> bool:
     """Gives whether an array is one level of an image, whose labels lie in a group above it."""
     for height, parent in enumerate(path.parents[:_MAX_LEVEL_DEPTH]):
         watching = contents.disk.for_labels() if height else contextlib.nullcontext()
@@ -43,13 +43,13 @@ def _label_lone_level(contents: Contents, path: Path) -> bool:
             if (node := _node(Folder(contents.disk, parent), "")) is None:
                 break
             key = path.relative_to(parent).as_posix()
-            above = Contents(contents.disk, contents.name, readers={key: contents.readers[""]})
+            above = FileTensors(contents.disk, contents.name, readers={key: contents.readers[""]})
             if key in label_levels(above, "", node[1]):
                 return True
     return False
 
 
-def _read(contents: Contents, tree: Tree, label_lone_level: Callable[[], bool]) -> None:
+def _read(contents: FileTensors, tree: Tree, label_lone_level: Callable[[], bool]) -> None:
     """zarr's own listing stops at the first array that it cannot open, and follows links in circles."""
     for module in ("zarr", "imagecodecs"):
         library(module, contents.disk)
@@ -112,7 +112,7 @@ def _mark_missing(reader: Reader, fill: Any, attrs: dict[str, Any]) -> None:
     reader.labelled(attrs={"_FillValue": attrs["_FillValue"]})
 
 
-def _label_coordinates(contents: Contents) -> None:
+def _label_coordinates(contents: FileTensors) -> None:
     """xarray keeps an axis's positions in an array of the axis's name, beside the data."""
     found: dict[tuple[str, int], Axis | None] = {}
 

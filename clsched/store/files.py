@@ -9,7 +9,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from clsched.errors import Error, PermissionDenied
-from clsched.formats import Contents, open_file
+from clsched.formats import FileTensors, open_file
 from clsched.store.clients import SHARED_PREFIX
 
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
@@ -25,11 +25,11 @@ class DataRoot:
         self.large_pieces = asyncio.Semaphore(_LARGE_PIECES)
         """Held while a large piece of a file is in host memory, so that all jobs together hold only a few."""
         self._directory = directory
-        self._cache: OrderedDict[_Key, Contents] = OrderedDict()
+        self._cache: OrderedDict[_Key, FileTensors] = OrderedDict()
         self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # It guards those two.
 
-    def open(self, tenant: str, path: str, *, raw: bool) -> Contents:
+    def open(self, tenant: str, path: str, *, raw: bool) -> FileTensors:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""
         if self._directory is None:
             raise PermissionDenied("this server reads no files; start it with --data-root", "NO_DATA_ROOT")
@@ -52,7 +52,7 @@ class DataRoot:
         return contents
 
 
-def _is_current(contents: Contents) -> bool:
+def _is_current(contents: FileTensors) -> bool:
     with contextlib.suppress(Error):
         contents.disk.check()
         return True

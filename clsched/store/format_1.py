@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from clsched.formats import Contents, Reader
+from clsched.formats import FileTensors, Reader
 from clsched.formats.decoded import Decoded
 from clsched.formats.disk import digest
 from clsched.tensor import Array, TensorInfo
@@ -17,7 +17,7 @@ def was_raw(path: str) -> bool:
     return not _NIFTI.fullmatch(path)
 
 
-def reopened(contents: Contents, key: str | None, version: str, opened_ns: int, info: TensorInfo) -> Reader | None:
+def reopened(contents: FileTensors, key: str | None, version: str, opened_ns: int, info: TensorInfo) -> Reader | None:
     """It is None if the file may have changed. Format 1 knew files by their inodes, and chunks by a time."""
     if version != digest([*(file and _Version(file.status) for file in contents.disk.files), *contents.disk.listings]):
         return None
