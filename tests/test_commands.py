@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from PIL import Image
 
 from clsched.cli import main
 from tests.arrays import assert_same, noise
+from tests.files import read_one
 from tests.servers import closed_port, command
 
 
@@ -103,3 +106,26 @@ def test_converting_and_reducing_flags(clsched, tmp_path):
         clsched("run", source, "-o", out, *flags)
         assert_same(np.load(out), expected)
     assert "--window: '5' must be 2 numbers" in clsched("run", source, "-o", out, "--window", "5")
+
+
+PEAK = """
+import atexit, pathlib
+from clsched.cli import main
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]))
+main()
+"""
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".npz", ".zarr", ".ome.zarr", ".ome.tif"])
+def test_the_memory_of_get_does_not_grow_with_the_result(address, blocking, tmp_path, suffix):
+    array, output = np.resize(np.arange(1, 252, dtype=np.uint8), (96, 2048, 2048)), tmp_path / f"out{suffix}"
+    tensor, peaks = blocking.put(array, name="large"), []
+    try:
+        for planes in (16, 96):  # These are 64 and 384 MiB.
+            arguments = "get", "large", "-o", output, "--index", f":{planes}", "--server", address
+            peaks.append(int(subprocess.check_output([sys.executable, "-c", PEAK, *arguments]).split()[-1]))
+    finally:
+        tensor.delete()
+    assert peaks[1] - peaks[0] < 48 * 1024, peaks  # In KiB.
+    assert list(tmp_path.iterdir()) == [output]
+    assert np.array_equal(read_one(output), array)

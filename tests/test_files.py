@@ -18,12 +18,12 @@ from hypothesis.extra import numpy as hnp
 from PIL import Image
 
 from clsched.cli import main
-from clsched.cli.writers import Labelled, write
 from clsched.device import CommandQueue, ConfiguredOperator, selftest
 from clsched.engine.files import FileSource
 from clsched.errors import Internal
 from clsched.formats import Reader, open_file
 from clsched.formats.reader import slices
+from clsched.formats.writing import Labelled, write
 from clsched.graph.cropping import cropped
 from clsched.graph.expression import Expression, flatten
 from clsched.labels import Axis
@@ -279,18 +279,33 @@ def test_run_writes_each_format(tmp_path, address):
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.npz", "out.safetensors", "out.zarr", "out.ome.tif"])
-def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("failing", ["posix_fallocate", "fsync"])
+def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch, name, failing):
     for array in (VOLUME[1], VOLUME):
-        write(path := tmp_path / name, {"x": unlabelled(array)})
+        write(path := tmp_path / name, {"x": unlabelled(array)}, print)
 
-    def full(descriptor):
+    def full(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, failing, full)
     with pytest.raises(InvalidArgument, match="No space"):
-        write(path, {"x": unlabelled(VOLUME[0])})
+        write(path, {"x": unlabelled(VOLUME[0])}, print)
     assert list(tmp_path.iterdir()) == [path]
     assert_same(read_one(path), VOLUME)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors", "a.zarr", "a.ome.tif"])
+@pytest.mark.parametrize("dtype", ["bool", "uint16", "complex64"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 5, 150), (9, 11, 3), (4, 30, 7)])
+def test_an_output_is_written_in_pieces(tmp_path, monkeypatch, name, dtype, shape):
+    monkeypatch.setattr("clsched.formats.ome_writing._PIECE_BYTES", 128)
+    monkeypatch.setattr("clsched.formats.ome_writing._CHUNK_BYTES", 256)
+    array = noise(shape, dtype)
+    if name.endswith(".tif") and len(shape) < 3:
+        pytest.skip("OME-TIFF cannot hold it")
+    axes = tuple(map(Axis, "yxc")) if shape == (9, 11, 3) else (None,) * len(shape)
+    write(tmp_path / name, {"x": Labelled(array, axes, {})}, print)
+    assert_same(read_one(tmp_path / name), array)
 
 
 def test_what_an_output_cannot_hold(tmp_path):
@@ -305,13 +320,13 @@ def test_what_an_output_cannot_hold(tmp_path):
         ("papers.zarr", [VOLUME], "is not a Zarr store"),
     ):
         with pytest.raises(InvalidArgument, match=cause):
-            write(tmp_path / name, {str(n): unlabelled(array) for n, array in enumerate(arrays)})
+            write(tmp_path / name, {str(n): unlabelled(array) for n, array in enumerate(arrays)}, print)
 
 
 def test_several_tensors_go_in_one_file(tmp_path):
     arrays = {"file": VOLUME.T, "layer/0.bias": np.array(1.5, "f4"), "phase": np.array([1 + 2j], "c8")}
     for name, load in (("a.npz", np.load), ("a.safetensors", safetensors.numpy.load_file)):
-        write(tmp_path / name, {key: unlabelled(array) for key, array in arrays.items()})
+        write(tmp_path / name, {key: unlabelled(array) for key, array in arrays.items()}, print)
         loaded = dict(load(tmp_path / name))
         assert loaded.keys() == arrays.keys()
         for key, array in arrays.items():
@@ -330,10 +345,10 @@ def test_several_tensors_go_in_one_file(tmp_path):
 )
 def test_labels_come_back_as_they_were_written(tmp_path, name, shape, axes):
     tensor = Labelled(noise(shape), axes, {"note": "<\u00e9> & more"})
-    write(tmp_path / name, {"x": tensor})
+    write(tmp_path / name, {"x": tensor}, print)
     reader = open_file(tmp_path / name).one()
     assert (reader.axes, reader.attrs) == tensor[1:]
-    assert_same(reader.read(), tensor.array)
+    assert_same(reader.read(), tensor.values)
 
 
 def test_every_voxel_of_an_ome_tiff_keeps_its_position(clsched, tmp_path):
@@ -437,7 +452,7 @@ def test_put_names_what_it_leaves_out_and_is_never_half_done(clsched, blocking, 
 
 def test_labels_pass_through_put_and_get(clsched, tmp_path):
     tensor = Labelled(VOLUME, (Axis("z", 2, 1, "micrometer"), Axis("y"), Axis("x", 0.5)), {"stain": "DAPI"})
-    write(tmp_path / "in.zarr", {"x": tensor})
+    write(tmp_path / "in.zarr", {"x": tensor}, print)
     assert not clsched("put", tmp_path / "in.zarr")
     assert not clsched("get", "in", "-o", tmp_path / "out.ome.tif", "--index", "2::2")
     reader = open_file(tmp_path / "out.ome.tif").one()

@@ -1,14 +1,12 @@
 """Which of a tensor's attrs still hold after the steps of `run` or `get`."""
 
-import contextlib
-from typing import Any
-
 import numpy as np
 
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note
 from clsched.errors import brief
-from clsched.labels import Attrs, Axes, Axis
+from clsched.formats.ome_writing import moved
+from clsched.labels import Attrs, Axis
 from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
 from clsched.units import kind_of
 from clsched_client import sync
@@ -37,26 +35,6 @@ def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: St
     if hidden or (result.shape, result.axes) != (source.shape, source.axes):
         attrs = moved(attrs, source.axes, result.axes)
     return attrs
-
-
-def moved(attrs: Attrs, before: Axes, after: Axes) -> Attrs:
-    """The attrs of a tensor whose values have changed places. Its axes have taken over the voxel's size."""
-    affine = _moved_affine(attrs.get("affine"), before, after)
-    others = {key: value for key, value in attrs.items() if key not in ("affine", "element_size_um")}
-    return others | ({"affine": affine} if affine else {})
-
-
-def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
-    """An affine takes the indices along x, y and z, in the order in which those axes stand, to a place in the world."""
-    old, new = ([a for a in axes if a and a.placed and a.name in ("x", "y", "z")] for axes in (before, after))
-    with contextlib.suppress(TypeError, ValueError):
-        if len(old) == len(new) == 3 and np.shape(affine) == (4, 4):
-            to_old = np.diag([0, 0, 0, 1.0])
-            for row, was in enumerate(old):
-                now = new[column := [axis.name for axis in new].index(was.name)]
-                to_old[row, [column, 3]] = now.spacing / was.spacing, (now.origin - was.origin) / was.spacing
-            return [list(map(float, row)) for row in np.array(affine, float) @ to_old]
-    return None
 
 
 def _channels(tensor: sync.Tensor, moves: bool) -> list[tuple[int, Axis | None]]:

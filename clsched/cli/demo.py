@@ -9,10 +9,11 @@ from typer import Argument, Option
 
 from clsched.cli.readers import device_memory, open_tensor, read_part
 from clsched.cli.remote import Remote, with_remote
-from clsched.cli.terminal import printable
-from clsched.cli.writers import Labelled, check_writable, to_bytes, write
+from clsched.cli.terminal import note, printable
 from clsched.errors import Internal, InvalidArgument
 from clsched.formats import Reader
+from clsched.formats.picture import to_bytes
+from clsched.formats.writing import Labelled, check_writable, write
 from clsched.limits import format_size
 from clsched.tensor import Array, TensorInfo
 from clsched_client import sync
@@ -62,7 +63,7 @@ def demo(
     height = max(map(len, planes))
     margins = [(((height - len(p)) // 2, (height - len(p) + 1) // 2), (2, 2)) for p in planes]
     picture = np.hstack([np.pad(to_bytes(plane), margin) for plane, margin in zip(planes, margins, strict=True)])
-    write(output, {"tensor": Labelled(picture, (None, None), {})})
+    write(output, {"tensor": Labelled(picture, (None, None), {})}, note)
     print(f"wrote {printable(str(output))}")
 
 

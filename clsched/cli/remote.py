@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from typer import Option
 
 from clsched.cli.options import Command, with_options
-from clsched.service.settings import Settings
+from clsched.cli.serve import DEFAULTS
 from clsched_client import TLS, sync
 
 
@@ -46,4 +46,4 @@ def _remote(
 def with_remote(*, embedded: bool) -> Callable[[Command], Command]:
     """Gives a command those options, as its argument `remote`. `embedded` is what no --server stands for."""
 
-    return with_options(remote=_remote, defaults={"server": None if embedded else Settings().listen[0]})
+    return with_options(remote=_remote, defaults={"server": None if embedded else DEFAULTS.listen[0]})

@@ -20,7 +20,7 @@ from clsched.limits import MIB, Limits, parse_size
 from clsched.service import logs
 from clsched.service.settings import Settings
 
-_DEFAULTS = Settings()
+DEFAULTS = Settings()
 
 
 def _option(name: str, text: str, metavar: str | None = None) -> Any:
@@ -31,7 +31,7 @@ def serve(
     listen: Annotated[
         list[str] | None,
         _option(
-            "listen", f"HOST:PORT or unix:PATH, by default {_DEFAULTS.listen[0]}. May repeat. Port 0 picks one.", "ADDR"
+            "listen", f"HOST:PORT or unix:PATH, by default {DEFAULTS.listen[0]}. May repeat. Port 0 picks one.", "ADDR"
         ),
     ] = None,
     direct: Annotated[
@@ -48,10 +48,10 @@ def serve(
     memory: Annotated[str | None, _option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
     lease: Annotated[
         float, _option("lease", "How long a silent client keeps its jobs and unnamed tensors.", "SECONDS")
-    ] = _DEFAULTS.lease_seconds,
+    ] = DEFAULTS.lease_seconds,
     grace: Annotated[
         float, _option("grace", "How long accepted jobs get after SIGTERM.", "SECONDS")
-    ] = _DEFAULTS.grace_seconds,
+    ] = DEFAULTS.grace_seconds,
     limit: Annotated[
         list[str] | None, _option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
     ] = None,
@@ -83,7 +83,7 @@ def serve(
 ) -> None:
     """Serve the devices over gRPC, until SIGTERM or Ctrl-C."""
     settings = Settings(
-        listen=tuple(_items(listen or [])) or _DEFAULTS.listen,
+        listen=tuple(_items(listen or [])) or DEFAULTS.listen,
         device=device,
         memory=None if memory is None else parse_size(memory),
         lease_seconds=lease,

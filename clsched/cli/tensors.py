@@ -22,9 +22,9 @@ from clsched.cli.readers import (
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
-from clsched.cli.writers import Labelled, check_writable, write
 from clsched.errors import InvalidArgument, NotFound, ResourceExhausted, brief, name_taken
 from clsched.formats import Reader, open_file, stem
+from clsched.formats.writing import Labelled, check_writable, write
 from clsched.graph.expression import Expression
 from clsched.labels import KEY, describe_axes
 from clsched.limits import MIB, format_size
@@ -58,9 +58,7 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     attrs = still_true(reader.attrs, whole, draft, steps)
     with remote.connect() as client:
         source = client.tensor(read_part(reader, device_memory(client), steps.items))
-        with progress_bar(output.name) as progress:
-            result = steps.after_index(source).read(progress=progress)
-    _save(output, {key: Labelled(result, draft.axes, attrs)})
+        _save(client, output, {key: Labelled(steps.after_index(source), draft.axes, attrs)})
 
 
 @with_remote(embedded=False)
@@ -122,18 +120,15 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
             )
             for key, tensor in sources.items()
         }
-        check_writable(output, {key: TensorInfo(tensor.shape, tensor.dtype) for key, tensor in results.items()})
         if any(tensor.quantization for tensor in results.values()):
             note(
                 "the values are as stored, and the file cannot say that they are quantized; --dtype gives the real ones"
             )
-        with progress_bar(output.name) as progress:
-            arrays = _read(client, results, progress)
-    labelled = {
-        key: Labelled(arrays[key], result.axes, still_true(sources[key].attrs, sources[key], result, steps))
-        for key, result in results.items()
-    }
-    _save(output, labelled)
+        labelled = {
+            key: Labelled(result, result.axes, still_true(sources[key].attrs, sources[key], result, steps))
+            for key, result in results.items()
+        }
+        _save(client, output, labelled)
 
 
 @with_remote(embedded=False)
@@ -189,16 +184,6 @@ def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> s
         raise (error.within(brief(key)) if several else error) from None
 
 
-def _read(client: sync.Client, tensors: Group, progress: Callable[[int, int], object]) -> dict[str, Array]:
-    """A group's results need not fit on the device together. They are of a snapshot, so no write comes between them."""
-    try:
-        return client.read(tensors, progress=progress)
-    except ResourceExhausted as error:
-        if error.reason != "OUT_OF_MEMORY" or len(tensors) == 1:
-            raise
-    return {key: tensor.read(progress=progress) for key, tensor in tensors.items()}
-
-
 def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **options: Any) -> sync.Tensor:
     note_warnings(reader)
     with progress_bar(name or reader.name) as progress:
@@ -247,6 +232,10 @@ def _put_group(
     return list(kept.values())
 
 
-def _save(output: Path, tensors: Mapping[str, Labelled]) -> None:
-    for key, array in write(output, tensors).items():
-        print(f"{printable(str(output) if len(tensors) == 1 else key)}: {array.dtype}{list(array.shape)}")
+def _save(client: sync.Client, output: Path, tensors: Mapping[str, Labelled]) -> None:
+    def fill(values: Group, out: dict[str, Array], release: Callable[[int, int], None]) -> None:
+        with progress_bar(output.name) as draw:
+            client.read(values, out=out, progress=lambda *counts: [tell(*counts) for tell in (release, draw)])
+
+    for key, info in write(output, tensors, note, fill).items():
+        print(f"{printable(str(output) if len(tensors) == 1 else key)}: {info.dtype}{list(info.shape)}")

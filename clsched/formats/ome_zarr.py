@@ -1,7 +1,7 @@
-"""The labels that OME-Zarr's metadata gives the levels of an image, from version 0.1 to 0.6."""
+"""OME-Zarr's metadata: the labels of an image's levels. Versions 0.1 to 0.6 are read, and 0.5 is written."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,44 @@ import numpy as np
 from clsched.formats.reader import FileTensors, label, unplaced
 from clsched.formats.zarr_trees import joined
 from clsched.labels import Axis
-from clsched.units import KINDS, kind_of
+from clsched.tensor import Shape
+from clsched.units import KINDS, Kind, kind_of, unit_name
 
 Json = dict[str, Any]
 
 BAD_LABELS = LookupError, TypeError, ValueError, AttributeError  # They cost no data.
+RANKS = {"time": 0, "channel": 1, None: 1, "space": 2}  # The axes of an image stand in this order.
+
+
+def image_metadata(levels: Mapping[str, Sequence[Axis]], kinds: Sequence[Kind | None], **fields: object) -> Json:
+    """A group's attribute `ome`. `levels` has the labels of each array by its path, the finest first."""
+    axes = [
+        {key: value for key, value in (("name", axis.name), ("type", kind), ("unit", unit_name(axis.unit))) if value}
+        for axis, kind in zip(next(iter(levels.values())), kinds, strict=True)
+    ]
+    datasets = []
+    for path, labels in levels.items():
+        terms = {"scale": [axis.spacing for axis in labels], "translation": [axis.origin for axis in labels]}
+        datasets.append({"path": path, "coordinateTransformations": [{"type": t, t: terms[t]} for t in terms]})
+    return {"version": "0.5", "multiscales": [fields | {"axes": axes, "datasets": datasets}]}
+
+
+def arrangement(
+    shape: Shape, axes: Sequence[Axis], kinds: Sequence[Kind | None]
+) -> tuple[tuple[slice, ...], list[int], tuple[Axis, ...]]:
+    """The index and then the permutation that make a tensor an image, and the labels that it has after both.
+
+    neuroglancer refuses a negative scale. Reversing such an axis leaves every sample where it lies in space.
+    Channels lie nowhere, and keep the order of their names.
+    """
+    index, labels = [slice(None)] * len(axes), list(axes)
+    for number, axis in enumerate(axes):
+        if axis.spacing < 0 and (kinds[number] or kind_of(axis)) == "channel":
+            labels[number] = Axis(axis.name)
+        elif axis.spacing < 0:
+            index[number], labels[number] = slice(None, None, -1), axis.sampled(shape[number] - 1, -1)
+    order = sorted(range(len(axes)), key=lambda number: RANKS[kinds[number]])
+    return tuple(index), order, tuple(labels[number] for number in order)
 
 
 def label_levels(contents: FileTensors, group: str, group_attrs: Json) -> list[str]:

@@ -76,3 +76,18 @@ class _Picture(Reader):
             for place, frame in enumerate(box[0]):
                 image.seek(frame)
                 out[place] = np.asarray(image.convert(self._colours) if self._colours else image)[slices(box[1:])]
+
+
+def to_bytes(values: Array, low: float | None = None, high: float | None = None) -> Array:
+    """Scales `low` to 0 and `high` to 255. By default they are the extreme finite values, and bytes stay the same."""
+    with np.errstate(all="ignore"):
+        values = np.abs(values) if values.dtype.kind == "c" else values
+        ends = np.array([0, 255]) if values.dtype == np.uint8 else values[np.isfinite(values)]
+        low = float(ends.min() if ends.size else 0) if low is None else low
+        high = float(ends.max() if ends.size else 0) if high is None else high
+        scaled = np.divide(values, 2, dtype=np.float64)  # Halves have a difference that cannot overflow.
+        scaled -= low / 2
+        scaled /= max(high / 2 - low / 2, 0)
+        scaled *= 255
+        np.rint(np.fmin(np.fmax(scaled, 0, out=scaled), 255, out=scaled), out=scaled)  # fmax makes a NaN black.
+    return scaled.astype(np.uint8)

@@ -5,7 +5,7 @@ import json
 import re
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from clsched.formats.raw import Raw
 from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, Unsupported
 from clsched.labels import KEY, MAX_ATTRS_BYTES, METADATA
 from clsched.limits import KIB
-from clsched.tensor import DTYPES
+from clsched.tensor import DTYPES, TensorInfo
 
 _COMMON_METADATA_BYTES = KIB // 4
 _MOST_METADATA_BYTES = MAX_ATTRS_BYTES - 2 * KIB
@@ -125,3 +125,15 @@ def _tensor(file: File, base: int, entry: Any) -> Reader:
     if start < 0 or end - start != reader.info.nbytes:
         raise ValueError("its offsets do not match its shape")
     return reader
+
+
+def header(infos: Mapping[str, TensorInfo], metadata: dict[str, str]) -> bytes:
+    """What a file starts with if those tensors follow in that order. The library writes only from memory."""
+    names, end = {ours: theirs for theirs, ours in _DTYPES.items()}, 0
+    entries: dict[str, object] = {METADATA: metadata} if metadata else {}
+    for key, info in infos.items():
+        entries[key] = {"dtype": names[info.dtype.name], "shape": info.shape, "data_offsets": [end, end + info.nbytes]}
+        end += info.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

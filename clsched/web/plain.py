@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict
 
+from clsched.formats.zarr import AXES_ATTRIBUTE
 from clsched.labels import axes_json
 from clsched.limits import MIB
 from clsched.netcdf import for_xarray
@@ -19,7 +20,7 @@ def plain_arrays(tensor: Tensor) -> dict[str, ZarrArray]:
     source = widened(tensor.view(tensor.dtype) if tensor.quantization else tensor)
     attributes = for_xarray(tensor.attrs, source.dtype.kind)
     if any(tensor.axes):
-        attributes["clsched_axes"] = axes_json(tensor.axes)
+        attributes[AXES_ATTRIBUTE] = axes_json(tensor.axes)
     if tensor.quantization:
         attributes["clsched_quantization"] = asdict(tensor.quantization)
     is_series = tensor.ndim > 0 and Image.of(tensor).kinds[0] != "space"

@@ -1,12 +1,14 @@
 """A tensor as an OME-Zarr 0.5 image, for viewers. Each level is computed from level 0."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from clsched.errors import InvalidArgument
-from clsched.units import KINDS, ome_unit
+from clsched.formats.ome_zarr import arrangement, image_metadata
+from clsched.units import ome_unit
 from clsched.web.arrays import Json, Method, ZarrArray
 from clsched.web.contrast import Histogram, channel_labels
 from clsched.web.image import Image
@@ -24,15 +26,14 @@ class Pyramid:
         if tensor.ndim < 2 or values.ndim > 5:
             parts = ", with one more for the parts of a complex number" * (values.ndim > tensor.ndim)
             raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and this tensor has {tensor.ndim}{parts}; use /zarr/")
-        # Channels lie nowhere, and keep the order of their names and their contrast limits.
-        axes = tuple(Axis(axis.name) if kind == "channel" else axis for axis, kind in zip(axes, kinds, strict=True))
-        # neuroglancer refuses a negative scale. Turning such an axis round leaves every sample where it lies in space.
-        if flipped := [number for number, axis in enumerate(axes) if axis.spacing < 0]:
-            values = values.flip(flipped)
-            axes = tuple(a.sampled(n - 1, -1) if a.spacing < 0 else a for a, n in zip(axes, values.shape, strict=True))
-        order = [number for kind in KINDS for number in range(values.ndim) if kinds[number] == kind]
-        self._axes, self._kinds = [axes[number] for number in order], [kinds[number] for number in order]
-        source, dtype = _readable(values, method)
+        # Viewers give channels no positions, and refuse a unit that OME-Zarr does not have.
+        axes = tuple(
+            Axis(axis.name) if kind == "channel" else replace(axis, unit=ome_unit(axis, kind))
+            for axis, kind in zip(axes, kinds, strict=True)
+        )
+        index, order, self._axes = arrangement(values.shape, axes, kinds)
+        self._kinds = [kinds[number] for number in order]
+        source, dtype = _readable(values[index] if any(part.step for part in index) else values, method)
         source = source if order == sorted(order) else source.permute(order)
 
         apart = values.ndim - kinds.count("space")
@@ -48,16 +49,8 @@ class Pyramid:
             self.arrays[str(level)] = ZarrArray(source, dtype, chunk_shape, names, {}, factors, method)
 
     def attributes(self, histograms: Sequence[Histogram], suffix: str) -> Json:
-        axes = [
-            {"name": axis.name, "type": kind} | ({"unit": unit} if (unit := ome_unit(axis, kind)) else {})
-            for axis, kind in zip(self._axes, self._kinds, strict=True)
-        ]
-        datasets = [
-            {"path": path + suffix, "coordinateTransformations": self._placement(array.factors)}
-            for path, array in self.arrays.items()
-        ]
-        multiscale = {"name": self._tensor.name, "type": self._method, "axes": axes, "datasets": datasets}
-        ome: Json = {"version": "0.5", "multiscales": [multiscale]}
+        levels = {path + suffix: self._placed(array.factors) for path, array in self.arrays.items()}
+        ome = image_metadata(levels, self._kinds, name=self._tensor.name, type=self._method)
         axis = self._image.channel_axis
         if axis is None or self._image.values.shape[axis] <= _MOST_LISTED_CHANNELS:
             channels = [
@@ -67,15 +60,11 @@ class Pyramid:
             ome["omero"] = {"channels": channels, "rdefs": {"model": "color" if len(channels) > 1 else "greyscale"}}
         return {"ome": ome}
 
-    def _placement(self, factors: Sequence[int]) -> list[Json]:
+    def _placed(self, factors: Sequence[int]) -> list[Axis]:
         """A mean lies at the centre of its block, and a stride's sample at the block's first position."""
-        axes = [
+        return [
             axis.sampled((factor - 1) / 2 if self._method == "mean" else 0, factor)
             for axis, factor in zip(self._axes, factors, strict=True)
-        ]
-        return [
-            {"type": "scale", "scale": [axis.spacing for axis in axes]},
-            {"type": "translation", "translation": [axis.origin for axis in axes]},
         ]
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from clsched import Index
 from clsched.errors import InvalidArgument, brief
+from clsched.formats.picture import to_bytes
 from clsched.limits import MIB, format_size
 from clsched.web.image import Image, real_values, widened
 from clsched.web.replies import Replies
@@ -123,15 +124,5 @@ def _npy(values: NDArray[Any]) -> bytes:
 
 
 def _png(values: NDArray[Any], low: float | None, high: float | None) -> bytes:
-    """A limit that was not given is the least or the greatest value, except that bytes stay as they are."""
-    if low is None or high is None:
-        ends = np.array([0, 255]) if values.dtype == np.uint8 else values[np.isfinite(values)]
-        low = float(ends.min() if ends.size else 0) if low is None else low
-        high = float(ends.max() if ends.size else 0) if high is None else high
-    with np.errstate(all="ignore"):
-        scaled = values.astype(np.float64)
-        scaled -= low
-        scaled *= 255 / (high - low) if high > low else math.inf
-        np.rint(np.fmin(np.fmax(scaled, 0, out=scaled), 255, out=scaled), out=scaled)  # fmax makes a NaN black.
-    PIL.Image.fromarray(scaled.astype(np.uint8)).save(file := io.BytesIO(), "PNG", compress_level=1)
+    PIL.Image.fromarray(to_bytes(values, low, high)).save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()

@@ -1,28 +1,43 @@
-"""Arrays to files, which appear whole or not at all."""
+"""Tensors to files, which appear whole or not at all.
+
+The values arrive in a mapped file, so that memory does not grow with them. For .npy and .safetensors that is the output
+itself. For the other formats it is a spool beside the output, which is then converted piece by piece.
+"""
 
 import importlib.util
 import json
+import mmap
 import os
 import secrets
 import shutil
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from PIL import Image
 
-from clsched.cli import ome
-from clsched.cli.ome import Labelled as Labelled
-from clsched.cli.terminal import note
-from clsched.errors import InvalidArgument, brief
+from clsched.errors import Error, InvalidArgument, brief
+from clsched.formats import npy, safetensors
+from clsched.formats.disk import Disk
+from clsched.formats.ome_writing import Labelled as Labelled
+from clsched.formats.ome_writing import Note, as_image, check_tiff, pieces, write_tiff, write_zarr
+from clsched.formats.picture import to_bytes
+from clsched.formats.raw import Raw
+from clsched.formats.reader import Reader
 from clsched.formats.zarr import MARKERS
-from clsched.labels import METADATA
+from clsched.labels import METADATA, Attrs
+from clsched.limits import MIB
 from clsched.netcdf import MISSING_ATTRS, SCALE_ATTRS
 from clsched.tensor import Array, Shape, TensorInfo
 
+Fill = Callable[[dict[str, Any], dict[str, Array], Callable[[int, int], None]], object]
+"""Puts the tensors' values in the arrays, and tells the callback as it goes of the bytes done and in all."""
+
+_MAPPED_BYTES = 16 * MIB
 _KINDS = {".npy": "npy", ".npz": "npz", ".safetensors": "safetensors", ".png": "png", ".zarr": "zarr"}
 _KINDS |= dict.fromkeys((".tif", ".tiff", ".btf"), "tiff")
 _LIBRARIES = {"zarr": "zarr", "tiff": "tifffile"}
@@ -58,60 +73,83 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
                 f"a .png holds one plane, but the result has shape {info.shape}; pick one with --index"
             )
         if kind == "tiff":
-            ome.check_tiff(info)
+            check_tiff(info)
         if _demands_ome(path) and not 2 <= info.ndim <= 5:
             raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and the result is {info}; write a plain .zarr")
 
 
-def write(path: Path, tensors: Mapping[str, Labelled]) -> dict[str, Array]:
-    """Gives the arrays as they were written. Only .safetensors and .npz take several, and only they use the keys."""
-    arrays = {key: np.asarray(tensor.array, order="C") for key, tensor in tensors.items()}
-    check_writable(path, {key: TensorInfo(array.shape, array.dtype) for key, array in arrays.items()})
+def _copy(values: dict[str, Array], out: dict[str, Array], progress: object) -> None:
+    for key, array in values.items():
+        out[key][...] = array
+
+
+def write(path: Path, tensors: Mapping[str, Labelled], note: Note, fill: Fill = _copy) -> dict[str, TensorInfo]:
+    """Gives what was written. Only .safetensors and .npz take several tensors, and only they use the keys."""
+    check_writable(path, _infos(tensors))
     kind, partial = _KINDS[path.suffix.lower()], path.with_name(f".clsched-{secrets.token_hex(4)}.partial")
+    spool = partial.with_suffix(".spool")
+    if _demands_ome(path):
+        tensors = {key: as_image(tensor, note) for key, tensor in tensors.items()}
     for tensor in tensors.values() if kind not in ("zarr", "tiff") else ():
         if kind != "png":
-            _note_colours(tensor)
+            _note_colours(tensor.attrs, note)
         if (nodata := tensor.attrs.get("nodata")) is not None:
             note(f"the output cannot say that the value {brief(nodata)} stands for no data")
         if packed := [key for key in (*MISSING_ATTRS, *SCALE_ATTRS) if key in tensor.attrs]:
             note(f"the numbers are as stored, and the output has no place for {' or '.join(packed)}")
+    infos, (key, (_, axes, attrs)) = _infos(tensors), next(iter(tensors.items()))
     try:
-        match kind, list(tensors.items()):
-            case "npz", _:
-                _write_npz(partial, arrays)
-            case "safetensors", _:
-                partial.touch(exist_ok=False)
-                mode = partial.stat().st_mode  # The library may put a file that only its owner can read in its place.
-                keyed = {"tensor" if key == METADATA else key: array for key, array in arrays.items()}
-                safetensors.numpy.save_file(keyed, partial, _metadata(tensors))
-                partial.chmod(mode)
-            case "zarr", [(key, tensor)]:
-                arrays[key] = ome.write_zarr(partial, tensor, demanded=_demands_ome(path))
-            case "tiff", [(_, tensor)]:
-                ome.write_tiff(partial, tensor)
-            case "png", [(_, tensor)]:
-                _picture(tensor).save(partial, "PNG")
-            case _, [(key, _)]:
-                with partial.open("xb") as file:
-                    np.save(file, arrays[key], allow_pickle=False)
+        match kind:
+            case "npy":
+                _receive(partial, tensors, fill, npy.header(infos[key]))
+            case "safetensors":  # With the widest dtypes first, every tensor is aligned.
+                ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].values.dtype.itemsize))
+                keyed = {"tensor" if key == METADATA else key: infos[key] for key in ordered}
+                _receive(partial, ordered, fill, safetensors.header(keyed, _metadata(tensors, note)))
+            case "npz":
+                _write_npz(partial, _receive(spool, tensors, fill))
+            case "zarr":
+                write_zarr(partial, _receive(spool, tensors, fill)[key], axes, attrs)
+            case "tiff":
+                write_tiff(partial, _receive(spool, tensors, fill)[key], axes, attrs, note)
+            case "png":
+                _picture(_receive(spool, tensors, fill)[key].read(), attrs, note).save(partial, "PNG")
         _publish(partial, path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InvalidArgument(f"cannot write {brief(str(path))}: {getattr(error, 'strerror', None) or error}") from None
+    except Error:  # A job's timeout is an OSError too.
+        raise
+    except OSError as error:
+        raise InvalidArgument(f"cannot write {brief(str(path))}: {error.strerror or error}") from None
     finally:
         _remove(partial)
-    return arrays
+        _remove(spool)
+    return infos
 
 
-def to_bytes(image: Array) -> Array:
-    """Bytes stay as they are. Anything else is scaled from its least finite value to its greatest."""
-    if image.dtype == np.uint8:
-        return image
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        values = (np.abs(image) if image.dtype.kind == "c" else image).astype(np.float64) / 2
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-    scaled = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) / (high - low or 1)
-    return np.rint(255 * scaled).astype(np.uint8)
+def _infos(tensors: Mapping[str, Labelled]) -> dict[str, TensorInfo]:
+    return {key: TensorInfo(tensor.values.shape, tensor.values.dtype) for key, tensor in tensors.items()}
+
+
+def _receive(path: Path, tensors: Mapping[str, Labelled], fill: Fill, header: bytes = b"") -> dict[str, Reader]:
+    """Makes a file of the header and then each tensor's values."""
+    infos, released = _infos(tensors), 0
+    *offsets, size = accumulate((info.nbytes for info in infos.values()), initial=len(header))
+    places = list(zip(infos, infos.values(), offsets, strict=True))
+    with path.open("x+b") as file:
+        os.posix_fallocate(file.fileno(), 0, size or 1)  # Running out of space later would be a SIGBUS.
+        memory = mmap.mmap(file.fileno(), 0)
+
+    def release(done: int, total: int) -> None:
+        nonlocal released
+        if done == total or abs(done - released) >= _MAPPED_BYTES:
+            memory.madvise(mmap.MADV_DONTNEED)  # The pages leave this process, and the file keeps their data.
+            released = done
+
+    memory.write(header)
+    out = {key: np.ndarray(info.shape, info.dtype, memory, offset) for key, info, offset in places}
+    fill({key: tensor.values for key, tensor in tensors.items()}, out, release)
+    memory.flush()  # A later flush could move the file's time, which its readers would take for a change.
+    filled = Disk(None).file(path)
+    return {key: Raw(filled, offset, info.shape, info.dtype) for key, info, offset in places}
 
 
 def _arrays_in(folder: Path) -> int:
@@ -137,7 +175,7 @@ def _demands_ome(path: Path) -> bool:
     return path.name.lower().endswith(".ome.zarr")
 
 
-def _metadata(tensors: Mapping[str, Labelled]) -> dict[str, str] | None:
+def _metadata(tensors: Mapping[str, Labelled], note: Note) -> dict[str, str]:
     """The entries of safetensors' metadata that the tensors have brought with them."""
     found: dict[str, set[str]] = defaultdict(set)
     for tensor in tensors.values():
@@ -145,20 +183,20 @@ def _metadata(tensors: Mapping[str, Labelled]) -> dict[str, str] | None:
             found[key].add(value if isinstance(value, str) else json.dumps(value))
     if disputed := [key for key, values in found.items() if len(values) > 1]:
         note(f"the tensors disagree on {brief(disputed)} of the metadata, which is left out")
-    return {key: values.pop() for key, values in found.items() if key not in disputed} or None
+    return {key: values.pop() for key, values in found.items() if key not in disputed}
 
 
-def _write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """np.savez takes the keys as keyword arguments, so it cannot write one that is named `file`."""
+def _write_npz(path: Path, readers: Mapping[str, Reader]) -> None:
     with zipfile.ZipFile(path, "x") as archive:
-        for key, array in arrays.items():
+        for key, values in readers.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                member.write(npy.header(values.info))
+                member.writelines(piece.tobytes() for _, piece in pieces(values))
 
 
-def _picture(tensor: Labelled) -> Image.Image:
-    plane = tensor.array.reshape(_picture_shape(tensor.array.shape))
-    photometric, palette = tensor.attrs.get("photometric"), np.asarray(tensor.attrs.get("palette", []), object)
+def _picture(values: Array, attrs: Attrs, note: Note) -> Image.Image:
+    plane = values.reshape(_picture_shape(values.shape))
+    photometric, palette = attrs.get("photometric"), np.asarray(attrs.get("palette", []), object)
     is_index = (
         plane.ndim == 2 and plane.dtype.kind in "biu" and 0 <= plane.min() <= plane.max() < len(np.atleast_1d(palette))
     )
@@ -168,12 +206,12 @@ def _picture(tensor: Labelled) -> Image.Image:
         return Image.fromarray(255 - to_bytes(plane))
     if photometric == "separated" and plane.shape[2:] == (4,):
         return Image.frombytes("CMYK", (plane.shape[1], plane.shape[0]), to_bytes(plane).tobytes()).convert("RGB")
-    _note_colours(tensor)
+    _note_colours(attrs, note)
     return Image.fromarray(to_bytes(plane))
 
 
-def _note_colours(tensor: Labelled) -> None:
-    if photometric := tensor.attrs.get("photometric"):
+def _note_colours(attrs: Attrs, note: Note) -> None:
+    if photometric := attrs.get("photometric"):
         note(f"the values are as stored, and the output cannot say that their colours are {brief(photometric)}")
 
 
