@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from clsched.cli import main
+from clsched_client import TLS
 from tests.arrays import assert_same, noise
 from tests.files import read_one
 from tests.servers import closed_port, command
@@ -129,3 +130,25 @@ def test_the_memory_of_get_does_not_grow_with_the_result(address, blocking, tmp_
     assert peaks[1] - peaks[0] < 48 * 1024, peaks  # In KiB.
     assert list(tmp_path.iterdir()) == [output]
     assert np.array_equal(read_one(output), array)
+
+
+def test_tls_options_go_before_their_variables(monkeypatch):
+    assert (TLS.from_environment(), TLS.from_environment(True)) == (False, True)
+    monkeypatch.setenv("CLSCHED_TLS", "1")
+    assert TLS.from_environment() is True
+    monkeypatch.setenv("CLSCHED_TLS_CA", "variable.pem")
+    monkeypatch.setenv("CLSCHED_SERVER_NAME", "name")
+    assert TLS.from_environment(False, "option.pem", None) == TLS("option.pem", server_name="name")
+
+
+def test_a_log_that_nobody_reads_holds_up_neither_the_process_nor_its_exit():
+    program = (
+        "import logging; from clsched.service import logs; logs.configure('info'); "
+        "[logging.warning('x' * 100) for _ in range(20_000)]"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as process:
+        try:
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+        assert b'"level": "warning"' in process.stderr.readline()

@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,14 @@ class TLS:
     key: Pem | None = field(default=None, repr=False)
     server_name: str | None = None
     """The name in the server's certificate, if it is not the address's."""
+
+    @staticmethod
+    def from_environment(on: bool = False, *given: Pem | None) -> "bool | TLS":
+        """A value for `tls`. The commands' variables stand in for fields that are not given. Any field implies `on`."""
+        names = "CLSCHED_TLS_CA", "CLSCHED_CLIENT_CERT", "CLSCHED_CLIENT_KEY", "CLSCHED_SERVER_NAME"
+        fields: list[Any] = [own or os.environ.get(name) or None for name, own in zip_longest(names, given)]
+        on = on or os.environ.get("CLSCHED_TLS", "").lower() not in ("", "0", "false", "f", "no", "n", "off")
+        return TLS(*fields) if any(fields) else on
 
 
 class Dialer:

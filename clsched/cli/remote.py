@@ -27,20 +27,14 @@ def _remote(
     token: Annotated[
         str | None, Option(envvar="CLSCHED_TOKEN", help="Prefer the variable: others can see arguments.")
     ] = None,
-    tls: Annotated[
-        bool, Option("--tls", envvar="CLSCHED_TLS", help="Use TLS. Any of the next four implies it.")
-    ] = False,
-    tls_ca: Annotated[
-        Path | None, Option(envvar="CLSCHED_TLS_CA", help="The authority of the server's certificate.")
-    ] = None,
-    client_cert: Annotated[Path | None, Option(envvar="CLSCHED_CLIENT_CERT", help="For mutual TLS.")] = None,
-    client_key: Annotated[Path | None, Option(envvar="CLSCHED_CLIENT_KEY", help="For mutual TLS.")] = None,
-    server_name: Annotated[
-        str | None, Option(envvar="CLSCHED_SERVER_NAME", help="The name in the server's certificate.")
-    ] = None,
+    tls: Annotated[bool, Option("--tls", help="Use TLS. Any of the next four implies it. Or CLSCHED_TLS.")] = False,
+    tls_ca: Annotated[Path | None, Option(help="The authority of the server's certificate. Or CLSCHED_TLS_CA.")] = None,
+    client_cert: Annotated[Path | None, Option(help="For mutual TLS. Or CLSCHED_CLIENT_CERT.")] = None,
+    client_key: Annotated[Path | None, Option(help="For mutual TLS. Or CLSCHED_CLIENT_KEY.")] = None,
+    server_name: Annotated[str | None, Option(help="The server's certified name. Or CLSCHED_SERVER_NAME.")] = None,
 ) -> Remote:
-    details = tls_ca, client_cert, client_key, server_name
-    return Remote(server.split(",") if server else ..., token, TLS(*details) if any(details) else tls)
+    secured = TLS.from_environment(tls, tls_ca, client_cert, client_key, server_name)
+    return Remote(server.split(",") if server else ..., token, secured)
 
 
 def with_remote(*, embedded: bool) -> Callable[[Command], Command]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from clsched.errors import Error, NotFound, brief
 from clsched.formats.disk import File
@@ -46,7 +47,7 @@ class Opener(contextlib.AbstractContextManager["Opener"]):
         self.h5py = library("h5py", file.disk)
         self.readers: dict[object, Reader] = {}
         """The sources of virtual data sets, so that each is made once however many refer to it."""
-        self._open: dict[File, Any] = {}
+        self._open: LRUCache[File, Any] = LRUCache(_OPEN_FILES)  # One that leaves closes with its last object.
 
     def __exit__(self, *exception: object) -> None:
         while self._open:
@@ -54,8 +55,6 @@ class Opener(contextlib.AbstractContextManager["Opener"]):
 
     def root(self, file: File) -> Any:
         if file not in self._open:
-            if len(self._open) == _OPEN_FILES:  # It closes when the last of its objects has gone.
-                del self._open[next(iter(self._open))]
             self._open[file] = self.h5py.File(file.stream(), "r", rdcc_nbytes=0)
         return self._open[file]
 

@@ -5,22 +5,18 @@ import json
 import logging
 import os
 import queue
-import threading
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
+from typing import Any
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 _MAX_WAITING = 10_000
 
 
-class _Handler(logging.Handler):
-    """Writes from its own thread, and drops lines rather than let a full pipe stop the event loop."""
+class _Handler(QueueHandler):
+    """Drops lines rather than let a full pipe stop the event loop."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines: queue.Queue[str | None] = queue.Queue()
-        self._writer = threading.Thread(target=self._write, name="clsched-log", daemon=True)
-        self._writer.start()
-        atexit.register(self._finish)
+    queue: queue.SimpleQueue[str]
 
     def emit(self, record: logging.LogRecord) -> None:
         entry = {
@@ -31,20 +27,27 @@ class _Handler(logging.Handler):
         }
         if record.exc_info:
             entry["traceback"] = logging.Formatter().formatException(record.exc_info)
-        if self._lines.qsize() < _MAX_WAITING:
-            self._lines.put(json.dumps(entry, default=str) + "\n")
+        if self.queue.qsize() < _MAX_WAITING:
+            self.queue.put(json.dumps(entry, default=str) + "\n")
 
-    def _write(self) -> None:
-        with os.fdopen(2, "w", buffering=1, closefd=False) as stream:  # not sys.stderr, whose lock is needed at exit
-            while line := self._lines.get():
-                stream.write(line)
 
-    def _finish(self) -> None:
-        self._lines.put(None)
-        self._writer.join(timeout=1)
+class _Writer(QueueListener):
+    """A StreamHandler, sys.stderr and the usual `stop` would each keep the process from exiting past a full pipe."""
+
+    def handle(self, record: Any) -> None:
+        data = record.encode()
+        while data:
+            data = data[os.write(2, data) :]
+
+    def stop(self) -> None:
+        self.enqueue_sentinel()
+        self._thread.join(timeout=1)  # type: ignore[union-attr]
 
 
 def configure(level: str) -> None:
-    logging.basicConfig(level=logging.WARNING, handlers=[_Handler()], force=True)
+    writer = _Writer(queue.SimpleQueue())
+    writer.start()
+    atexit.register(writer.stop)
+    logging.basicConfig(level=logging.WARNING, handlers=[_Handler(writer.queue)], force=True)
     logging.getLogger("clsched").setLevel(level.upper())
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""The HTTP port for metrics. It has no authentication, so what a caller can hold there is bounded."""
+"""The HTTP port for metrics. It has no authentication, so it bounds connections as prometheus_client's does not."""
 
 import contextlib
 import logging

@@ -5,8 +5,9 @@ import contextlib
 import os
 import threading
 import weakref
-from collections import OrderedDict
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from clsched.errors import Error, PermissionDenied
 from clsched.formats import FileTensors, open_file
@@ -25,7 +26,7 @@ class DataRoot:
         self.large_pieces = asyncio.Semaphore(_LARGE_PIECES)
         """Held while a large piece of a file is in host memory, so that all jobs together hold only a few."""
         self._directory = directory
-        self._cache: OrderedDict[_Key, FileTensors] = OrderedDict()
+        self._cache: LRUCache[_Key, FileTensors] = LRUCache(_CACHED_PARTS, _weight)
         self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # It guards those two.
 
@@ -44,12 +45,12 @@ class DataRoot:
             contents = cached if cached and _is_current(cached) else open_file(key[1], root, raw=raw)
             with self._lock:
                 self._cache[key] = contents
-                # The newest always stays, however large, or loading each of its tensors would parse it again.
-                while len(self._cache) > 1 and (
-                    len(self._cache) > _CACHED_FILES or sum(each.parts for each in self._cache.values()) > _CACHED_PARTS
-                ):
-                    self._cache.popitem(last=False)
         return contents
+
+
+def _weight(contents: FileTensors) -> int:
+    """Even the largest file fits, or loading each of its tensors would parse it again."""
+    return min(max(contents.parts, _CACHED_PARTS // _CACHED_FILES), _CACHED_PARTS)
 
 
 def _is_current(contents: FileTensors) -> bool:

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import math
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from clsched.errors import ResourceExhausted
@@ -40,7 +40,7 @@ class Histograms:
     """Keeps those of the tensors that were last looked at."""
 
     def __init__(self) -> None:
-        self._cache: OrderedDict[tuple[str | None, tuple[int, ...]], list[Histogram]] = OrderedDict()
+        self._cache: LRUCache[object, list[Histogram]] = LRUCache(_CACHED_TENSORS)
         self._turns = asyncio.Semaphore(_SAMPLES_IN_MEMORY)
 
     async def of(self, tensor: Tensor) -> list[Histogram]:
@@ -49,9 +49,6 @@ class Histograms:
         if key not in self._cache:
             async with self._turns:
                 self._cache[key] = self._cache.get(key) or await _measured(Image.of(tensor))
-        self._cache.move_to_end(key)
-        if len(self._cache) > _CACHED_TENSORS:
-            self._cache.popitem(last=False)
         return self._cache[key]
 
 
