@@ -12,18 +12,10 @@ from clsched.cli.terminal import printable
 from clsched.errors import Error
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"clsched {__version__}")
         raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 def application() -> typer.Typer:
@@ -37,7 +29,7 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(_options)
+    app.callback(invoke_without_command=True)(_options)
     commands = serve.serve, demo.demo, tensors.run, tensors.put, tensors.get, tensors.ls, tensors.rm
     for command in (*commands, status.devices, status.top, bench.bench, web.web, web.view):
         app.command()(command)

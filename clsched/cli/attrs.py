@@ -5,7 +5,7 @@ import numpy as np
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note
 from clsched.errors import brief
-from clsched.formats.ome_writing import moved
+from clsched.formats.writing import moved
 from clsched.labels import Attrs, Axis
 from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
 from clsched.units import kind_of

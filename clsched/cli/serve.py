@@ -23,86 +23,68 @@ from clsched.service.settings import Settings
 DEFAULTS = Settings()
 
 
-def _option(name: str, text: str, metavar: str | None = None) -> Any:
-    return Option(f"--{name}", envvar=f"CLSCHED_{name.upper().replace('-', '_')}", help=text, metavar=metavar)
+def option(name: str, text: str, metavar: str | None = None, prefix: str = "CLSCHED") -> Any:
+    return Option(f"--{name}", envvar=f"{prefix}_{name.upper().replace('-', '_')}", help=text, metavar=metavar)
 
 
 def serve(
     listen: Annotated[
         list[str] | None,
-        _option(
+        option(
             "listen", f"HOST:PORT or unix:PATH, by default {DEFAULTS.listen[0]}. May repeat. Port 0 picks one.", "ADDR"
         ),
     ] = None,
     direct: Annotated[
         str | None,
-        _option(
+        option(
             "direct",
             "Where unencrypted connections for bulk data arrive. By default a free port, unless TLS.",
             "ADDR|off",
         ),
     ] = None,
     device: Annotated[
-        str | None, _option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")
+        str | None, option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")
     ] = None,
-    memory: Annotated[str | None, _option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
+    memory: Annotated[str | None, option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
     lease: Annotated[
-        float, _option("lease", "How long a silent client keeps its jobs and unnamed tensors.", "SECONDS")
+        float, option("lease", "How long a silent client keeps its jobs and unnamed tensors.", "SECONDS")
     ] = DEFAULTS.lease_seconds,
     grace: Annotated[
-        float, _option("grace", "How long accepted jobs get after SIGTERM.", "SECONDS")
+        float, option("grace", "How long accepted jobs get after SIGTERM.", "SECONDS")
     ] = DEFAULTS.grace_seconds,
     limit: Annotated[
-        list[str] | None, _option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
+        list[str] | None, option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
     ] = None,
-    data_root: Annotated[Path | None, _option("data-root", "Lets clients load files from here.", "DIR")] = None,
+    data_root: Annotated[Path | None, option("data-root", "Lets clients load files from here.", "DIR")] = None,
     state_dir: Annotated[
-        Path | None, _option("state-dir", "Keeps named tensors here, so that they outlive the server.", "DIR")
+        Path | None, option("state-dir", "Keeps named tensors here, so that they outlive the server.", "DIR")
     ] = None,
-    shared_memory: Annotated[bool, _option("shared-memory", "Lets clients on this host share memory.")] = False,
-    token_file: Annotated[
-        Path | None, _option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")
-    ] = None,
-    tls_cert: Annotated[Path | None, _option("tls-cert", "The server's certificate chain, as PEM.", "FILE")] = None,
-    tls_key: Annotated[Path | None, _option("tls-key", "Its private key.", "FILE")] = None,
+    shared_memory: Annotated[bool, option("shared-memory", "Lets clients on this host share memory.")] = False,
+    token_file: Annotated[Path | None, option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")] = None,
+    tls_cert: Annotated[Path | None, option("tls-cert", "The server's certificate chain, as PEM.", "FILE")] = None,
+    tls_key: Annotated[Path | None, option("tls-key", "Its private key.", "FILE")] = None,
     tls_client_ca: Annotated[
-        Path | None, _option("tls-client-ca", "Admits only certificates from this authority.", "FILE")
+        Path | None, option("tls-client-ca", "Admits only certificates from this authority.", "FILE")
     ] = None,
     insecure: Annotated[
-        bool, _option("insecure", "Allows listening beyond loopback without TLS and credentials.")
+        bool, option("insecure", "Allows listening beyond loopback without TLS and credentials.")
     ] = False,
-    health: Annotated[str | None, _option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
-    metrics: Annotated[str | None, _option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
-    trace: Annotated[Path | None, _option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
+    health: Annotated[str | None, option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
+    metrics: Annotated[str | None, option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
+    trace: Annotated[Path | None, option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
     spin: Annotated[
-        bool, _option("spin", "Stays awake for 2 ms after a quick client's answer, at the cost of a core.")
+        bool, option("spin", "Stays awake for 2 ms after a quick client's answer, at the cost of a core.")
     ] = False,
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], _option("log-level", "debug logs every job.")
+        Literal["debug", "info", "warning", "error"], option("log-level", "debug logs every job.")
     ] = "info",
 ) -> None:
     """Serve the devices over gRPC, until SIGTERM or Ctrl-C."""
-    settings = Settings(
-        listen=tuple(_items(listen or [])) or DEFAULTS.listen,
-        device=device,
-        memory=None if memory is None else parse_size(memory),
-        lease_seconds=lease,
-        grace_seconds=grace,
-        limits=reduce(Limits.with_setting, _items(limit or []), Limits()),
-        data_root=data_root,
-        shared_memory=shared_memory,
-        token_file=token_file,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        tls_client_ca=tls_client_ca,
-        insecure=insecure,
-        health=health,
-        metrics=metrics,
-        trace=trace,
-        direct=direct,
-        spin=spin,
-        state_dir=state_dir,
-    )
+    given = {name: value for name, value in locals().items() if name in vars(DEFAULTS)}  # Most are named as settings.
+    given["listen"] = tuple(_items(listen or [])) or DEFAULTS.listen
+    given["memory"] = None if memory is None else parse_size(memory)
+    given["limits"] = reduce(Limits.with_setting, _items(limit or []), Limits())
+    settings = Settings(**given, lease_seconds=lease, grace_seconds=grace)
     logs.configure(log_level)
     _fill_standard_descriptors()
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.

@@ -12,16 +12,16 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
 
 from clsched.cli.demo import phantom
 from clsched.cli.options import with_options
+from clsched.cli.readers import note_left_out
 from clsched.cli.remote import Remote, with_remote
-from clsched.cli.serve import tune_process
+from clsched.cli.serve import option, tune_process
 from clsched.cli.tensors import Raw
-from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
 from clsched.service import logs, reloading
@@ -31,17 +31,14 @@ from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import host_and_port, is_local
 from clsched_client import Axis, Client, connect
 
+_option = partial(option, prefix="CLSCHED_WEB")  # The server may share this command's environment.
+
 
 class Site(NamedTuple):
     listener: socket.socket
     secret: str
     tls: HttpsCertificates | None
     printed_url: str
-
-
-def _option(name: str, text: str, metavar: str | None = None) -> Any:
-    """The variables differ from the server's, since the two commands may share an environment."""
-    return Option(f"--{name}", envvar=f"CLSCHED_WEB_{name.upper().replace('-', '_')}", help=text, metavar=metavar)
 
 
 def _site(
@@ -101,8 +98,8 @@ def view(
     # The header is read here first, to find mistakes before a device takes its seconds to open.
     contents, name = open_file(file, raw=raw), stem(file) or file.name
     keys = list(contents.all()) if key is None else []
-    for cause in contents.left_out() if key is None else ():
-        note(f"left out {cause}")
+    if key is None:
+        note_left_out(contents)
     if len(keys) < 2:
         contents.one(key)
     names: dict[str, str | None] = {f"{name}/{each}": each for each in keys} if len(keys) > 1 else {name: key}

@@ -8,9 +8,9 @@ from numcodecs import Blosc
 from numpy.typing import NDArray
 
 from clsched.errors import InvalidArgument, brief
+from clsched.formats.ome_zarr import Json
 from clsched_client import Tensor
 
-Json = dict[str, Any]
 Method = Literal["mean", "stride"]
 
 # LZ4 keeps up with a fast network, and Blosc leaves a block as it is when compressing it does not pay.

@@ -64,14 +64,9 @@ async def _measured(image: Image) -> list[Histogram]:
     if is_blank and sample.size < values.size and values.nbytes <= _MOST_SCANNED_BYTES:
         # The sample may have missed all that there is to see, such as a few cells on an empty background.
         with contextlib.suppress(ResourceExhausted):
-            rows = np.column_stack([rows, *await _extremes(channels)])
+            others = tuple(range(1, channels.ndim))
+            rows = np.column_stack([rows, await channels.min(others).read(), await channels.max(others).read()])
     return await asyncio.to_thread(lambda: [_histogram(row) for row in rows])
-
-
-async def _extremes(channels: Tensor) -> list[NDArray[Any]]:
-    """The least value of each channel, and the greatest."""
-    others = tuple(range(1, channels.ndim))
-    return [await channels.min(others).read(), await channels.max(others).read()]
 
 
 def _histogram(values: NDArray[Any]) -> Histogram:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from clsched.errors import InvalidArgument
-from clsched.formats.ome_zarr import arrangement, image_metadata
+from clsched.formats.ome_zarr import Json, arrangement, image_metadata
 from clsched.units import ome_unit
-from clsched.web.arrays import Json, Method, ZarrArray
+from clsched.web.arrays import Method, ZarrArray
 from clsched.web.contrast import Histogram, channel_labels
 from clsched.web.image import Image
 from clsched_client import Axis, Tensor

@@ -1,5 +1,6 @@
 """One selection of a tensor, as a .npy file or as a picture."""
 
+import contextlib
 import io
 import math
 from collections.abc import Callable
@@ -95,11 +96,9 @@ def _downsampled(part: Tensor, request: web.Request) -> Tensor:
 def _limit(request: web.Request, key: str) -> float | None:
     if (text := request.query.get(key)) is None:
         return None
-    try:
+    with contextlib.suppress(ValueError):
         if math.isfinite(value := float(text)):
             return value
-    except ValueError:
-        pass
     raise InvalidArgument(f"{key} must be a finite number, not {brief(text)}")
 
 
