@@ -41,6 +41,8 @@ class Conversion(NamedTuple):
     """The formula's (a, b) in its precision: one pair, or a pair for each position along an axis."""
     saturates: bool = False
     """Whether it rounds to an integer, and stops at a float8's largest value."""
+    parameter: int | None = None
+    """The value of the graph whose operator gives the terms anew for each run."""
 
     @property
     def needs_float64(self) -> bool:
@@ -75,7 +77,7 @@ class Conversion(NamedTuple):
         return None if merged.needs_float64 and max(merged.source.itemsize, merged.result.itemsize) < 4 else merged
 
 
-class Block(NamedTuple):
+class Stencil(NamedTuple):
     """The elements that go into one result, as strides from the first of them."""
 
     shape: Shape = ()
@@ -83,15 +85,15 @@ class Block(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """One element from each block. A mean whose result is an integer is exact, and rounds half to even."""
+    """One element from each place of a stencil. A mean whose result is an integer is exact, and rounds half to even."""
 
     method: Literal["min", "max", "sum", "mean"]
     source: DType
     result: DType
     skips_nan: bool = False
-    block: Block = Block()
+    stencil: Stencil = Stencil()
     members: int = 0
-    """If the block holds partial sums, this is how many elements went into them all."""
+    """If the stencil covers partial sums, this is how many elements went into them all."""
 
     @property
     def needs_float64(self) -> bool:
@@ -109,14 +111,14 @@ class Reduction(NamedTuple):
 
 
 class Counting(NamedTuple):
-    """Adds the histogram of one block to the int64 counts in the destination."""
+    """Adds the histogram of a stencil's elements to the int64 counts in the destination."""
 
     source: DType
     edges: bytes
     """Bin i has edges[i] <= x < edges[i + 1], and the last bin its upper edge too."""
     precision: DType
     """That of the edges, and of their comparison with the elements."""
-    block: Block = Block()
+    stencil: Stencil = Stencil()
 
     @property
     def needs_float64(self) -> bool:

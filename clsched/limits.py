@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 
 from clsched.errors import InvalidArgument, ResourceExhausted, brief
 from clsched.tensor import MAX_BYTES, MAX_RANK
@@ -59,6 +60,13 @@ class Limits:
         if value > (limit := getattr(self, name)):
             kind = InvalidArgument if name in ("rank", "name_length") else ResourceExhausted
             raise kind(f"{what}: {value} is over the limit {name}={limit}", f"LIMIT_{name.upper()}")
+
+
+@lru_cache(1024)
+def footprint(nbytes: int) -> int:
+    """The device memory that a buffer takes. Sizes are rounded up by at most a sixteenth, so that it gets reused."""
+    unit = min(max(1 << nbytes.bit_length() >> 5, 256), 2 * MIB)
+    return -(-nbytes // unit) * unit
 
 
 def parse_size(text: str) -> int:

@@ -1,7 +1,8 @@
 """Running coroutines side by side, with none left behind."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+import itertools
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
@@ -31,6 +32,17 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     finally:
         tasks.clear()  # See `outcome`.
         del results
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_once: int) -> None:
+    """Works on so many items at a time, which begin in order."""
+    left = iter(items)
+
+    async def worker(first_item: T) -> None:
+        for item in itertools.chain([first_item], left):
+            await work(item)
+
+    await together(map(worker, itertools.islice(left, at_once)))
 
 
 async def first(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:

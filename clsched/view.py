@@ -56,6 +56,9 @@ class View(NamedTuple):
             reach += (size - 1) * stride
         return False
 
+    def in_bytes(self, itemsize: int) -> "View":
+        return View((*self.shape, itemsize), (*(step * itemsize for step in self.strides), 1), self.offset * itemsize)
+
     def narrow(self, axis: int, start: int, size: int) -> "View":
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         return View(shape, self.strides, self.offset + start * self.strides[axis])
@@ -177,7 +180,7 @@ class Copy(NamedTuple):
     """The one thing that devices execute: dst[i] = compute(src[i]), for two views of one shape.
 
     With `origins`, an array of n rows, the copy is repeated n times, with each row added to the offsets of `src`, `dst`
-    and, if it has one, `terms`.
+    and, if it has one, `terms`. A fourth column has the number of the pick that a row follows from run to run, or 0.
     """
 
     src: View
@@ -198,7 +201,7 @@ class Copy(NamedTuple):
     def read(self) -> View:
         """All that it reads, for one origin."""
         if isinstance(self.compute, Reduction | Counting):
-            shape, strides = self.compute.block
+            shape, strides = self.compute.stencil
             return View(self.src.shape + shape, self.src.strides + strides, self.src.offset)
         return self.src
 

@@ -80,7 +80,7 @@ class Running:
         return held(self.worker.device, lane)
 
     async def queued(self, count):
-        await eventually(lambda: len(self.worker.accounts) == count)
+        await eventually(lambda: self.worker.queued == count)
 
     async def empty(self):
         """Waits until the server holds nothing at all."""

@@ -6,133 +6,15 @@ import nibabel
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as hnp
 
-import clsched
-from clsched import Graph, TensorInfo, TensorPack
-from clsched.device import open_devices
-from clsched.graph.block_map import BlockMap, GridMap
-from clsched.graph.expression import flatten
-from clsched.graph.planner import plan
 from clsched.limits import MIB
-from clsched.ops import Index
-from clsched.tensor import DTYPES
-from clsched.view import box_shape, whole_box
-from clsched_client import InvalidArgument, NotFound, ResourceExhausted, connect, stack
+from clsched_client import InvalidArgument, NotFound, connect, stack
 from tests import oracles
 from tests.arrays import assert_same, noise
 from tests.servers import TWO_DEVICES, eventually
-from tests.test_graphs import compute, grow
 
 MEMORY = 8 * MIB
 SHAPE, CHUNKS = (256, 256, 256), (32, 32, 32)  # Of uint16, it is four times that.
-
-
-@pytest.fixture(scope="module", params=["cpu", "gpu"])
-def device(request):
-    device = asyncio.run(open_devices("cpu", kernels=request.param))[0]
-    yield device
-    asyncio.run(device.close())
-
-
-def index_of(box):
-    return (*(slice(span.start, span.stop, span.step) for span in box), ...)
-
-
-async def run_in_blocks(device, graph, array, block_map, memory):
-    """Grids and patches have noise wherever a later patch hides them, or the tensor does not reach."""
-    layers, hidden = [], np.zeros(array.shape, bool)
-    for box in reversed(block_map.patches):
-        layers.insert(0, np.where(hidden, noise(array.shape, array.dtype, 9), array))
-        hidden[index_of(box)] = True
-    for space, _, held in reversed(block_map.grids):
-        layers.insert(
-            0, layer := noise([max(n, span.stop) for n, span in zip(array.shape, space, strict=True)], array.dtype, 8)
-        )
-        layer[index_of(held)] = np.where(hidden, layer[index_of(whole_box(array.shape))], array)[index_of(held)]
-    planned = plan(graph, None, {0: block_map}, memory)
-    sources = [TensorInfo(box_shape(read.block), array.dtype) for read in planned.reads]
-    operator = device.configure_plan(planned, (TensorInfo((0,), "u1"), *sources), graph.results)
-    blocks = []
-    for read in planned.reads:  # Only the box that the plan says it reads is right.
-        layer = noise(layers[read.layer].shape, array.dtype, 7)
-        layer[index_of(read.box)] = layers[read.layer][index_of(read.box)]
-        blocks.append(await device.upload(layer[index_of(read.block)]))
-    pack = TensorPack([device.allocate(0), *blocks], [device.allocate(info.nbytes) for info in graph.results])
-    await operator.run(pack, device.compute)
-    results = [await device.download(buffer, info) for buffer, info in zip(pack.dst, graph.results, strict=True)]
-    for buffer in (*pack.src, *pack.dst):
-        buffer.release()
-    return results
-
-
-@st.composite
-def block_maps(draw, shape):
-    ends = sorted({*draw(st.lists(st.integers(1, shape[0]), max_size=2)), shape[0]})
-    grids, rest = [], whole_box(shape[1:])
-    for start, stop in zip([0, *ends], ends, strict=False):
-        space = (range(start, stop + draw(st.integers(0, 2))), *rest)
-        block = tuple(draw(st.integers(max(len(span) // 3, 1), len(span))) for span in space)
-        grids.append(GridMap(space, block, (range(start, stop), *rest)))
-    patches = []
-    for _ in range(draw(st.integers(0, 2))):
-        starts = [draw(st.integers(0, size - 1)) for size in shape]
-        spans = zip(starts, shape, strict=True)
-        patches.append(tuple(range(at, draw(st.integers(at + 1, n)), draw(st.integers(1, 2))) for at, n in spans))
-    return BlockMap(tuple(grids), tuple(patches))
-
-
-@settings(max_examples=250)
-@given(
-    data=st.data(),
-    shape=hnp.array_shapes(max_dims=3, min_side=2, max_side=7),
-    dtype=st.sampled_from(["uint8", "int16", "int64"]),
-    memory=st.sampled_from([2048, 8192, MIB]),
-)
-def test_random_graphs_on_random_blocks_equal_numpy(blocking, device, data, shape, dtype, memory):
-    values = [(blocking.tensor(array := noise(shape, dtype)), array)]
-    for _ in range(data.draw(st.integers(1, 3))):
-        operand = [value for value in values if value[1].size < 1000 and value[1].ndim < 7][-1]
-        computes = operand[1].size and data.draw(st.booleans())
-        values.append(compute(data.draw, *operand) if computes else grow(data.draw, *operand, values))
-    outputs = [values[-1][0]._expression]
-    graph, block_map = flatten(outputs).graph(outputs), data.draw(block_maps(shape))
-    assert_same(asyncio.run(run_in_blocks(device, graph, array, block_map, memory))[0], values[-1][1])
-
-
-@pytest.mark.parametrize(
-    "dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float16", "float32", "float64"]
-)
-async def test_reductions_across_blocks_keep_their_precision(device, dtype):
-    array = oracles.sample((21, 10, 9), DTYPES[dtype])
-    whole = whole_box(array.shape)
-
-    async def run(op):
-        graph = Graph.of(op, [TensorInfo(array.shape, dtype)])
-        return (await run_in_blocks(device, graph, array, BlockMap((GridMap(whole, (2, 4, 5), whole),)), MIB))[0]
-
-    for reducer in (clsched.Max, clsched.Sum, clsched.Mean):
-        for axis in (None, 0, (1, 2)):
-            oracles.assert_reduced(await run(reducer(axis)), array, reducer.name, axis)
-    oracles.assert_downsampled(await run(clsched.Downsample((5, 3, 9))), array, (5, 3, 9), "mean")
-
-
-def test_a_projection_reads_a_stack_of_large_planes_once():
-    info = TensorInfo((1024, 4096, 4096), "u2")
-    whole = whole_box(info.shape)
-    maps = {0: BlockMap((GridMap(whole, (2, 4096, 4096), whole),))}
-    planned = plan(Graph.of(clsched.Max(0), [info]), None, maps, 8192 * MIB)
-    assert [read.block[0].start for read in planned.reads] == list(range(0, 1024, 2))
-    assert planned.workspace_bytes <= 1024 * MIB
-
-
-def test_too_many_blocks_are_refused_before_any_is_listed():
-    info = TensorInfo((1 << 40, 4096), "u1")
-    whole = whole_box(info.shape)
-    with pytest.raises(ResourceExhausted, match="run it in parts"):
-        plan(Graph.of(Index((slice(None), 0)), [info]), None, {0: BlockMap((GridMap(whole, (1, 4096), whole),))}, MIB)
 
 
 @pytest.fixture(scope="module")
@@ -190,8 +72,7 @@ async def test_a_preview_a_histogram_and_patches_of_it_and_all_of_it(server, vol
     boxes = [volume[z : z + 9, y : y + 9, x : x + 9] for z, y, x in origins]
     assert_same(await tensor.patches(origins, (9, 9, 9)).read(), np.stack(boxes))
     assert_same(await tensor.read(), volume)
-    with pytest.raises(ResourceExhausted, match="a result"):
-        await tensor.T.read()
+    assert_same(await tensor.T.read(), volume.T)
 
 
 async def test_a_compressed_stream_is_cut_in_its_own_order(server, volume, data_root):
@@ -250,9 +131,6 @@ async def test_a_file_that_fits_is_read_page_by_page_into_one_block(server, data
     assert worker.cache.nbytes == array.nbytes
     # This result does not fit beside the block.
     assert_same(await tensor.pad(((3, 3), (0, 0), (0, 0))).read(), np.pad(array, ((3, 3), (0, 0), (0, 0))))
-    np.save(data_root / "tiny.npy", array[0, 0])
-    with pytest.raises(ResourceExhausted, match="a result"):  # No smaller blocks can help this one.
-        await (await (await server.client()).open("tiny.npy")).broadcast_to((MEMORY, 512)).read()
 
 
 async def test_an_urgent_read_from_disk_passes_others(server, volume):

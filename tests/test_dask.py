@@ -59,8 +59,8 @@ def test_two_workers_with_a_server_each_and_then_one_killed(spawn):
                 lambda address: bool(dask.config.set({"clsched.server": address})), server.address, workers=[worker]
             )
         assert np.array_equal(result.compute(), expected)
-        launches = [device.launches for device in both.devices()]
-        assert (sum(launches), min(launches) > 0) == (32, True)
+        jobs = [device.jobs for device in both.devices()]
+        assert (sum(jobs), min(jobs) > 0) == (32, True)
 
         np.testing.assert_array_equal(to_dask(both.put(ARRAY, name="resident"), 4).compute(), ARRAY)
 

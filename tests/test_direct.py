@@ -12,10 +12,10 @@ import trustme
 import uvloop
 
 from clsched.device import selftest
-from clsched.engine import stall
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.policy import Lane
 from clsched.service import tickets
+from clsched.store import stall
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire import pacer
 from clsched.wire.link import Link, Threads

@@ -6,14 +6,17 @@ import threading
 import numpy as np
 import pytest
 
-from clsched import Flip, Graph, Histogram, Permute, Take, TensorInfo, Tile
+from clsched import Flip, Graph, Histogram, Max, Permute, Take, TensorInfo, Tile
 from clsched.device import Buffer, open_devices
+from clsched.endpoints.inline import InlineSink, InlineSource
+from clsched.endpoints.keep import KeepSink
+from clsched.endpoints.resident import ResidentSource
+from clsched.engine.endpoint import Source
 from clsched.engine.engine import Engine
 from clsched.engine.job import Phase
-from clsched.engine.sinks import InlineSink, KeepSink
-from clsched.engine.sources import InlineSource, ResidentSource
-from clsched.engine.spec import JobSpec, Recipe, Source
+from clsched.engine.spec import JobSpec, Recipe
 from clsched.errors import Cancelled, Internal, ResourceExhausted
+from clsched.graph.grain import Access, Grain
 from clsched.limits import MIB, Limits
 from clsched.queue import worker
 from clsched.queue.policy import Lane
@@ -50,7 +53,7 @@ class Rig:
         job = self.submit(Flip(()), array, sink := KeepSink(Terms(name, **options)))
         await job.succeeded()
         job.close()
-        return sink.tensor
+        return sink.kept[0]
 
     def assert_nothing_held(self):
         engine, memory = self.engine, self.engine.workers[0].policy.memory
@@ -67,7 +70,10 @@ class Stalled(Source):
     def __init__(self, nbytes):
         self.info, self.filling, self.closes = TensorInfo((nbytes,), "u1"), asyncio.Event(), 0
 
-    async def fill(self, job, buffer):
+    def grain(self, worker):
+        return Grain(Access.WHOLE)
+
+    async def read(self, device_job, box, buffer):
         self.filling.set()
         await asyncio.Event().wait()
 
@@ -92,20 +98,30 @@ async def rig():
 async def test_a_description_goes_in_and_a_result_comes_out(rig, array):
     job = rig.submit(Permute((1, 0)), ResidentSource(await rig.keep(array)), sink := InlineSink())
     await job.succeeded()
-    assert (job.phase, job.quick, sink.data) == (Phase.ENDED, array is ARRAY, array.T.tobytes())
+    assert (job.phase, job.routine, sink.data) == (Phase.ENDED, array is ARRAY, array.T.tobytes())
 
 
-@pytest.mark.parametrize("turns", range(12))
-async def test_a_job_that_is_aborted_at_any_moment_ends_once_with_the_first_error(rig, turns):
-    with held(rig.device):
-        job = rig.submit(Permute((1, 0)), LARGE, KeepSink(Terms("never")))
-        for _ in range(turns**2):
-            await asyncio.sleep(0)
-        for error in (first := Cancelled("first"), Cancelled("second")):
-            job.abort(error)
-            await asyncio.sleep(0)
+MOMENTS = {
+    "accepted": (Lane.COMPUTE, lambda job, worker: True),
+    "working": (Lane.COMPUTE, lambda job, worker: job.phase is Phase.WORKING or worker.accounts),
+    "uploading": (Lane.UPLOAD, lambda job, worker: any(lane.steps for lane in worker.policy.lanes)),
+    "computing": (Lane.COMPUTE, lambda job, worker: worker.policy.lanes[Lane.COMPUTE].steps),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("as_row", [False, True])
+async def test_a_job_that_is_aborted_at_any_moment_ends_once_with_the_first_error(rig, moment, as_row):
+    lane, has_come = MOMENTS[moment]
+    with held(rig.device, Lane.COMPUTE if as_row else lane):
+        job = rig.submit(Permute((1, 0)), *((ARRAY, InlineSink()) if as_row else (LARGE, KeepSink(Terms("never")))))
+        await eventually(lambda: has_come(job, rig.engine.workers[0]))
+        job.abort(first := Cancelled("first"))
+        job.abort(Cancelled("second"))
     await job.ended()
     assert (rig.ended, job.error) == ([job], first)
+    job.close()
+    await eventually(lambda: not rig.engine.workers[0].accounts)
     rig.assert_nothing_held()
 
 
@@ -115,7 +131,7 @@ async def test_buffers_outlive_an_aborted_job_until_the_device_has_finished(rig)
         await eventually(lambda: rig.engine.workers[0].bytes_uploaded)
         job.close()
         await eventually(lambda: job.phase is Phase.ENDING)
-        assert rig.device.pool.used == 2 * LARGE.nbytes
+        assert rig.device.pool.used == LARGE.nbytes
     await job.ended()
     rig.assert_nothing_held()
 
@@ -125,8 +141,8 @@ async def test_buffers_outlive_an_aborted_job_until_the_device_has_finished(rig)
     [
         (Transaction, "commit", True),
         (InlineSource, "close", False),
-        (KeepSink, "drain", True),
-        (Buffer, "release", False),
+        (KeepSink, "write", True),
+        (Buffer, "release", True),
     ],
 )
 async def test_an_unexpected_exception_as_a_job_ends_costs_no_answer_and_no_memory(
@@ -136,7 +152,7 @@ async def test_an_unexpected_exception_as_a_job_ends_costs_no_answer_and_no_memo
 
     def broken(*arguments):
         monkeypatch.undo()
-        if not fails:
+        if name in ("close", "release"):
             original(*arguments)
         raise RuntimeError("unforeseen")
 
@@ -148,7 +164,7 @@ async def test_an_unexpected_exception_as_a_job_ends_costs_no_answer_and_no_memo
 
 
 async def test_running_out_of_host_memory_is_named(rig):
-    job = rig.submit(None, ARRAY, InlineSink(), recipe=Recipe("key", lambda: bytes(1 << 60), (0,), 1, 0))
+    job = rig.submit(None, ARRAY, InlineSink(), recipe=Recipe(lambda: bytes(1 << 60), (0,), 1, 0))
     with pytest.raises(ResourceExhausted, match="host memory"):
         await job.succeeded()
 
@@ -174,12 +190,11 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
         spec = JobSpec(rig.client, Recipe.of(Graph((info, info), (), (0, 1))), sources, sinks)
         return rig.engine.submit(spec, rig.ended.append)
 
-    jobs = [replace() for _ in range(6)]
+    jobs, reads = [replace() for _ in range(6)], []
     while jobs[-1].phase is not Phase.ENDED:
-        rig.submit(Flip((0,)), ARRAY[0], InlineSink())
-        await asyncio.sleep(0)
-        while len(rig.engine.jobs) > 100:
-            await asyncio.sleep(0)
+        reads.append(rig.submit(Flip((0,)), ARRAY[0], InlineSink()))
+        if len(reads) > 100:
+            await reads.pop(0).ended()
     assert [job.error for job in jobs] == [None] * 6
 
 
@@ -201,52 +216,56 @@ async def test_a_job_waits_a_while_for_deleted_memory_that_another_still_uses(ri
 
 
 async def test_a_tenants_running_jobs_stay_within_its_quota_and_leave_the_rest_to_others(rig):
-    tenant, sources = Tenant("bounded", Limits(tenant_memory=5 * MIB)), [Stalled(MIB) for _ in range(6)]
-    jobs = [rig.submit(Flip((0,)), source, InlineSink(), rig.join(str(n), tenant)) for n, source in enumerate(sources)]
-    await together(source.filling.wait() for source in sources[:2])
+    tenant, sources = Tenant("bounded", Limits(tenant_memory=5 * MIB)), [Stalled(2 * MIB) for _ in range(6)]
+    jobs = [rig.submit(Max(), source, InlineSink(), rig.join(str(n), tenant)) for n, source in enumerate(sources)]
+
+    def running():
+        return [n for n, source in enumerate(sources) if source.filling.is_set()]
+
+    await eventually(lambda: len(running()) == 2 and len(rig.engine._resources.quotas._granted) == 6)
     await rig.keep(noise((5 * MIB,), "u1"))
     await rig.submit(Flip((0,)), ARRAY, InlineSink(), jobs[0].client, priority="high").succeeded()
-    assert [source.filling.is_set() for source in sources] == [True] * 2 + [False] * 4
-    jobs[2].close()
-    jobs[0].close()
-    await sources[3].filling.wait()
-    assert [source.closes for source in sources] == [1, 0, 1, 0, 0, 0]
+    first, _ = running()
+    for number in (waiting := min({*range(6)} - {*running()})), first:
+        jobs[number].close()
+    await eventually(lambda: len(running()) == 3)
+    assert [source.closes for source in sources] == [n in (waiting, first) for n in range(6)]
 
 
 def gather(rig, source, count, seed, built, **options):
     indices = np.random.default_rng(seed).integers(0, 200, count)
 
     def build():
-        built.append(threading.current_thread())
+        built[count, seed] = threading.current_thread()
         return Graph.of(Take(indices), [source.info]).nodes
 
-    recipe, sink = Recipe((count, seed), build, (1,), 1, count), InlineSink()
+    recipe, sink = Recipe(build, (1,), 1, count, (count, seed)), InlineSink()
     return rig.submit(None, ResidentSource(source), sink, recipe=recipe, **options), sink, indices
 
 
 async def test_queued_jobs_are_planned_only_as_host_memory_allows_and_hold_up_no_other_client(rig):
-    source, built, other = await rig.keep(np.arange(200, dtype="u1")), [], rig.join("b", rig.client.tenant)
+    source, built, other = await rig.keep(np.arange(200, dtype="u1")), {}, rig.join("b", rig.client.tenant)
     with held(rig.device):
         jobs = [gather(rig, source, 100_000, seed, built) for seed in range(5)]
-        await eventually(lambda: len(rig.engine.workers[0].accounts) == 1)
+        await eventually(lambda: rig.engine.workers[0].queued == 1)
         jobs += [gather(rig, source, count, 0, built, client=other) for count in (3, 5000, 90_000)]
-        await eventually(lambda: len(rig.engine.workers[0].accounts) == 4)
+        await eventually(lambda: rig.engine.workers[0].queued == 4)
         assert len(built) == 4
         jobs.pop(1)[0].close()
     for job, sink, indices in jobs:
         await job.succeeded()
         assert sink.data == indices.astype("u1").tobytes()
     assert len(built) == 7
-    assert threading.current_thread() not in built
+    assert {count for (count, _), thread in built.items() if thread is threading.current_thread()} == {3, 5000}
 
 
 async def test_jobs_that_share_a_cached_plan_do_not_starve_a_larger_one(rig):
     source, other = await rig.keep(np.arange(200, dtype="u1")), rig.join("b", rig.client.tenant)
-    await gather(rig, source, 200_000, 0, [])[0].succeeded()
-    jobs = [gather(rig, source, 200_000, 0, [])[0] for _ in range(2)]
-    large, *_ = gather(rig, source, 600_000, 0, [], client=other)
+    await gather(rig, source, 200_000, 0, {})[0].succeeded()
+    jobs = [gather(rig, source, 200_000, 0, {})[0] for _ in range(2)]
+    large, *_ = gather(rig, source, 600_000, 0, {}, client=other)
     while large.phase is not Phase.ENDED:
-        jobs.append(gather(rig, source, 200_000, 0, [])[0])
+        jobs.append(gather(rig, source, 200_000, 0, {})[0])
         await jobs[0].succeeded()
         jobs.pop(0).close()
     assert not large.error
@@ -281,8 +300,7 @@ async def test_together_passes_on_a_cancellation_that_comes_while_it_cleans_up()
     task = asyncio.create_task(together([slow_to_stop(), failing()]))
     await cleaning.wait()
     task.cancel()
-    await asyncio.sleep(0)
-    assert not task.done()
+    assert not (await asyncio.wait([task], timeout=0))[0]
     finish.set()
     await asyncio.wait([task])
     assert task.cancelled()

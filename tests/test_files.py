@@ -12,26 +12,21 @@ import pytest
 import safetensors.numpy
 import tifffile
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as hnp
 from PIL import Image
 
 from clsched.cli import main
 from clsched.device import CommandQueue, ConfiguredOperator, selftest
-from clsched.engine.files import FileSource
 from clsched.errors import Internal
 from clsched.formats import Reader, open_file
-from clsched.formats.reader import slices
 from clsched.formats.writing import Labelled, write
-from clsched.graph.cropping import cropped
-from clsched.graph.expression import Expression, flatten
+from clsched.graph.expression import Expression
 from clsched.labels import Axis
 from clsched.limits import MIB
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.policy import Lane
 from clsched.store import files
-from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Tensor, TensorInfo, sync
+from clsched.view import coalesce
+from clsched_client import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Tensor, TensorInfo
 from clsched_client._leaves import File
 from tests.arrays import assert_same, noise
 from tests.files import GREY, SAVERS, VOLUME, read_one, save_hdf5, save_npy, save_shards
@@ -51,7 +46,7 @@ async def test_the_server_loads(client, data_root, name):
 
 async def test_plain_files_load_through_staging_memory_as_on_a_gpu(start, tmp_path, monkeypatch):
     server = await start(data_root=tmp_path)
-    monkeypatch.setattr(FileSource, "_read_mapped", FileSource._read_staged)
+    monkeypatch.setattr(server.worker.device, "kind", "accelerator")
     arrays = {"large": noise((90, 600, 500), "u2"), "small": noise((3, 5)), "empty": noise((0, 4))}
     safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
     client = await server.client()
@@ -75,15 +70,15 @@ async def test_a_failed_step_is_not_hidden_by_later_ones_that_succeed(start, tmp
     server, array = await start(data_root=tmp_path), noise((3, 1024, 3072), "u1")
     client, worker, probed, calls = await server.client(), server.worker, threading.Event(), []
     np.save(tmp_path / "a.npy", array)
-    np.savez_compressed(tmp_path / "a.npz", array[0])
+    zarr.create_array(tmp_path / "a.zarr", data=array, chunks=array.shape)
     tensor = await client.put(array)
     owner, name = (ConfiguredOperator, "enqueue") if failing == "a kernel" else (CommandQueue, "write")
     enqueue = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(1) or (enqueue(*given) if calls[1:] else 1 / 0))
     monkeypatch.setattr(selftest, "responds", lambda device: probed.wait(60))
-    monkeypatch.setattr(FileSource, "_read_mapped", FileSource._read_staged)
+    monkeypatch.setattr(worker.device, "kind", "accelerator")
     monkeypatch.setattr(worker.device, "window_cost", MIB)
-    path = "a.npy" if "plain" in failing else "a.npz"
+    path = "a.npy" if "plain" in failing else "a.zarr"
     job = asyncio.ensure_future(client.keep(tensor.T) if failing == "a kernel" else client.load(path))
     await eventually(lambda: calls[1:] and sum(lane.steps for lane in worker.policy.lanes) == 1)
     probed.set()
@@ -150,16 +145,6 @@ async def test_a_job_reads_only_the_box_that_it_needs(start, tmp_path, order):
         before = server.worker.bytes_uploaded
         assert_same(await file[index].T.read(), array[index].T)
         assert server.worker.bytes_uploaded - before == array[index].nbytes
-
-
-@given(st.lists(hnp.basic_indices(VOLUME.shape, allow_newaxis=True), min_size=1, max_size=2), st.booleans())
-def test_a_cropped_graph_gives_the_same_results(blocking, indices, flat):
-    whole = sync.Tensor(None, Expression(TensorInfo(VOLUME.shape, VOLUME.dtype)))
-    outputs = [(whole[index].T.reshape(-1) if flat else whole[index])._expression for index in indices]
-    graph, boxes = cropped(flatten(outputs).graph(outputs), [0])
-    results = blocking.run(graph, VOLUME[slices(boxes.get(0, ()))])
-    for result, index in zip(results, indices, strict=True):
-        assert_same(result, VOLUME[index].T.reshape(-1) if flat else VOLUME[index])
 
 
 async def test_a_large_big_endian_file_loads_slab_by_slab(client, data_root):
@@ -230,12 +215,12 @@ async def test_a_path_cannot_leave_the_data_root(client, data_root, tmp_path, st
 async def test_a_file_too_big_for_the_device_is_refused_from_its_header(start, tmp_path):
     np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.uint8, (1 << 33,))
     server = await start(data_root=tmp_path, memory=1 << 30)
-    with pytest.raises(ResourceExhausted, match="8 GiB is over the limit of 1 GiB"):
+    with pytest.raises(ResourceExhausted, match=r"8 GiB .* over the limit of 1 GiB"):
         await (await server.client()).load("sparse.npy")
     assert server.worker.bytes_uploaded == 0
 
 
-def test_a_command_refuses_a_store_too_big_for_the_device_but_can_cut_from_it(tmp_path, address):
+def test_a_command_refuses_a_result_that_has_nowhere_to_go_but_can_cut_from_it(tmp_path, address):
     store = zarr.create_array(tmp_path / "huge.zarr", shape=(1 << 14,) * 3, chunks=(16,) * 3, dtype="int16")
     store[:11, :6, :5] = VOLUME
 
@@ -245,7 +230,7 @@ def test_a_command_refuses_a_store_too_big_for_the_device_but_can_cut_from_it(tm
         return stopped.value.code
 
     for command in (["put"], ["demo"], ["run", "-o", tmp_path / "out.npy"]):
-        assert "8 TiB is over the limit" in code(*command, tmp_path / "huge.zarr")
+        assert "8 TiB" in code(*command, tmp_path / "huge.zarr")
     assert code("run", tmp_path / "huge.zarr", "-o", tmp_path / "out.npy", "--index", "9::-2, None, 3, 1:5") == 0
     assert_same(np.load(tmp_path / "out.npy"), VOLUME[9::-2, None, 3, 1:5])
 
@@ -461,10 +446,12 @@ def test_labels_pass_through_put_and_get(clsched, tmp_path):
 
 
 async def test_chunks_across_the_last_axis_take_few_uploads(start, tmp_path, monkeypatch):
-    monkeypatch.setattr("clsched.engine.files._DECODED_BYTES", (MIB // 4, MIB // 2))
+    monkeypatch.setattr("clsched.endpoints.file.PIECE_BYTES", MIB // 4)
+    monkeypatch.setattr("clsched.store.loading.PIECE_BYTES", MIB // 4)
     array = noise((200, 300, 16))
     save_hdf5(tmp_path / "a.h5", array, chunks=(200, 300, 1))
-    server, uploads, upload = await start(data_root=tmp_path), [], DeviceJob.upload
-    monkeypatch.setattr(DeviceJob, "upload", lambda *given, **options: uploads.append(1) or upload(*given, **options))
+    server, uploads, upload = await start(data_root=tmp_path), [], DeviceJob.upload_view
+    monkeypatch.setattr(server.worker.device, "kind", "accelerator")
+    monkeypatch.setattr(DeviceJob, "upload_view", lambda *given: uploads.append(given[2]) or upload(*given))
     assert_same(await (await (await server.client()).load("a.h5")).read(), array)
-    assert len(uploads) <= 16
+    assert [len(coalesce(view)[0].shape) for view in uploads] == [1] * 8

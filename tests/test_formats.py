@@ -28,10 +28,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from clsched.boxes import index_of, pieces, slices
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied
 from clsched.formats import open_file
 from clsched.formats.numbering import in_natural_order
-from clsched.formats.reader import slices
 from clsched.labels import Axis, warnings_in
 from clsched.limits import GIB, MIB
 from tests.arrays import noise
@@ -72,7 +72,6 @@ def test_any_box_can_be_read_from_several_threads(tmp_path, name):
         out = np.zeros((2, *expected.shape), array.dtype, "F")
         reader.read(box, out[1])
         assert_equal(out, np.stack([0 * expected, expected]))
-        np.testing.assert_array_equal(reader.borrow(box), expected)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(check, random_boxes(array.shape, 8)))
@@ -97,8 +96,8 @@ def test_pieces_cover_a_box_once_and_share_no_chunk(tmp_path_factory, data, chun
     reader.chunk, reader.order = chunk, tuple(order)
     box = tuple(range(n)[data.draw(st.integers(0, n)) :: data.draw(st.integers(1, 11))] for n in VOLUME.shape)
     covered, owners = np.zeros([len(span) for span in box], int), {}
-    for piece, place in reader.pieces(box, nbytes):
-        covered[place] += 1
+    for piece in pieces(box, chunk, nbytes // reader.chunk_bytes, order):
+        covered[place := index_of(piece, box)] += 1
         assert_equal(VOLUME[slices(piece)], VOLUME[slices(box)][place])
         assert 2 * covered[place].size <= max(nbytes, 2 * np.prod(chunk))
         for position in np.stack(np.meshgrid(*piece), -1).reshape(-1, 3):
@@ -427,7 +426,7 @@ def test_kinds_of_tiff(tmp_path, name, shape, dtype, options):
 def test_an_empty_tiff(tmp_path, shape):
     tifffile.imwrite(tmp_path / "a.tif", array := np.zeros(shape, "u2"))
     assert_equal(read_one(tmp_path / "a.tif"), array)
-    assert_equal(open_file(tmp_path / "a.tif").one().borrow(), array)
+    assert_equal(open_file(tmp_path / "a.tif").one().read(), array)
 
 
 PICTURE_CODECS = "png", "jpeg", "jpeg2000", "webp", "jpegxl", "jpegxr", "lerc"

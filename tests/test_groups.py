@@ -274,7 +274,7 @@ def test_a_group_beyond_the_device_goes_in_and_comes_out_cast(clsched, spawn, tm
 def test_a_group_that_fills_the_device_is_told_the_cure(clsched, spawn, tmp_path):
     server = spawn("--memory", "32MiB").address
     np.savez(tmp_path / "model.npz", *(noise((1 << 20,), "uint8") for _ in range(40)))
-    assert "one by one with --key" in clsched("put", tmp_path / "model.npz", server=server)
+    assert "--state-dir" in clsched("put", tmp_path / "model.npz", server=server)
 
 
 @given(*[st.lists(st.slices(30), max_size=5)] * 2)

@@ -23,9 +23,9 @@ from clsched import (
     Unavailable,
 )
 from clsched.device import open_devices
-from clsched.device.memory import footprint
 from clsched.errors import Internal
 from clsched.graph.plan import Move, Plan, Role, Slot
+from clsched.limits import footprint
 from clsched.view import Copy, View
 from tests.arrays import assert_same, noise
 

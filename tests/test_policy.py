@@ -12,8 +12,6 @@ from clsched.queue.fairness import FairQueue, Flow
 from clsched.queue.policy import Lane, Order, Policy, Step
 
 CAPACITY, BUDGET, MAX_STEPS = 160, 10, 3
-BLOCKS = {"tiny": 5, "small": 20, "medium": 50, "large": 120}  # The sizes of those that tickets may pin.
-
 
 OFFERED = [lane for lane in Lane if lane is not Lane.OVERTAKING]
 
@@ -22,8 +20,8 @@ def policy():
     return Policy(CAPACITY, dict.fromkeys(Lane, BUDGET), MAX_STEPS)
 
 
-def ticket(need=0, client="a", keeps=0, quick=False, priority="normal", pins=None):
-    return Ticket(Flow(priority, "", client), need, keeps, quick, pins)
+def ticket(need=0, client="a", keeps=0, quick=False, priority="normal"):
+    return Ticket(Flow(priority, "", client), need, keeps, quick)
 
 
 def orders(policy):
@@ -45,12 +43,7 @@ class Machine(RuleBasedStateMachine):
         self.policy, self.lanes, self.admissions = policy(), {}, 0
         self.tickets, self.endings, self.succeeded = [], Counter(), set()
         self.holding, self.in_flight, self.residents, self.deleted = [], [], [], []
-
-    def pinned(self):
-        return Counter(pin for holder in self.holding for pin in holder.pins or ())
-
-    def lacking(self, waiter):
-        return waiter.need + sum(BLOCKS[pin] for pin in waiter.pins or () if pin not in self.pinned())
+        self.pins = []
 
     def obey(self):
         while self.policy.orders:
@@ -70,6 +63,8 @@ class Machine(RuleBasedStateMachine):
                 self.residents += [kept] * bool(kept)
                 if kept:
                     self.policy.kept(subject, kept)
+                while any(owner is subject for owner, _ in self.pins):
+                    self.policy.unpinned(self.pins.pop([owner for owner, _ in self.pins].index(subject))[1])
                 self.policy.release(subject)
 
     @rule(
@@ -77,10 +72,9 @@ class Machine(RuleBasedStateMachine):
         need=st.integers(0, 20) | st.integers(0, 170),
         keeps=st.booleans(),
         quick=st.booleans(),
-        pins=st.lists(st.sampled_from(list(BLOCKS)), max_size=2),
     )
-    def submit(self, flow, need, keeps, quick, pins):
-        self.tickets.append(Ticket(flow, need, need // 2 * keeps, quick, {pin: BLOCKS[pin] for pin in pins} or None))
+    def submit(self, flow, need, keeps, quick):
+        self.tickets.append(Ticket(flow, need, need // 2 * keeps, quick))
         self.policy.submit(self.tickets[-1])
         self.obey()
 
@@ -92,6 +86,18 @@ class Machine(RuleBasedStateMachine):
             return  # A job's kernels never run beside its own transfers.
         for _ in range(count):
             self.policy.offer(Step(owner, lane, cost))
+        self.obey()
+
+    @precondition(lambda self: self.holding)
+    @rule(data=st.data(), nbytes=st.sampled_from([5, 20, 50, 120]))
+    def pin(self, data, nbytes):
+        if self.policy.memory.pin(nbytes):
+            self.pins.append((data.draw(st.sampled_from(self.holding)), nbytes))
+
+    @precondition(lambda self: self.pins)
+    @rule()
+    def unpin(self):
+        self.policy.unpinned(self.pins.pop()[1])
         self.obey()
 
     @precondition(lambda self: self.in_flight)
@@ -128,8 +134,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def memory_is_conserved(self):
         memory = self.policy.memory
-        assert memory.pinned == (pinned := self.pinned())
-        assert memory.reserved == sum(holder.need for holder in self.holding) + sum(map(BLOCKS.get, pinned))
+        assert memory.pinned == sum(nbytes for _, nbytes in self.pins)
+        assert memory.reserved == sum(holder.need for holder in self.holding) + memory.pinned
         assert (memory.resident, memory.deleted) == (sum(self.residents + self.deleted), sum(self.deleted))
         assert memory.reserved + memory.resident <= CAPACITY
 
@@ -155,9 +161,9 @@ class Machine(RuleBasedStateMachine):
         free = CAPACITY - self.policy.memory.resident - self.policy.memory.reserved
         waiting = [each for each in self.tickets if each.state is State.WAITING and each.flow.priority == "high"]
         # After 32 admissions, another priority may be overdue.
-        if waiting and self.lacking(waiting[0]) <= free and self.admissions < 32:
+        if waiting and waiting[0].need <= free and self.admissions < 32:
             assert any(each.backlog_key == waiting[0].backlog_key for each in self.holding) or any(
-                self.lacking(each) > free for each in waiting
+                each.need > free for each in waiting
             )
 
     def teardown(self):
@@ -214,13 +220,13 @@ def test_the_example_in_admissions_docstring():
     assert admitted(policy(), *tickets) == [tickets[n] for n in (0, 2, 4, 5)]
 
 
-def test_readers_reserve_a_block_once_and_do_not_keep_it_pinned_for_ever():
-    p, large = policy(), ticket(100, "b")
-    readers = [ticket(5, quick=True, pins={"block": 120}) for _ in range(3)]
-    assert admitted(p, *readers[:2], large, readers[2]) == readers[:2]
-    assert p.memory.reserved == 130
-    for reader in readers[:2]:
-        finish(p, reader)
+def test_readers_cannot_keep_a_block_pinned_for_ever():
+    p, reader, large = policy(), ticket(5, quick=True), ticket(100, "b")
+    assert admitted(p, reader) == [reader]
+    assert (p.memory.pin(120), p.memory.pin(0), p.memory.pin(30)) == (True, True, False)
+    assert admitted(p, large) == []
+    assert not p.memory.pin(0), "the block gets no more users"
+    p.unpinned(120)
     assert orders(p) == [(Order.ADMIT, large)]
 
 

@@ -159,11 +159,12 @@ async def test_jobs_wait_for_memory_that_running_jobs_will_free(start):
     held = [await clients[0].put(LARGE) for _ in range(2)]
     with (
         server.held(),
-        pytest.raises(ResourceExhausted, match="needs 8 MiB of memory, and resident tensors leave 4 MiB"),
+        pytest.raises(ResourceExhausted, match=r"needs 8 MiB of memory, and resident tensors .*leave 4 MiB"),
     ):
-        await held[0].T.read()
-    del held[1]
+        await held[0].T.keep()
     assert_same(await held[0].T.read(), LARGE.T)
+    del held[1]
+    assert_same(await (await held[0].T.keep()).read(), LARGE.T)
 
 
 async def test_a_permuted_array_that_fits_only_once_is_still_put(start):
@@ -179,7 +180,7 @@ client = sync.connect("{server.address}")
 named, unnamed = client.put(numpy.ones(5), name="stays"), client.put(numpy.ones(5))
 print(flush=True)
 input()
-[unnamed[:1].tile(n).submit() for n in range(1, 101)][0].result()
+[unnamed[:1].tile(140_000 + n).submit() for n in range(100)][0].result()
 """
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", program, stdin=-1, stdout=-1)
     await process.stdout.readline()
@@ -204,12 +205,14 @@ async def test_a_named_tensor_goes_when_its_ttl_passes(start):
         await tensor.read()
 
 
-def break_next_launch(server, monkeypatch):
+def break_next_launch(server, monkeypatch, *, and_repeats=False):
     """Has the driver itself refuse one launch."""
-    program = server.worker.device.program
+    program, broken = server.worker.device.program, []
 
     def enqueue(queue, launch, *arguments):
-        monkeypatch.delattr(program, "enqueue")
+        if broken and not (and_repeats and launch is broken[0]):
+            return type(program).enqueue(program, queue, launch, *arguments)
+        broken.append(launch)
         return cl.enqueue_nd_range_kernel(queue.raw, program.kernels[launch.kernel], (3,), (1 << 30,))
 
     monkeypatch.setattr(program, "enqueue", enqueue, raising=False)
@@ -218,7 +221,8 @@ def break_next_launch(server, monkeypatch):
 async def test_a_failed_command_fails_only_its_own_job(start, monkeypatch):
     server = await start()
     tensor = await (await server.client()).put(ARRAY)
-    break_next_launch(server, monkeypatch)
+    await asyncio.gather(tensor.T.read(), tensor[::-1].read())  # With their plans at hand, the two are one batch.
+    break_next_launch(server, monkeypatch, and_repeats=True)
     failed, result = await asyncio.gather(tensor.T.read(), tensor[::-1].read(), return_exceptions=True)
     assert isinstance(failed, Internal)
     assert "INVALID_WORK" in str(failed)
@@ -294,7 +298,7 @@ async def test_two_devices(spawn):
         assert {a.device, b.device} == {0, 1}, "tensors spread"
 
         before = await launched()
-        assert_same(await b[5].read(), LARGE[-6])
+        assert_same(await b[:, 5].read(), LARGE[::-1, 5])
         assert (await launched() - before).tolist() == [b.device == 0, b.device == 1], "a job goes where its input is"
         assert [tensor.device for tensor in await client.keep([a[:9], b[:9]])] == [a.device, b.device]
 

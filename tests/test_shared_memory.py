@@ -29,19 +29,15 @@ def shared_bytes(server):
     return next(iter(server.engine.clients._known.values())).tenant.shared_bytes
 
 
-async def test_shared_arrays_and_their_views_never_touch_the_wire(client):
-    source, out, streamed = (
-        await client.shared_array(ARRAY.shape, ARRAY.dtype),
-        await client.shared_array((2, 2000, 3000), "u2"),
-        [],
-    )
-    options = {"progress": lambda *report: streamed.append(report)}
+async def test_shared_arrays_and_their_views_never_touch_the_wire(client, monkeypatch):
+    source, out = await client.shared_array(ARRAY.shape, ARRAY.dtype), await client.shared_array((2, 2000, 3000), "u2")
+    monkeypatch.setattr("clsched_client._encoding.Transfer", None)
     source[:] = ARRAY
-    await client.tensor(source).T.read(out=out[1], **options)
+    await client.tensor(source).T.read(out=out[1])
     assert_same(out[1], ARRAY.T)
     assert not out[0].any()
-    assert_same(await (await client.put(source[100:].T, **options))[5].read(), ARRAY[100:, 5])
-    assert not streamed
+    assert_same(await (await client.put(source[100:].T))[5].read(), ARRAY[100:, 5])
+    monkeypatch.undo()
     assert_same(await client.tensor(source[:, ::2]).read(), ARRAY[:, ::2])
     assert (await client.shared_array((0, 3), "f4")).shape == (0, 3)
 

@@ -170,17 +170,18 @@ async def test_a_cached_plan_is_reused_for_other_offsets_but_only_within_bounds(
 
     for offset in (2000, 357, 3999, *range(1000, 1100)):
         assert_same(decoded((await server.stub.Run(request(offset))).result.outputs[0]), array[offset::-3][:120])
-    assert len(server.engine.planner._cache) == 16
+    assert len(server.engine.planner.plans._cache) == 16
     for offset in (357 - 16, 3999 + 16, -(2**63), 2**63 - 1):
         assert (await refusal(server.stub.Run(request(offset)))).reason == "OUT_OF_BOUNDS"
 
 
-async def test_the_plan_cache_is_bounded(server, monkeypatch):
-    monkeypatch.setattr("clsched.engine.planner._CACHE_BYTES", 100_000)
+async def test_the_plan_cache_is_bounded(start, monkeypatch):
+    monkeypatch.setattr("clsched.engine.plans._CACHE_BYTES", 100_000)
+    server = await start()
     tensor = await (await server.client()).put(ARRAY.ravel())
     for size in range(100):
         await tensor[:size].read()
-    assert 5 < len(server.engine.planner._cache) < 50
+    assert 5 < len(server.engine.planner.plans._cache) < 50
 
 
 async def test_bytes_that_are_no_message(server):
@@ -281,7 +282,7 @@ async def test_a_watcher_hears_of_the_drain_after_another_has_left():
 
 
 async def test_an_internal_error_reaches_the_client_without_its_details(server, monkeypatch, caplog):
-    monkeypatch.setattr(server.engine.planner, "_make", lambda *arguments: {}["secret"])
+    monkeypatch.setattr(server.engine.planner.plans, "plan", lambda *_, **__: {}["secret"])
     error = await refusal(server.stub.Run(pb.RunRequest(job=pb.Job(inputs=[inline(ARRAY)]))))
     assert (error.code, "secret" in str(error), "secret" in caplog.text) == ("INTERNAL", False, True)
     await server.empty()

@@ -28,6 +28,7 @@ from clsched.labels import Axis
 from clsched.tensor import Quantization, TensorInfo
 from clsched_client import acl
 from clsched_client._arrays import to_torch
+from clsched_client._chunked import Chunked
 from clsched_client._client import Client, Tensor, connect
 from clsched_client._connection import TLS
 from clsched_client._lazy import concatenate, stack
@@ -38,6 +39,7 @@ __all__ = [
     "AlreadyExists",
     "Axis",
     "Cancelled",
+    "Chunked",
     "Client",
     "DeadlineExceeded",
     "DeviceStatus",

@@ -5,6 +5,7 @@ from typing import Any
 
 from clsched.graph.expression import Expression
 from clsched.labels import METADATA, Labels, attrs_json, checked_axes, parsed_attrs
+from clsched_client._chunked import Chunked
 from clsched_client._encoding import Keep
 from clsched_client._lazy import Lazy
 from clsched_client._leaves import File, Handle
@@ -32,7 +33,8 @@ def _inherited(output: Expression) -> str:
     origin = output
     while origin.operands:
         origin = origin.operands[0]
-    attrs = origin.source.attrs if isinstance(origin.source, Handle) else ""
+    source = origin.source
+    attrs = source.attrs if isinstance(source, Handle) else source._attrs if isinstance(source, Chunked) else ""
     if origin is output:
         return attrs
     metadata = parsed_attrs(attrs).get(METADATA) if METADATA in attrs else None

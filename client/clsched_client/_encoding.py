@@ -3,7 +3,10 @@
 import itertools
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, Flattened
@@ -12,13 +15,14 @@ from clsched.limits import CHUNK_BYTES
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.operators import encode_op
 from clsched.wire.tensors import encode_info, encode_labels
-from clsched_client._arrays import AnyArray, wire_bytes
+from clsched_client._arrays import AnyArray, overlapping, wire_bytes
+from clsched_client._chunked import Chunked
 from clsched_client._cuda_array import CudaArray
 from clsched_client._leaves import File, Handle, Zeros
 from clsched_client._pipeline import Pending
 from clsched_client._servers import Server
 from clsched_client._stand_ins import Lent
-from clsched_client._transfer import Transfer
+from clsched_client._transfer import Progress, Transfer
 from clsched_client._values import PRIORITIES, Options
 
 _FRAMING_BYTES = 16 << 10  # Of a request, for its header and cancellations.
@@ -69,7 +73,8 @@ class Encoded:
         options: Options,
         stand_ins: Lent,
     ) -> None:
-        self._stand_ins = stand_ins
+        self._stand_ins, self._arrays = stand_ins, (flat.leaves, sinks)
+        self.progress = Progress(options.progress)
         self.transfer: Transfer | None = None
         self.regions: list[str] = []
         self.inline: list[tuple[int, AnyArray]] = []
@@ -80,6 +85,8 @@ class Encoded:
             message.timeout_seconds = options.timeout
         if options.traceparent:
             message.traceparent = options.traceparent
+        if options.progress:
+            message.progress = True
         if options.device is not None:
             message.device = str(options.device)
 
@@ -108,7 +115,7 @@ class Encoded:
         if len(raw) + _FRAMING_BYTES > limits.request_bytes:  # gRPC would refuse it by ending the whole Pipeline call.
             limits.check("graph_nodes", len(message.nodes), "the graph's nodes")
             limits.check("request_bytes", len(raw) + _FRAMING_BYTES, "the bytes of the job's graph and indices")
-        return Pending(message.id, raw, self._reply_bytes, streams=self.transfer is not None)
+        return Pending(message.id, raw, self._reply_bytes, self.transfer, self.progress)
 
     def _input(self, number: int, leaf: Expression, message: pb.Input, room: int) -> int:
         """Gives the bytes that it put inline."""
@@ -120,8 +127,11 @@ class Encoded:
             file = pb.FileRef(path=source.path, key=source.key, version=version, raw=source.raw)
             (message.opened if source.opened else message.file).CopyFrom(file)
         elif isinstance(source, Zeros):
-            message.zeros.stored = source.stored
             encode_info(leaf.info, message.zeros.info)
+        elif isinstance(source, Chunked):
+            encode_info(leaf.info, message.streamed)
+            message.on_request.CopyFrom(pb.OnRequest(lazy=True, chunk=source._chunk, order=source._order))
+            self._streams().add_input(number, source)
         elif source.shape != leaf.info.shape or source.dtype.itemsize != leaf.info.dtype.itemsize:
             raise InvalidArgument(
                 f"a borrowed array has changed from {leaf.info} to {source.dtype}{list(source.shape)}"
@@ -135,8 +145,17 @@ class Encoded:
             return leaf.info.nbytes
         else:
             encode_info(leaf.info, message.streamed)
+            message.on_request.SetInParent()
+            message.on_request.whole = isinstance(source, CudaArray) or self._overwritten[number]
             self._streams().add_input(number, source)
         return 0
+
+    @cached_property
+    def _overwritten(self) -> list[bool]:
+        """Which inputs an output may overwrite. Those have to go whole, before any output comes."""
+        leaves, sinks = self._arrays
+        inputs = [leaf.source if isinstance(leaf.source, np.ndarray) else np.empty(0) for leaf in leaves]
+        return overlapping(inputs, [sink for sink in sinks if isinstance(sink, np.ndarray)])
 
     def _output(self, number: int, sink: Sink, message: pb.Output, room: int) -> int:
         """Gives the bytes that will come inline."""
@@ -164,5 +183,5 @@ class Encoded:
         return place
 
     def _streams(self) -> Transfer:
-        self.transfer = self.transfer or Transfer(self._options.priority, self._options.progress)
+        self.transfer = self.transfer or Transfer(self._options.priority, self.progress)
         return self.transfer

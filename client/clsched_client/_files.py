@@ -1,23 +1,18 @@
-"""Files under a server's data root: what they hold, and loading all of it."""
+"""Files under a server's data root, and what they hold."""
 
 import os
 import warnings
 from dataclasses import dataclass
 
-from clsched.errors import ResourceExhausted, brief
+from clsched.errors import brief
 from clsched.graph.expression import Expression
 from clsched.labels import Attrs, Axes, parsed_attrs, warnings_in
-from clsched.limits import GIB
 from clsched.tensor import TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import decode_info, decode_labels
-from clsched_client._encoding import Keep
-from clsched_client._groups import Groups
 from clsched_client._leaves import File
 from clsched_client._servers import Server
-from clsched_client._values import Options, text
-
-_SPREAD_BYTES = GIB  # Of each job, when a file's tensors have to go to several devices.
+from clsched_client._values import text
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -63,17 +58,3 @@ def warn_of(name: str, attrs: Attrs) -> None:
 def file_leaves(server: Server, file: File, found: pb.InspectFileResponse) -> list[Expression]:
     file = file._replace(version=found.version, inspected_by=server)
     return [Expression(decode_info(tensor.info), source=file._replace(key=tensor.key)) for tensor in found.tensors]
-
-
-async def load_group(
-    groups: Groups, server: Server, outputs: list[Expression], sinks: list[Keep], prefix: str, options: Options
-) -> list[Expression]:
-    if not outputs:
-        return []
-    try:
-        return await groups.keep(outputs, sinks, prefix, options)
-    except ResourceExhausted as error:  # One job puts all of its files on one device.
-        if error.reason != "OUT_OF_MEMORY" or len((await server.call("ListDevices")).devices) == 1:
-            raise
-    total = sum(output.info.nbytes for output in outputs)
-    return await groups.keep(outputs, sinks, prefix, options, min(_SPREAD_BYTES, total // 16))

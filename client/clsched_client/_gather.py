@@ -1,6 +1,6 @@
 """Many small reads of one tensor that differ only in where they start, as one job with one launch.
 
-A job costs a server some hundreds of microseconds however little it moves, which is what limits row look-ups.
+Its graph depends only on the reads' shape and number. Their offsets are its parameters, so the server plans it once.
 """
 
 import asyncio
@@ -43,9 +43,11 @@ class Gatherer:
     def key(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> _Key | None:
         """The key of a read's group, unless it is the first of its kind in this turn. That one is never delayed."""
         read = outputs[0]
-        if len(outputs) > 1 or not isinstance(sinks[0], np.ndarray) or options.on_times or options.device is not None:
+        if len(outputs) > 1 or not isinstance(sinks[0], np.ndarray) or options.on_times or options.progress:
             return None
-        if options.traceparent or not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
+        if options.device is not None or options.traceparent:
+            return None
+        if not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
             return None
         if not isinstance(handle := read.operands[0].source, Handle):
             return None
@@ -88,8 +90,9 @@ class Gatherer:
 
     async def _fetch(self, group: _Group) -> None:
         """The view at every possible offset is itself a view, from which `take` picks the wanted ones."""
-        (view,), dtype, first = coalesce(group.view), group.source.info.dtype, min(group.offsets)
-        sliding = View((max(group.offsets) - first + 1, *view.shape), (1, *view.strides), first)
+        (view,), dtype = coalesce(group.view), group.source.info.dtype
+        first, count = view.offset - view.extent().start, group.source.info.size - len(view.extent()) + 1
+        sliding = View((count, *view.shape), (1, *view.strides), first)
         windows = Expression(
             TensorInfo(sliding.shape, dtype), Restride(Selection(sliding, sliding.shape, None)), (group.source,)
         )

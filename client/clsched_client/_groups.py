@@ -13,7 +13,6 @@ from clsched.errors import Unavailable, name_taken
 from clsched.graph.expression import Expression, flatten
 from clsched.labels import NO_LABELS
 from clsched.tasks import together
-from clsched.tensor import MAX_BYTES
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._arrays import AnyArray
 from clsched_client._dispatch import Dispatcher, within
@@ -41,8 +40,7 @@ class Groups:
                 page = await server.call("ListTensors", request)
                 for tensor in page.tensors:
                     # A second handle for an unnamed tensor, whose first is on its way, would free it when dropped.
-                    known = tensor.ref.name or self._handles.holds(server, tensor)
-                    if known and tensor.ref.name.startswith(prefix):  # An older server ignores the prefix.
+                    if tensor.ref.name or self._handles.holds(server, tensor):
                         leaves.append(self._handles.leaf(server, tensor))
                 if not page.next_page_token:
                     return leaves
@@ -74,7 +72,7 @@ class Groups:
         """It is one job, unless that would be over the server's limit."""
 
         async def work() -> None:
-            batches = list(self._batches(outputs, slice(0, len(outputs)), MAX_BYTES))
+            batches = list(self._batches(outputs, slice(0, len(outputs))))
             with sparing_inputs(outputs, arrays, len(batches)) as targets:
                 async with self._frozen(outputs, len(batches)) as frozen:
                     for batch in batches:
@@ -83,18 +81,13 @@ class Groups:
         await _as_one_job(outputs, options, work())
 
     async def keep(
-        self,
-        outputs: Sequence[Expression],
-        sinks: Sequence[Keep],
-        prefix: str,
-        options: Options,
-        job_bytes: int = MAX_BYTES,
+        self, outputs: Sequence[Expression], sinks: Sequence[Keep], prefix: str, options: Options
     ) -> list[Expression]:
-        """What one job cannot make is made unnamed by several, and then named by one call to each server."""
+        """What one request cannot list is made unnamed by several, and then named by one call to each server."""
 
         async def work() -> list[Expression]:
             placed = await self._placed(sinks, prefix)
-            batches = list(self._batches(outputs, slice(0, len(outputs)), job_bytes))
+            batches = list(self._batches(outputs, slice(0, len(outputs))))
             if len(batches) == 1:
                 return await self._dispatcher.run(outputs, placed, options)
             named = any(sink.name for sink in sinks)
@@ -148,16 +141,15 @@ class Groups:
         if taken := {leaf.source.ref.name for leaf in await self.listed(prefix)} & {sink.name for sink in sinks} - {""}:
             raise name_taken(min(taken))
 
-    def _batches(self, outputs: Sequence[Expression], part: slice, most_bytes: int) -> Iterator[slice]:
+    def _batches(self, outputs: Sequence[Expression], part: slice) -> Iterator[slice]:
         some, most_nodes = outputs[part], min(server.limits.graph_nodes for server in self._servers.all)
         flat = flatten(some)
-        few = max(len(some), len(flat.leaves), len(flat.steps)) <= most_nodes
-        if len(some) == 1 or (few and sum(output.info.nbytes for output in some) <= most_bytes):
+        if len(some) == 1 or max(len(some), len(flat.leaves), len(flat.steps)) <= most_nodes:
             yield part
         else:
             middle = (part.start + part.stop) // 2
-            yield from self._batches(outputs, slice(part.start, middle), most_bytes)
-            yield from self._batches(outputs, slice(middle, part.stop), most_bytes)
+            yield from self._batches(outputs, slice(part.start, middle))
+            yield from self._batches(outputs, slice(middle, part.stop))
 
     async def _name(self, leaves: Sequence[Expression], sinks: Sequence[Keep], options: Options) -> list[Expression]:
         requests: dict[Server, pb.NameTensorsRequest] = defaultdict(pb.NameTensorsRequest)

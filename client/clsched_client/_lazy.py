@@ -12,8 +12,11 @@ from clsched import ops
 from clsched.errors import InvalidArgument, brief
 from clsched.graph import compound
 from clsched.graph.expression import Expression, apply, flatten
+from clsched.graph.grain import STREAMED, Access, Grain
 from clsched.graph.planner import plan
+from clsched.graph.tiling import Memory, Tiling
 from clsched.labels import Attrs, Axis, describe_axes, parsed_attrs
+from clsched.limits import format_size
 from clsched.tensor import DType, Quantization, Shape, integer, integers, normal_axis
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._leaves import Handle
@@ -237,9 +240,23 @@ class Lazy:
         return self._apply(ops.Histogram(bins, range))
 
     def explain(self) -> str:
-        """Prints and gives the launches, the bytes moved and the workspace of the job that would compute this."""
-        outputs = [self._expression] if self._expression.op else []
-        print(text := str(plan(flatten([self._expression]).graph(outputs))))
+        """Prints and gives the launches, the bytes moved and the workspace, and how often tensors in files are read."""
+        flat = flatten([self._expression])
+        text = str(plan(flat.graph([self._expression] if self._expression.op else [])))
+        handles = {n: leaf.source for n, leaf in enumerate(flat.leaves) if isinstance(leaf.source, Handle)}
+        if stored := {n: handle.storage for n, handle in handles.items() if handle.storage}:
+            grains = {n: stored[n][0] if n in stored else Grain(Access.IN_PLACE) for n in range(len(flat.leaves))}
+            memory = Memory.of(capacity := min(memory for _, memory in stored.values()), capacity, capacity)
+            tiling = Tiling(
+                flat.graph([self._expression]),
+                grains,
+                {0: STREAMED},
+                memory,
+                lambda form: plan(form.graph()).workspace_bytes,
+            )
+            times = tiling.read_bytes / max(sum(flat.leaves[n].info.nbytes for n in stored), 1)
+            text += f"\nuncached, it reads {format_size(tiling.read_bytes)} of files: {times:.3g} times their tensors"
+        print(text)
         return text
 
     def __len__(self) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clsched.graph.expression import Expression, apply
+from clsched.graph.grain import Grain
 from clsched.limits import CHUNK_BYTES
 from clsched.ops import Permute, Restride, Selection
 from clsched.tensor import Quantization, TensorInfo
@@ -39,6 +40,8 @@ class Handle:
         """As JSON."""
         self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
         self.first, self._revision, self.generation = first, 0, 0
+        self.storage: tuple[Grain, int] | None = None
+        """If it lies in files: their grain, and the memory of its device."""
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
@@ -93,15 +96,17 @@ class Handles:
                 ref = pb.TensorRef(id=tensor_id, name=tensor.ref.name, server_run=tensor.ref.server_run)
                 handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
             handle.heard_of(tensor.revision)
-            handle.generation = tensor.generation
+            handle.generation, storage = tensor.generation, tensor.storage
+            if storage.device_memory:
+                handle.storage = Grain(chunk=tuple(storage.chunk), run_bytes=storage.run_bytes), storage.device_memory
         return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
     def holds(self, server: Server, tensor: pb.Tensor) -> bool:
         return (server, tensor.ref.name, tensor.first_id or tensor.ref.id) in self._known
 
 
-class Zeros(NamedTuple):
-    stored: bool = False
+class Zeros:
+    pass
 
 
 class File(NamedTuple):

@@ -2,13 +2,13 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 from clsched.errors import Unavailable
-from clsched.tasks import together
+from clsched.tasks import first, together
 from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire.link import Frame, Link, Threads, lost, piece_bytes
 from clsched.wire.pacer import Pacer
@@ -47,17 +47,17 @@ class Links:
         expected = self._expected[pending.id] = _Expected(transfer, asyncio.get_running_loop().create_future())
         self._idle.cancel()
         try:
-            if transfer.inputs:
-                await pending.started.wait()
-                pieces = transfer.pieces(partial(piece_bytes, links=len(self._links)))
+            if transfer.inputs:  # Bytes that a socket has taken may yet be lost, until the job has ended.
                 # Jobs start on different links, so that those of one piece each spread out.
-                start = pending.id % len(self._links)
-                links = self._links[start:] + self._links[:start]
-                await together(self._upload(link, transfer, pending, pieces) for link in links)
-            if not transfer.outputs:  # Bytes that a socket has taken may yet be lost, until the job has ended.
-                ends: list[asyncio.Future[Any]] = [pending.outcome, expected.failure]
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-                if pending.outcome.done():
+                start, ends = (
+                    pending.id % len(self._links),
+                    list[asyncio.Future[Any]]([pending.outcome, expected.failure]),
+                )
+                uploads = [
+                    self._upload(link, transfer, pending.id) for link in self._links[start:] + self._links[:start]
+                ]
+                await first([asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED), *uploads])
+                if pending.outcome.done() and not transfer.outputs:
                     return
             if failure := await expected.failure:
                 raise failure
@@ -116,15 +116,12 @@ class Links:
         except Exception as error:
             _settle(expected, error)
 
-    async def _upload(
-        self, link: Link, transfer: Transfer, pending: Pending, pieces: Iterator[tuple[int, int, memoryview]]
-    ) -> None:
-        while not pending.outcome.done():
+    async def _upload(self, link: Link, transfer: Transfer, job_id: int) -> None:
+        while True:
+            piece = await transfer.next_piece(partial(piece_bytes, links=len(self._links)))
             async with link.turn():
-                if (piece := next(pieces, None)) is None:
-                    return
                 await self._pacer.turn(transfer.priority, len(piece[2]))
-                await link.send(pending.id, *piece)
+                await link.send(job_id, *piece)
             transfer.sent(len(piece[2]))
 
 

@@ -14,6 +14,8 @@ from clsched.wire.chunks import Parts, field
 from clsched.wire.status import from_failure
 from clsched_client._connection import WRITE_ERRORS, Connection, closed
 from clsched_client._heartbeat import Heartbeat, Heartbeats
+from clsched_client._transfer import Progress, Transfer
+from clsched_client._values import CallbackFailed
 
 # Well under the server's limit, so that it works on one message while the client fills the next.
 _JOBS_PER_MESSAGE = 64
@@ -23,22 +25,35 @@ _HEAVY_BYTES = 128 * KIB  # On a slow link, more than this could hold up a ping 
 
 
 class Pending:
-    __slots__ = ("answered", "id", "message", "outcome", "sent", "started", "streams", "weight")
+    __slots__ = ("answered", "id", "message", "outcome", "progress", "sent", "transfer", "weight")
 
-    def __init__(self, job_id: int, message: bytes, reply_bytes: int, *, streams: bool) -> None:
+    def __init__(
+        self, job_id: int, message: bytes, reply_bytes: int, transfer: Transfer | None, progress: Progress
+    ) -> None:
         self.id, self.message, self.weight = job_id, message, len(message) + reply_bytes
+        self.transfer, self.progress = transfer, progress
         self.sent = self.answered = False
         self.outcome: asyncio.Future[pb.JobResult | Error] = asyncio.get_running_loop().create_future()
-        self.streams = streams
-        if streams:
-            self.started = asyncio.Event()
-            """It is set too if the job ends first."""
+
+    def update(self, update: pb.JobUpdate) -> None:
+        if update.HasField("progress") and not self.outcome.done():
+            try:
+                self.progress.tiled(update.progress.done, update.progress.total)
+            except CallbackFailed as failure:
+                self.outcome.set_exception(failure)
+        elif self.transfer and update.HasField("wanted"):
+            self.transfer.wanted.put_nowait(update.wanted)
+        elif self.transfer:
+            self.transfer.started.set()
 
     def end(self, outcome: pb.JobResult | Error) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
-        if self.streams:
-            self.started.set()
+        if self.transfer:
+            self.transfer.started.set()
+
+    async def ended(self) -> None:
+        await asyncio.wait([self.outcome])
 
 
 class Pipeline:
@@ -64,6 +79,7 @@ class Pipeline:
     def cancel(self, pending: Pending) -> "asyncio.Future[pb.JobResult | Error]":
         """Gives a future that is done when the server has finished with the job, or can no longer be reached."""
         pending.outcome.cancel()
+        pending.progress.callback = None
         if pending.id in self._sent:
             pending.outcome = asyncio.get_running_loop().create_future()
             self._cancels.append(pending.id)
@@ -94,20 +110,22 @@ class Pipeline:
     async def _read(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
         while isinstance(raw := await call.read(), bytes):
             for update in pb.PipelineResponse.FromString(raw).updates:
-                state = update.WhichOneof("state")
-                if state in ("result", "failure"):
-                    pending = self._sent.pop(update.job_id)
-                    self._weight -= pending.weight
-                    pending.answered = True
-                    pending.end(update.result if state == "result" else from_failure(update.failure))
-                elif state == "started":
-                    self._sent[update.job_id].started.set()
+                self._pass_on(update)
             if self._unsent:
                 self._wake.set()
             elif self._heartbeat and not self._sent:
                 self._heartbeat = None
                 self._while_busy.close()
         raise Unavailable(f"the server at {self._connection.address} ended the call", "UNREACHABLE")
+
+    def _pass_on(self, update: pb.JobUpdate) -> None:
+        if (state := update.WhichOneof("state")) in ("result", "failure"):
+            pending = self._sent.pop(update.job_id)
+            self._weight -= pending.weight
+            pending.answered = True
+            pending.end(update.result if state == "result" else from_failure(update.failure))
+        else:
+            self._sent[update.job_id].update(update)
 
     async def _write(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
         with contextlib.suppress(*WRITE_ERRORS):

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from clsched.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, Unavailable, brief
+from clsched.errors import InvalidArgument, NotFound, PermissionDenied, Unavailable, brief
 from clsched.graph.expression import Expression, substitute
 from clsched.graph.graph import Graph
 from clsched.labels import checked_axes
@@ -20,18 +20,18 @@ from clsched.wire import clsched_pb2 as pb
 from clsched_client._arguments import checked_prefix, keep_sinks, members, prefixed
 from clsched_client._arrays import AnyArray, as_array, destination
 from clsched_client._changes import Data, checked_data
+from clsched_client._chunked import Chunked
 from clsched_client._connection import TLS, Dialer, closed
 from clsched_client._cuda import Card, cards_for
 from clsched_client._cuda_array import CudaArray
-from clsched_client._dispatch import Dispatcher, within
+from clsched_client._dispatch import Dispatcher
 from clsched_client._embedded import embedded_server
 from clsched_client._encoding import Change
-from clsched_client._files import LabelledInfo, file_leaves, file_of, inspect_file, load_group, warn_of
+from clsched_client._files import LabelledInfo, file_leaves, file_of, inspect_file, warn_of
 from clsched_client._groups import Groups
 from clsched_client._labelled import labels_of, with_labels_of
 from clsched_client._lazy import L, Lazy
 from clsched_client._leaves import File, Handle, Zeros, borrowed
-from clsched_client._parts import needs_parts, put, read_in_parts
 from clsched_client._retry import retry
 from clsched_client._servers import Server, Servers
 from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, Options, RunOptions, options_of, text
@@ -81,7 +81,10 @@ class Session(Generic[L]):
 
     def tensor(self, array: Any, *, quantization: Quantization | None = None, axes: AxesLike = None) -> L:
         """A tensor whose data travels with each job that uses it. The array is borrowed, not copied."""
-        expression = borrowed(as_array(array), quantization)
+        if isinstance(array, Chunked):
+            expression = Expression(TensorInfo(array.shape, array.dtype, quantization), source=array)
+        else:
+            expression = borrowed(as_array(array), quantization)
         axes = labels_of(array).get("axes") if axes is None else axes
         if axes is not None and any(labels := checked_axes(axes, expression.info.ndim)):
             expression.labels = labels
@@ -129,13 +132,8 @@ class Session(Generic[L]):
             raise InvalidArgument(f"out has {len(given)} arrays for {len(outputs)} tensors")
         arrays = [destination(array, output.info) for array, output in zip(given, outputs, strict=True)]
         if outputs:
-            dispatcher, checked = self._ready(), options_of(options)
-            try:
-                await (self._groups.read if keyed else dispatcher.run)(outputs, arrays, checked)
-            except ResourceExhausted as error:
-                if not needs_parts(error, outputs, arrays):
-                    raise
-                await within(checked.timeout, read_in_parts(dispatcher, outputs, arrays, checked))
+            dispatcher = self._ready()
+            await (self._groups.read if keyed else dispatcher.run)(outputs, arrays, options_of(options))
         results = list(map(_result, given, arrays))
         return dict(zip(tensors, results, strict=True)) if keyed else results
 
@@ -177,10 +175,8 @@ class Session(Generic[L]):
         **options: Unpack[KeepOptions],
     ) -> L:
         """Uploads a snapshot of anything with `__array__` or DLPack, in any layout or byte order."""
-        array, given = as_array(array), with_labels_of(array, options)
-        source = borrowed(array, quantization)
-        (sink,), checked = keep_sinks([source], [name], given)
-        return self._tensor_type(self, await within(checked.timeout, put(self._ready(), array, source, sink, checked)))
+        source = borrowed(as_array(array), quantization)
+        return (await self._keep([source], [name], with_labels_of(array, options)))[0]
 
     async def zeros(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, name: str | None = None, **options: Unpack[KeepOptions]
@@ -228,7 +224,7 @@ class Session(Generic[L]):
         keys = [tensor.key for tensor in found.tensors]
         outputs = file_leaves(server, file, found)
         sinks, checked = keep_sinks(outputs, prefixed(prefix, keys), options)
-        return self._by_key(keys, await load_group(self._groups, server, outputs, sinks, start, checked))
+        return self._by_key(keys, await self._groups.keep(outputs, sinks, start, checked) if outputs else [])
 
     async def inspect(self, path: str | os.PathLike[str], *, raw: bool = False) -> dict[str, LabelledInfo]:
         """The tensors of a file under the server's data root, with their labels, by key. A .npy file's key is empty."""
@@ -299,13 +295,7 @@ class Session(Generic[L]):
 
     async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Any:
         output, dispatcher = self._own(tensor), self._ready()
-        array = destination(out, output.info)
-        try:
-            await dispatcher.run([output], [array], options)
-        except ResourceExhausted as error:
-            if not needs_parts(error, [output], [array]):
-                raise
-            await within(options.timeout, read_in_parts(dispatcher, [output], [array], options))
+        await dispatcher.run([output], [array := destination(out, output.info)], options)
         return _result(out, array)
 
     async def _change(

@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
-import itertools
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from clsched.errors import NotFound, Unavailable
 from clsched.limits import CHUNK_BYTES
-from clsched.tasks import together, wait_out
+from clsched.tasks import first, together, wait_out
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import decode_chunk, encode_chunk
 from clsched.wire.link import lost
 from clsched_client._arrays import AnyArray, write_bytes
+from clsched_client._chunked import Chunked
 from clsched_client._connection import WRITE_ERRORS, Connection
 from clsched_client._heartbeat import Heartbeats
 from clsched_client._pipeline import Pending
@@ -30,36 +30,37 @@ class Stripes:
 
     async def carry(self, transfer: Transfer, pending: Pending) -> None:
         """Returns early if the job has ended, whose last update then tells why."""
-        await pending.started.wait()
+        await transfer.started.wait()
         if pending.outcome.done():
             return
-        chunks = (
-            (encode_chunk(pb.UploadRequest(input=number, offset=offset, job_id=pending.id), data), len(data))
-            for number, offset, data in transfer.pieces(lambda nbytes: CHUNK_BYTES)
-        )
-        # Both ways run at once, since a job on several devices may have outputs ready while inputs are on their way.
-        stripes = [self._upload(transfer, each, chunks) for each in _channels(transfer, transfer.inputs, pending.id)]
-        stripes += [
+        uploads = [
+            self._upload(transfer, each, pending.id) for each in _channels(transfer, transfer.inputs, pending.id)
+        ]
+        stripes = [
             self._download(transfer, each, pending.id) for each in _channels(transfer, transfer.outputs, pending.id)
         ]
-        await together(stripes)
+        await together([*stripes, first([pending.ended(), *uploads])] if uploads else stripes)
 
-    async def _upload(self, transfer: Transfer, channel: str, chunks: Iterator[tuple[bytes, int]]) -> None:
+    async def _upload(self, transfer: Transfer, channel: str, job_id: int) -> None:
+        """It goes on until it is cancelled, or the job has ended."""
         with self._heartbeats.on(channel) as heartbeat:
             await heartbeat.flowing()
-            if not (
-                held := list(itertools.islice(chunks, 1))
-            ):  # Holding one, the call cannot come after the job's end.
-                return
+            held = [
+                await transfer.next_piece(lambda nbytes: CHUNK_BYTES)
+            ]  # So the call cannot come after the job's end.
             call = self._connection.method("stream_unary", "Upload", channel)(metadata=self._connection.metadata)
 
             async def write() -> None:
                 with contextlib.suppress(*WRITE_ERRORS):
-                    for chunk, size in itertools.chain(held, chunks):
-                        await call.write(chunk)
-                        transfer.sent(size)
+                    while True:
+                        stream, offset, data = (
+                            held.pop() if held else await transfer.next_piece(lambda nbytes: CHUNK_BYTES)
+                        )
+                        await call.write(
+                            encode_chunk(pb.UploadRequest(input=stream, offset=offset, job_id=job_id), data)
+                        )
+                        transfer.sent(len(data))
                         await self._connection.pacer.turn(transfer.priority)
-                    await call.done_writing()
 
             async def status() -> None:
                 await call
@@ -100,7 +101,7 @@ class Stripes:
             await wait_out(asyncio.gather(task, return_exceptions=True))
 
 
-def _channels(transfer: Transfer, arrays: dict[int, AnyArray], start: int) -> list[str]:
+def _channels(transfer: Transfer, arrays: Mapping[int, AnyArray | Chunked], start: int) -> list[str]:
     chunks = sum(-(-array.nbytes // CHUNK_BYTES) for array in arrays.values())
     kind, count = "urgent" if transfer.priority == "high" else "bulk", min(_STRIPES, -(-chunks // _CHUNKS_PER_STRIPE))
     return [f"{kind} stripe {(start + n) % _STRIPES}" for n in range(count)]

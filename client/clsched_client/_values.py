@@ -58,7 +58,7 @@ class RunOptions(TypedDict, total=False):
     timeout: float | None
     """Seconds."""
     progress: Callable[[int, int], object] | None
-    """Called with the bytes streamed so far, and in all."""
+    """Called with the work done so far, and in all."""
     on_times: Callable[[JobTimes], object] | None
     """Called when the job has succeeded."""
     traceparent: str | None
@@ -120,9 +120,9 @@ class CallbackFailed(Exception):
         self.error = error
 
 
-def call_back(callback: Callable[..., object], *arguments: object) -> None:
+def call_back(callback: Callable[..., Any], *arguments: object) -> Any:
     try:
-        callback(*arguments)
+        return callback(*arguments)
     except BaseException as error:
         raise CallbackFailed(error) from None
 

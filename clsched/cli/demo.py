@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from clsched.cli.readers import device_memory, open_tensor, read_part
+from clsched.cli.readers import open_tensor, tensor_of
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.terminal import note, printable
 from clsched.errors import Internal, InvalidArgument
@@ -16,7 +16,6 @@ from clsched.formats.picture import to_bytes
 from clsched.formats.writing import Labelled, check_writable, write
 from clsched.limits import format_size
 from clsched.tensor import Array, TensorInfo
-from clsched_client import sync
 
 # A head of nested ellipsoids: each is its centre, its radii and its brightness.
 _PHANTOM = (
@@ -45,18 +44,19 @@ def demo(
     check_writable(output, {"tensor": TensorInfo((1, 1), np.uint8)})
     planes = []
     with remote.connect() as client:
-        array = _first_volume(stored, client) if stored else phantom()
-        start = time.perf_counter()
-        volume = client.put(array)
+        source = tensor_of(client, stored) if stored else client.tensor(array := phantom())
+        first, start = (0,) * (source.ndim - 3), time.perf_counter()
+        volume = source[:, :, :, *first].keep()
         milliseconds, device = 1000 * (time.perf_counter() - start), client.devices()[volume.device or 0]
         print(f"uploaded {volume.dtype}{list(volume.shape)}, {format_size(volume.nbytes)}, in {milliseconds:.1f} ms")
         print(f"device: {printable(device.name)} ({device.kind})")
         for axis in range(3):
-            index = tuple(size // 2 if a == axis else slice(None) for a, size in enumerate(array.shape))
+            index = tuple(size // 2 if a == axis else slice(None) for a, size in enumerate(volume.shape))
             start = time.perf_counter()
             planes.append(volume[index].T[::-1].read(priority="high"))
             milliseconds = 1000 * (time.perf_counter() - start)
-            if planes[-1].tobytes() != array[index].T[::-1].astype(volume.dtype).tobytes():
+            expected = _part(stored, (*index, *first)) if stored else array[index]
+            if planes[-1].tobytes() != expected.T[::-1].astype(volume.dtype).tobytes():
                 raise Internal(f"the plane across axis {axis} differs from NumPy's")
             text = ", ".join(":" if isinstance(item, slice) else str(item) for item in index)
             print(f"volume[{text}].T[::-1]: {list(planes[-1].shape)} in {milliseconds:.2f} ms, equal to NumPy's")
@@ -67,8 +67,10 @@ def demo(
     print(f"wrote {printable(str(output))}")
 
 
-def _first_volume(stored: Reader, client: sync.Client) -> Array:
-    return read_part(stored, device_memory(client), (slice(None),) * 3 + (0,) * (stored.info.ndim - 3))
+def _part(stored: Reader, index: tuple[int | slice, ...]) -> Array:
+    spans = (range(size)[item] for size, item in zip(stored.info.shape, index, strict=True))
+    box = tuple(span if isinstance(span, range) else range(span, span + 1) for span in spans)
+    return stored.read(box)[tuple(item if isinstance(item, slice) else 0 for item in index)]
 
 
 def phantom() -> Array:

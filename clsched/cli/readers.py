@@ -1,20 +1,14 @@
-"""Arrays from files on the client's side."""
+"""Tensors from files on the client's side."""
 
-import math
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
+from clsched.boxes import run_shape_in
 from clsched.cli.terminal import note
-from clsched.errors import ResourceExhausted
 from clsched.formats import FileTensors, Reader, open_file
+from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES
 from clsched.labels import KEY, METADATA, warnings_in
-from clsched.limits import format_size
-from clsched.ops.selection import IndexItem
-from clsched.ops.slicing import spelled_out
 from clsched.tensor import Array
-from clsched_client import sync
+from clsched_client import Chunked, sync
 
 
 def open_tensor(path: Path, key: str | None, *, raw: bool = False) -> Reader:
@@ -45,37 +39,16 @@ def note_warnings(reader: Reader) -> None:
         note(f"{reader.name}: {text}")
 
 
-def device_memory(client: sync.Client) -> int:
-    return max(device.memory_total for device in client.devices())
+def tensor_of(client: sync.Client, reader: Reader) -> sync.Tensor:
+    """It is read only as the server asks for it."""
+    reader, (shape, dtype) = reader.pinned(), (reader.info.shape, reader.info.dtype)
 
+    def read(index: tuple[slice, ...]) -> Array:
+        return reader.read(tuple(range(size)[span] for size, span in zip(shape, index, strict=True)))
 
-def check_fits(reader: Reader, nbytes: int, memory: int) -> None:
-    if nbytes > memory:
-        raise ResourceExhausted(
-            f"{reader.name}: {format_size(nbytes)} is over the limit of {format_size(memory)}, the device's memory",
-            "TENSOR_TOO_LARGE",
-        )
-
-
-def read_part(reader: Reader, memory: int, items: Sequence[IndexItem] = ()) -> Array:
-    """What a valid index picks from a tensor. What no device could hold is refused before it is decoded."""
-    box: list[range] = []
-    rest: list[IndexItem] = []
-    for item in spelled_out(tuple(items), reader.info.ndim):
-        if item is None:
-            rest.append(None)
-        elif isinstance(span := range(reader.info.shape[len(box)])[item], int):
-            box.append(range(span, span + 1))
-            rest.append(0)
-        else:
-            low, high = sorted((span[0], span[-1])) if span else (0, -1)
-            box.append(range(low, high + 1, abs(span.step) if len(span) > 1 else 1))
-            rest.append(slice(None, None, 1 if span.step > 0 else -1))
-    check_fits(reader, math.prod(map(len, box)) * reader.info.dtype.itemsize, memory)
-    part: Array = reader.pinned(tuple(box)).borrow(tuple(box))[(*rest, ...)]
-    # The client would leave it to the device to put the axes in order, which takes the memory twice.
-    return (
-        np.asarray(part, order="C")
-        if 2 * part.nbytes > memory and reader.order != tuple(sorted(reader.order))
-        else part
+    chunks = run_shape_in(
+        reader.order, shape, reader.sequential * SEQUENTIAL_CHUNK_BYTES // dtype.itemsize, reader.chunk
+    )
+    return client.tensor(
+        Chunked(shape, dtype, read, chunks=chunks, order=reader.order, attrs=reader.attrs), axes=reader.axes
     )

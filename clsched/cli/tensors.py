@@ -4,32 +4,23 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from clsched.cli.attrs import still_true
 from clsched.cli.options import with_options
-from clsched.cli.readers import (
-    check_fits,
-    device_memory,
-    lone,
-    note_left_out,
-    note_warnings,
-    open_tensor,
-    read_part,
-)
+from clsched.cli.readers import lone, note_left_out, note_warnings, open_tensor, tensor_of
 from clsched.cli.remote import Remote, with_remote
 from clsched.cli.steps import Steps
 from clsched.cli.terminal import note, printable, progress_bar, show, table
-from clsched.errors import InvalidArgument, NotFound, ResourceExhausted, brief, name_taken
-from clsched.formats import Reader, open_file, stem
+from clsched.errors import InvalidArgument, NotFound, brief
+from clsched.formats import open_file, stem
 from clsched.formats.writing import Labelled, check_writable, write
 from clsched.graph.expression import Expression
 from clsched.labels import KEY, describe_axes
-from clsched.limits import MIB, format_size
+from clsched.limits import format_size
 from clsched.tensor import Array, TensorInfo, native_dtype
-from clsched.view import whole_box
 from clsched_client import sync
 
 Input = Annotated[
@@ -57,7 +48,7 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     check_writable(output, {key: TensorInfo(draft.shape, draft.dtype)})
     attrs = still_true(reader.attrs, whole, draft, steps)
     with remote.connect() as client:
-        source = client.tensor(read_part(reader, device_memory(client), steps.items))
+        source = tensor_of(client, reader)[steps.items]
         _save(client, output, {key: Labelled(steps.after_index(source), draft.axes, attrs)})
 
 
@@ -88,14 +79,15 @@ def put(
     readers = contents.all() if key is None else {}
     if key is None:
         note_left_out(contents)
-    with remote.connect() as client:
-        if len(readers) > 1:
-            tensors = _put_group(client, readers, f"{name.removesuffix('/')}/", device, replace=replace, ttl=ttl)
-        else:
-            tensors = [
-                _put(client, lone(contents, key), device_memory(client), name, device=device, replace=replace, ttl=ttl)
-            ]
-    _print_kept(tensors)
+    prefix, readers = (f"{name.removesuffix('/')}/", readers) if len(readers) > 1 else ("", {name: lone(contents, key)})
+    for reader in readers.values():
+        note_warnings(reader)
+    with remote.connect() as client, progress_bar(name) as progress:
+        tensors = {key: tensor_of(client, reader) for key, reader in readers.items()}
+        kept = client.keep(tensors, prefix=prefix, replace=replace, ttl=ttl, device=device, progress=progress)
+        if prefix and (others := sorted({t.name or "" for t in client.tensors(prefix)} - {prefix + k for k in kept})):
+            note(f"the group also has {len(others)} tensors that are not from this file: {brief(others)}")
+    _print_kept(list(kept.values()))
 
 
 def _print_kept(tensors: list[sync.Tensor]) -> None:
@@ -182,54 +174,6 @@ def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> s
         return steps.after_index(tensor[steps.items] if steps.items else tensor)
     except InvalidArgument as error:
         raise (error.within(brief(key)) if several else error) from None
-
-
-def _put(client: sync.Client, reader: Reader, memory: int, name: str | None, **options: Any) -> sync.Tensor:
-    note_warnings(reader)
-    with progress_bar(name or reader.name) as progress:
-        options |= {"axes": reader.axes, "attrs": reader.attrs}
-        if reader.info.nbytes > memory:
-            return _stored(client, reader, memory, progress, options.pop("device")).keep(name, **options)
-        return client.put(read_part(reader, memory), name=name, progress=progress, **options)
-
-
-def _stored(
-    client: sync.Client, reader: Reader, memory: int, progress: Callable[[int, int], object], device: str | None
-) -> sync.Tensor:
-    """A tensor larger than the device, which only a server with a state directory takes. It goes piece by piece."""
-    reader, info, done = reader.pinned(), reader.info, 0
-    try:
-        tensor = client.zeros(info.shape, info.dtype, device=device)
-    except ResourceExhausted as error:
-        raise ResourceExhausted(f"{reader.name}: {error}; --open or --state-dir serves it", error.reason) from None
-    for box, place in reader.pieces(whole_box(info.shape), min(memory // 16, 256 * MIB)):
-        tensor[place].write(part := reader.read(box))
-        progress(done := done + part.nbytes, info.nbytes)
-    return tensor
-
-
-def _put_group(
-    client: sync.Client, readers: Mapping[str, Reader], prefix: str, device: str | None, **options: Any
-) -> list[sync.Tensor]:
-    """The tensors go up unnamed and are named only when all are there, so that a failure leaves none behind."""
-    memory, readers = device_memory(client), {key: reader.pinned() for key, reader in readers.items()}
-    for reader in readers.values():
-        check_fits(reader, reader.info.nbytes, memory)
-    if not options["replace"] and (
-        taken := {prefix + key for key in readers} & {t.name for t in client.tensors(prefix)}
-    ):
-        raise name_taken(min(taken))
-    try:
-        unnamed = {key: _put(client, reader, memory, None, device=device) for key, reader in readers.items()}
-    except ResourceExhausted as error:
-        if error.reason != "OUT_OF_MEMORY":
-            raise
-        cure = "with --state-dir on the server, put the file's tensors one by one with --key"
-        raise ResourceExhausted(f"{error}; {cure}", error.reason) from None
-    kept = client.keep(unnamed, prefix=prefix, **options)
-    if others := sorted({t.name or "" for t in client.tensors(prefix)} - {prefix + key for key in kept}):
-        note(f"the group also has {len(others)} tensors that are not from this file: {brief(others)}")
-    return list(kept.values())
 
 
 def _save(client: sync.Client, output: Path, tensors: Mapping[str, Labelled]) -> None:

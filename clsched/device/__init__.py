@@ -16,8 +16,8 @@ docs/api.md lists what programs may rely on. The scheduler also uses the followi
 | `Device` | `pool`, `pin`, `pieces` | Memory, on the device and on the host |
 | | `importer`, `import_memory` | Memory that a client has on the same card |
 | | `queues`, `window_cost`, `compute_units`, `program.launches` | Sizing and counting its steps |
-| | `configure_values` | Planning some of a graph's outputs |
-| `ConfiguredOperator` | `windows`, `cost`, `host_bytes`, `enqueue` | Running it a window at a time, as `run` does |
+| | `configure_values`, `configure_copy` | Planning some of a graph's outputs, or a copy |
+| `ConfiguredOperator` | `windows`, `cost`, `host_bytes`, `parameters`, `enqueue` | Running it a window at a time |
 | `CommandQueue` | `slots`, `write`, `read`, `copy`, `beacon`, `watch` | Transfers, and awaiting commands |
 | `selftest` | `responds` | Telling a failed command from a lost device |
 

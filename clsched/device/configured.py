@@ -12,6 +12,7 @@ from clsched.errors import Internal, InvalidArgument
 from clsched.graph.plan import Plan, Role, Slot
 from clsched.kernels import Launch, Tables, launches
 from clsched.kernels.layout import ceil_div, round_up
+from clsched.kernels.parameters import Parameters
 from clsched.ops import TensorPack
 from clsched.tensor import TensorInfo
 from clsched.view import Copy
@@ -19,7 +20,7 @@ from clsched.view import Copy
 LAUNCH_COST = 32 << 10
 """What a launch costs however little it moves, in bytes of a plain copy."""
 
-_WINDOW_LAUNCHES = 16  # enqueueing them holds the event loop for a few hundred microseconds
+WINDOW_LAUNCHES = 16  # enqueueing them holds the event loop for a few hundred microseconds
 
 
 class Dispatch(NamedTuple):
@@ -50,7 +51,7 @@ class ConfiguredOperator:
         pool: Pool,
         window_cost: int,
     ) -> None:
-        self.sources, self.results, self.reads = sources, results, plan.reads
+        self.sources, self.results = sources, results
         self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
         sizes = (
             [i.nbytes for i in self.sources],
@@ -59,6 +60,7 @@ class ConfiguredOperator:
             [len(plan.constants)],
         )
         tables = Tables(plan.constants)
+        self.parameters = Parameters(plan.gathers, tables)
         self.windows: list[Window] = []
         """To be enqueued in this order, on one queue."""
         scratch = round_up(plan.workspace_bytes, 256)  # Each copy may use what lies after the plan's own workspace.
@@ -67,6 +69,7 @@ class ConfiguredOperator:
             if copy.compute and copy.compute.needs_float64 and not program.target.float64:
                 raise InvalidArgument("the job works in float64, which this device does not have", "NO_FLOAT64")
             planned = launches(copy, program.target, tables)
+            self.parameters.follow(copy)
             program.prepare(planned)
             for launch in planned:
                 dispatch = _in_scratch(Dispatch(launch, range(launch.units), source, target), scratch)
@@ -75,7 +78,7 @@ class ConfiguredOperator:
                     self._workspace_bytes = max(self._workspace_bytes, scratch + launch.scratch_end)
         pool.check(self._workspace_bytes, "the graph's workspace")
         self._tables = pool.read_only(tables.data) if tables.data else None
-        self.host_bytes = len(tables.data) + 1024 * sum(len(window.dispatches) for window in self.windows)
+        self.host_bytes = 3 * len(tables.data) + 1024 * sum(len(window.dispatches) for window in self.windows)
         """About how much memory it holds, outside the pool."""
         self.cost = sum(window.cost for window in self.windows)
 
@@ -110,21 +113,22 @@ class ConfiguredOperator:
         pack: TensorPack[Buffer],
         queue: CommandQueue,
         events: list[Event],
-        source_shift: int = 0,
+        tables: Buffer | None = None,
     ) -> None:
         """Appends each launch's event as it is made, so that the caller has them even if a later launch fails.
 
-        `source_shift` moves every read of a source by that many bytes, which the caller has checked to stay inside it.
+        `tables` has what `parameters` gave for this run, if that differs from the plan's own.
         """
         buffers: Any = (pack.src, pack.dst, (pack.workspace,))
+        own = tables.raw if tables else self._tables
         for launch, units, source, target in window.dispatches:
             dst = buffers[target.role][target.number]
             if source.role is Role.CONSTANTS:
-                src, shift = self._tables, 0
+                src, shift = own, 0
             else:
                 buffer = buffers[source.role][source.number]
-                src, shift = buffer.raw, buffer.offset + (source_shift if source.role is Role.SOURCE else 0)
-            events.append(self._program.enqueue(queue, launch, units, src, shift, dst.raw, dst.offset, self._tables))
+                src, shift = buffer.raw, buffer.offset
+            events.append(self._program.enqueue(queue, launch, units, src, shift, dst.raw, dst.offset, own))
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch
@@ -133,7 +137,7 @@ class ConfiguredOperator:
             dispatch = whole._replace(units=whole.units[start : start + per_window])
             cost = LAUNCH_COST + launch.cost * len(dispatch.units) // launch.units
             last = self.windows[-1] if self.windows else None
-            if last and last.cost + cost <= window_cost and len(last.dispatches) < _WINDOW_LAUNCHES:
+            if last and last.cost + cost <= window_cost and len(last.dispatches) < WINDOW_LAUNCHES:
                 self.windows[-1] = Window([*last.dispatches, dispatch], last.cost + cost)
             else:
                 self.windows.append(Window([dispatch], cost))

@@ -1,7 +1,8 @@
 """One OpenCL device with its own context, queues, memory pool and kernels."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,20 +16,21 @@ from clsched.device.memory import Buffer, Pinned, Pool
 from clsched.device.program import Program
 from clsched.device.queues import STAGING_SLOTS, CommandQueue
 from clsched.errors import InvalidArgument
-from clsched.graph.block_map import BlockMap
+from clsched.graph.form import Form
 from clsched.graph.graph import Graph
-from clsched.graph.plan import Plan
+from clsched.graph.plan import Move, Plan, Role, Slot
 from clsched.graph.planner import plan
 from clsched.kernels import Target
 from clsched.limits import CHUNK_BYTES, GIB, MIB, PIECE_BYTES
 from clsched.ops import Operator
 from clsched.tensor import Array, TensorInfo, integer, raw_bytes
-from clsched.view import box_shape
+from clsched.view import Copy, View
 
 Family = Literal["gpu", "cpu"]
 
 _GROUP_SIZE = 256
 _STAGING_PIECES = 24
+_CACHED_COPIES = 1024
 
 
 def kind_of(device: cl.Device) -> str:
@@ -77,6 +79,8 @@ class Device:
         self._staging = Pinned(self.context, _STAGING_PIECES * PIECE_BYTES)
         self.pieces = self._staging.split(PIECE_BYTES)
         """Pinned memory that belongs to no queue, for the scheduler to lend."""
+        self.configure_copy = lru_cache(_CACHED_COPIES)(self._configure_copy)
+        """Plans a copy between two views of bytes."""
         self._slot_permits = asyncio.Semaphore(STAGING_SLOTS)
 
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
@@ -90,16 +94,19 @@ class Device:
             raise InvalidArgument("src differs from the graph's inputs; leave it out")
         return self.configure_values(graph, graph.outputs)
 
-    def configure_values(
-        self, graph: Graph, values: Sequence[int], maps: Mapping[int, BlockMap] | None = None
-    ) -> ConfiguredOperator:
-        """Plans the part of a graph that gives these values. `maps` describes the inputs that lie in blocks."""
+    def configure_values(self, graph: Graph, values: Sequence[int], form: Form | None = None) -> ConfiguredOperator:
+        """Plans the part of a graph that gives these values. With the graph's form, it serves any parameters."""
         for value in values:
             self.pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
-        planned = plan(graph, values, maps, self.pool.capacity)
+        planned = plan(graph, values, form)
         self.pool.check(planned.workspace_bytes, "the graph's workspace")  # Before a window is listed for all of it.
-        blocks = [TensorInfo(box_shape(read.block), graph.inputs[read.input].dtype) for read in planned.reads]
-        return self.configure_plan(planned, (*graph.inputs, *blocks), tuple(graph.values[value] for value in values))
+        viewed = [graph.inputs[graph.nodes[v - len(graph.inputs)].operands[0]] for v in (form.views if form else ())]
+        return self.configure_plan(planned, (*graph.inputs, *viewed), tuple(graph.values[value] for value in values))
+
+    def _configure_copy(self, src: View, dst: View) -> ConfiguredOperator:
+        source, result = (TensorInfo([view.extent().stop], np.uint8) for view in (src, dst))
+        move = Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), Copy(src, dst, 1))
+        return self.configure_plan(Plan((move,), 0, b""), (source,), (result,))
 
     def configure_plan(
         self, planned: Plan, sources: tuple[TensorInfo, ...], results: tuple[TensorInfo, ...]

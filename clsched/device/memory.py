@@ -4,26 +4,18 @@ import contextlib
 import mmap
 from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from clsched.errors import ResourceExhausted
-from clsched.kernels.layout import round_up
-from clsched.limits import MIB, format_size
+from clsched.limits import MIB, footprint, format_size
 from clsched.tensor import Array
 
 _MAX_IDLE_BLOCKS = 1024
 _HUGE_PAGE_FROM = 4 * MIB
 _HOST_RESERVE_BYTES = 160 * MIB  # Room for two more of glibc's heaps, and a few threads.
-
-
-@lru_cache(1024)
-def footprint(nbytes: int) -> int:
-    """The memory that a buffer takes. Sizes are rounded up by at most a sixteenth, so that blocks get reused."""
-    return round_up(nbytes, min(max(1 << nbytes.bit_length() >> 5, 256), 2 * MIB))
 
 
 class Buffer:

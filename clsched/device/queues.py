@@ -15,7 +15,6 @@ import pyopencl as cl
 
 from clsched.device.memory import Buffer, Pinned
 from clsched.errors import Error, Internal, ResourceExhausted, Unavailable
-from clsched.kernels.layout import round_up
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import wait_out
 from clsched.view import View, coalesce, offsets
@@ -100,9 +99,9 @@ class CommandQueue:
         return event
 
     def clear(self, buffer: Buffer) -> Event:
-        """It may clear on to the end of the last word, which an allocation always has."""
         assert buffer.raw
-        return cl.enqueue_fill_buffer(self.raw, buffer.raw, bytes(16), buffer.offset, round_up(buffer.nbytes, 16))
+        word = bytes(math.gcd(16, buffer.offset, buffer.nbytes))
+        return cl.enqueue_fill_buffer(self.raw, buffer.raw, word, buffer.offset, buffer.nbytes)
 
     def read(self, buffer: Buffer, offset: int, host: Any) -> Event:
         assert buffer.raw

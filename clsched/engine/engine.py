@@ -7,7 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from clsched.device import Device
-from clsched.engine.job import Job, Resources
+from clsched.engine.batches import Batches
+from clsched.engine.execution import Resources
+from clsched.engine.job import Job
 from clsched.engine.planner import Planner
 from clsched.engine.quota import Quotas
 from clsched.engine.spec import JobSpec
@@ -16,7 +18,7 @@ from clsched.limits import Limits
 from clsched.queue.trace import Trace
 from clsched.queue.worker import Worker
 from clsched.store.clients import Clients
-from clsched.store.folding import Folder
+from clsched.store.folding import PatchFolding
 from clsched.store.state import StateDirectory
 from clsched.store.tensors import Store
 
@@ -35,11 +37,12 @@ class Engine:
     ) -> None:
         self.workers = [Worker(number, device, trace, self._device_lost) for number, device in enumerate(devices)]
         self.clients, self.store = Clients(limits, lease_seconds), Store(self.workers, state)
-        self.planner = Planner(self.workers, limits)
+        self.planner = Planner()
         self.draining = False
         self.jobs: dict[Job, None] = {}
         """Those that have not ended, oldest first."""
-        self._resources = Resources(self.clients, self.store, self.planner, Quotas(len(devices)), Folder(self.store))
+        quotas, folding = Quotas(len(devices)), PatchFolding(self.store)
+        self._resources = Resources(self.clients, self.store, self.planner, quotas, Batches(quotas), folding)
         self._serials = itertools.count(1)
         self._on_all_lost = on_all_lost
 
@@ -81,7 +84,7 @@ class Engine:
         self.end_clients(error)
         for job in list(self.jobs):
             await job.ended()
-        await self._resources.folder.close()
+        await self._resources.folding.close()
         await self.store.close()
         await self.planner.close()
         for thread in (thread for worker in self.workers for thread in worker.disk_threads):

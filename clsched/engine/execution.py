@@ -1,86 +1,169 @@
-"""The order of a job's work on one device: fill the inputs, compute, drain the outputs."""
+"""A job's work on its devices, one after another: where it runs, in which tiles, and with what memory."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
-from clsched.device import Buffer
-from clsched.engine.plans import DevicePlan
-from clsched.engine.spec import CardPlace, JobSpec, Source
-from clsched.ops import TensorPack
-from clsched.queue.block import Block
+from clsched.engine.batches import SHORT_BYTES, Batches
+from clsched.engine.planner import Planner
+from clsched.engine.plans import FormPlan
+from clsched.engine.quota import Quotas
+from clsched.engine.schedule import Demand, Schedule, scheduled
+from clsched.engine.spec import JobSpec
+from clsched.engine.tiles import TileLoop
+from clsched.errors import InvalidArgument, ResourceExhausted
+from clsched.graph.form import Form
+from clsched.graph.grain import Access
+from clsched.graph.tiling import Memory
+from clsched.limits import CHUNK_BYTES, MIB, footprint, format_size
+from clsched.queue.admission import Ticket
 from clsched.queue.device_job import DeviceJob
-from clsched.store.loading import Wanted, load
-from clsched.tasks import together
+from clsched.queue.fairness import Flow
+from clsched.queue.placement import Share, eligible, expected_seconds, place
+from clsched.queue.worker import Account, Worker
+from clsched.store.clients import Clients
+from clsched.store.folding import PatchFolding
+from clsched.store.grid import fits
+from clsched.store.tensors import Store
+from clsched.store.transaction import Transaction
+
+_KEPT_SHARE = 7 / 8  # Results that would take more of a job's memory go to the state directory, if there is one.
+_MAX_LABELS_BYTES = 16 * MIB  # They all go in one reply.
+_SHORTAGES = "OUT_OF_MEMORY", "TENSOR_TOO_LARGE", "LIMIT_TENANT_MEMORY"
+_CURE = "; a server with --state-dir keeps results of any size"
 
 
-async def execute(
-    device_job: DeviceJob,
-    spec: JobSpec,
-    plan: DevicePlan,
-    source_shift: int,
-    on_read: Callable[[], None] = lambda: None,
-) -> None:
-    """Every buffer is allocated by the DeviceJob, or borrowed from a source or a sink that holds it.
+class Resources(NamedTuple):
+    """What all jobs draw on."""
 
-    `on_read` is called when the device has no more use for the caller's inputs.
-    """
-    await device_job.admit()
-    sources, sinks, operator = spec.sources, spec.sinks, plan.operator
-    # The inputs of another device's share stay empty here, since no kernel of this plan reads them.
-    inputs: list[Buffer] = [device_job.worker.pool.empty] * len(sources)
-    for n in plan.whole:
-        inputs[n] = await _whole(device_job, sources[n])
-    for n in plan.read_in_place:
-        inputs[n] = _buffer(device_job, sources[n].card, sources[n].info.nbytes)
-    for n, nbytes in plan.filled.items():
-        inputs[n] = device_job.allocate(nbytes)
-    results = [
-        _buffer(device_job, sinks[plan.written_in_place[n]].card if n in plan.written_in_place else None, info.nbytes)
-        for n, info in enumerate(operator.results, len(inputs))
-    ]
-    blocks = plan.paging.resident(sources, device_job.worker.pool.empty) if plan.paging else []
-    pack = TensorPack(
-        inputs + blocks, results, device_job.allocate(nbytes) if (nbytes := operator.workspace()) else None
-    )
-    buffers = inputs + results
-
-    if plan.quick:
-        uploads = [(inputs[n], sources[n].data or b"") for n in plan.filled]
-        downloads = [buffers[plan.outputs[n]] for n in plan.replies]
-        replies = await device_job.all_in_one_step(uploads, operator, pack, source_shift, downloads)
-        for n, data in zip(plan.replies, replies, strict=True):
-            sinks[n].data = data
-    else:
-        await together(sources[n].fill(device_job, inputs[n]) for n in plan.filled)
-        if not plan.read_in_place:
-            on_read()
-        if plan.paging:
-            await plan.paging.compute(device_job, sources, pack)
-        else:
-            await device_job.compute(operator, operator.windows, pack, source_shift)
-    on_read()
-    for n, value in plan.shared.items():
-        contents = sources[value].contents
-        assert contents
-        sinks[n].share(contents)
-    if plan.drained:
-        await together(sinks[n].drain(device_job, buffers[plan.outputs[n]]) for n in plan.drained)
+    clients: Clients
+    store: Store
+    planner: Planner
+    quotas: Quotas
+    batches: Batches
+    folding: PatchFolding
 
 
-async def _whole(device_job: DeviceJob, source: Source) -> Buffer:
-    """A cached block was complete when the job came, but may have been evicted while it waited."""
-    block, contents = source.whole, source.contents
-    assert block and contents
-    if isinstance(block, Block):
-        buffer = block.buffer
-    else:
-        buffer = device_job.use_cached(block)
-        if block.complete:
-            device_job.worker.cache.hits += 1
-        else:
-            with source.naming_errors():
-                await load(device_job, [Wanted(contents.grids[0], block, block.box)])
-    return buffer if buffer.nbytes == source.info.nbytes else buffer.part(0, source.info.nbytes)
+def shares_of(spec: JobSpec, plan: FormPlan, workers: Sequence[Worker]) -> list[Share]:
+    """A job that changes tensors runs on their device. One with no resident input follows the caller's memory."""
+    choices = eligible(workers, spec.device)
+    if len(workers) > 1:
+        required = {sink.home for sink in spec.sinks if sink.home and sink.resident}
+        if len(required) > 1 or not required <= {*choices}:
+            raise InvalidArgument("the tensors that one job changes must be on one device, and the job must run there")
+        cards = [each.home for each in (*spec.sources, *spec.sinks) if each.home and each.home in choices]
+        choices = list(required) or (choices if any(each.contents for each in spec.sources) else cards[:1] or choices)
+    if len(choices) == 1:
+        return [Share(choices[0], range(len(spec.sources)), range(len(spec.sinks)))]
+    homes = [source.home if source.contents else None for source in spec.sources]
+    keeps = [sink.resident for sink in spec.sinks]
+    # Inputs that come whole may come in an order of the client's choosing, so one device must take them all at once.
+    may_spread = all(keeps) and all(source.grain(choices[0]).access is not Access.WHOLE for source in spec.sources)
+    return place(plan.graph, homes, choices, keeping=any(keeps), may_spread=may_spread)
 
 
-def _buffer(device_job: DeviceJob, card: CardPlace | None, nbytes: int) -> Buffer:
-    return device_job.use(card.buffer(nbytes)) if card else device_job.allocate(nbytes)
+class Execution:
+    """Its user stops and closes the `device_jobs`, whatever has happened."""
+
+    def __init__(self, resources: Resources, spec: JobSpec, flow: Flow, label: str) -> None:
+        self.transaction = Transaction(resources.store, spec.client)
+        self.device_jobs: list[DeviceJob] = []
+        self.need = 0
+        """The device memory that it reserves."""
+        self._resources, self._spec, self._flow, self._label = resources, spec, flow, label
+
+    async def run(self, form: Form, plan: FormPlan, shares: Sequence[Share]) -> None:
+        """No device's memory is held while another's is awaited, since two such jobs could deadlock."""
+        spec, transaction = self._spec, self.transaction
+        workers = {number: share.worker for share in shares for number in share.outputs}
+        unwritten = set()
+        for number, (sink, value) in enumerate(zip(spec.sinks, form.outputs, strict=True)):
+            origin = spec.sources[value] if value < len(spec.sources) else None
+            if sink.prepare(plan.results[number], workers[number], transaction, origin):
+                unwritten.add(number)
+        if (nbytes := sum(claim.terms.labels.nbytes for claim in transaction.claims)) > _MAX_LABELS_BYTES:
+            raise ResourceExhausted(
+                f"{format_size(nbytes)} of labels in one job are over the limit of {format_size(_MAX_LABELS_BYTES)}",
+                "LIMIT_ATTRS",
+            )
+        for worker, inputs, outputs in shares:
+            await self._run_share(form, plan, Share(worker, inputs, [n for n in outputs if n in unwritten]))
+        if not spec.dry_run and not transaction.is_empty:
+            await transaction.save(self._flow, self._label)
+
+    async def _run_share(self, form: Form, plan: FormPlan, share: Share) -> None:
+        """If its memory cannot be had, it is planned again: for what is left now, and then with its results spilled."""
+        spec, transaction, worker = self._spec, self.transaction, share.worker
+        memory, quota = worker.policy.memory, spec.client.tenant.limits.tenant_memory
+        available, cached = min(memory.room, quota), Access.CACHED
+        if sum(kept := self._kept(plan, share)) > _KEPT_SHARE * available or max(kept, default=0) > worker.pool.largest:
+            transaction.spill()
+        first: ResourceExhausted | None = None  # It tells what holds the memory that has gone meanwhile.
+        while True:
+            sources = {n: spec.sources[n].grain(worker) for n in share.inputs}
+            sources |= {
+                n: grain._replace(access=cached) for n, grain in sources.items() if grain.access is Access.CACHED
+            }
+            sinks = {n: spec.sinks[n].grain(worker) for n in share.outputs}
+            room = Memory.of(worker.pool.capacity, available, worker.pool.largest, worker.device.program.target.float64)
+            try:
+                if not transaction.is_empty:
+                    transaction.reserve()
+                if not sinks and not any(grain.access is Access.WHOLE for grain in sources.values()):
+                    return
+                if loop := await self._admitted(Demand(form, plan, sources, sinks, room, worker), share):
+                    break
+                if spec.dry_run:
+                    return
+                cached = Access.ANY
+            except ResourceExhausted as error:
+                if error.reason not in _SHORTAGES:
+                    raise
+                if (left := memory.capacity - memory.resident) < available:
+                    available, first = left, first or error
+                elif not transaction.spill():
+                    bound = error.reason == "OUT_OF_MEMORY" and available == quota
+                    cure = _CURE if kept and not self._resources.store.state else ""
+                    raise ResourceExhausted(
+                        f"{first or error}{cure}", "LIMIT_TENANT_MEMORY" if bound else error.reason
+                    ) from None
+        await transaction.begin()
+        await loop.run(partial(self._resources.planner.on_thread, spec))
+
+    async def _admitted(self, demand: Demand, share: Share) -> TileLoop | None:
+        spec, planner, worker = self._spec, self._resources.planner, demand.worker
+        for earlier in self.device_jobs:
+            earlier.stop()
+            await earlier.idle()
+            earlier.close()
+        make = partial(scheduled, planner.plans, demand)
+        schedule = make(at_once=True) or await planner.on_thread(spec, make)
+        assert schedule
+        self.need += schedule.need
+        if spec.dry_run:
+            return None
+        self.device_jobs.append(device_job := self._device_job(demand, share, schedule))
+        device_job.scans = not fits(int(schedule.read_bytes), worker)
+        await self._resources.quotas.admit(spec.client.tenant, device_job)
+        loop = TileLoop(device_job, spec, schedule)
+        return loop if loop.borrow() else None
+
+    def _device_job(self, demand: Demand, share: Share, schedule: Schedule) -> DeviceJob:
+        spec, flow, results = self._spec, self._flow, demand.plan.results
+        sent = [n for n, grain in demand.sinks.items() if grain.access not in (Access.WHOLE, Access.IN_PLACE)]
+        moved = int(schedule.read_bytes) + sum(results[n].nbytes for n in sent)
+        short = isinstance(schedule.tiles, Sequence) and moved + schedule.cost <= SHORT_BYTES
+        # Only a job that waits for no client and no disk is sure to end soon.
+        prompt = all(spec.sinks[n].inline for n in sent) and all(
+            n in schedule.lent or spec.sources[n].data is not None for n in demand.sources
+        )
+        ticket = Ticket(
+            flow, schedule.need, sum(self._kept(demand.plan, share)), short and prompt and moved <= CHUNK_BYTES
+        )
+        account = Account(self._label, expected_seconds(demand.worker, moved, int(schedule.cost)))
+        return DeviceJob(demand.worker, ticket, account, urgent=short and flow.priority == "high")
+
+    def _kept(self, plan: FormPlan, share: Share) -> list[int]:
+        """The memory of each result that is to stay on the device."""
+        whole = (n for n in share.outputs if self._spec.sinks[n].grain(share.worker).access is Access.WHOLE)
+        return [footprint(plan.results[n].nbytes) for n in whole]

@@ -1,58 +1,44 @@
 """A job from its acceptance to its end. One Job owns its state, its error and everything that it holds.
 
-One task runs `Job._live`. Only it, and the tasks that it awaits, take or give back anything in the job's name:
+A small job is a row of a batch. Any other has one task, which runs `Job._live`:
 
 | What | Held by | From | Until |
 |---|---|---|---|
 | Resident inputs, shared regions | Their Source or Sink | `Job.__init__` | `_release` |
-| The plan | The Planner's budgets, for the job | `_prepare` | `_release` |
-| The tenant's quota | The Quotas, for the job | `_prepare` | `_release` |
-| Buffers: inputs, results, workspace | The DeviceJob | `execute` | Its device is idle: `DeviceJob.close` |
-| Cached blocks | The Cache, pinned by the DeviceJob | Their stage | Its end, or `DeviceJob.close` |
-| A buffer that is to be kept | A Block, held by the Transaction | `DeviceJob.keep` | `_release`; then its tensor's |
-| The bytes of the reply | The Sinks | `execute` | `Job.close`, which the submitter calls |
+| The plan's host memory | The Planner's budgets, for the job | `_work` | `_release` |
+| The reservation, the quota, buffers and pins | A DeviceJob | Its admission | Its device is idle: `DeviceJob.close` |
+| What is to be kept: blocks and segments | The Transaction | `Sink.write` | `_release`; then its tensor's |
+| The bytes of the reply | The Sinks | `Sink.write` | `Job.close`, which the submitter calls |
 
 Sources, sinks and calls only ever borrow a buffer, and can reach it only through the DeviceJob's steps. A stopped
 DeviceJob starts no more steps, and `_live` waits for those in flight before it frees anything. So whatever happens to
 the call that brought a job, no buffer is reused while a device may still touch it.
-
-On several devices, each DeviceJob but the last is closed as soon as it has finished. A resident input on another device
-is read through a DeviceJob of its own, which allocates nothing and ends inside `ContentsSource.fill`. So is a
-result that goes to the state directory, inside `Transaction.save`.
 """
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import partial
 from typing import NamedTuple
 
-from clsched.engine.execution import execute
-from clsched.engine.planner import Planner
-from clsched.engine.plans import DevicePlan, Planned
-from clsched.engine.quota import Quotas
-from clsched.engine.sources import on_one_device
-from clsched.engine.spec import JobSpec, Sink
+from clsched.engine.batches import Batch, Row
+from clsched.engine.endpoint import Sink
+from clsched.engine.execution import Execution, Resources, shares_of
+from clsched.engine.plans import FormPlan, Run
+from clsched.engine.spec import JobSpec
 from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
-from clsched.limits import MIB, format_size
-from clsched.queue.admission import Ticket
-from clsched.queue.device_job import DeviceJob
+from clsched.graph.form import Form
+from clsched.limits import CHUNK_BYTES, format_size
 from clsched.queue.fairness import Flow
-from clsched.queue.worker import Worker
-from clsched.store.clients import Clients
-from clsched.store.folding import Folder
-from clsched.store.tensors import Store
-from clsched.store.transaction import Transaction
-from clsched.tasks import together
+from clsched.queue.placement import Share
+from clsched.queue.worker import Account, Worker
 from clsched.tensor import TensorInfo
-
-_MAX_LABELS_BYTES = 16 * MIB  # They all go in one reply.
 
 
 class Phase(Enum):
     ACCEPTED = auto()
-    """Its task has not begun."""
+    """It has no task that has begun."""
     WORKING = auto()
     """It is being planned, waits for memory, or runs. Only in this phase is its task ever cancelled, and only once."""
     ENDING = auto()
@@ -69,16 +55,6 @@ class Times(NamedTuple):
     download: float
 
 
-class Resources(NamedTuple):
-    """What all jobs draw on."""
-
-    clients: Clients
-    store: Store
-    planner: Planner
-    quotas: Quotas
-    folder: Folder
-
-
 class Job:
     """Made by `Engine.submit`. It ends exactly once, in a later turn of the loop, and then calls `on_end`."""
 
@@ -87,7 +63,6 @@ class Job:
         resources.clients.add_job(client, job_id, self, spec.request_bytes)
         self.id, self.client, self.priority = job_id, client, spec.priority
         self.label = f"{client.id}/{abs(job_id)}"
-        self._flow = Flow(self.priority, client.tenant.name, client.id)
         self.phase = Phase.ACCEPTED
         self.error: Error | None = None
         """The first thing that went wrong."""
@@ -95,36 +70,38 @@ class Job:
         self.results: tuple[TensorInfo, ...] = ()
         """The outputs' metadata, once it is planned. Likewise `need`, the device memory that it reserves."""
         self.need = self.reply_bytes = 0
-        self.quick = False
-        """Whether it is a single step on each of its devices."""
+        self.routine = True
+        """Whether it was over in moments, and kept nothing."""
         self.arrived = time.monotonic()
         self.times: Times
         """It is there once the job has ended."""
-        self._resources, self._transaction = resources, Transaction(resources.store, client)
-        self._device_jobs: list[DeviceJob] = []
+        self._resources, self._spec, self._on_end = resources, spec, on_end
+        self._flow = Flow(self.priority, client.tenant.name, client.id)
+        self._planned: tuple[Form, FormPlan] | None = None
+        self._row: tuple[Batch, Row] | None = None
+        self._execution: Execution | None = None
+        self._ended: asyncio.Event | None = None
         self._closed = False
+        self._may_batch = not spec.dry_run and all(sink.inline for sink in spec.sinks)
         self._cleanups: list[Callable[[], None]] = []  # `_release` calls them in reverse.
         for endpoint in (*spec.sources, *spec.sinks):
             endpoint.open()
             self._cleanups.append(endpoint.close)
-        loop = asyncio.get_running_loop()
         if (seconds := spec.timeout_seconds) is not None:
             error = DeadlineExceeded(f"the job did not finish within its timeout of {seconds:g} s")
-            self._cleanups.append(loop.call_later(seconds, self.abort, error).cancel)
+            self._cleanups.append(asyncio.get_running_loop().call_later(seconds, self.abort, error).cancel)
             self.error = error if seconds <= 0 else None
-        self._task = loop.create_task(self._live(spec, on_end))
-
-    @property
-    def kept(self) -> bool:
-        return bool(self._transaction.claims or self._transaction.changes)
+        if self.error or not self._batch_at_once():
+            self._task = asyncio.create_task(self._live())
 
     def runs_on(self, worker: Worker) -> bool:
-        return any(device_job.worker is worker for device_job in self._device_jobs)
+        return any(each.worker is worker for each in self._execution.device_jobs) if self._execution else False
 
     async def ended(self) -> None:
         """Returns when the job has ended, well or not. Cancelling this does not cancel the job."""
         if self.phase is not Phase.ENDED:
-            await asyncio.wait([self._task])
+            self._ended = self._ended or asyncio.Event()
+            await self._ended.wait()
 
     async def succeeded(self) -> None:
         """Likewise, but raises the job's error."""
@@ -137,9 +114,11 @@ class Job:
         if self.error or self.phase in (Phase.ENDING, Phase.ENDED):
             return
         self.error = error
-        for device_job in self._device_jobs:
+        for device_job in self._execution.device_jobs if self._execution else ():
             device_job.stop(error)
-        if self.phase is Phase.WORKING:
+        if self._row:
+            self._row[0].drop(self._row[1])
+        elif self.phase is Phase.WORKING:
             self._task.cancel()
 
     def close(self, error: Error | None = None) -> None:
@@ -150,175 +129,140 @@ class Job:
         else:
             self.abort(error or Cancelled("the job's call was cancelled or broke off"))
 
-    async def _live(self, spec: JobSpec, on_end: Callable[["Job"], None]) -> None:
-        try:
-            if not self.error:
-                self.phase = Phase.WORKING
-                planned = await self._prepare(spec)
-                if not spec.dry_run:
-                    await self._run(spec, planned)
-                    if planned.plan.keeps_tensors:
-                        await self._transaction.save(self._flow, self.label)
-        except asyncio.CancelledError:
-            self.error = self.error or Cancelled("the server stopped the job")
-        except Exception as error:
-            self.error = self.error or typed(error, job=self.label)
-        self.phase = Phase.ENDING
-        try:
-            for device_job in self._device_jobs:
-                device_job.stop(self.error)
-            for device_job in self._device_jobs:
-                await device_job.idle()
-            if not self.error and not spec.dry_run and self.kept:
-                await self._commit()
-        finally:
-            self._release()
-            self._finish(spec)
-            on_end(self)
+    def _batch_at_once(self) -> bool:
+        """Most small jobs have their plan at hand, and need no task. An error is left for the task to find again."""
+        spec, planner = self._spec, self._resources.planner
+        if self._may_batch and all(each.contents or each.data is not None for each in spec.sources):
+            with contextlib.suppress(Exception):
+                if planned := planner.uncounted(spec):
+                    form, plan = self._planned = planned
+                    if worker := self._batch_worker(self._accept(plan), plan):
+                        return self._join(worker, planner.plans.run(plan, form, worker, at_once=True))
+        return False
 
-    async def _commit(self) -> None:
-        """The job holds nothing while its changes are folded in, since it may itself have read the older version."""
-        try:
-            await self._transaction.commit()
-        except Exception as error:
-            self.error = typed(error, job=self.label)
-            return
-        self._release()
-        for change in self._transaction.changes:
-            await self._resources.folder.settle(change.tensor, self._flow)
-
-    async def _prepare(self, spec: JobSpec) -> Planned:
-        """Plans the job, refuses it if it could never run, and waits for its tenant's quota."""
-        client, clients, quotas = self.client, self._resources.clients, self._resources.quotas
-        for source in spec.sources:
-            await source.inspect()
-        planned = await self._plan(spec)
-        self._cleanups += planned.releases
-        self.results = planned.plan.results
-        for number, box in planned.plan.boxes.items():
-            spec.sources[number].crop(box)
-        for sink, info, value in zip(spec.sinks, self.results, spec.recipe.outputs, strict=True):
-            sink.prepare(info, self._transaction, spec.sources[value] if value < len(spec.sources) else None)
-        if planned.plan.keeps_tensors:
-            self._cleanups.append(self._transaction.close)
-            self._reserve_tensors(spec, planned)
-
-        flow, limits = self._flow, client.tenant.limits
-        self.quick = True
-        for plan in planned.devices:
-            self._device_jobs.append(plan.new_job(spec.sources, flow, self.label))
-            self.need, self.quick = self.need + plan.need, self.quick and plan.quick
-        limits.check("tenant_memory", self.need, "the bytes that the job needs")
-        if spec.dry_run:
-            for plan in planned.devices:
-                if plan.need > plan.worker.policy.memory.room:
-                    raise plan.worker.shortage(plan.need)
-            return planned
-        if (reply_bytes := planned.plan.reply_bytes) > limits.inline_result_bytes:
+    def _accept(self, plan: FormPlan) -> list[Share]:
+        """Refuses the job if it passes a limit, and places it."""
+        spec, limits, reply_bytes = self._spec, self.client.tenant.limits, 0
+        limits.check("rank", plan.rank, "the rank of a tensor")
+        for info, sink in zip(plan.results, spec.sinks, strict=True):
+            limits.check("tensor_bytes", info.nbytes, "the bytes of a tensor")
+            reply_bytes += info.nbytes if sink.inline and not spec.dry_run else 0
+        if reply_bytes > limits.inline_result_bytes:
             raise ResourceExhausted(
                 f"a result of {format_size(reply_bytes)} is over the limit "
                 f"inline_result_bytes={limits.inline_result_bytes}; fetch it with Download",
                 "LIMIT_INLINE_RESULT_BYTES",
             )
-        clients.buffer(client, reply_bytes)
-        self.reply_bytes = reply_bytes
-        if quotas.binds(client.tenant):
-            ticket = Ticket(flow, self.need, keeps=0, quick=self.quick)
-            self._cleanups.append(partial(quotas.release, client.tenant, ticket))
-            await quotas.acquire(client.tenant, ticket)
-        return planned
+        self._resources.clients.buffer(self.client, reply_bytes - self.reply_bytes)
+        self.results, self.reply_bytes = plan.results, reply_bytes
+        return shares_of(spec, plan, self._resources.store.workers)
 
-    async def _plan(self, spec: JobSpec) -> Planned:
-        """A job that cannot run as its inputs lie is planned again, for as long as they can be arranged otherwise."""
-        planner, workers = self._resources.planner, self._resources.store.workers
-        while True:
-            try:
-                planned = await planner.acquire(spec)
-            except ResourceExhausted:
-                if not (other := _rearranged(spec, workers)):
-                    raise
-            else:
-                fits = not planned.plan.reads_files or all(plan.fits(spec.sources) for plan in planned.devices)
-                if fits or not (other := _rearranged(spec, workers)):
-                    return planned
-                for release in planned.releases:
-                    release()
-            spec = other
+    def _batch_worker(self, shares: list[Share], plan: FormPlan) -> Worker | None:
+        suits = self._may_batch and len(shares) == 1 and self.reply_bytes <= CHUNK_BYTES and plan.is_bounded
+        return shares[0].worker if suits and self._resources.batches.reach(shares[0].worker, self._spec) else None
 
-    def _reserve_tensors(self, spec: JobSpec, planned: Planned) -> None:
-        claims = self._transaction.claims
-        if (nbytes := sum(claim.terms.labels.nbytes for claim in claims)) > _MAX_LABELS_BYTES:
-            raise ResourceExhausted(
-                f"{format_size(nbytes)} of labels in one job are over the limit of {format_size(_MAX_LABELS_BYTES)}",
-                "LIMIT_ATTRS",
+    def _join(self, worker: Worker, run: Run | None) -> bool:
+        if run and (
+            batch := self._resources.batches.add(
+                worker, self._flow, row := Row(self._spec, self.label, run, self._left)
             )
-        sharing = {n for plan in planned.devices for n in plan.shared}
-        for claim, number in zip(claims, (n for n, sink in enumerate(spec.sinks) if sink.shares), strict=True):
-            claim.shares = claim.shares if number in sharing else None
-        self._transaction.reserve()
+        ):
+            self._row = batch, row
+        return self._row is not None
 
-    def _run(self, spec: JobSpec, planned: Planned) -> Awaitable[None]:
-        if len(planned.devices) > 1:
-            return self._run_on_several(spec, planned)
-        return execute(self._device_jobs[0], spec, planned.devices[0], planned.source_shift)
+    def _left(self, account: Account | None, error: Error | None) -> None:
+        self._row, self._may_batch, self.error = None, False, self.error or error
+        if account or self.error:
+            self._end([account] if account else [])
+        else:
+            self.phase, self._task = Phase.ACCEPTED, asyncio.create_task(self._live())
 
-    async def _run_on_several(self, spec: JobSpec, planned: Planned) -> None:
-        """No device's memory is held while another's is awaited, since two such jobs could deadlock.
-
-        An output may overwrite an input in the caller's memory. Placement gives all such inputs to one device, so the
-        others start only when that one has read them.
-        """
-        inputs_read, unfinished = asyncio.Event(), len(planned.devices)
-        if not any(source.reads_caller for source in spec.sources):
-            inputs_read.set()
-
-        async def run(device_job: DeviceJob, plan: DevicePlan) -> None:
-            nonlocal unfinished
-            if not any(spec.sources[n].reads_caller for n in plan.inputs):
-                await inputs_read.wait()
-            await execute(device_job, spec, plan, planned.source_shift, inputs_read.set)
-            if unfinished := unfinished - 1:
-                device_job.stop()
+    async def _live(self) -> None:
+        try:
+            if not self.error:
+                self.phase = Phase.WORKING
+                await self._work()
+                if self._row:
+                    return
+        except asyncio.CancelledError:
+            self.error = self.error or Cancelled("the server stopped the job")
+        except Exception as error:
+            self.error = self.error or typed(error, job=self.label)
+        self.phase = Phase.ENDING
+        device_jobs = self._execution.device_jobs if self._execution else []
+        try:
+            for device_job in device_jobs:
+                device_job.stop(self.error)
+            for device_job in device_jobs:
                 await device_job.idle()
-                device_job.close()
+            if self._execution and not self.error and not self._spec.dry_run:
+                await self._commit(self._execution)
+        finally:
+            self._end([device_job.account for device_job in device_jobs])
 
-        await together(map(run, self._device_jobs, planned.devices))
+    async def _work(self) -> None:
+        spec, planner = self._spec, self._resources.planner
+        for source in spec.sources:
+            await source.inspect()
+        form, plan = self._planned = self._planned or await planner.acquire(spec, self._cleanups.append)
+        if worker := self._batch_worker(shares := self._accept(plan), plan):
+            with contextlib.suppress(ResourceExhausted):  # Tiles may need less.
+                run = planner.plans.run(plan, form, worker, at_once=True)
+                if self._join(
+                    worker, run or await planner.on_thread(spec, lambda: planner.plans.run(plan, form, worker))
+                ):
+                    return
+        execution = self._execution = Execution(self._resources, spec, self._flow, self.label)
+        self._cleanups.append(execution.transaction.close)
+        await execution.run(form, plan, shares)
+        self.need = execution.need
+        self.routine = execution.transaction.is_empty and all(each.ticket.quick for each in execution.device_jobs)
+
+    async def _commit(self, execution: Execution) -> None:
+        """The job holds nothing while its changes are folded in, since it may itself have read the older version."""
+        if execution.transaction.is_empty:
+            return
+        try:
+            await execution.transaction.commit()
+        except Exception as error:
+            self.error = typed(error, job=self.label)
+            return
+        self._release()
+        for change in execution.transaction.changes:
+            await self._resources.folding.settle(change.tensor, self._flow)
 
     def _release(self) -> None:
         """Gives everything back. A step that fails is logged, and keeps none of the others from being taken."""
         # The reservations go last. Waiting jobs are judged then, and must see the memory of replaced tensors as free.
-        # Cached blocks go first, since an input that is let go of may drop its own.
-        for device_job in self._device_jobs:
-            device_job.release_cached()
-        for cleanup in reversed([device_job.close for device_job in self._device_jobs] + self._cleanups):
+        closes = [each.close for each in self._execution.device_jobs] if self._execution else []
+        for cleanup in reversed(closes + self._cleanups):
             try:
                 cleanup()
             except Exception as error:
                 typed(error, job=self.label)
         self._cleanups.clear()
 
-    def _finish(self, spec: JobSpec) -> None:
-        self.times = _times(self.arrived, self._device_jobs)
+    def _end(self, accounts: Sequence[Account]) -> None:
+        self._release()
+        self.times = _times(self.arrived, accounts)
         self.phase, self.error = Phase.ENDED, self.error and self.error.with_traceback(None)
         if self._closed:
             self._drop_reply()
-        self._resources.clients.remove_job(self.client, self.id, spec.request_bytes)
+        self._resources.clients.remove_job(self.client, self.id, self._spec.request_bytes)
+        on_end, self._planned, self._execution = self._on_end, None, None
+        del self._spec, self._on_end  # The limits no longer count what those hold.
+        if self._ended:
+            self._ended.set()
+        on_end(self)
 
     def _drop_reply(self) -> None:
         self._resources.clients.unbuffer(self.client, self.reply_bytes)
         self.reply_bytes, self.sinks = 0, ()
 
 
-def _rearranged(spec: JobSpec, workers: Sequence[Worker]) -> JobSpec | None:
-    """The inputs that lie in files come to one device first. If that is not enough, they are read in small blocks."""
-    if moved := on_one_device(spec, workers):
-        return moved
-    return spec if any([source.refine() for source in spec.sources]) else None  # noqa: C419
-
-
-def _times(arrived: float, jobs: Sequence[DeviceJob]) -> Times:
+def _times(arrived: float, accounts: Sequence[Account]) -> Times:
     first, upload, kernel, download = time.monotonic(), 0, 0, 0
-    for device_job in jobs:
-        first, stage_ns = min(first, device_job.account.first_command or first), device_job.account.stage_ns
+    for account in accounts:
+        first, stage_ns = min(first, account.first_command or first), account.stage_ns
         upload, kernel, download = upload + stage_ns[0], kernel + stage_ns[1], download + stage_ns[2]
     return Times(first - arrived, upload / 1e9, kernel / 1e9, download / 1e9)

@@ -1,8 +1,10 @@
 """Keeps the device memory of each tenant's running jobs, on all devices together, within its `tenant_memory`."""
 
 import asyncio
+from functools import partial
 
 from clsched.queue.admission import Admission, Ticket
+from clsched.queue.device_job import DeviceJob
 from clsched.store.clients import Tenant
 from clsched.tensor import MAX_BYTES
 
@@ -21,19 +23,20 @@ class Quotas:
         self._admissions: dict[tuple[Tenant, int], Admission] = {}
         self._granted: dict[Ticket, tuple[asyncio.Future[None], Admission]] = {}  # A quota may change meanwhile.
 
-    @staticmethod
-    def binds(tenant: Tenant) -> bool:
-        return tenant.limits.tenant_memory < MAX_BYTES
+    async def admit(self, tenant: Tenant, device_job: DeviceJob) -> None:
+        """Returns when the job has its memory, of the quota and of its device. Closing the job gives both back."""
+        if tenant.limits.tenant_memory < MAX_BYTES:
+            own = device_job.ticket
+            tenant.limits.check("tenant_memory", own.need, "the bytes that the job needs")
+            ticket, granted = Ticket(own.flow, own.need, 0, own.quick), asyncio.get_running_loop().create_future()
+            self._granted[ticket] = granted, (admission := self._admission(tenant, ticket))
+            device_job.when_idle(partial(self._release, ticket))
+            if not admission.add(ticket):
+                self._grant(admission)
+                await granted
+        await device_job.admit()
 
-    async def acquire(self, tenant: Tenant, ticket: Ticket) -> None:
-        """The ticket needs no more than the whole quota. Pair with `release`, even if the wait is cancelled."""
-        granted, admission = asyncio.get_running_loop().create_future(), self._admission(tenant, ticket)
-        self._granted[ticket] = granted, admission
-        if not admission.add(ticket):
-            self._grant(admission)
-            await granted
-
-    def release(self, tenant: Tenant, ticket: Ticket) -> None:
+    def _release(self, ticket: Ticket) -> None:
         _, admission = self._granted.pop(ticket)
         admission.remove(ticket)
         self._grant(admission)

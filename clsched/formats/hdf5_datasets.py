@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
+from clsched.boxes import common, index_of, slices
 from clsched.errors import Error, NotFound, brief
 from clsched.formats.disk import File
 from clsched.formats.inflate import inflate, stored_limit
@@ -26,8 +27,6 @@ from clsched.formats.reader import (
     check_chunk,
     chunks_of,
     library,
-    part_of,
-    slices,
     tensor_info,
 )
 from clsched.labels import warnings_in
@@ -218,13 +217,12 @@ class _Virtual(Reader):
     def fill(self, box: Box, out: Array) -> None:
         out[...] = self._fill_value
         for mapping in self._mappings:
-            common = list(map(_common, box, mapping.box))
-            if all(common):
-                picks = iter(
-                    [_places(c, whole) for c, whole in zip(common, mapping.box, strict=True) if len(whole) != 1]
+            if (both := common(box, mapping.box)) is not None:
+                picks = (
+                    at for at, whole in zip(index_of(both, mapping.box), mapping.box, strict=False) if len(whole) != 1
                 )
-                part = tuple(span if len(span) == 1 else span[next(picks)] for span in mapping.source_box)
-                place = part_of(out, map(_places, common, box))
+                part = tuple(span if len(span) == 1 else span[next(picks)] for span in mapping.source_box)  # type: ignore[arg-type]
+                place = out[index_of(both, box)]
                 _convert(mapping.source.read(part).reshape(place.shape), place)
 
 
@@ -265,15 +263,3 @@ def _unlimited_axis(opener: Opener, selection: Any) -> int | None:
 def _resized(box: Box, axis: int, count: int) -> Box:
     start, step = box[axis].start, box[axis].step
     return (*box[:axis], range(start, start + count * step, step), *box[axis + 1 :])
-
-
-def _common(a: range, b: range) -> range:
-    if not b or not (a := a[max(0, -((a.start - b.start) // a.step)) :]):
-        return range(0)
-    step = math.lcm(a.step, b.step)
-    first = next((position for position in a[: step // a.step] if position in b), None)
-    return range(0) if first is None else range(first, min(a.stop, b.stop), step)
-
-
-def _places(part: range, whole: range) -> slice:
-    return slice(whole.index(part[0]), whole.index(part[-1]) + 1, part.step // whole.step)

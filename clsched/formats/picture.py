@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image, ImageMode
 
+from clsched.boxes import slices
 from clsched.formats.disk import File
 from clsched.formats.raw import head
 from clsched.formats.reader import (
@@ -13,7 +14,6 @@ from clsched.formats.reader import (
     check_chunk,
     label,
     library,
-    slices,
     tensor_info,
 )
 from clsched.tensor import Array

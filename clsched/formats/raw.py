@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from clsched.formats.disk import File
-from clsched.formats.reader import Reader, part_of, slices, tensor_info
+from clsched.formats.reader import Reader, tensor_info
 from clsched.limits import KIB, MIB
 from clsched.tensor import Array, DType, Shape, raw_bytes
-from clsched.view import Box, View, whole_box
+from clsched.view import Box, View
 
 _SPAN_BYTES = MIB  # Scattered elements are picked from reads of at most this size.
 _GAP_BYTES = 16 * KIB  # Reading across a smaller gap is quicker than another call.
@@ -65,14 +65,6 @@ class Raw(Reader):
         self.sequential = source is not file
         if not self.sequential:
             file.require(self._end)
-
-    def borrow(self, box: Box | None = None) -> Array:
-        if isinstance(self._source, Compressed) or not self.info.size or self._dtype == np.bool_:
-            return self.read(box)
-        with self._source.opened() as stream:
-            memory = np.memmap(stream, np.uint8, "r")
-        array: Array = np.ndarray(self.info.shape, self._dtype, memory, self._offset)
-        return part_of(array, slices(box or whole_box(self.info.shape)))
 
     def fill(self, box: Box, out: Array) -> None:
         start = self._offset + sum(span[0] * stride for span, stride in zip(box, self._strides, strict=True))

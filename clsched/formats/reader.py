@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from clsched.boxes import cells_of, index_of, pieces
 from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
 from clsched.formats.disk import Disk
 from clsched.labels import WARNINGS, Attrs, Axes, Axis, fitting_attrs, warnings_in
@@ -23,6 +24,8 @@ from clsched.view import Box, box_shape, whole_box
 MAX_HEADER_BYTES = 16 * MIB
 MAX_CHUNK_BYTES = 256 * MIB
 MAX_MEMBERS = 1 << 17
+SEQUENTIAL_CHUNK_BYTES = 16 * MIB
+"""What stands for a chunk in one compressed stream."""
 UNLIKE_PALETTES = "its values are indices into palettes that differ from plane to plane, and the palettes are left out"
 
 _NAMED_MEMBERS = 20
@@ -67,8 +70,8 @@ class Reader(ABC):
             raise InvalidArgument(f"{brief(box)} of {self.info} cannot be read into {out.dtype}{list(out.shape)}")
         most = _PIECE_CHUNKS * self.chunk_bytes if max(self.chunk, default=1) > 1 else _PIECE_BYTES
         with reading(self.name, self.disk):
-            for part, place in self.pieces(box, min(_PIECE_BYTES, most)):
-                self.fill(part, part_of(out, place))
+            for piece in pieces(box, self.chunk, min(_PIECE_BYTES, most) // self.chunk_bytes, self.order):
+                self.fill(piece, out[index_of(piece, box)])
         if out.dtype == np.bool_:  # A library may take any byte but 0 for true, and devices count on 1.
             np.minimum(out.view(np.uint8), 1, out=out.view(np.uint8))
         return out
@@ -76,10 +79,6 @@ class Reader(ABC):
     def shown(self) -> "Reader":
         """The reader of the values that the format's own readers show."""
         return self.decoder(self) if self.decoder else self
-
-    def borrow(self, box: Box | None = None) -> Array:
-        """Like `read`, but it may map the file instead of copying it. Nothing then notices if the file changes."""
-        return self.read(box)
 
     def pinned(self, box: Box | None = None) -> "Reader":
         """A reader that gives that box, by default all, as it is now or else an error. One that is pinned stays so."""
@@ -94,33 +93,6 @@ class Reader(ABC):
         """A copy with those members."""
         vars(reader := copy.copy(self)).update(members)
         return reader
-
-    def pieces(self, box: Box, nbytes: int, order: Sequence[int] = ()) -> Iterator[tuple[Box, tuple[slice, ...]]]:
-        """Cuts a box along the borders of chunks, in that order of axes or else the file's.
-
-        A piece takes at most `nbytes`, or one chunk, to decode. With each comes its place in the box.
-        """
-        if 0 in box_shape(box):
-            return
-        order, room = order or self.order, nbytes // self.chunk_bytes
-        cuts = {}
-        for axis in reversed(order):
-            span, size = box[axis], self.chunk[axis]
-            touched = min(len(span), span[-1] // size - span[0] // size + 1)
-            cuts[axis] = None if touched <= room else max(room, 1) * max(size, span.step // size * size)
-            room //= touched
-
-        def walk(depth: int, places: dict[int, slice]) -> Iterator[tuple[slice, ...]]:
-            if depth == len(box):
-                yield tuple(places[a] for a in range(len(box)))
-                return
-            axis = order[depth]
-            size = cuts[axis]
-            for place in [slice(0, len(box[axis]))] if size is None else (p for _, p in cells_of(box[axis], size)):
-                yield from walk(depth + 1, places | {axis: place})
-
-        for places in walk(0, {}):
-            yield tuple(span[place] for span, place in zip(box, places, strict=True)), places
 
     def labelled(self, axes: Iterable[Axis | None] | None = None, attrs: Mapping[str, Any] | None = None) -> "Reader":
         """Takes a file's labels. Those that cannot be valid are left out, since they must not cost the data."""
@@ -153,9 +125,6 @@ class Permuted(Reader):
 
     def fill(self, box: Box, out: Array) -> None:
         self._stored.fill(tuple(box[a] for a in self.order), out.transpose(self.order))
-
-    def borrow(self, box: Box | None = None) -> Array:
-        return self._stored.borrow(box and tuple(box[a] for a in self.order)).transpose(self._permutation)
 
 
 class Unsupported(InvalidArgument):
@@ -332,16 +301,6 @@ def own_axis(fields: Mapping[str, Any] | None) -> Axis | None:
     return label(**given) if "placed" not in given else unplaced(given.get("name"))
 
 
-def cells_of(span: range, size: int) -> Iterator[tuple[int, slice]]:
-    """Each cell of that size which the span touches, and which of the span's items lie in it."""
-    start = 0
-    while start < len(span):
-        cell = span[start] // size
-        stop = min(len(span), -(-((cell + 1) * size - span.start) // span.step))
-        yield cell, slice(start, stop)
-        start = stop
-
-
 def chunks_of(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box, tuple[slice, ...]]]:
     """Each chunk that a box touches: its position in the grid, the part of it that is wanted, and where that goes."""
     for cells in itertools.product(*map(cells_of, box, chunk)):
@@ -350,12 +309,3 @@ def chunks_of(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box, tuple[slice,
             for span, size, (cell, place) in zip(box, chunk, cells, strict=True)
         ]
         yield tuple(cell for cell, _ in cells), tuple(part), tuple(place for _, place in cells)
-
-
-def part_of(array: Array, index: Iterable[Any]) -> Array:
-    """A view, even of an array of rank 0."""
-    return array[(*index, ...)]
-
-
-def slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(span.start, span.stop, span.step) for span in box)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from clsched.boxes import slices
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import Raw
-from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, library, slices, tensor_info
+from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, library, tensor_info
 from clsched.formats.tiff_pictures import PICTURE_CODECS, decode_picture
 from clsched.labels import Attrs
 from clsched.netcdf import decoded_fill

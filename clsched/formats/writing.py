@@ -10,6 +10,7 @@ import json
 import math
 import mmap
 import os
+import shutil
 import tempfile
 import zipfile
 from collections import defaultdict
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from clsched.boxes import cells, run_shape
+from clsched.boxes import cells, run_shape, slices
 from clsched.errors import Error, InvalidArgument, brief
 from clsched.formats import npy, safetensors
 from clsched.formats.disk import Disk
@@ -29,10 +30,10 @@ from clsched.formats.ome_tiff import NAMESPACE
 from clsched.formats.ome_zarr import RANKS, arrangement, image_metadata
 from clsched.formats.picture import to_bytes
 from clsched.formats.raw import Raw
-from clsched.formats.reader import Reader, slices
+from clsched.formats.reader import Reader
 from clsched.formats.zarr import AXES_ATTRIBUTE, MARKERS
 from clsched.labels import METADATA, Attrs, Axes, Axis, axes_json
-from clsched.limits import GIB, MIB
+from clsched.limits import GIB, MIB, format_size
 from clsched.netcdf import MISSING_ATTRS, SCALE_ATTRS, for_xarray
 from clsched.tensor import Array, Shape, TensorInfo
 from clsched.units import KINDS, SYMBOLS, kind_of, kinds_of, ome_unit
@@ -148,6 +149,8 @@ def _receive(path: Path, tensors: Mapping[str, Labelled], fill: Fill, header: by
     infos, released = _infos(tensors), 0
     *offsets, size = accumulate((info.nbytes for info in infos.values()), initial=len(header))
     places = list(zip(infos, infos.values(), offsets, strict=True))
+    if size > (free := shutil.disk_usage(path.parent).free):  # A failing reservation would first fill the disk.
+        raise OSError(f"it takes {format_size(size)}, and the disk has {format_size(free)} free")
     with path.open("x+b") as file:
         os.posix_fallocate(file.fileno(), 0, size or 1)  # Running out of space later would be a SIGBUS.
         memory = mmap.mmap(file.fileno(), 0)

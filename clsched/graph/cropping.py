@@ -1,62 +1,235 @@
-"""Finds the box of an input that a graph reads, and restates the graph for an input that is just that box."""
+"""A box of a lowered value, as an expression that reads only the boxes of the inputs that it needs."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator
+from typing import NamedTuple
 
-from clsched.graph.expression import Expression, flatten, substitute
-from clsched.graph.graph import Graph, Node
-from clsched.ops import Restride
-from clsched.tensor import TensorInfo
-from clsched.view import Box, Leg, View, Walk, box_shape
+import numpy as np
 
+from clsched import ops
+from clsched.boxes import box_size, hull, overlap, view_of, within
+from clsched.graph.expression import Expression, apply, flatten
+from clsched.graph.lowering import joined, reshaped, viewed
+from clsched.limits import KIB
+from clsched.ops.lowered import Convert, Reduce
+from clsched.tensor import Array, Shape, TensorInfo
+from clsched.view import Box, Leg, View, Walk, box_shape, coalesce, whole_box
 
-def cropped(graph: Graph, inputs: Collection[int]) -> tuple[Graph, dict[int, Box]]:
-    """The box that each of those inputs can be cut down to, if any, and the graph that takes those boxes instead."""
-    if not inputs or not graph.nodes:
-        return graph, {}
-    leaves = [Expression(info) for info in graph.inputs]
-    outputs = substitute(graph, leaves)  # This folds each chain of views into one.
-    steps = flatten(outputs).steps
-    numbers = {expression: number for number, expression in enumerate(leaves + steps)}
-    nodes = [Node(step.op, tuple(numbers[each] for each in step.operands), step.name) for step in steps if step.op]
-    users = defaultdict(list)
-    for position, node in enumerate(nodes):
-        for operand in node.operands:
-            users[operand].append(position)
+_Steps = Generator[tuple[Expression, Box], Expression, Expression]
+"""It asks for boxes of operands, and gives its result. A graph may be too deep for recursion."""
 
-    infos, boxes = list(graph.inputs), {}
-    for n in set(inputs) - set(graph.outputs):
-        views = {
-            p: op.selection for p in users[n] if isinstance(op := nodes[p].op, Restride) and op.selection.view.size
-        }
-        walks = {p: walk for p, each in views.items() if infos[n].ndim and (walk := Walk.of(each.view, infos[n].shape))}
-        if not walks or len(walks) < len(users[n]):
-            continue
-        if box_shape(box := _bounds(list(walks.values()))) != infos[n].shape:
-            boxes[n], infos[n] = box, TensorInfo(box_shape(box), infos[n].dtype)
-            for p, walk in walks.items():
-                nodes[p] = nodes[p]._replace(op=Restride(views[p]._replace(view=_inside(walk, box))))
-    if not boxes:
-        return graph, {}
-    return Graph(tuple(infos), tuple(nodes), tuple(numbers[output] for output in outputs)), boxes
+_MOST_PARTS = 1 << 14
+_GAP_BYTES = 64 * KIB  # Reading across a smaller gap between two picks is quicker than reading each by itself.
+GATHER_SPLITS = 8
+"""How often the picks of a take or of patches are halved, in search of some that lie together."""
 
 
-def _bounds(walks: Sequence[Walk]) -> Box:
-    """The smallest box that holds every position of the walks."""
+class Leaf(NamedTuple):
+    """A box of an input or of a temporary."""
+
+    holder: Hashable
+    box: Box
+    in_place: bool = False
+    """Whether kernels read the holder where it lies. The box is then all of it, and a part of it is a view."""
+
+    def of(self, dtype: np.dtype) -> Expression:
+        return Expression(TensorInfo(box_shape(self.box), dtype), source=self)
+
+
+class TooScattered(Exception):
+    """The box is made of too many parts."""
+
+
+class Cropper:
+    """Boxes that one cropper takes share the parts that they have in common."""
+
+    def __init__(self, splits: int = GATHER_SPLITS) -> None:
+        self._splits = splits
+        self._known: dict[tuple[Expression, Box], Expression] = {}
+
+    def crop(self, value: Expression, box: Box) -> Expression:
+        stack, most = [((value, box), self._steps(value, box))], len(self._known) + _MOST_PARTS
+        answer: Expression | None = None
+        while stack:
+            try:
+                wanted = stack[-1][1].send(answer)  # type: ignore[arg-type]
+            except StopIteration as end:
+                answer = self._known[stack.pop()[0]] = end.value
+                continue
+            if (answer := self._known.get(wanted)) is None:
+                stack.append((wanted, self._steps(*wanted)))
+            if len(self._known) > most:
+                raise TooScattered
+        assert answer
+        return answer
+
+    def _steps(self, value: Expression, box: Box) -> _Steps:
+        op, info, shape = value.op, value.info, box_shape(box)
+        if 0 in shape:
+            return Leaf(None, whole_box(shape)).of(info.dtype)
+        if op is None:
+            leaf: Leaf = value.source
+            if leaf.in_place:
+                return viewed(value, view_of(box, leaf.box), shape)
+            return value if (part := within(leaf.box, box)) == leaf.box else leaf._replace(box=part).of(info.dtype)
+        source = value.operands[0]
+        match op:
+            case ops.Restride():
+                return (yield from _restrided(source, op.selection, box))
+            case ops.Concatenate():
+                return (yield from _concatenated(value.operands, op.axis % info.ndim, box))
+            case ops.Pad():
+                return (yield from _padded(source, op, box))
+            case ops.Take() | ops.Patches() if source.info.ndim:
+                return (yield from self._gathered(source, op, info.shape, box))
+            case Convert(given, int(axis), dtype):
+                terms = np.frombuffer(given.terms, given.precision).reshape(-1, 2)[box[axis]].tobytes()
+                return apply(Convert(given._replace(terms=terms), axis, dtype), [(yield source, box)])
+            case Convert() | ops.AsType() | ops.Rescale():
+                return apply(op, [(yield source, box)])
+            case Reduce():
+                wanted = tuple(range(n) if a in op.axes else box[a] for a, n in enumerate(source.info.shape))
+                return apply(op, [(yield source, wanted)])
+        wanted, around = _needed(op, source.info, info, hull([box]))
+        return viewed(apply(op, [(yield source, wanted)]), view_of(box, around), shape)
+
+    def _gathered(self, source: Expression, op: ops.Take | ops.Patches, shape: Shape, box: Box) -> _Steps:
+        axis, origins, listed = picks_of(op, source.info)
+        rows = np.arange(len(origins)).reshape(listed)[np.ix_(*box[axis : axis + len(listed)])].ravel()
+        # A take is patches that are one position thick, and whole along the other axes.
+        takes = isinstance(op, ops.Take)
+        inner = (*box[:axis], range(1), *box[axis + len(listed) :]) if takes else box[1:]
+        starts = np.zeros((len(rows), source.info.ndim), np.int64)
+        starts[:, axis : axis + origins.shape[1]] = origins[rows]
+        base = source.operands[0] if isinstance(source.op, ops.Restride) else source
+        in_place = base.op is None and base.source.in_place
+
+        def around(starts: Array) -> Box:
+            spans = zip(starts.min(axis=0).tolist(), starts.max(axis=0).tolist(), inner, strict=True)
+            return tuple(range(low + s.start, high + s[-1] + 1, s.step if low == high else 1) for low, high, s in spans)
+
+        def some(starts: Array, splits: int) -> _Steps:
+            bounds = around(starts)
+            if in_place:  # With all of the source, the plan is the same whatever is picked.
+                bounds = tuple(
+                    range(n) if not takes or a == axis else bounds[a] for a, n in enumerate(source.info.shape)
+                )
+            part = yield source, bounds
+            wasted = _read_bytes(part) // len(starts) - _GAP_BYTES  # For each pick.
+            if splits and wasted > 0 and wasted > 2 * _read_bytes((yield source, around(starts[:1]))):
+                first, second = np.array_split(starts, 2)
+                return joined([(yield from some(first, splits - 1)), (yield from some(second, splits - 1))], axis)
+            local = starts + [span.start - bound.start for span, bound in zip(inner, bounds, strict=True)]
+            if takes:
+                return apply(ops.Take(local[:, axis], axis), [part])
+            steps = [span.step // bound.step for span, bound in zip(inner, bounds, strict=True)]
+            extents = [(len(span) - 1) * step + 1 for span, step in zip(inner, steps, strict=True)]
+            patches = apply(ops.Patches(local, extents), [part])
+            return apply(ops.Index((slice(None), *(slice(None, None, step) for step in steps))), [patches])
+
+        return reshaped((yield from some(starts, self._splits)), box_shape(box))
+
+
+def picks_of(op: ops.Take | ops.Patches, source: TensorInfo) -> tuple[int, Array, Shape]:
+    """The first of the result's axes that list the picks, where each pick starts, and the shape of that list."""
+    if isinstance(op, ops.Patches):
+        return 0, op.origins, (op.count,)
+    axis = op.axis % source.ndim
+    return axis, (op.indices % source.shape[axis])[:, None], op.shape
+
+
+def _read_bytes(value: Expression) -> int:
+    return sum(leaf.info.nbytes for leaf in flatten([value]).leaves if not leaf.source.in_place)
+
+
+def _needed(op: ops.Operator, source: TensorInfo, result: TensorInfo, box: Box) -> tuple[Box, Box]:
+    """The box of the source that an operator needs for a box with no steps, and the box that it makes of that."""
+    if isinstance(op, ops.Downsample):
+        spans = zip(box, op.factors, source.shape, strict=True)
+        return tuple(range(span.start * factor, min(span.stop * factor, size)) for span, factor, size in spans), box
+    if not isinstance(op, ops.ViewAs):
+        return whole_box(source.shape), whole_box(result.shape)
+    if (old := source.dtype.itemsize) == (new := result.dtype.itemsize):
+        return box, box
+    word = max(old, new)
+    start, stop = box[-1].start * new // word * word, -(-box[-1].stop * new // word) * word
+    return (*box[:-1], range(start // old, stop // old)), (*box[:-1], range(start // new, stop // new))
+
+
+def _restrided(source: Expression, selection: ops.Selection, box: Box) -> _Steps:
+    wanted = view_of(box, whole_box(selection.shape))
+    if picked := wanted.through(selection.view):
+        return (yield from _picked(source, picked, box_shape(box)))
+    # The box cuts across the view's axes, so it is taken from a stretch of the view's elements.
+    (view,) = coalesce(selection.view)
+
+    def part(inner: Box) -> _Steps:
+        offset = view.offset + sum(span.start * stride for span, stride in zip(inner, view.strides, strict=True))
+        return _picked(source, View(box_shape(inner), view.strides, offset), box_shape(inner))
+
+    return (yield from _from_stretch(view.shape, wanted, box_shape(box), part))
+
+
+def _picked(source: Expression, view: View, shape: Shape) -> _Steps:
+    def part(box: Box) -> _Steps:
+        return (yield source, box)
+
+    if source.op is None and source.source.in_place:
+        return viewed(source, view, shape)
+    if not source.info.ndim:
+        return viewed((yield source, ()), view, shape)
+    if (walk := Walk.of(view, source.info.shape)) is None:
+        return (yield from _from_stretch(source.info.shape, view, shape, part))
     box = []
-    for axis, first in enumerate(walks[0].start):
-        ends, step = [], 0
-        for walk in walks:
-            legs = [leg for leg in walk.legs if leg.axis == axis]
-            reaches = [(leg.size - 1) * leg.step for leg in legs]
-            ends += [walk.start[axis] + sum(bound(reach, 0) for reach in reaches) for bound in (min, max)]
-            step = math.gcd(step, walk.start[axis] - first, *(leg.step for leg in legs))
-        box.append(range(min(ends), max(ends) + 1, step or 1))
-    return tuple(box)
-
-
-def _inside(walk: Walk, box: Box) -> View:
+    for axis, first in enumerate(walk.start):
+        reaches = [(leg.size - 1) * leg.step for leg in walk.legs if leg.axis == axis]
+        low, high = (first + sum(bound(reach, 0) for reach in reaches) for bound in (min, max))
+        box.append(range(low, high + 1, math.gcd(*(leg.step for leg in walk.legs if leg.axis == axis)) or 1))
     start = tuple(span.index(position) for span, position in zip(box, walk.start, strict=True))
     legs = tuple(Leg(leg.size, leg.axis, leg.step // box[leg.axis].step) for leg in walk.legs)
-    return Walk(start, legs).over(View.contiguous(box_shape(box)).strides, 0)
+    inside = Walk(start, legs).over(View.contiguous(box_shape(tuple(box))).strides, 0)
+    return viewed((yield source, tuple(box)), inside, shape)
+
+
+def _from_stretch(grid: Shape, view: View, shape: Shape, part: Callable[[Box], _Steps]) -> _Steps:
+    """A view of a row-major grid, by way of all the elements from its lowest to its highest."""
+    extent, parts = view.extent(), []
+    for box in _stretch_boxes(grid, extent.start, extent.stop):
+        parts.append(reshaped((yield from part(box)), [box_size(box)]))
+    return viewed(joined(parts), view._replace(offset=view.offset - extent.start), shape)
+
+
+def _stretch_boxes(grid: Shape, start: int, stop: int) -> Iterator[Box]:
+    """At most two for each axis, in order."""
+    strides = View.contiguous(grid).strides
+    while start < stop:
+        axis = next(a for a, stride in enumerate(strides) if start % stride == 0 and start + stride <= stop)
+        corner = [start // stride % size for stride, size in zip(strides, grid, strict=True)]
+        count = min(grid[axis] - corner[axis], (stop - start) // strides[axis])
+        before = (range(position, position + 1) for position in corner[:axis])
+        yield *before, range(corner[axis], corner[axis] + count), *whole_box(grid[axis + 1 :])
+        start += count * strides[axis]
+
+
+def _concatenated(operands: tuple[Expression, ...], axis: int, box: Box) -> _Steps:
+    parts, start = [], 0
+    for operand in operands:
+        if span := _shifted(box[axis], start, operand.info.shape[axis]):
+            parts.append((yield operand, (*box[:axis], span, *box[axis + 1 :])))
+        start += operand.info.shape[axis]
+    return joined(parts, axis)
+
+
+def _padded(source: Expression, op: ops.Pad, box: Box) -> _Steps:
+    inner, widths, sides = [], [], op.sides(source.info)
+    for span, size, ((before, _), _) in zip(box, source.info.shape, sides, strict=True):
+        inner.append(_shifted(span, before, size))
+        widths.append((ahead := len(_shifted(span, 0, before)), len(span) - ahead - len(inner[-1])))
+    part = yield source, tuple(inner)
+    return apply(ops.Pad(widths, [bits for _, bits in sides]), [part]) if np.any(widths) else part
+
+
+def _shifted(span: range, start: int, size: int) -> range:
+    """The part of the span that lies in so many positions from the start, counted from there."""
+    (inside,) = overlap((span,), (range(start, start + size),)) or (range(start, start),)
+    return range(inside.start - start, inside.stop - start, inside.step)

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from clsched.compute import Block, Compute, Conversion, Counting, Reduction
+import numpy as np
+
+from clsched.compute import Compute, Conversion, Counting, Reduction, Stencil
 from clsched.tensor import Array, Shape
 from clsched.view import Span, View, Walk, coalesce, spans_inside
 
@@ -29,6 +31,8 @@ class Piece(NamedTuple):
     compute: Compute | None = None
     terms: View | None = None
     """Which of a conversion's pairs of terms each element takes, if it has several."""
+    first_pick: int = 0
+    """The number of the pick that the table begins with, if that may differ from run to run."""
 
     @staticmethod
     def of(buffer: int, src: View, compute: Compute | None = None) -> "Piece":
@@ -42,7 +46,8 @@ class Piece(NamedTuple):
         return (self.dst, self.src, self.lookup, self.terms) if self.terms else (self.dst, self.src, self.lookup)
 
     def with_views(self, views: Sequence[View]) -> "Piece":
-        return Piece(self.buffer, views[0], views[1], views[2], self.table, self.compute, *views[3:])
+        terms = views[3] if self.terms else None
+        return Piece(self.buffer, views[0], views[1], views[2], self.table, self.compute, terms, self.first_pick)
 
     def coalesced(self) -> "Piece":
         return self.with_views(coalesce(*self.views))
@@ -79,10 +84,11 @@ def place(pieces: list[Piece], view: View) -> list[Piece] | None:
     return placed
 
 
-def pick(pieces: list[Piece], shape: Shape, axis: int, origins: Array, box: Shape) -> list[Piece] | None:
+def pick(pieces: list[Piece], shape: Shape, axis: int, origins: Array, box: Shape) -> tuple[Piece, Array] | None:
     """Boxes of a value of this shape, stacked along a new axis at position `axis`. Each row of `origins` starts one.
 
     `origins` has columns only for the axes from `axis` on that it needs. The boxes start at 0 on the others.
+    With the piece come the strides of those axes in its buffer.
     """
     if len(pieces) != 1 or (piece := pieces[0]).table is not None:
         return None
@@ -91,19 +97,15 @@ def pick(pieces: list[Piece], shape: Shape, axis: int, origins: Array, box: Shap
         return None
     stacked, moved = (*box[:axis], len(origins), *box[axis:]), slice(axis, axis + origins.shape[1])
 
-    def repeated(view: View, start: int = 0) -> View:
-        return View(stacked, (*view.strides[:axis], 0, *view.strides[axis:]), view.offset + start)
+    def repeated(view: View) -> View:
+        return View(stacked, (*view.strides[:axis], 0, *view.strides[axis:]), view.offset)
 
-    if terms:
-        starts = origins @ terms.strides[moved]
-        if (starts != starts[0]).any():
-            return None
-        terms = repeated(terms, int(starts[0]))
+    if terms and any(terms.strides[a] and box[a] < shape[a] for a in range(len(shape))[moved]):
+        return None
     lookup = View(stacked, tuple(int(a == axis) for a in range(len(stacked))))
-    table = (origins @ src.strides[moved]).astype("i8", copy=False)
-    return [
-        Piece(piece.buffer, View.contiguous(stacked), repeated(src), lookup, table, piece.compute, terms).coalesced()
-    ]
+    steps, dst = np.array(src.strides[moved], np.int64), View.contiguous(stacked)
+    picked = Piece(piece.buffer, dst, repeated(src), lookup, origins @ steps, piece.compute, terms and repeated(terms))
+    return picked.coalesced(), steps
 
 
 def convert(pieces: list[Piece], conversion: Conversion, terms: View | None) -> list[Piece] | None:
@@ -137,9 +139,9 @@ def reduce(pieces: list[Piece], view: View, reduced: int, compute: Reduction | C
     results, kept = math.prod(view.shape[: len(view.shape) - reduced]), 0
     while math.prod(src.shape[:kept]) < results:
         kept += 1
-    block = Block(src.shape[kept:], src.strides[kept:])
+    block = Stencil(src.shape[kept:], src.strides[kept:])
     return [
-        Piece.of(piece.buffer, View(src.shape[:kept], src.strides[:kept], src.offset), compute._replace(block=block))
+        Piece.of(piece.buffer, View(src.shape[:kept], src.strides[:kept], src.offset), compute._replace(stencil=block))
     ]
 
 
@@ -151,10 +153,7 @@ def resize(pieces: list[Piece], old_bytes: int, new_bytes: int) -> list[Piece] |
             return None
         dst, src, lookup = piece.views
         table = None if piece.table is None else piece.table * old_bytes
-        in_bytes = [
-            View((*v.shape, old_bytes), (*(s * old_bytes for s in v.strides), 1), v.offset * old_bytes)
-            for v in (dst, src)
-        ]
+        in_bytes = dst.in_bytes(old_bytes), src.in_bytes(old_bytes)
         dst, src, lookup = coalesce(*in_bytes, View((*lookup.shape, old_bytes), (*lookup.strides, 0), lookup.offset))
         if new_bytes > 1:
             if (dst.strides[-1:], src.strides[-1:], lookup.strides[-1:]) != ((1,), (1,), (0,)):
@@ -167,7 +166,8 @@ def resize(pieces: list[Piece], old_bytes: int, new_bytes: int) -> list[Piece] |
                 View(shape, (*(s // new_bytes for s in v.strides[:-1]), 1), v.offset // new_bytes) for v in (dst, src)
             )
             lookup = lookup._replace(shape=shape)
-        resized.append(Piece(piece.buffer, dst, src, lookup, None if table is None else table // new_bytes).coalesced())
+        table = None if table is None else table // new_bytes
+        resized.append(piece._replace(dst=dst, src=src, lookup=lookup, table=table).coalesced())
     return resized
 
 

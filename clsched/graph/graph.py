@@ -98,7 +98,7 @@ def _count_scales(count: int, infos: Sequence[TensorInfo]) -> int:
     count += scale_count(infos)
     if count > _MAX_SCALES:
         raise ResourceExhausted(
-            f"the graph handles more than {_MAX_SCALES} per-axis scales, bins and MiB to reduce, which is the limit"
+            f"the graph handles more than {_MAX_SCALES} per-axis scales and bins, which is the limit"
         )
     return count
 

@@ -5,8 +5,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from clsched.compute import Conversion, Counting, Formula, Reduction
-from clsched.graph.block_map import BlockRead
 from clsched.limits import format_size
+from clsched.tensor import Array
 from clsched.view import Copy
 
 
@@ -31,13 +31,22 @@ class Move(NamedTuple):
     copy: Copy
 
 
+class Gather(NamedTuple):
+    """A take or some patches, whose origins may differ from run to run."""
+
+    value: int
+    origins: Array
+    steps: Array
+    """By how many bytes a pick moves in its buffer, for each position along a column of the origins."""
+
+
 @dataclass(frozen=True)
 class Plan:
     moves: tuple[Move, ...]
     workspace_bytes: int
     constants: bytes
-    reads: tuple[BlockRead, ...] = ()
-    """The sources after the graph's inputs. An input that lies in blocks is read only through these."""
+    gathers: tuple[Gather, ...] = ()
+    """Their picks are numbered from 1 on, one gather after another."""
 
     @property
     def bytes_moved(self) -> int:

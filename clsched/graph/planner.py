@@ -3,19 +3,18 @@
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
 from clsched.compute import Compute, Conversion, Counting, Reduction
-from clsched.graph.block_map import BlockMap, BlockRead
+from clsched.graph.form import Form
 from clsched.graph.fusion import Piece, convert, pick, place, pull, reduce, resize
 from clsched.graph.graph import Graph, Node
-from clsched.graph.plan import Move, Plan, Role, Slot
-from clsched.graph.splitting import split
-from clsched.ops import Part
+from clsched.graph.plan import Gather, Move, Plan, Role, Slot
+from clsched.ops import Part, Rescale, Restride
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Copy, View, coalesce, offsets
 
@@ -36,26 +35,38 @@ class _Value:
     """How many operators the oldest piece has been carried through."""
 
 
-def plan(
-    graph: Graph, outputs: Sequence[int] | None = None, maps: Mapping[int, BlockMap] | None = None, memory: int = 0
-) -> Plan:
+def plan(graph: Graph, outputs: Sequence[int] | None = None, form: Form | None = None) -> Plan:
     """`outputs` are the values to write, if they are not the graph's own.
 
-    `maps` describes the inputs that lie in blocks, which may be larger than the device's `memory`.
+    With the graph's form, the plan serves any parameters. Each of the form's views then reads a source of its own,
+    after the graph's inputs, which is its input moved by the change of its offset.
     """
-    planner = _Planner(graph, graph.outputs if outputs is None else outputs)
-    moves, reads = planner.plan(), list[BlockRead]()
-    if maps:
-        moves, reads = split(moves, graph.inputs, planner.temporaries, maps, memory)
-    laid_out, workspace_bytes = _lay_out(moves, [info.nbytes for info in planner.temporaries])
+    planner = _Planner(graph, graph.outputs if outputs is None else outputs, form)
+    moves, workspace_bytes = _lay_out(planner.plan(), [info.nbytes for info in planner.temporaries])
     constants = b"".join(bits * (_CONSTANT_BYTES // len(bits)) for bits in planner.constants)
-    return Plan(laid_out, workspace_bytes, constants, tuple(reads))
+    return Plan(moves, workspace_bytes, constants, tuple(planner.gathers))
+
+
+def passed_through(graph: Graph) -> dict[int, int]:
+    """The outputs that need no kernel, since they are a contiguous part of an input, each with that input."""
+    passed, inputs = {}, len(graph.inputs)
+    for number, value in enumerate(graph.outputs):
+        if value < inputs:
+            passed[number] = value
+        elif isinstance((node := graph.nodes[value - inputs]).op, Restride) and node.operands[0] < inputs:
+            view = node.op.selection.view
+            if view.size and coalesce(view)[0].strides in ((), (1,)):
+                passed[number] = node.operands[0]
+    return passed
 
 
 class _Planner:
-    def __init__(self, graph: Graph, outputs: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, outputs: Sequence[int], form: Form | None) -> None:
         self.nodes, self.outputs = _live_and_shared(graph, outputs)
-        self.graph = graph
+        self.graph, self.form = graph, form
+        self.aliases = {value: n for n, value in enumerate(form.views if form else (), len(graph.inputs))}
+        self.gathers: list[Gather] = []
+        self.picks = 1
         self.slots: list[Slot] = []  # by Piece.buffer; a temporary's number is its own until `_lay_out`
         self.temporaries: list[TensorInfo] = []
         self.constants: dict[bytes, int] = {}  # bits -> position among the constants
@@ -90,17 +101,19 @@ class _Planner:
                 position = self.constants.setdefault(part.source, len(self.constants))
                 source = View((), (), position * _CONSTANT_BYTES // len(part.source))
                 constant = _Value(TensorInfo((), info.dtype), [Piece.of(len(self.graph.inputs), source)])
-                pieces = _through(part, constant, info)
+                pieces = self._through(part, constant, number)
             else:
-                operand = self.values[node.operands[part.source]]
-                if (pieces := _through(part, operand, info)) is None:
-                    self._write(node.operands[part.source])
-                    pieces = _through(part, operand, info)
+                operand = self.values[origin := node.operands[part.source]]
+                if number in self.aliases:
+                    operand = _Value(operand.info, self._whole(Slot(Role.SOURCE, self.aliases[number]), operand.info))
+                elif self.form and isinstance(node.op, Rescale) and isinstance(part.compute, Conversion):
+                    part = part._replace(compute=part.compute._replace(parameter=self.form.arguments[node.op]))
+                if (pieces := self._through(part, operand, number)) is None:
+                    self._write(origin)
+                    pieces = self._through(part, operand, number)
                 value.age = max(value.age, operand.age + 1 if len(operand.pieces) > 1 else 0)
             assert pieces is not None, "every part fuses with a value that is written out"
-            if isinstance(
-                part.compute, Counting
-            ):  # It adds to the zeros of the parts before it, so those must be there.
+            if isinstance(part.compute, Counting):  # It adds to the zeros of the parts before it.
                 (piece,), target = pieces, self._write(number)
                 copy = Copy(piece.src, View.contiguous(info.shape), info.dtype.itemsize, compute=piece.compute)
                 self.moves.append(Move(self.slots[piece.buffer], target, copy))
@@ -124,13 +137,21 @@ class _Planner:
         self.slots.append(slot)
         return [Piece.of(len(self.slots) - 1, View((info.size,), (1,)))] if info.size else []
 
-
-def _through(part: Part, operand: _Value, result: TensorInfo) -> list[Piece] | None:
-    """The pieces of the result that a part gives, or None if its operand must be written out first."""
-    read = _read(part, operand, result.dtype.itemsize)
-    if read is not None and not part.picks and any(map(_outgrows_table, read)):
-        return None
-    return read if read is None or part.dst is None else place(read, part.dst)
+    def _through(self, part: Part, operand: _Value, number: int) -> list[Piece] | None:
+        """The pieces of a value that a part gives, or None if its operand must be written out first."""
+        itemsize = self.graph.values[number].dtype.itemsize
+        if not part.picks:
+            if (read := _read(part, operand, itemsize)) is None or any(map(_outgrows_table, read)):
+                return None
+            return read if part.dst is None else place(read, part.dst)
+        if _reduces(operand.pieces) or not (picked := pick(operand.pieces, part.src.shape, *part.picks)):
+            return None
+        (piece, steps), origins = picked, part.picks.origins
+        if self.form:
+            stored = piece.compute.source.itemsize if piece.compute else itemsize
+            self.gathers.append(Gather(number, origins, steps * stored))
+            piece, self.picks = piece._replace(first_pick=self.picks), self.picks + len(origins)
+        return [piece]
 
 
 def _read(part: Part, operand: _Value, itemsize: int) -> list[Piece] | None:
@@ -142,9 +163,7 @@ def _read(part: Part, operand: _Value, itemsize: int) -> list[Piece] | None:
     if itemsize != info.dtype.itemsize:
         return resize(pieces, info.dtype.itemsize, itemsize)
     # A reduction is never computed twice for the same element.
-    if _reduces(pieces) and (part.picks or part.src.may_repeat()):
-        return None
-    return pick(pieces, part.src.shape, *part.picks) if part.picks else pull(pieces, info.size, part.src)
+    return None if _reduces(pieces) and part.src.may_repeat() else pull(pieces, info.size, part.src)
 
 
 def _reduces(pieces: list[Piece]) -> bool:
@@ -184,14 +203,17 @@ def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
             starts = np.array([[view.offset for view in views]])
         else:
             starts = np.stack([_positions(view.permute(looked_up)) for view in views], axis=1)
-            starts[:, 0] += piece.table[_positions(piece.lookup.permute(looked_up))]
+            starts[:, 0] += piece.table[picks := _positions(piece.lookup.permute(looked_up))]
+        starts = np.pad(starts, ((0, 0), (0, 4 - len(views))))
+        if piece.first_pick:
+            starts[:, 3] = piece.first_pick + picks
         shapes = coalesce(*(view.permute(regular)._replace(offset=0) for view in views))
         groups[piece.buffer, piece.compute, shapes].append(starts)
     for (buffer, compute, shapes), starts_of_pieces in groups.items():
         origins = np.concatenate(starts_of_pieces) if len(starts_of_pieces) > 1 else starts_of_pieces[0]
-        src, dst, *terms = (view._replace(offset=at) for view, at in zip(shapes, origins[0].tolist(), strict=True))
-        origins -= origins[0].copy()
-        yield buffer, Copy(src, dst, itemsize, origins if len(origins) > 1 else None, compute, *terms)
+        src, dst, *terms = (view._replace(offset=at) for view, at in zip(shapes, origins[0].tolist(), strict=False))
+        origins[:, :3] -= origins[0, :3].copy()
+        yield buffer, Copy(src, dst, itemsize, origins if len(origins) > 1 or origins.any() else None, compute, *terms)
 
 
 def _positions(view: View) -> Array:

@@ -45,16 +45,24 @@ def pack_format(dtype: DType) -> bytes:
     )
 
 
+def working_terms(conversion: Conversion, terms: Array) -> Array:
+    """Terms as the conversion's kernel reads them."""
+    with np.errstate(over="ignore"):
+        return terms.astype(conversion.precision).astype(FLOAT64 if conversion.needs_float64 else FLOAT32)
+
+
 def pack_conversion(conversion: Conversion, tables: Tables) -> bytes:
     working = FLOAT64 if conversion.needs_float64 else FLOAT32
-    terms = np.frombuffer(conversion.terms, conversion.precision).astype(working)
+    start = tables.append(terms := working_terms(conversion, np.frombuffer(conversion.terms, conversion.precision)))
+    if conversion.parameter is not None:
+        tables.terms.append((start, conversion))
     return b"".join(
         [
             pack_format(conversion.source),
             pack_format(conversion.result),
             struct.pack("=3I", list(Formula).index(conversion.formula), working == FLOAT64, conversion.saturates),
             *(limit.tobytes().ljust(8, b"\0") for limit in _limits(conversion.result, working)),
-            struct.pack("=3I", tables.append(terms), max(len(terms) // 2 - 1, 0), 0),
+            struct.pack("=3I", start, max(len(terms) // 2 - 1, 0), 0),
         ]
     )
 

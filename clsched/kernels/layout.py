@@ -73,7 +73,7 @@ class Layout(NamedTuple):
         src, dst = coalesce(copy.src.permute(order), copy.dst.permute(order))
         size = copy.itemsize
         axes = [Axis(n, s * size, d * size) for n, s, d in zip(src.shape, src.strides, dst.strides, strict=True)][::-1]
-        origins = None if copy.origins is None else copy.origins * size
+        origins = None if copy.origins is None else copy.origins * (size, size, 1, 1)[: copy.origins.shape[1]]
         layout = Layout(tuple(axes) or (Axis(1, size, size),), size, src.offset * size, dst.offset * size, origins)
         if not layout.row_bytes:
             return layout
@@ -119,7 +119,7 @@ def _converting(copy: Copy, conversion: Conversion, order: list[int]) -> Layout:
     sizes = copy.src_itemsize, copy.itemsize, 1
     strides = zip(src.shape, src.strides, dst.strides, terms.strides, strict=True)
     axes = [Axis(n, s * sizes[0], d * sizes[1], t) for n, s, d, t in strides][::-1] or [Axis(1, *sizes[:2])]
-    origins = None if copy.origins is None else copy.origins * sizes[: copy.origins.shape[1]]
+    origins = None if copy.origins is None else copy.origins * (*sizes, 1)[: copy.origins.shape[1]]
     starts = src.offset * sizes[0], dst.offset * sizes[1]
     return Layout(tuple(axes), copy.itemsize, *starts, origins, conversion, terms.offset)
 
@@ -176,6 +176,10 @@ class Tables:
 
     def __init__(self, constants: bytes = b"") -> None:
         self.data = bytearray(constants)
+        self.picks: list[tuple[int, Array]] = []
+        """Where each table of origins begins that follows picks, with the number of each row's."""
+        self.terms: list[tuple[int, Conversion]] = []
+        """Where the terms lie that are parameters."""
 
     def pack(
         self,
@@ -198,7 +202,7 @@ class Tables:
         rows = [
             (a.axis.src, a.axis.dst, *divisor(a.steps), a.step, a.axis.size - a.extent, a.axis.term % (1 << 32))
             if isinstance(a, Stride)
-            else (0, 0, *divisor(len(a)), 0, self.append(a[:, :2]), self._append_terms(a[:, 2:]))
+            else (0, 0, *divisor(len(a)), 0, self._append_origins(a), self._append_terms(a[:, 2:3]))
             for a in axes
         ]
         packed = b"".join(_AXIS.pack(*row) for row in rows).ljust(GRID_RANK * _AXIS.size, b"\0")
@@ -212,6 +216,12 @@ class Tables:
         self.data += table.tobytes()
         return start
 
+    def _append_origins(self, origins: Array) -> int:
+        start = self.append(origins[:, :2])
+        if origins[:, 3:].any():
+            self.picks.append((start, origins[:, 3].copy()))
+        return start
+
     def _append_terms(self, terms: Array) -> int:
         """An offset of 0 means that there are none, and the places' own table comes before this one."""
         return self.append(terms.astype(np.uint32)) if terms.any() else 0
@@ -222,11 +232,11 @@ _TABLE_ALIGNMENT = 32
 
 
 def _listed(axes: list[Stride | Array]) -> Array:
-    """The (src, dst, term) places of several axes of a grid, as one."""
-    places = np.zeros((1, 3), np.int64)
+    """The (src, dst, term, pick) places of several axes of a grid, as one."""
+    places = np.zeros((1, 4), np.int64)
     for axis in axes:
         if isinstance(axis, Stride):
             positions = np.minimum(np.arange(axis.steps) * axis.step, axis.axis.size - axis.extent)
             axis = np.outer(positions, axis.axis[1:])
-        places = (np.pad(axis, ((0, 0), (0, 3 - axis.shape[1])))[:, None] + places).reshape(-1, 3)
+        places = (np.pad(axis, ((0, 0), (0, 4 - axis.shape[1])))[:, None] + places).reshape(-1, 4)
     return places

@@ -16,10 +16,10 @@ def reduction_launches(copy: Copy, target: Target, tables: Tables) -> Iterator[L
     """Each launch but the last writes to scratch memory, after what the launch before it wrote there."""
     reduction = copy.compute
     assert isinstance(reduction, Reduction) and copy.origins is None
-    source, count = reduction.source, math.prod(reduction.block.shape)
+    source, count = reduction.source, math.prod(reduction.stencil.shape)
     kept = zip(copy.src.shape, copy.src.strides, copy.dst.strides, strict=True)
     given = [SourceAxis(size, src, dst * copy.itemsize, False) for size, src, dst in kept]
-    given += [SourceAxis(size, src, 0, True) for size, src in zip(*reduction.block, strict=True)]
+    given += [SourceAxis(size, src, 0, True) for size, src in zip(*reduction.stencil, strict=True)]
     axes, src_start, dst_start = _normalized(given, copy.src.offset, copy.dst.offset * copy.itemsize)
     src_start *= source.itemsize
     # A mean needs its sum whole, and a sum of 64-bit integers may not fit 64 bits.

@@ -19,7 +19,6 @@ from clsched.view import View
 
 MAX_BINS = 1 << 20
 
-_MAX_ELEMENTS = 1 << 38  # More than any card holds. Only a broadcast or a tile could reach it.
 _MAX_RAGGED_AXES = 8  # Each doubles the launches.
 _MAX_WIDE_BLOCK = 1 << 24  # The exact mean of 64-bit integers cannot be taken in stages.
 
@@ -193,7 +192,6 @@ class Histogram(Operator):
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         check_plain(sources[0])
-        _check_size(sources[0])
         self._edges(sources[0].dtype)
         return TensorInfo((self.bins,), np.int64)
 
@@ -233,14 +231,8 @@ def _check_reducible(source: TensorInfo, method: str) -> None:
         check_plain(source)
     if source.dtype in UNREDUCIBLE:
         raise InvalidArgument(f"{source.dtype} cannot be reduced; use astype('bfloat16') first", "BAD_DTYPE")
-    _check_size(source)
-
-
-def _check_size(source: TensorInfo) -> None:
-    if source.size > _MAX_ELEMENTS:
-        raise ResourceExhausted(f"{source.size} elements are over the limit of {_MAX_ELEMENTS} for one reduction")
 
 
 def _window_entries(source: TensorInfo) -> int:
-    """A plan lists every window, and a reduction's result says nothing of how many it takes."""
-    return source.nbytes >> 20
+    """A plan lists every window, and a reduction's result says nothing of how many. Tiles bound their number."""
+    return min(source.nbytes >> 20, 4096)

@@ -23,8 +23,8 @@ Priority alone could starve a large job of low priority. So once higher prioriti
 times, the oldest job of a priority stands first until it has started.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
@@ -59,8 +59,6 @@ class Ticket:
     """The part of that which stays resident if it succeeds."""
     quick: bool
     """Whether it ends within moments of starting, whatever its client does."""
-    pins: Mapping[Hashable, int] | None = None
-    """Cached blocks that it needs besides, with their sizes. All running tickets that pin one reserve it once."""
     state: State = field(default=State.WAITING, init=False)
     age: int = field(default=0, init=False)
     """When it began to compete for memory. Older tickets have lower numbers."""
@@ -68,14 +66,11 @@ class Ticket:
     overtaking: bool = field(default=False, init=False)
     """Whether its kernels in flight are on the overtaking queue."""
     backlog_key: tuple[Flow, bool, bool] = field(init=False)
-    total: int = field(init=False)
-    """What it would reserve if it ran alone."""
 
     def __post_init__(self) -> None:
-        self.total = self.need + sum(self.pins.values()) if self.pins else self.need
         # Jobs that need no memory wait in a backlog of their own. A job that runs on another device may be waiting
         # for one of them, so putting it behind a job that waits for memory could deadlock.
-        self.backlog_key = self.flow, self.quick, self.total > 0
+        self.backlog_key = self.flow, self.quick, self.need > 0
 
     @property
     def rank(self) -> int:
@@ -101,8 +96,8 @@ class Admission:
         """The part of `resident` that jobs use and no tensor owns, being deleted or yet to be committed."""
         self.reserved = 0
         self.running: set[Ticket] = set()
-        self.pinned: Counter[Hashable] = Counter()
-        """How many running tickets pin each block."""
+        self.pinned = 0
+        """The part of `reserved` that is cached blocks, which running jobs use for a moment."""
         self._to_keep = self._slow_running = self._clock = 0
         self._backlogs: dict[tuple[Flow, bool, bool], _Backlog] = defaultdict(_Backlog)
         self._competing: dict[Priority, dict[Ticket, None]] = {priority: {} for priority in _RANKS}  # Oldest first.
@@ -132,7 +127,7 @@ class Admission:
         backlog = self._backlogs[ticket.backlog_key]
         self._to_keep += ticket.keeps
         is_first = not any(self._competing.values()) and self._may_run_more(ticket, backlog)
-        if is_first and ticket.total + self.room // _HEADROOM_SHARE <= self.free:
+        if is_first and ticket.need + self.room // _HEADROOM_SHARE <= self.free:
             self._clock = ticket.age = self._clock + 1
             self.running.add(ticket)
             self._count(ticket, backlog, 1)
@@ -155,11 +150,24 @@ class Admission:
     def keep(self, ticket: Ticket, nbytes: int) -> None:
         """Turns that much of a running ticket's reservation into resident memory."""
         ticket.need -= nbytes
-        ticket.total -= nbytes
         ticket.keeps -= nbytes
         self.reserved -= nbytes
         self._to_keep -= nbytes
         self.resident += nbytes
+
+    def pin(self, nbytes: int) -> bool:
+        """Reserves that much more for cached blocks, unless they would be in a ticket's way. A job can do without."""
+        waiting = next(iter(self._in_order()), None)
+        if waiting and self._with_headroom(waiting) <= self.free + self.pinned:
+            return False
+        if nbytes and nbytes + self.room // _HEADROOM_SHARE > self.free:
+            return False
+        self.unpin(-nbytes)
+        return True
+
+    def unpin(self, nbytes: int) -> None:
+        self.pinned -= nbytes
+        self.reserved -= nbytes
 
     def decide(self) -> tuple[Ticket, bool] | None:
         """A ticket that is admitted now (True), or that never could be and is forgotten (False), if there is one."""
@@ -176,25 +184,21 @@ class Admission:
         room, free = self.room, self.free
         blocked: _Blocked | None = None
         for ticket in self._in_order():
-            if (total := ticket.total) > room:
+            if ticket.need > room:
                 return ticket, False
-            if not total:
+            if not ticket.need:
                 return ticket, True
-            # Slow jobs may stall, so together they leave some of the room to quick and to urgent ones.
-            headroom = room // _HEADROOM_SHARE if self._slow_running and ticket.rank < _RANKS["high"] else 0
-            if self._lacking(ticket) + headroom <= free and (blocked is None or blocked.lets_pass(ticket)):
+            if self._with_headroom(ticket) <= free and (blocked is None or blocked.lets_pass(ticket)):
                 return ticket, True
             blocked = blocked or _Blocked(ticket, self.running, room)
         if self.running:
             return None
         # Nothing runs, so what is in the way is deleted memory that waiting jobs use. Only running one can free it.
-        return next(((ticket, True) for ticket in self._in_order() if self._lacking(ticket) <= free), None)
+        return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), None)
 
-    def _lacking(self, ticket: Ticket) -> int:
-        """What it would add to the reserved memory now."""
-        if not ticket.pins:
-            return ticket.need
-        return ticket.need + sum(size for block, size in ticket.pins.items() if block not in self.pinned)
+    def _with_headroom(self, ticket: Ticket) -> int:
+        """Slow jobs may stall, so together they leave some of the room to quick and to urgent ones."""
+        return ticket.need + self.room // _HEADROOM_SHARE * (self._slow_running > 0 and ticket.rank < _RANKS["high"])
 
     def _in_order(self) -> Iterable[Ticket]:
         if max(self._overtakes.values()) < _MAX_OVERTAKES:
@@ -223,12 +227,6 @@ class Admission:
         backlog.running += sign
         self.reserved += sign * ticket.need
         self._slow_running += sign * (not ticket.quick)
-        for block, size in ticket.pins.items() if ticket.pins else ():
-            self.reserved += size * (block not in self.pinned)
-            self.pinned[block] += sign
-            if not self.pinned[block]:
-                del self.pinned[block]
-                self.reserved -= size
 
     def _advance(self, member: Ticket, backlog: _Backlog) -> None:
         """Lets the backlog's first waiting ticket compete, if its flow may run one more."""
@@ -246,22 +244,19 @@ class Admission:
 
 
 class _Blocked:
-    """The first ticket in the order that does not fit, and which others may pass it.
-
-    A pin counts in full for each ticket here. Otherwise readers that overlap could keep one block pinned for ever.
-    """
+    """The first ticket in the order that does not fit, and which others may pass it."""
 
     def __init__(self, ticket: Ticket, running: set[Ticket], room: int) -> None:
         self.ticket = ticket
-        self._slack = room - ticket.total - room // _HEADROOM_SHARE
+        self._slack = room - ticket.need - room // _HEADROOM_SHARE
         """What other jobs may hold while it starts."""
-        self._held_by_younger = sum(other.total for other in running if other.age > ticket.age)
+        self._held_by_younger = sum(other.need for other in running if other.age > ticket.age)
         self._held_by_rank = [0] * (_QUICK_RANK + 1)
         for other in running:
-            self._held_by_rank[other.rank] += other.total
+            self._held_by_rank[other.rank] += other.need
 
     def lets_pass(self, newcomer: Ticket) -> bool:
-        if self._held_by_younger + newcomer.total <= self._slack:
+        if self._held_by_younger + newcomer.need <= self._slack:
             return True
         # A slow job of a lower priority could stall, and outlast those that the blocked job waits for now.
         if newcomer.rank < _RANKS[self.ticket.flow.priority]:

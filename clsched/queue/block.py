@@ -1,8 +1,8 @@
 """Device memory that outlives the job that wrote it."""
 
 from clsched.device import Buffer
-from clsched.device.memory import footprint
 from clsched.errors import ResourceExhausted
+from clsched.limits import footprint
 from clsched.queue.worker import Worker
 
 

@@ -1,17 +1,20 @@
 """The blocks on a device that also lie in a file, and so can give way.
 
 Admission does not count them, any more than the pool's idle memory: an allocation that finds no room evicts some. A
-block that a job uses cannot be evicted, so the job's ticket covers it, with a pin or within its need.
+block that a job uses cannot be evicted, so it is *pinned*, and counts as reserved for that long.
 """
 
 import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import Container, Hashable
+from collections.abc import Hashable
 from itertools import chain
 
 from clsched.device import Buffer
-from clsched.device.memory import Pool, footprint
+from clsched.device.memory import Pool
+from clsched.errors import ResourceExhausted
+from clsched.limits import footprint
 from clsched.queue.admission import State, Ticket
+from clsched.queue.policy import Policy
 from clsched.tensor import Array
 from clsched.view import Box
 
@@ -19,7 +22,7 @@ from clsched.view import Box
 class CachedBlock:
     """A box of a tensor. It is on the device if it has a buffer, which is then filled page by page as jobs need."""
 
-    __slots__ = ("box", "buffer", "complete", "group", "loading", "nbytes", "pages", "ticket", "users")
+    __slots__ = ("box", "buffer", "complete", "group", "loading", "nbytes", "pages", "stale", "ticket", "users")
 
     def __init__(self, box: Box, nbytes: int, group: Hashable | None) -> None:
         """The small blocks of one tensor have a group in common."""
@@ -33,57 +36,60 @@ class CachedBlock:
         self.loading: dict[Box, asyncio.Event] = {}
         """The parts that some job is writing now. Each event is set when the device has finished with that."""
         self.users = 0
+        self.stale = False
+        """It is to be dropped when its users have finished, and gets no new ones."""
 
 
 class Cache:
     """Owned by the event loop's thread.
 
-    The least recently used block goes first, with two exceptions that keep a scan from pushing out everything else:
-
-    - Blocks go before all others if they were used only by a job that reads more than the device holds.
-    - Then go those of a group that has over half of the device, as it has in a scan by many small jobs. What a running
-      job has read stays, however much, since the next job is likely to read beside it.
+    The least recently used block goes first. But before it go those of a group that has over half of the device, as it
+    has in a scan by many small jobs. What a running job has read stays, since the next job is likely to read beside it.
     """
 
-    def __init__(self, pool: Pool, pinned: Container[Hashable]) -> None:
+    def __init__(self, pool: Pool, policy: Policy) -> None:
         self.nbytes = self.hits = self.misses = self.evictions = 0
-        self._pool, self._pinned = pool, pinned
-        self._scanned: OrderedDict[CachedBlock, None] = OrderedDict()
+        self._pool, self._policy = pool, policy
         self._recent: OrderedDict[CachedBlock, None] = OrderedDict()
         self._groups: Counter[Hashable] = Counter()  # The bytes of each.
         pool.make_room = self._make_room
 
-    def use(self, block: CachedBlock, ticket: Ticket, *, scanning: bool = False) -> Buffer:
-        """Keeps the block on the device, with a buffer that may be new, until `release`."""
-        if block.buffer is None:
-            self._add(block, self._pool.allocate(block.nbytes), self._scanned if scanning else self._recent)
-        elif not scanning:
-            self._scanned.pop(block, None)
-            self._recent[block] = None
-            self._recent.move_to_end(block)
+    def pin(self, block: CachedBlock, ticket: Ticket) -> Buffer | None:
+        """Keeps the block on the device until `unpin`, if there is memory to spare. Its buffer may be new."""
+        if block.stale or not self._policy.memory.pin(0 if block.users else footprint(block.nbytes)):
+            return None
         block.users, block.ticket = block.users + 1, ticket
-        assert block.buffer
+        try:
+            if block.buffer is None:
+                self._add(block, self._pool.allocate(block.nbytes))
+        except ResourceExhausted:
+            self.unpin(block)
+            return None
+        self._recent.move_to_end(block)
         return block.buffer
 
-    def release(self, block: CachedBlock) -> None:
+    def unpin(self, block: CachedBlock) -> None:
         block.users -= 1
+        if not block.users:
+            if block.stale:
+                self.drop(block)
+            self._policy.unpinned(footprint(block.nbytes))
 
     def adopt(self, block: CachedBlock, buffer: Buffer) -> None:
         """Takes over a buffer that has all of the block's data."""
-        self._add(block, buffer, self._recent)
+        self._add(block, buffer)
         block.complete = True
 
     def drop(self, block: CachedBlock) -> None:
-        assert not block.users, "a job may still read it"
-        if buffer := block.buffer:
-            self._scanned.pop(block, None)
-            self._recent.pop(block, None)
+        block.stale = block.users > 0
+        if (buffer := block.buffer) and not block.stale:
+            del self._recent[block]
             self._count(block, -1)
             block.buffer, block.pages, block.complete = None, None, False
             buffer.release()
 
-    def _add(self, block: CachedBlock, buffer: Buffer, order: OrderedDict[CachedBlock, None]) -> None:
-        block.buffer, order[block] = buffer, None
+    def _add(self, block: CachedBlock, buffer: Buffer) -> None:
+        block.buffer, self._recent[block] = buffer, None
         self._count(block, 1)
 
     def _count(self, block: CachedBlock, sign: int) -> None:
@@ -97,10 +103,10 @@ class Cache:
         leaving: set[CachedBlock] = set()
         large = {group for group, held in self._groups.items() if 2 * held > self._pool.capacity}
         ended = (b for b in self._recent if b.group in large and b.ticket and b.ticket.state is not State.RUNNING)
-        for block in chain(self._scanned, ended if large else (), self._recent):
+        for block in chain(ended if large else (), self._recent):
             if nbytes <= 0:
                 break
-            if not block.users and block not in self._pinned and block not in leaving:
+            if not block.users and block not in leaving:
                 leaving.add(block)
                 nbytes -= footprint(block.nbytes)
         for block in leaving:

@@ -2,17 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from clsched.device import Buffer, CommandQueue, ConfiguredOperator
-from clsched.device.configured import LAUNCH_COST, Window
-from clsched.device.memory import footprint
+from clsched.device.configured import LAUNCH_COST, WINDOW_LAUNCHES, Window
 from clsched.device.queues import DriverError
 from clsched.errors import Cancelled, Error, typed
-from clsched.limits import CHUNK_BYTES, MIB
+from clsched.limits import MIB, footprint
 from clsched.ops import TensorPack
 from clsched.queue.admission import State, Ticket
 from clsched.queue.block import Block
@@ -20,41 +19,36 @@ from clsched.queue.cache import CachedBlock
 from clsched.queue.fairness import Flow
 from clsched.queue.policy import Lane
 from clsched.queue.worker import Account, Enqueue, Stages, Worker
-from clsched.tasks import together, wait_out
+from clsched.tasks import for_each, wait_out
 from clsched.view import View
 
 T = TypeVar("T")
 
 _PIECES_IN_FLIGHT = 4
 _COPY_STEP_BYTES = 256 * MIB
-_BUS_COST = 32  # The bus is about this many times slower than the device's memory.
+
+
+class Call(NamedTuple):
+    """An operator with the buffers of one run."""
+
+    operator: ConfiguredOperator
+    pack: TensorPack[Buffer]
+    tables: Buffer | None = None
 
 
 class DeviceJob:
-    """Owns every buffer that it allocates, until `close` frees it or `keep` hands it to a Block.
+    """Owns every buffer that it allocates, until it frees that or `keep` hands it to a Block.
 
     Its user calls `admit`, then any steps, then `stop`, `idle` and `close` in that order, whatever has happened.
     Steps give futures. If the job is stopped first, they raise its error, and the device may still be at work.
     """
 
-    __slots__ = (
-        "_buffers",
-        "_cached",
-        "_imported",
-        "_on_close",
-        "_permits",
-        "_submitted",
-        "account",
-        "ticket",
-        "urgent",
-        "worker",
-    )
-
     def __init__(self, worker: Worker, ticket: Ticket, account: Account, *, urgent: bool) -> None:
         """An urgent job has all of its steps on the urgent queue."""
         self.worker, self.ticket, self.account, self.urgent = worker, ticket, account, urgent
-        self._buffers: list[Buffer] = []
-        self._cached: list[CachedBlock] = []
+        self.scans = False
+        """Whether it reads more than the device can cache, and so should pass the cache by."""
+        self._buffers: dict[Buffer, CachedBlock | None] = {}  # Its own, and those of the blocks that it pins.
         self._imported: tuple[Buffer, ...] = ()
         self._on_close: tuple[Callable[[], None], ...] = ()
         self._permits: asyncio.Semaphore | None = None
@@ -83,39 +77,48 @@ class DeviceJob:
 
     def close(self) -> None:
         """Frees the buffers and the reservation of an idle job. It may be called again."""
+        assert not self._submitted or self.ticket.state is State.ENDED, "the device may still use the buffers"
+        for buffer in list(self._buffers):
+            try:
+                self.free(buffer)
+            except Exception as error:  # It is logged, and must not cost the other buffers.
+                typed(error, job=self.account.label)
+        for callback in self._on_close:
+            callback()
+        self._imported = self._on_close = ()
         if self._submitted:
-            assert self.ticket.state is State.ENDED, "the device may still use the buffers"
             self._submitted = False
-            while self._buffers:
-                try:
-                    self._buffers.pop().release()
-                except Exception as error:  # It is logged, and must not cost the other buffers.
-                    typed(error, job=self.account.label)
-            if self._cached:
-                self.release_cached()
-            for callback in self._on_close:
-                callback()
-            self._imported = self._on_close = ()
             self.worker.release(self.ticket)
 
     def allocate(self, nbytes: int) -> Buffer:
-        self._buffers.append(buffer := self.worker.pool.allocate(nbytes))
+        self._buffers[buffer := self.worker.pool.allocate(nbytes)] = None
         return buffer
 
-    def use_cached(self, block: CachedBlock, *, scanning: bool = False) -> Buffer:
-        """Keeps a block that the ticket covers on the device. Its buffer may be new, and is then yet to be loaded."""
-        buffer = self.worker.cache.use(block, self.ticket, scanning=scanning)
-        self._cached.append(block)
+    def pin(self, block: CachedBlock, offset: int = 0, nbytes: int | None = None) -> Buffer | None:
+        """Some of a cached block's memory, which may have yet to be loaded. It is None if there is none to spare."""
+        if (whole := self.worker.cache.pin(block, self.ticket)) is None:
+            return None
+        self._buffers[buffer := whole.part(offset, block.nbytes if nbytes is None else nbytes)] = block
         return buffer
 
-    def release_cached(self, blocks: Collection[CachedBlock] | None = None) -> None:
-        """By default it releases all. No step that uses them may be in flight."""
-        for block in list(self._cached) if blocks is None else blocks:
-            self._cached.remove(block)
-            self.worker.cache.release(block)
+    def owns(self, buffer: Buffer) -> bool:
+        return buffer in self._buffers and not self._buffers[buffer]
+
+    def pins(self, buffer: Buffer) -> bool:
+        return self._buffers.get(buffer) is not None
+
+    def free(self, buffer: Buffer) -> None:
+        """Gives back a buffer if it owns or pins that. No step that uses it may be in flight."""
+        if buffer not in self._buffers:
+            return
+        if block := self._buffers.pop(buffer):
+            self.worker.cache.unpin(block)
+            self.worker.obey()
+        else:
+            buffer.release()
 
     def when_idle(self, callback: Callable[[], None]) -> None:
-        """For a job that is failing: gives something back once the steps that nobody awaits any more have ended."""
+        """Gives something back once all steps have ended, even those that nobody awaits any more."""
         if self.ticket.state is State.ENDED:
             callback()
         else:
@@ -129,11 +132,13 @@ class DeviceJob:
 
     def keep(self, buffer: Buffer) -> Block:
         """Makes one of its finished buffers resident. The caller gets one hold on the block."""
-        self._buffers.remove(buffer)
+        del self._buffers[buffer]
         self.worker.policy.kept(self.ticket, footprint(buffer.nbytes))
         return Block(self.worker, buffer)
 
-    def upload(self, buffer: Buffer, offset: int, data: memoryview, *, pinned: bool = False) -> "asyncio.Future[None]":
+    def upload(
+        self, buffer: Buffer, offset: int, data: memoryview, *, pinned: bool = False, lane: Lane = Lane.UPLOAD
+    ) -> "asyncio.Future[None]":
         """Writes up to one chunk through a staging slot, or any amount of pinned memory that outlives the job."""
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
@@ -142,7 +147,7 @@ class DeviceJob:
             stages[0].append(queue.write(buffer, offset, data if pinned else slot[: len(data)]))
             self.worker.bytes_uploaded += len(data)
 
-        return self._step(Lane.UPLOAD, LAUNCH_COST + len(data), enqueue)
+        return self.step(lane, LAUNCH_COST + len(data), enqueue)
 
     def upload_view(self, buffer: Buffer, view: View, pinned: memoryview) -> "asyncio.Future[None]":
         """Scatters pinned memory that outlives the job over a box of the buffer. The view counts in bytes."""
@@ -151,7 +156,7 @@ class DeviceJob:
             queue.write_view(buffer, view, pinned, stages[0])
             self.worker.bytes_uploaded += len(pinned)
 
-        return self._step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
+        return self.step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
 
     def download(
         self, buffer: Buffer, offset: int, size: int, copy_out: Callable[[memoryview], T]
@@ -161,7 +166,7 @@ class DeviceJob:
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             self._read(queue, buffer, offset, slot[:size], stages)
 
-        return self._step(Lane.DOWNLOAD, LAUNCH_COST + size, enqueue, lambda slot: copy_out(slot[:size]))
+        return self.step(Lane.DOWNLOAD, LAUNCH_COST + size, enqueue, lambda slot: copy_out(slot[:size]))
 
     def download_into(self, buffer: Buffer, offset: int, pinned: memoryview) -> "asyncio.Future[None]":
         """Reads into pinned memory that outlives the job."""
@@ -169,19 +174,20 @@ class DeviceJob:
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             self._read(queue, buffer, offset, pinned, stages)
 
-        return self._step(Lane.DOWNLOAD, LAUNCH_COST + len(pinned), enqueue)
+        return self.step(Lane.DOWNLOAD, LAUNCH_COST + len(pinned), enqueue)
 
     async def copy(self, source: Buffer | None, target: Buffer) -> None:
         """Fills the target from a buffer on the same device, or with zeros."""
 
-        def step(offset: int, size: int) -> "asyncio.Future[None]":
+        def piece(offset: int) -> "asyncio.Future[None]":
+            part = target.part(offset, size := min(_COPY_STEP_BYTES, target.nbytes - offset))
+
             def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-                part = target.part(offset, size)
                 stages[1].append(queue.copy(source.part(offset, size), part) if source else queue.clear(part))
 
-            return self._step(Lane.COMPUTE, LAUNCH_COST + size, enqueue)
+            return self.step(Lane.COMPUTE, LAUNCH_COST + size, enqueue)
 
-        await self.in_pieces(target.nbytes, step, _COPY_STEP_BYTES)
+        await self.in_pieces(range(0, target.nbytes, _COPY_STEP_BYTES), piece)
 
     @contextlib.asynccontextmanager
     async def staging(self, unawaited: Sequence["asyncio.Future[None]"] = ()) -> AsyncIterator[memoryview]:
@@ -230,9 +236,9 @@ class DeviceJob:
                     queue.unmap(array)
 
         try:
-            await self._step(Lane.UPLOAD, LAUNCH_COST, begin)
+            await self.step(Lane.UPLOAD, LAUNCH_COST, begin)
             yield memoryview(maps[0][1])
-            await self._step(Lane.UPLOAD, LAUNCH_COST, end)
+            await self.step(Lane.UPLOAD, LAUNCH_COST, end)
         except BaseException:
             self.when_idle(abandon)
             raise
@@ -247,71 +253,42 @@ class DeviceJob:
         finally:
             threads.release(thread)
 
-    async def in_pieces(
-        self, nbytes: int, move: Callable[[int, int], Awaitable[None]], size: int = CHUNK_BYTES
-    ) -> None:
-        """Awaits move(offset, size) for every piece. Only a few run at once in a job, which bounds its host memory."""
+    async def in_pieces(self, pieces: Iterable[T], move: Callable[[T], Awaitable[None]]) -> None:
+        """Awaits the move of every piece. Only a few run at once in a job, which bounds its host memory."""
         permits = self._permits = self._permits or asyncio.Semaphore(_PIECES_IN_FLIGHT)
-        offsets = range(0, nbytes, size)
-        left = iter(offsets)
 
-        async def work() -> None:
-            for offset in left:
-                async with permits:
-                    await move(offset, min(size, nbytes - offset))
+        async def work(piece: T) -> None:
+            async with permits:
+                await move(piece)
 
-        await together(work() for _ in offsets[:_PIECES_IN_FLIGHT])
+        await for_each(pieces, work, _PIECES_IN_FLIGHT)
 
-    async def compute(
-        self, operator: ConfiguredOperator, windows: Sequence[Window], pack: TensorPack[Buffer], source_shift: int = 0
-    ) -> None:
-        """Runs some of the operator's kernels, with a step for each window."""
+    def compute(self, calls: Iterable[Call]) -> "list[asyncio.Future[None]]":
+        """Runs their kernels in order, after any earlier steps in that lane. Small windows share a step."""
+        groups: list[list[tuple[Call, Window]]] = []
+        cost = launches = 0
+        for call in calls:
+            for window in call.operator.windows:
+                cost, launches = cost + window.cost, launches + len(window.dispatches)
+                if not groups or cost > self.worker.device.window_cost or launches > WINDOW_LAUNCHES:
+                    groups.append([])
+                    cost, launches = window.cost, len(window.dispatches)
+                groups[-1].append((call, window))
 
-        def enqueue(window: Window, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            operator.enqueue(window, pack, queue, stages[1], source_shift)
+        def enqueue(group: list[tuple[Call, Window]], queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+            for (operator, pack, tables), window in group:
+                operator.enqueue(window, pack, queue, stages[1], tables)
 
-        await succeeded([self._step(Lane.COMPUTE, window.cost, partial(enqueue, window)) for window in windows])
-
-    def all_in_one_step(
-        self,
-        uploads: Sequence[tuple[Buffer, bytes]],
-        operator: ConfiguredOperator,
-        pack: TensorPack[Buffer],
-        source_shift: int,
-        downloads: Sequence[Buffer],
-    ) -> "asyncio.Future[list[bytes]]":
-        """Uploads, computes and downloads on one queue. The uploads together fit in a slot, as do the downloads."""
-        parts: list[memoryview] = []
-
-        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            end = 0
-            for buffer, data in uploads:
-                if data:
-                    start, end = end, end + len(data)
-                    slot[start:end] = data
-                    stages[0].append(queue.write(buffer, 0, slot[start:end]))
-            self.worker.bytes_uploaded += end
-            for window in operator.windows:
-                operator.enqueue(window, pack, queue, stages[1], source_shift)
-            end = 0  # The downloads reuse the uploads' part of the slot, which is safe in an in-order queue.
-            for buffer in downloads:
-                start, end = end, end + buffer.nbytes
-                parts.append(slot[start:end])
-                if buffer.nbytes:
-                    self._read(queue, buffer, 0, parts[-1], stages)
-
-        cost = LAUNCH_COST + operator.cost
-        for buffer in (*downloads, *dict(uploads)):
-            cost += _BUS_COST * buffer.nbytes
-        return self._step(Lane.COMPUTE, cost, enqueue, lambda slot: list(map(bytes, parts)))
+        return [self.step(Lane.COMPUTE, sum(w.cost for _, w in group), partial(enqueue, group)) for group in groups]
 
     def _read(self, queue: CommandQueue, buffer: Buffer, offset: int, host: memoryview, stages: Stages) -> None:
         stages[2].append(queue.read(buffer, offset, host))
         self.worker.bytes_downloaded += len(host)
 
-    def _step(
+    def step(
         self, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None = None
     ) -> "asyncio.Future[Any]":
+        """Offers commands that are enqueued together. The future gets what `result` makes of their staging slot."""
         if self.account.error:
             raise self.account.error
         if self._imported:
@@ -340,11 +317,9 @@ async def succeeded(steps: Sequence["asyncio.Future[None]"]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def visiting(
-    worker: Worker, flow: Flow, label: str, pins: Mapping[Hashable, int] | None = None, *, urgent: bool = False
-) -> AsyncIterator[DeviceJob]:
-    """A job that allocates nothing, for steps on memory that the caller holds. Without pins it waits for none."""
-    ticket = Ticket(flow, need=0, keeps=0, quick=True, pins=pins)
+async def visiting(worker: Worker, flow: Flow, label: str, *, urgent: bool = False) -> AsyncIterator[DeviceJob]:
+    """A job that allocates nothing, and so waits for no memory. Its steps use memory that the caller holds."""
+    ticket = Ticket(flow, need=0, keeps=0, quick=True)
     device_job = DeviceJob(worker, ticket, Account(label, 0.0), urgent=urgent)
     try:
         await device_job.admit()

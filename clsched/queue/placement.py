@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clsched.device.memory import footprint
 from clsched.errors import NotFound, Unavailable, brief
 from clsched.graph.graph import Graph
+from clsched.limits import footprint
 from clsched.queue.worker import Worker
 
 _JOB_SECONDS = 50e-6
@@ -17,8 +17,8 @@ class Share(NamedTuple):
     """The positions of the inputs that a device needs, and of the outputs that it gives."""
 
     worker: Worker
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
 
 
 def expected_seconds(worker: Worker, transferred: int, computed: int) -> float:
@@ -40,30 +40,34 @@ def eligible(workers: Sequence[Worker], hint: str) -> list[Worker]:
     raise Unavailable(str(workers[0].loss()), "DEVICE_LOST")
 
 
-def place(graph: Graph, homes: Sequence[Worker | None], workers: Sequence[Worker], keeping: bool) -> list[Share]:
+def place(
+    graph: Graph, homes: Sequence[Worker | None], workers: Sequence[Worker], *, keeping: bool, may_spread: bool
+) -> list[Share]:
     """Sends each connected part of the graph to the device that holds most of its resident inputs.
 
-    All parts with inputs from the host stay together, so that no upload waits for memory on two devices.
+    An output may overwrite an input in the caller's memory, so the parts with such inputs are one, which is first.
+    But if it may spread and no device has the room for all outputs, each part goes where the most is left.
     """
     inputs, outputs = tuple(range(len(graph.inputs))), tuple(range(len(graph.outputs)))
-    if len(workers) == 1:
-        return [Share(workers[0], inputs, outputs)]
-    if (len(distinct := {home for home in homes if home}) < 2 and all(homes)) or not distinct:
+    left = {worker: worker.policy.memory.projected_room for worker in workers}
+    spread = may_spread and sum(footprint(info.nbytes) for info in graph.results) > max(left.values())
+    if len({*homes}) == 1 and (homes[0] or not spread):
         return [Share(_best(graph, inputs, outputs, homes, workers, keeping), inputs, outputs)]
 
     labels = graph.components()
-    from_host = {labels[n] for n in inputs if homes[n] is None}
-    parts: dict[int, tuple[list[int], list[int]]] = {}
+    together = {labels[n] for n in inputs if homes[n] is None and not spread}
+    parts: dict[int, tuple[list[int], list[int]]] = {-1: ([], [])} if together else {}
     for side, values in enumerate((inputs, graph.outputs)):
         for position, value in enumerate(values):
-            parts.setdefault(-1 if labels[value] in from_host else labels[value], ([], []))[side].append(position)
-    shares: dict[Worker, tuple[list[int], list[int]]] = {}
-    for part in parts.values():
-        for gathered, positions in zip(
-            shares.setdefault(_best(graph, *part, homes, workers, keeping), ([], [])), part, strict=True
-        ):
-            gathered += positions
-    return [Share(worker, tuple(share[0]), tuple(share[1])) for worker, share in shares.items()]
+            parts.setdefault(-1 if labels[value] in together else labels[value], ([], []))[side].append(position)
+    shares: dict[Worker, Share] = {}
+    for own, made in parts.values():
+        free = spread and not any(homes[n] for n in own)
+        worker = max(left, key=left.__getitem__) if free else _best(graph, own, made, homes, workers, keeping)
+        left[worker] -= sum(footprint(graph.values[graph.outputs[n]].nbytes) for n in made)
+        share = shares.get(worker, Share(worker, (), ()))
+        shares[worker] = Share(worker, (*share.inputs, *own), (*share.outputs, *made))
+    return list(shares.values())
 
 
 def _best(

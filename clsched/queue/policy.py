@@ -63,7 +63,7 @@ class Policy:
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
 
     def submit(self, ticket: Ticket) -> None:
-        if ticket.total > self.memory.room:
+        if ticket.need > self.memory.room:
             self._refuse(ticket)
         elif self.memory.add(ticket):
             self._run(ticket)
@@ -111,6 +111,11 @@ class Policy:
     def kept(self, ticket: Ticket, nbytes: int) -> None:
         """That much of a running ticket's memory is now resident."""
         self.memory.keep(ticket, nbytes)
+
+    def unpinned(self, nbytes: int) -> None:
+        """No job uses that much of the cached blocks any more."""
+        self.memory.unpin(nbytes)
+        self._admit()
 
     def taken(self, nbytes: int) -> None:
         """That much of the free memory is now resident."""

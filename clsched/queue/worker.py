@@ -45,6 +45,7 @@ class Account:
 
     label: str
     estimate_seconds: float
+    jobs: int = 1
     changed: "asyncio.Future[None] | None" = None
     """If someone waits for the ticket to be admitted or to retire, this is done when its state has moved on."""
     unanswered: "set[asyncio.Future[Any]]" = field(default_factory=set)
@@ -73,7 +74,7 @@ class Worker:
         windows = device.window_cost * (2 if device.kind == "cpu" else 3)
         budgets = dict.fromkeys(Lane, _TRANSFER_BUDGET) | {Lane.COMPUTE: windows, Lane.OVERTAKING: windows}
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
-        self.cache = Cache(self.pool, self.policy.memory.pinned)
+        self.cache = Cache(self.pool, self.policy)
         self.staging = lenders(device.pieces, _URGENT_PIECES)
         self.disk_threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(DISK_THREADS + _URGENT_DISK_THREADS)]
         self.disk = lenders(self.disk_threads, _URGENT_DISK_THREADS)
@@ -87,6 +88,11 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._stuck_timer: asyncio.TimerHandle | None = None
         self._probe: asyncio.Future[bool] | None = None
+
+    @property
+    def queued(self) -> int:
+        """The jobs that wait or run."""
+        return sum(account.jobs for account in self.accounts.values())
 
     def submit(self, ticket: Ticket, account: Account) -> None:
         """Pair with `stop`, and with `release` once the ticket has ended."""
@@ -124,9 +130,9 @@ class Worker:
 
     def release(self, ticket: Ticket) -> None:
         """Forgets an ended ticket, whose buffers are free."""
-        estimate = self.accounts.pop(ticket).estimate_seconds
-        self.backlog_seconds = self.backlog_seconds - estimate if self.accounts else 0.0
-        self.jobs += 1
+        account = self.accounts.pop(ticket)
+        self.backlog_seconds = self.backlog_seconds - account.estimate_seconds if self.accounts else 0.0
+        self.jobs += account.jobs
         self.policy.release(ticket)
         self.obey()
 
@@ -139,7 +145,7 @@ class Worker:
                 continue
             account = self.accounts[subject]
             if order is Order.REFUSE:
-                account.error = self.shortage(subject.total)
+                account.error = self.shortage(subject.need)
             if account.changed and not account.changed.done():
                 account.changed.set_result(None)
         if self.policy.memory.deleted and not self._stuck_timer and (ticket := self.policy.memory.stuck):

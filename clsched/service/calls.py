@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from clsched.engine.stall import StallTimeout
 from clsched.errors import InvalidArgument, typed
 from clsched.limits import KIB
 from clsched.service.auth import Access
 from clsched.service.core import Core
 from clsched.store.clients import Client
+from clsched.store.stall import StallTimeout
 from clsched.wire import CLIENT_HEADER, SERVICE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import to_status

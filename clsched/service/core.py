@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from clsched.endpoints.stream import Streams
 from clsched.engine.engine import Engine
 from clsched.engine.job import Job
-from clsched.engine.streams import Streams
 from clsched.errors import PermissionDenied
 from clsched.limits import Limits
 from clsched.service.direct_port import DirectPort

@@ -1,28 +1,32 @@
 """From a job's message to the engine's description of it. The description refers to no message afterwards."""
 
-from collections.abc import Callable, Sequence
 from enum import Flag, auto
-from functools import partial
+from functools import cached_property, partial
+from typing import Protocol
 
-from clsched.engine.files import JobFiles
-from clsched.engine.sharing import CardSink, CardSource, HostSink, HostSource
-from clsched.engine.sinks import ChangeSink, InlineSink, KeepSink
-from clsched.engine.sources import InlineSource, OpenedSource, ResidentSource, StoredZerosSource, ZerosSource
-from clsched.engine.spec import JobSpec, Recipe, Sink, Source
-from clsched.engine.streams import Streams
+from clsched.endpoints.file import JobFiles
+from clsched.endpoints.inline import InlineSink, InlineSource
+from clsched.endpoints.keep import ChangeSink, KeepSink
+from clsched.endpoints.resident import OpenedSource, ResidentSource
+from clsched.endpoints.shared import SharedPlaces
+from clsched.endpoints.stream import Listener, Streams
+from clsched.endpoints.zeros import StoredZerosSource, ZerosSource
+from clsched.engine.endpoint import Sink, Source
+from clsched.engine.spec import JobSpec, Recipe
 from clsched.errors import InvalidArgument, PermissionDenied
-from clsched.limits import Limits
+from clsched.graph.grain import Access, Grain
+from clsched.limits import KIB, Limits
 from clsched.queue.fairness import Priority
 from clsched.queue.placement import eligible, roomiest
 from clsched.service.core import Core
 from clsched.store.changes import Append, Write
 from clsched.store.clients import Client
 from clsched.store.grid import fits
-from clsched.store.shared import CardRegion
 from clsched.store.tensors import Resident, Terms
+from clsched.tensor import TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
-from clsched.wire.tensors import decode_info, decode_new_labels
+from clsched.wire.tensors import decode_info, decode_new_labels, short
 
 PRIORITIES: dict[int, Priority] = {
     pb.PRIORITY_UNSPECIFIED: "normal",
@@ -31,9 +35,9 @@ PRIORITIES: dict[int, Priority] = {
     pb.PRIORITY_HIGH: "high",
 }
 _OPERANDS_PER_NODE = 4  # On average.
-_SHORT_NODES = 8  # Only such a graph is searched for a view that may move.
+_SMALL_BYTES = 512  # A message's nodes are decoded at once if they take no more.
+_CLIENT_RUN_BYTES = 4 * KIB  # What a client spends on each contiguous run of a box, as bytes moved.
 _DEFAULT_OUTPUTS = [pb.Output()]
-_parse_node = pb.Node.FromString
 
 
 class Mode(Flag):
@@ -46,47 +50,33 @@ class Mode(Flag):
     PIPELINE = UPLOADS | DOWNLOADS
 
 
+class Updates(Listener, Protocol):
+    """What a Pipeline tells its client of a job that runs."""
+
+    def progress(self, done: int, total: int) -> None: ...
+
+
 def decode_job(
-    core: Core, client: Client, message: pb.Job, mode: Mode, on_started: Callable[[], None]
+    core: Core, client: Client, message: pb.Job, mode: Mode, updates: Updates | None
 ) -> tuple[JobSpec, Streams | None]:
-    """The streams are there if any input or output has one, and then `on_started` is theirs."""
+    """The streams are there if any input or output has one."""
     priority = decode_priority(message.priority)
     if mode is Mode.PIPELINE and not message.id:
         raise InvalidArgument("the job needs an id")
     if (size := message.ByteSize()) > core.limits.graph_nodes:  # A smaller message holds no more than that of anything.
         _check_counts(message, core.limits)
-
+    endpoints = _Endpoints(core, client, message, mode, updates)
     # Slicing a repeated field is several times as quick as iterating over it.
-    streams = files = None
-    sources: list[Source] = []
-    for number, given in enumerate(message.inputs[:]):
-        if (kind := given.WhichOneof("source")) == "file":
-            files, file = files or JobFiles(core.files, client.tenant), given.file
-            sources.append(files.source(file.path, _key(file), file.version, file.raw))
-        elif kind != "streamed":
-            sources.append(_source(core, client, number, message, given, kind, mode))
-        elif mode & (Mode.UPLOADS | Mode.VALIDATE):
-            streams = streams or Streams(client, on_started)
-            sources.append(streams.source(number, decode_info(given.streamed)))
-        else:
-            raise InvalidArgument("a job with streamed inputs goes in an Upload or a Pipeline call")
-    sinks: list[Sink] = []
-    for number, output in enumerate(message.outputs[:] or _DEFAULT_OUTPUTS):
-        if (kind := output.WhichOneof("sink") or ("streamed" if mode is Mode.DOWNLOADS else None)) != "streamed":
-            sinks.append(_sink(core, client, output, kind))
-        elif mode & (Mode.DOWNLOADS | Mode.VALIDATE):
-            streams = streams or Streams(client, on_started)
-            sinks.append(streams.sink(number))
-        else:
-            raise InvalidArgument("a job with streamed outputs goes in a Download or a Pipeline call")
-
+    sources = [endpoints.source(number, given) for number, given in enumerate(message.inputs[:])]
+    sinks = [endpoints.sink(number, given) for number, given in enumerate(message.outputs[:] or _DEFAULT_OUTPUTS)]
     timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
     job_id = message.id if mode is Mode.PIPELINE else None
-    recipe = _recipe(message, len(sources))
+    on_progress = updates.progress if updates and message.progress else None
+    recipe, dry_run = _recipe(message, len(sources), size), mode is Mode.VALIDATE
     spec = JobSpec(
-        client, recipe, sources, sinks, priority, timeout, message.device, job_id, size, mode is Mode.VALIDATE
+        client, recipe, sources, sinks, priority, timeout, message.device, job_id, size, dry_run, on_progress
     )
-    return spec, streams
+    return spec, endpoints.streams
 
 
 def decode_priority(number: int) -> Priority:
@@ -111,77 +101,110 @@ def _check_counts(message: pb.Job, limits: Limits) -> None:
     limits.check("graph_nodes", operands // _OPERANDS_PER_NODE, "a quarter of the graph's operands")
 
 
-def _source(
-    core: Core, client: Client, number: int, job: pb.Job, given: pb.Input, kind: str | None, mode: Mode
-) -> Source:
-    match kind:
-        case "resident":
-            return ResidentSource(readable(core, client, ref := given.resident), ref.id)
-        case "opened":
-            file, worker = given.opened, roomiest(eligible(core.engine.workers, job.device))
-            return OpenedSource(core.files, client.tenant, file.path, _key(file), file.raw, worker)
-        case "zeros":
-            return _zeros(core, job, given.zeros)
-        case "inline":
-            info, data = decode_info(given.inline.info), given.inline.data
-            if len(data) != info.nbytes and (data or mode is not Mode.VALIDATE):
-                raise InvalidArgument(
-                    f"input {number} has {len(data)} bytes, but {info} takes {info.nbytes}", "BAD_LENGTH"
-                )
-            return InlineSource(info, data)
-        case "shared":
-            info, place = decode_info(given.shared.info), given.shared.place
-            if isinstance(region := core.shared_memory().find(client, place.region), CardRegion):
-                return CardSource(info, region, place.offset)
-            return HostSource(info, region, place.offset)
-    raise InvalidArgument(f"input {number} has no source, or one that this server does not know")
+class _Endpoints:
+    """Makes those of one job. This is the one place that names them."""
+
+    def __init__(self, core: Core, client: Client, job: pb.Job, mode: Mode, updates: Updates | None) -> None:
+        self._core, self._client, self._job, self._mode, self._updates = core, client, job, mode, updates
+        self.streams: Streams | None = None
+
+    def _streams(self) -> Streams:
+        self.streams = self.streams or Streams(self._client, self._updates)
+        return self.streams
+
+    @cached_property
+    def _files(self) -> JobFiles:
+        return JobFiles(self._core.files, self._client.tenant)
+
+    @cached_property
+    def _places(self) -> SharedPlaces:
+        return SharedPlaces()
+
+    def source(self, number: int, given: pb.Input) -> Source:
+        core, client = self._core, self._client
+        match given.WhichOneof("source"):
+            case "resident":
+                return ResidentSource(readable(core, client, ref := given.resident), ref.id)
+            case "inline":
+                info, data = self._info(given.inline.info), given.inline.data
+                if len(data) != info.nbytes and (data or self._mode is not Mode.VALIDATE):
+                    message = f"input {number} has {len(data)} bytes, but {info} takes {info.nbytes}"
+                    raise InvalidArgument(message, "BAD_LENGTH")
+                return InlineSource(info, data)
+            case "streamed":
+                return self._streams().source(number, info := self._info(given.streamed), self._grain(info, given))
+            case "shared":
+                info, place = self._info(given.shared.info), given.shared.place
+                return self._places.source(info, core.shared_memory().find(client, place.region), place.offset)
+            case "file":
+                return self._files.source(given.file.path, _key(given.file), given.file.version, given.file.raw)
+            case "opened":
+                file, worker = given.opened, roomiest(eligible(core.engine.workers, self._job.device))
+                return OpenedSource(core.files, client.tenant, file.path, _key(file), file.raw, worker)
+            case "zeros":
+                return self._zeros(given.zeros)
+        raise InvalidArgument(f"input {number} has no source, or one that this server does not know")
+
+    def sink(self, number: int, given: pb.Output) -> Sink:
+        core, client, mode = self._core, self._client, self._mode
+        match given.WhichOneof("sink") or ("streamed" if mode is Mode.DOWNLOADS else None):
+            case None:
+                return InlineSink()
+            case "keep":
+                return KeepSink(decode_terms(given.keep))
+            case "write":
+                write = partial(Write, starts=given.write.starts[:], steps=given.write.steps[:])
+                return ChangeSink(readable(core, client, given.write.ref), write)
+            case "append":
+                return ChangeSink(readable(core, client, given.append), Append)
+            case "shared":
+                return self._places.sink(core.shared_memory().find(client, given.shared.region), given.shared.offset)
+            case "streamed" if mode & (Mode.DOWNLOADS | Mode.VALIDATE):
+                return self._streams().sink(number, in_order=mode is Mode.DOWNLOADS)
+        raise InvalidArgument("a job with streamed outputs goes in a Download or a Pipeline call")
+
+    def _info(self, message: pb.TensorInfo) -> TensorInfo:
+        self._core.limits.check("tensor_bytes", (info := decode_info(message)).nbytes, "the bytes of a tensor")
+        return info
+
+    def _grain(self, info: TensorInfo, given: pb.Input) -> Grain | None:
+        if not self._mode & (Mode.UPLOADS | Mode.VALIDATE):
+            raise InvalidArgument("a job with streamed inputs goes in an Upload or a Pipeline call")
+        if not given.HasField("on_request"):
+            return None
+        if self._mode is Mode.UPLOADS:
+            raise InvalidArgument("a job with inputs on request goes in a Pipeline call")
+        request, axes = given.on_request, tuple(range(info.ndim))
+        chunk, order = short("a chunk", request.chunk), short("an order", request.order) or axes
+        if len(chunk) not in (0, info.ndim) or min(chunk, default=1) < 1 or tuple(sorted(order)) != axes:
+            raise InvalidArgument(f"a chunk needs a size of 1 or more for each axis of {info}, and an order each once")
+        access = Access.ANY if request.lazy or order != axes else Access.RATHER_WHOLE
+        access = Access.WHOLE if request.whole else access
+        return Grain(access, chunk, run_bytes=_CLIENT_RUN_BYTES, order=() if order == axes else order)
+
+    def _zeros(self, zeros: pb.Zeros) -> Source:
+        info, state = self._info(zeros.info), self._core.engine.store.state
+        if zeros.stored and not state:
+            raise PermissionDenied("this server stores nothing; start it with --state-dir", "NO_STATE_DIR")
+        worker = roomiest(eligible(self._core.engine.workers, self._job.device))
+        if state and (
+            zeros.stored or any(each.keep.name for each in self._job.outputs) or not fits(info.nbytes, worker)
+        ):
+            return StoredZerosSource(info, state.folder, worker)
+        return ZerosSource(info)
 
 
 def _key(file: pb.FileRef) -> str | None:
     return file.key if file.HasField("key") else None
 
 
-def _zeros(core: Core, job: pb.Job, zeros: pb.Zeros) -> Source:
-    info, state = decode_info(zeros.info), core.engine.store.state
-    if zeros.stored and not state:
-        raise PermissionDenied("this server stores nothing; start it with --state-dir", "NO_STATE_DIR")
-    worker = roomiest(eligible(core.engine.workers, job.device))
-    if state and (zeros.stored or any(output.keep.name for output in job.outputs) or not fits(info.nbytes, worker)):
-        return StoredZerosSource(info, state.folder, worker)
-    return ZerosSource(info)
-
-
-def _sink(core: Core, client: Client, message: pb.Output, kind: str | None) -> Sink:
-    match kind:
-        case "keep":
-            return KeepSink(decode_terms(message.keep))
-        case "write":
-            write = partial(Write, starts=message.write.starts[:], steps=message.write.steps[:])
-            return ChangeSink(readable(core, client, message.write.ref), write)
-        case "append":
-            return ChangeSink(readable(core, client, message.append), Append)
-        case "shared":
-            region, offset = core.shared_memory().find(client, message.shared.region), message.shared.offset
-            return CardSink(region, offset) if isinstance(region, CardRegion) else HostSink(region, offset)
-    return InlineSink()
-
-
-def _recipe(message: pb.Job, inputs: int) -> Recipe:
-    """The nodes stay serialized until a plan is made: parsed, a list of indices takes eight times the memory."""
+def _recipe(message: pb.Job, inputs: int, size: int) -> Recipe:
+    """Large nodes stay serialized until they are planned: parsed, a list of indices takes eight times the memory."""
     nodes, outputs = message.nodes[:], output_values(message)
-    key = serialized = tuple([node.SerializeToString() for node in nodes])
-    offset = None
-    if inputs == 1 and 0 < len(nodes) <= _SHORT_NODES and _starts_with_its_only_view(nodes, outputs):
-        first = _parse_node(serialized[0])
-        offset, first.restride.offset = first.restride.offset, 0
-        key = first.SerializeToString(), *serialized[1:]
-    return Recipe(
-        key, partial(decode_nodes, serialized, inputs), outputs, len(nodes), sum(map(len, serialized)), offset
-    )
-
-
-def _starts_with_its_only_view(nodes: Sequence[pb.Node], outputs: tuple[int, ...]) -> bool:
-    """Whether the first node is a Restride, and nothing else reads value 0. The graph checks what the first reads."""
-    if 0 in outputs or not nodes[0].HasField("restride"):
-        return False
-    return len(nodes) == 1 or not any(0 in node.operands for node in nodes[1:])
+    if size > _SMALL_BYTES:
+        serialized = tuple([node.SerializeToString() for node in nodes])
+        if (size := sum(map(len, serialized))) > _SMALL_BYTES:
+            return Recipe(
+                lambda: decode_nodes(map(pb.Node.FromString, serialized), inputs), outputs, len(nodes), size, serialized
+            )
+    return Recipe(decode_nodes(nodes, inputs).copy, outputs, len(nodes), size)

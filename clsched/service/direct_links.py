@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
+from clsched.endpoints.stream import StreamClosed, Streams
 from clsched.engine.job import Job
-from clsched.engine.streams import StreamClosed, Streams
 from clsched.errors import Error, typed
 from clsched.queue.fairness import Priority
 from clsched.store.clients import Client

@@ -19,10 +19,10 @@ def encode_result(job: Job, *, with_infos: bool) -> Parts:
     parts: Parts = []
     for sink, info in zip(job.sinks, job.results, strict=True):
         output: Parts = [] if sink.data is None else field(_DATA, [sink.data])
-        if (tensor := sink.tensor) or with_infos:
+        if (kept := sink.kept) or with_infos:
             message = pb.OutputResult()
-            if tensor:
-                encode_tensor(tensor, message.kept, sink.info)
+            if kept:
+                encode_tensor(kept[0], message.kept, kept[1])
             if with_infos:
                 encode_info(info, message.info)
             output.append(message.SerializeToString())
@@ -47,5 +47,8 @@ def encode_tensor(tensor: Resident, message: pb.Tensor, info: TensorInfo | None 
         message.revision, message.first_id = tensor.revision, "" if ref.id == tensor.id else tensor.id
     if tensor.generation:
         message.generation = tensor.generation
+    if backing := tensor.contents.backing:
+        grain, capacity = backing.grain, tensor.contents.worker.pool.capacity
+        message.storage.CopyFrom(pb.Storage(chunk=grain.chunk, run_bytes=grain.run_bytes, device_memory=capacity))
     if tensor.expires is not None:
         message.ttl_seconds = max(0.0, tensor.expires - time.time())

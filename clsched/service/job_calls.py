@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
+from clsched.endpoints.stream import StreamClosed, Streams
 from clsched.engine.job import Job
-from clsched.engine.streams import StreamClosed, Streams
 from clsched.errors import Cancelled, Error, InvalidArgument, NotFound
 from clsched.service.calls import Call
 from clsched.service.decoding import Mode

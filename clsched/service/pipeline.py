@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from functools import partial
+from collections.abc import Callable
 
 from clsched.engine.job import Job
 from clsched.errors import Cancelled, Error, InvalidArgument, Unauthenticated, Unavailable, typed
@@ -13,6 +13,7 @@ from clsched.service.decoding import Mode
 from clsched.service.encoding import encode_result
 from clsched.service.submitting import submit
 from clsched.tasks import together
+from clsched.view import Box
 from clsched.wire import MAX_JOBS_PER_MESSAGE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
@@ -22,8 +23,28 @@ from clsched.wire.status import to_failure
 _JOBS_PER_TURN = 32  # Of the event loop. It also lets the first replies leave while the other jobs start.
 _UPDATES, _RESULT = pb.PipelineResponse.UPDATES_FIELD_NUMBER, pb.JobUpdate.RESULT_FIELD_NUMBER
 
-_Update = tuple[int, Job | Error | None]
-"""A job's id, with the job if it has ended, the error if it was refused, or None if it has started."""
+_News = Job | Error | pb.JobUpdate
+"""The job if it has ended, the error if it was refused, or else an update of one that runs."""
+
+
+class _Updates:
+    def __init__(self, post: Callable[[int, _News], None], job_id: int) -> None:
+        self._post, self._id = post, job_id
+        self._progress: pb.JobUpdate | None = None
+
+    def started(self) -> None:
+        self._post(self._id, pb.JobUpdate(started=pb.Streamed()))
+
+    def wanted(self, number: int, stream: int, box: Box) -> None:
+        spans = [pb.Range(start=span.start, stop=span.stop, step=span.step) for span in box]
+        self._post(self._id, pb.JobUpdate(wanted=pb.Wanted(input=number, stream=stream, box=spans)))
+
+    def progress(self, done: int, total: int) -> None:
+        """One that has not left yet is brought up to date. It gets its id as it leaves."""
+        if not self._progress or self._progress.job_id:
+            self._progress = pb.JobUpdate()
+            self._post(self._id, self._progress)
+        self._progress.progress.done, self._progress.progress.total = done, total
 
 
 class Pipeline:
@@ -31,7 +52,7 @@ class Pipeline:
         self._call = call
         self._unfinished: set[Job] = set()
         self._unclosed: dict[Job, None] = {}  # Those, and the ones whose last update has not left; oldest first.
-        self._outbox: deque[_Update] = deque()
+        self._outbox: deque[tuple[int, _News]] = deque()
         self._wake, self._room = asyncio.Event(), asyncio.Event()
         self._reading = True
         self._error: Error | None = None
@@ -81,8 +102,7 @@ class Pipeline:
     def _submit(self, message: pb.Job) -> None:
         core, client = self._call.core, self._call.client
         try:
-            on_started = partial(self._post, message.id, None)
-            job, streams = submit(self._call, message, Mode.PIPELINE, self._ended, on_started)
+            job, streams = submit(self._call, message, Mode.PIPELINE, self._ended, _Updates(self._post, message.id))
         except Error as error:
             self._post(message.id, error.with_traceback(None))
             return
@@ -102,7 +122,7 @@ class Pipeline:
         self._unfinished.remove(job)
         self._post(job.id, job)
 
-    def _post(self, job_id: int, news: Job | Error | None) -> None:
+    def _post(self, job_id: int, news: _News) -> None:
         self._outbox.append((job_id, news))
         self._wake.set()
 
@@ -137,7 +157,10 @@ class Pipeline:
             self._call.core.spinner.expect(self._pause)
 
 
-def _encode(job_id: int, news: Job | Error | None) -> Parts:
+def _encode(job_id: int, news: _News) -> Parts:
+    if isinstance(news, pb.JobUpdate):
+        news.job_id = job_id
+        return [news.SerializeToString()]
     message = pb.JobUpdate(job_id=job_id)
     error = news.error if isinstance(news, Job) else news
     if isinstance(news, Job) and not error:
@@ -146,8 +169,6 @@ def _encode(job_id: int, news: Job | Error | None) -> Parts:
             return [message.SerializeToString(), *field(_RESULT, result)]
         except Exception as cause:  # It must not cost the call's other jobs their answers.
             error = typed(cause, job=news.label)
-    if error:
-        message.failure.CopyFrom(to_failure(error))
-    else:
-        message.started.SetInParent()
+    assert error
+    message.failure.CopyFrom(to_failure(error))
     return [message.SerializeToString()]

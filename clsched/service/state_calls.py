@@ -38,7 +38,7 @@ async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDev
                 kind=worker.device.kind,
                 memory_total=worker.pool.capacity,
                 memory_used=worker.pool.used,
-                queued=len(worker.accounts),
+                queued=worker.queued,
                 launches=worker.device.program.launches,
                 jobs=worker.jobs,
                 bytes_uploaded=worker.bytes_uploaded,

@@ -5,11 +5,11 @@ import re
 import time
 from collections.abc import Callable
 
+from clsched.endpoints.stream import Streams
 from clsched.engine.job import Job
-from clsched.engine.streams import Streams
 from clsched.errors import Error, typed
 from clsched.service.calls import Call
-from clsched.service.decoding import PRIORITIES, Mode, decode_job
+from clsched.service.decoding import PRIORITIES, Mode, Updates, decode_job
 from clsched.wire import clsched_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def submit(
     message: pb.Job,
     mode: Mode,
     on_end: Callable[[Job], None] = lambda job: None,
-    on_started: Callable[[], None] = lambda: None,
+    updates: Updates | None = None,
 ) -> tuple[Job, Streams | None]:
     """Raises an Error if the job is refused at once."""
     core, client, trace = call.core, call.client, message.traceparent or call.traceparent
@@ -42,12 +42,12 @@ def submit(
         on_end(job)
         if core.metrics:
             core.metrics.job_ended(job.priority, job.error, time.monotonic() - job.arrived, job.times.queued)
-        routine = job.quick and not (job.error or trace or job.kept)
+        routine = job.routine and not (job.error or trace)
         if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
             record(level, job.label, job.error, time.monotonic() - job.arrived)
 
     try:
-        spec, streams = decode_job(core, client, message, mode, on_started)
+        spec, streams = decode_job(core, client, message, mode, updates)
         return core.engine.submit(spec, ended), streams
     except Exception as cause:
         error = typed(cause, job=(label := f"{client.id}/{message.id}"))

@@ -1,11 +1,19 @@
 """A tensor's data in files, for which the device is a cache."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 
+from clsched.boxes import run_shape_in
+from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES
+from clsched.graph.grain import Access, Grain
+from clsched.limits import KIB
 from clsched.tensor import Array, Shape, TensorInfo
 from clsched.view import Box
+
+_GAP_BYTES = 16 * KIB  # A smaller gap is read across.
+_RUN_BYTES = 48 * KIB  # Starting to read somewhere else takes about as long as reading this much.
 
 
 class Backing(ABC):
@@ -14,16 +22,26 @@ class Backing(ABC):
     info: TensorInfo
     chunk: Shape
     """The least that is worth reading. Chunks start at 0."""
-    order: tuple[int, ...] | None = None
-    """If it can be read only from front to back, this has its axes from the slowest to the fastest."""
+    order: tuple[int, ...]
+    """The axes as they lie in the files, from the slowest to the fastest."""
+    sequential = False
+    """Whether it is quick to read only from front to back."""
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.info.dtype.itemsize
+
+    @property
+    def grain(self) -> Grain:
+        # A grain counts runs only in row-major order. In another, larger chunks stand for them.
+        run_bytes = _RUN_BYTES if list(self.order) == sorted(self.order) else 0
+        least = SEQUENTIAL_CHUNK_BYTES if self.sequential else _GAP_BYTES + _RUN_BYTES - run_bytes
+        chunk = run_shape_in(self.order, self.info.shape, least // self.info.dtype.itemsize, self.chunk)
+        return Grain(Access.IN_ORDER if self.sequential else Access.ANY, chunk, run_bytes=run_bytes)
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:
-        """Blocks. The box has no steps."""
-
-    def check(self) -> None:
-        """Blocks, and raises an error if the files are no longer the ones that it stands for."""
-        return
+        """Blocks. The box may have steps."""
 
     def turn(self) -> AbstractAsyncContextManager[None]:
         """It is held around each read, and bounds the host memory of all reads together."""

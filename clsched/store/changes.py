@@ -12,6 +12,7 @@ from clsched.store.backing import Backing
 from clsched.store.contents import Contents, Patch
 from clsched.store.grid import Grid, fits
 from clsched.store.opened import Opened
+from clsched.store.saving import Draft
 from clsched.store.tensors import Resident
 from clsched.tensor import Quantization, TensorInfo
 from clsched.view import Box, whole_box
@@ -22,7 +23,7 @@ _FIRST_APPENDS, _MOST_FIRST_BYTES = 16, 64 * MIB  # The room that a tensor's fir
 _FULL_SHARE = 15 / 16  # A stored tensor that grows past this share of its device is cut into small blocks.
 
 
-class Change(ABC):
+class Change(Draft, ABC):
     """What a transaction is to do to a tensor that exists."""
 
     def __init__(self, tensor: Resident, data: TensorInfo) -> None:
@@ -33,11 +34,9 @@ class Change(ABC):
         if data.ndim != tensor.info.ndim:
             raise InvalidArgument(f"the data {data} and {tensor}, {tensor.info}, differ in rank", "BAD_SHAPE")
         self.tensor, self.data = tensor, data
-        self.block: Block | None = None
-        """The data, once that is written. The transaction has one hold on it."""
         self.backing: Backing | None = None
         """The tensor's files as they are to be."""
-        self.info, self.region = self.place()
+        super().__init__(tensor.contents.worker, *self.place())
 
     @abstractmethod
     def place(self) -> tuple[TensorInfo, Box]:
@@ -45,13 +44,17 @@ class Change(ABC):
 
     def version(self, room: int) -> Contents:
         """The new one, with a hold for the caller. It takes at most `room` bytes of memory besides the data's."""
-        assert self.block
         old = self.tensor.contents
         # The tensor may be moving to the state directory, or have moved on from a lost device.
-        if self.backing and (not old.backing or old.worker is not self.block.worker or len(old.patches) >= MAX_PATCHES):
+        patches = self.block and old.backing and old.worker is self.block.worker and len(old.patches) < MAX_PATCHES
+        if self.backing and not patches:
             (new := Contents.over(self.backing, old.worker)).hold()
             return new
         return self._applied(old, room)
+
+    def close(self) -> None:
+        super().close()
+        self.backing = None
 
     @abstractmethod
     def _applied(self, old: Contents, room: int) -> Contents:

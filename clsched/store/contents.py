@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clsched.boxes import overlap
-from clsched.graph.block_map import BlockMap, GridMap
 from clsched.queue.block import Block
-from clsched.queue.cache import CachedBlock
+from clsched.queue.transfers import Layer
 from clsched.queue.worker import Worker
 from clsched.store.backing import Backing
 from clsched.store.grid import Grid, fits
 from clsched.store.stored import Stored
-from clsched.tensor import MAX_BYTES, TensorInfo
+from clsched.tensor import TensorInfo
 from clsched.view import Box, whole_box
 
 
@@ -54,7 +53,7 @@ class Lineage:
 class Contents:
     """Tensors and jobs hold it, and its maker must do so at once. When the last lets go, it frees what only it had."""
 
-    __slots__ = ("_jobs", "_map", "backing", "blocks", "grids", "info", "lineage", "patches", "tensors", "worker")
+    __slots__ = ("_jobs", "backing", "blocks", "grids", "info", "lineage", "patches", "tensors", "worker")
 
     def __init__(
         self,
@@ -71,7 +70,6 @@ class Contents:
         self.blocks = (*(grid.block for grid in grids if grid.block), *(patch.block for patch in patches))
         """Its resident ones."""
         self.tensors = self._jobs = 0
-        self._map: BlockMap | None = None
         self.lineage.versions.add(self)
         for grid in grids:
             grid.users += 1
@@ -81,10 +79,10 @@ class Contents:
         return Contents(info, block.worker, [Grid(whole_box(info.shape), block)])
 
     @staticmethod
-    def over(backing: Backing, worker: Worker, *, fine: bool = False) -> "Contents":
+    def over(backing: Backing, worker: Worker) -> "Contents":
         """Nothing is on the device yet."""
         info, space = backing.info, whole_box(backing.info.shape)
-        single = not info.size or (fits(info.nbytes, worker) and not fine)
+        single = not info.size or fits(info.nbytes, worker)
         grid = Grid(space, backing) if single else Grid.fine(space, backing, worker)
         return Contents(info, worker, [grid], backing=backing)
 
@@ -105,27 +103,22 @@ class Contents:
         patches = [patch if box == patch.box else Patch(box, patch.block, None) for patch, box in shown]
         return self.changed(info, grids, patches, None)
 
-    @property
-    def map(self) -> BlockMap:
-        """Appends leave it the same while they fit in the last grid, so plans stay valid."""
-        if self._map is None:
-            grids = tuple(GridMap(grid.space, grid.block_shape, box) for grid, box in self._parts(MAX_BYTES))
-            self._map = BlockMap(grids, tuple(patch.box for patch in self.patches))
-        return self._map
-
-    def whole(self, info: TensorInfo) -> Block | CachedBlock | None:
-        """The block that begins with all of that many rows, as one row-major buffer, if there is one now."""
-        first = self.grids[0]
-        if self.patches or (len(self.grids) > 1 and info.shape[0] > self.grids[1].space[0].start):
-            return None
-        if first.block or not first.is_single:
-            return first.block
-        block = first.cached_block(first.space)
-        return block if block.complete or not info.size else None
+    def grid_with(self, box: Box) -> Grid | None:
+        """The grid that has all of a box by itself, if any does."""
+        grids = self.grids if len(self.grids) == 1 else self.under(box)
+        return grids[0] if len(grids) == 1 and not self.patches else None
 
     def parts(self) -> Iterator[tuple[Grid, Box]]:
         """Each grid, with the box of the tensor that it holds."""
-        return self._parts(self.info.shape[0] if self.info.ndim else 0)
+        ends = [grid.space[0].start for grid in self.grids[1:]] + [self.info.shape[0] if self.info.ndim else 0]
+        for grid, end in zip(self.grids, ends, strict=True):
+            space = grid.space
+            yield grid, space and (range(space[0].start, min(space[0].stop, end)), *space[1:])
+
+    def layers(self) -> list[Layer]:
+        """What it has in resident blocks. Without a backing, that is all of it."""
+        grids = [Layer(grid.space, grid.block.buffer, box) for grid, box in self.parts() if grid.block]
+        return grids + [Layer(patch.box, patch.block.buffer) for patch in self.patches]
 
     def under(self, region: Box) -> list[Grid]:
         return [grid for grid, box in self.parts() if overlap(region, box) is not None]
@@ -161,12 +154,6 @@ class Contents:
         self.lineage.wake()
         if not self._jobs and not self.tensors:
             self._end()
-
-    def _parts(self, rows: int) -> Iterator[tuple[Grid, Box]]:
-        ends = [grid.space[0].start for grid in self.grids[1:]] + [rows]
-        for grid, end in zip(self.grids, ends, strict=True):
-            space = grid.space
-            yield grid, space and (range(space[0].start, min(space[0].stop, end)), *space[1:])
 
     def _end(self) -> None:
         for grid in self.grids:

@@ -18,9 +18,9 @@ async def share(store: Store, client: Client, wanted: Sequence[tuple[Resident, T
     transaction = Transaction(store, client)
     try:
         for source, info, terms in wanted:
-            claim = transaction.claim(terms, info, source.labels, source.contents)
-            claim.copy_of = source.known_as
-            claim.share(source.contents)
+            transaction.claim(terms, info, source.contents.worker, source.labels, source.known_as).share(
+                source.contents
+            )
         await transaction.finish()
     finally:
         transaction.close()

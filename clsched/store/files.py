@@ -11,10 +11,11 @@ from cachetools import LRUCache
 
 from clsched.errors import Error, PermissionDenied
 from clsched.formats import FileTensors, open_file
+from clsched.limits import MIB
 from clsched.store.clients import SHARED_PREFIX
 
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
-_LARGE_PIECES = 2
+_LARGE_CHUNKS, LARGE_CHUNK_BYTES = 2, 16 * MIB
 
 _Key = tuple[Path, Path, bool]  # The root, the path, and whether the stored numbers are wanted.
 
@@ -23,12 +24,14 @@ class DataRoot:
     """Gives each tenant the files in its own folder and in the shared one, and keeps the headers last used."""
 
     def __init__(self, directory: Path | None) -> None:
-        self.large_pieces = asyncio.Semaphore(_LARGE_PIECES)
-        """Held while a large piece of a file is in host memory, so that all jobs together hold only a few."""
-        self._directory = directory
+        self._directory, self._large_chunks = directory, asyncio.Semaphore(_LARGE_CHUNKS)
         self._cache: LRUCache[_Key, FileTensors] = LRUCache(_CACHED_PARTS, _weight)
         self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # It guards those two.
+
+    def turn(self, chunk_bytes: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Held while a chunk is in host memory, so that all jobs together hold only a few large ones."""
+        return self._large_chunks if chunk_bytes > LARGE_CHUNK_BYTES else contextlib.nullcontext()
 
     def open(self, tenant: str, path: str, *, raw: bool) -> FileTensors:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""

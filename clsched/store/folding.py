@@ -7,24 +7,17 @@ snapshot holds may stay for long, and then the tensor gets grids of its own inst
 
 import asyncio
 import logging
-from collections.abc import Hashable
-from functools import partial
 
-from clsched.boxes import overlap, view_of
-from clsched.device import Buffer
-from clsched.device.memory import footprint
+from clsched.boxes import overlap
 from clsched.errors import Error, typed
-from clsched.graph.plan import Move, Plan, Role, Slot
-from clsched.ops import TensorPack
 from clsched.queue.block import Block
-from clsched.queue.device_job import DeviceJob, visiting
+from clsched.queue.device_job import visiting
 from clsched.queue.fairness import Flow
+from clsched.queue.transfers import Layer, paste
 from clsched.store.backing import Backing
 from clsched.store.contents import Contents, Patch
 from clsched.store.grid import Grid
 from clsched.store.tensors import Resident, Store
-from clsched.tensor import DType, TensorInfo
-from clsched.view import Box, Copy, box_shape
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +25,7 @@ _MOST_PATCHES = 32  # With more, reading through them costs more than one copy o
 _PATCH_SHARE = 16  # Patches cannot be evicted, so those of a stored tensor take at most this share of the device.
 
 
-class Folder:
+class PatchFolding:
     """Owned by the event loop's thread."""
 
     def __init__(self, store: Store) -> None:
@@ -149,28 +142,18 @@ async def _fold(contents: Contents, patch: Patch, grids: list[Grid], flow: Flow)
         for block in grid.cached.values()
         if block.buffer and overlap(patch.box, block.box) is not None
     ]
-    targets = [(grid.space, grid.block.buffer) for grid in grids if grid.block]
+    targets = [Layer(grid.space, grid.block.buffer) for grid in grids if grid.block]
     if not cached and not targets:
         return
-    pins: dict[Hashable, int] = {block: footprint(block.nbytes) for block in cached}
-    async with visiting(contents.worker, flow, "fold", pins) as device_job:
-        targets += [(block.box, device_job.use_cached(block, scanning=True)) for block in cached if block.buffer]
+    async with visiting(contents.worker, flow, "fold") as device_job:
+        for block in cached:
+            if block.buffer and (buffer := device_job.pin(block)):
+                targets.append(Layer(block.box, buffer))
+            else:
+                contents.worker.cache.drop(block)
         for loading in [event for block in cached for event in block.loading.values()]:
             await loading.wait()
-        await paste(device_job, contents.info.dtype, patch.box, patch.block.buffer, targets)
-
-
-async def paste(device_job: DeviceJob, dtype: DType, box: Box, data: Buffer, targets: list[tuple[Box, Buffer]]) -> None:
-    """Copies the elements of a box, which may have steps, to the buffers that hold boxes around parts of it."""
-    moves = []
-    for number, (holder, _) in enumerate(targets):
-        if (part := overlap(box, holder)) is not None:
-            copy = Copy(view_of(part, box), view_of(part, holder), dtype.itemsize)
-            moves.append(Move(Slot(Role.SOURCE), Slot(Role.DESTINATION, number), copy))
-    source, *results = (TensorInfo(box_shape(each), dtype) for each in (box, *(holder for holder, _ in targets)))
-    configure = partial(device_job.worker.device.configure_plan, Plan(tuple(moves), 0, b""), (source,), tuple(results))
-    operator = await asyncio.to_thread(configure)
-    await device_job.compute(operator, operator.windows, TensorPack([data], [buffer for _, buffer in targets]))
+        await paste(device_job, contents.info.dtype, [Layer(patch.box, patch.block.buffer)], targets)
 
 
 def _like(grid: Grid, data: Block | Backing, owner: Contents) -> Grid:

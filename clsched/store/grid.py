@@ -4,8 +4,7 @@ import math
 from functools import cached_property
 
 from clsched.boxes import box_size, run_shape, run_shape_in
-from clsched.device.memory import footprint
-from clsched.limits import KIB, MIB
+from clsched.limits import KIB, MIB, footprint
 from clsched.queue.block import Block
 from clsched.queue.cache import CachedBlock
 from clsched.queue.worker import Worker
@@ -39,7 +38,7 @@ class Grid:
         capacity, itemsize, shape = worker.pool.capacity, backing.info.dtype.itemsize, box_shape(space)
         unit = tuple(max(min(size, step), 1) for size, step in zip(shape, backing.chunk, strict=True))
         if math.prod(unit) * itemsize > capacity // _CHUNK_SHARE:
-            unit = run_shape_in(backing.order or range(len(unit)), unit, capacity // _CHUNK_SHARE // itemsize)
+            unit = run_shape_in(backing.order, unit, capacity // _CHUNK_SHARE // itemsize)
         units = [max(-(-size // step), 1) for size, step in zip(shape, unit, strict=True)]
         counts, most = list(units), min(capacity // _BLOCK_SHARE, _MOST_BLOCK_BYTES)
         while math.prod(counts) * math.prod(unit) * itemsize > most and max(counts, default=1) > 1:
@@ -49,9 +48,17 @@ class Grid:
             space, backing, tuple(min(n * step, size) for n, step, size in zip(counts, unit, shape, strict=True))
         )
 
-    @property
+    @cached_property
     def is_single(self) -> bool:
         return all(size >= len(span) for size, span in zip(self.block_shape, self.space, strict=True))
+
+    @property
+    def whole(self) -> Block | CachedBlock | None:
+        """The block that has all of it now, if any does."""
+        if self.block or not self.is_single:
+            return self.block
+        block = self.cached_block(self.space)
+        return block if block.complete or not block.nbytes else None
 
     @cached_property
     def page_and_piece(self) -> tuple[Shape, Shape]:

@@ -1,4 +1,4 @@
-"""Bringing the pages of cached blocks to the device, from their files."""
+"""Bringing boxes of files to the device: into a job's own buffer, or into the pages of cached blocks."""
 
 import asyncio
 import itertools
@@ -9,28 +9,49 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.boxes import box_size, cells, overlap, run_shape, view_of
+from clsched.boxes import box_size, cells, index_of, overlap, part_at, pieces, view_of
 from clsched.device import Buffer
-from clsched.formats.reader import part_of
-from clsched.limits import MIB, PIECE_BYTES
+from clsched.limits import PIECE_BYTES
 from clsched.queue.cache import CachedBlock
-from clsched.queue.device_job import DeviceJob
+from clsched.queue.device_job import DeviceJob, succeeded
+from clsched.queue.transfers import Layer
 from clsched.queue.worker import DISK_THREADS
 from clsched.store.backing import Backing
 from clsched.store.grid import Grid
-from clsched.tasks import in_thread, together
-from clsched.tensor import Array, Shape
-from clsched.view import Box, View, box_shape, whole_box
+from clsched.tasks import for_each, in_thread
+from clsched.tensor import Array
+from clsched.view import Box, box_shape, whole_box
 
-_HOST_BYTES = 64 * MIB  # Of the chunks that one job decodes at once, unless a single one is larger.
+_READERS = DISK_THREADS + 2  # So the threads read on while some pieces cross the bus.
 
 
 class Wanted(NamedTuple):
     grid: Grid
     block: CachedBlock
-    """The job has it in use."""
+    """The job pins it."""
     box: Box
     """It may have steps."""
+
+
+async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer) -> None:
+    """Fills a buffer with a box, which may have steps."""
+    parts = pieces(box, backing.chunk, PIECE_BYTES // backing.chunk_bytes, backing.order)
+
+    async def upload(piece: Box) -> None:
+        async with backing.turn(), device_job.disk_thread() as thread:
+            uploads = await _transfer(device_job, thread, backing, piece, Layer(box, buffer))
+        await succeeded(uploads)
+
+    async def read_into(array: Array, piece: Box) -> None:
+        async with backing.turn(), device_job.disk_thread() as thread:
+            await in_thread(partial(backing.read, piece, array[index_of(piece, box)]), thread)
+
+    if device_job.worker.device.kind == "cpu" and buffer.nbytes:
+        async with device_job.mapped(buffer) as memory:
+            array = np.frombuffer(memory, backing.info.dtype).reshape(box_shape(box))
+            await for_each(parts, partial(read_into, array), 1 if backing.sequential else DISK_THREADS)
+    else:
+        await for_each(parts, upload, 1 if backing.sequential else _READERS)
 
 
 async def load(device_job: DeviceJob, wanted: Sequence[Wanted]) -> None:
@@ -41,25 +62,16 @@ async def load(device_job: DeviceJob, wanted: Sequence[Wanted]) -> None:
     cache.hits += len({each.block for each in wanted}) - missed
     if not missing:
         return
-    grid = missing[0].grid
-    assert grid.backing
-    async with device_job.disk_thread() as thread:
-        await in_thread(grid.backing.check, thread)
-    pieces = itertools.chain.from_iterable(map(_pieces, missing))
-    if order := grid.backing.order:
-        pieces = itertools.chain(sorted(pieces, key=lambda piece: [piece[0][axis].start for axis in order]))
+    backing, parts = missing[0].grid.backing, itertools.chain.from_iterable(map(_pieces, missing))
+    assert backing
+    if backing.sequential:
+        parts = itertools.chain(sorted(parts, key=lambda part: [part[0][axis].start for axis in backing.order]))
 
-    async def work() -> None:
-        for piece, each in pieces:
-            await _load_piece(device_job, piece, each)
-            await asyncio.sleep(0)  # Thousands of pieces in a row may be there already, and need no other await.
+    async def work(part: tuple[Box, Wanted]) -> None:
+        await _load_piece(device_job, *part)
+        await asyncio.sleep(0)  # Thousands of pieces in a row may be there already, and need no other await.
 
-    await together(work() for _ in range(_threads(grid.backing, grid.page_and_piece[1])))
-
-
-def _threads(backing: Backing, piece: Shape) -> int:
-    nbytes = box_size(whole_box(piece)) * backing.info.dtype.itemsize
-    return 1 if backing.order else max(1, min(DISK_THREADS, _HOST_BYTES // nbytes))
+    await for_each(parts, work, 1 if backing.sequential else DISK_THREADS)
 
 
 def _pieces(wanted: Wanted) -> Iterator[tuple[Box, Wanted]]:
@@ -81,7 +93,7 @@ async def _load_piece(device_job: DeviceJob, piece: Box, wanted: Wanted) -> None
             assert block.buffer
             block.loading[piece] = asyncio.Event()
             try:
-                await _transfer(device_job, thread, grid.backing, box, block.buffer, block.box)
+                await succeeded(await _transfer(device_job, thread, grid.backing, box, Layer(block.box, block.buffer)))
             except BaseException:
                 device_job.when_idle(lambda: block.loading.pop(piece).set())
                 raise
@@ -92,24 +104,25 @@ async def _load_piece(device_job: DeviceJob, piece: Box, wanted: Wanted) -> None
 
 
 async def _transfer(
-    device_job: DeviceJob, thread: Executor, backing: Backing, box: Box, buffer: Buffer, holder: Box
-) -> None:
-    dtype, decoded = backing.info.dtype, None
+    device_job: DeviceJob, thread: Executor, backing: Backing, box: Box, target: Layer
+) -> "list[asyncio.Future[None]]":
+    """Reads a box into pinned memory, and gives its uploads. One that is too large for that is decoded first."""
+    dtype, decoded, uploads = backing.info.dtype, None, list["asyncio.Future[None]"]()
     if box_size(box) * dtype.itemsize > PIECE_BYTES:
-        decoded = np.empty(box_shape(box), dtype)
-        await in_thread(partial(backing.read, box, decoded), thread)
-    for part in cells(box, run_shape(box_shape(box), PIECE_BYTES // dtype.itemsize), box):
-        async with device_job.staging() as pinned:
-            memory, view = pinned[: box_size(part) * dtype.itemsize], view_of(part, holder)
-            out = np.frombuffer(memory, dtype).reshape(view.shape)
-            if decoded is None:
-                await in_thread(partial(backing.read, part, out), thread)
-            else:
-                start = view_of(part, box).offset
-                await in_thread(partial(np.copyto, out.ravel(), decoded.ravel()[start : start + out.size]), thread)
-            strides = tuple(stride * dtype.itemsize for stride in view.strides)
-            in_bytes = View((*view.shape, dtype.itemsize), (*strides, 1), view.offset * dtype.itemsize)
-            await device_job.upload_view(buffer, in_bytes, memory)
+        await in_thread(partial(backing.read, box, decoded := np.empty(box_shape(box), dtype)), thread)
+    ones, order = (1,) * len(box), range(len(box))
+    for part in [box] if decoded is None else pieces(box, ones, PIECE_BYTES // dtype.itemsize, order):
+        async with device_job.staging(uploads) as pinned:
+            memory = pinned[: box_size(part) * dtype.itemsize]
+            out = np.frombuffer(memory, dtype).reshape(box_shape(part))
+            fill = (
+                partial(backing.read, part) if decoded is None else partial(np.copyto, src=decoded[index_of(part, box)])
+            )
+            await in_thread(partial(fill, out), thread)
+            uploads.append(
+                device_job.upload_view(target.buffer, view_of(part, target.box).in_bytes(dtype.itemsize), memory)
+            )
+    return uploads
 
 
 def _missing(grid: Grid, block: CachedBlock, box: Box) -> Box | None:
@@ -132,7 +145,7 @@ def _pages(grid: Grid, block: CachedBlock, box: Box) -> Array:
     if block.pages is None:
         block.pages = np.zeros([-(-len(span) // size) for span, size in zip(block.box, page, strict=True)], bool)
     places = (
-        slice((span[0] - own.start) // size, (span[-1] - own.start) // size + 1)
+        range((span[0] - own.start) // size, (span[-1] - own.start) // size + 1)
         for span, own, size in zip(box, block.box, page, strict=True)
     )
-    return part_of(block.pages, places)
+    return part_at(block.pages, tuple(places))

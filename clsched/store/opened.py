@@ -1,7 +1,7 @@
 """A tensor that stays in its own file under the data root."""
 
+import asyncio
 import contextlib
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
@@ -10,18 +10,16 @@ from typing import NamedTuple
 
 from clsched.boxes import run_shape_in
 from clsched.errors import Error, InvalidArgument, NotFound, brief
-from clsched.formats import Reader
-from clsched.limits import MIB
+from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES, Reader
 from clsched.store import format_1
 from clsched.store.backing import Backing
 from clsched.store.clients import Tenant
-from clsched.store.files import DataRoot
+from clsched.store.files import LARGE_CHUNK_BYTES, DataRoot
 from clsched.tensor import Array, Shape, TensorInfo
 from clsched.view import Box
 
-_SHORTEST_ROW_BYTES = 128  # The bus is slow for shorter rows.
+SHORTEST_ROW_BYTES = 128  # The bus is slow for shorter rows.
 _FEWEST_ROWS = 8
-_STREAM_CHUNK_BYTES, _LARGE_CHUNK_BYTES = 16 * MIB, 16 * MIB
 
 
 class FileRecord(NamedTuple):
@@ -41,7 +39,8 @@ class FileRecord(NamedTuple):
 class Opened(Backing):
     def __init__(self, root: DataRoot, record: FileRecord, info: TensorInfo, reader: Reader | None = None) -> None:
         """Without a reader, the file is opened again at its first use."""
-        self.record, self.info, self.chunk, self.order = record, info, record.chunk, record.order
+        self.record, self.info, self.chunk, self.sequential = record, info, record.chunk, record.order is not None
+        self.order = reader.order if reader else record.order or tuple(range(info.ndim))
         self.failure: Error | None = None
         """Once the file is known to have changed, what the device still has of it serves no more either."""
         self._root, self._reader, self._opening = root, reader, threading.Lock()
@@ -56,18 +55,23 @@ class Opened(Backing):
         return Opened(root, record, reader.info, reader), reader
 
     def read(self, box: Box, out: Array) -> None:
-        assert self._reader, "`check` comes first"
+        assert self._reader, "`ready` comes first"
         with self._remembering():
             self._reader.read(box, out)
 
-    def check(self) -> None:
+    async def ready(self) -> None:
         """Each read checks the files that it touches, so only the first use after a start has anything to do here."""
-        with self._opening, self._remembering():
-            self._reader = self._reader or self._reopen()
+
+        def reopen() -> None:
+            with self._opening, self._remembering():
+                reader = self._reader or self._reopen()
+                self.order, self._reader = reader.order, reader
+
+        if not self._reader:
+            await asyncio.to_thread(reopen)
 
     def turn(self) -> AbstractAsyncContextManager[None]:
-        large = math.prod(self.chunk) * self.info.dtype.itemsize > _LARGE_CHUNK_BYTES
-        return self._root.large_pieces if large else super().turn()
+        return self._root.turn(self.chunk_bytes)
 
     def _reopen(self) -> Reader:
         record = self.record
@@ -100,10 +104,10 @@ class Opened(Backing):
 def _chunk(reader: Reader) -> Shape:
     shape, itemsize = reader.info.shape, reader.info.dtype.itemsize
     if reader.sequential:
-        return run_shape_in(reader.order, shape, _STREAM_CHUNK_BYTES // itemsize)
+        return run_shape_in(reader.order, shape, SEQUENTIAL_CHUNK_BYTES // itemsize)
     if not shape:
         return ()
     # Thin chunks are taken several at a time, but a long axis still gets enough blocks for a plane to touch few.
-    row, last = _SHORTEST_ROW_BYTES // itemsize, reader.chunk[-1]
+    row, last = SHORTEST_ROW_BYTES // itemsize, reader.chunk[-1]
     wanted = shape[-1] if shape[-1] <= row else min(row, shape[-1] // _FEWEST_ROWS)
-    return (*reader.chunk[:-1], last * max(1, min(wanted // last, _LARGE_CHUNK_BYTES // reader.chunk_bytes)))
+    return (*reader.chunk[:-1], last * max(1, min(wanted // last, LARGE_CHUNK_BYTES // reader.chunk_bytes)))

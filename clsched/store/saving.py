@@ -1,68 +1,105 @@
-"""Writing what is on a device to the state directory."""
+"""Data on its way into a tensor, and writing it from a device to the state directory."""
 
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
-from clsched.boxes import overlap, view_of
+from clsched.boxes import overlap, view_of, within
 from clsched.device import Buffer
 from clsched.errors import Error
-from clsched.limits import PIECE_BYTES
+from clsched.graph.grain import Access, Grain
+from clsched.limits import MIB, PIECE_BYTES
+from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import DISK_THREADS, Worker
 from clsched.store.contents import Contents
 from clsched.store.segments import Segment, SegmentFolder
 from clsched.store.stored import Stored
-from clsched.tasks import in_thread, together
+from clsched.tasks import for_each, in_thread
+from clsched.tensor import TensorInfo
 from clsched.view import Box
 
 Visit = Callable[[Worker], AbstractAsyncContextManager[DeviceJob]]
 """Gives a job on that device, in the flow of whoever asked for the change."""
 
+_SEGMENT_COST = 2 * MIB  # Making a file durable takes about as long as writing this much.
+
+
+class Draft:
+    """What a job makes for a region of a tensor. It is one block on the device, unless it is *spilled* to segments."""
+
+    def __init__(self, worker: Worker, info: TensorInfo, region: Box) -> None:
+        """The info is the tensor's, as that is to be."""
+        self.worker, self.info, self.region = worker, info, region
+        self.block: Block | None = None
+        """The transaction has one hold on it."""
+        self.spilled_to: SegmentFolder | None = None
+        self._segments: list[Segment] = []
+
+    @property
+    def grain(self) -> Grain:
+        if self.spilled_to:
+            return Grain(chunk=Stored(self.spilled_to, self.info).slab, chunk_bytes=_SEGMENT_COST)
+        return Grain(Access.WHOLE)
+
+    async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        """The box counts from the region's corner."""
+        if self.spilled_to:
+            stored = Stored(self.spilled_to, self.info)
+            await _write_segments(device_job, stored, within(self.region, box), buffer, self._segments)
+        else:
+            self.block = device_job.keep(buffer)
+
+    async def saved(self, visit: Visit, stored: Stored) -> Stored:
+        """That version with this data in it. Its files are on the disk, but in no catalog yet."""
+        async with visit(self.block.worker if self.block else self.worker) as device_job:
+            if self.block:
+                await _write_segments(device_job, stored, self.region, self.block.buffer, self._segments)
+            return await _stacked(device_job, stored, self._segments, self.region)
+
+    def close(self) -> None:
+        block, self.block = self.block, None
+        self._segments.clear()
+        if block:
+            block.release()
+
 
 async def saved(visit: Visit, folder: SegmentFolder, contents: Contents) -> Stored:
     """All of a tensor that is only on its device. The caller holds the contents."""
     stored = Stored(folder, contents.info)
-    layers = [(box, grid.block) for grid, box in contents.parts()] + [
-        (each.box, each.block) for each in contents.patches
-    ]
     async with visit(contents.worker) as device_job:
-        for box, block in layers:
-            assert block
-            stored = await written(device_job, stored, box, block.buffer)
+        for box, buffer, shown in contents.layers():
+            region, segments = box if shown is None else shown, list[Segment]()
+            await _write_segments(device_job, stored, region, buffer, segments)
+            stored = await _stacked(device_job, stored, segments, region)
     return stored
 
 
-async def written(device_job: DeviceJob, stored: Stored, region: Box, buffer: Buffer) -> Stored:
-    """The version that has the buffer's elements in that region. Its files are on the disk, but in no catalog yet."""
-    slabs = list(stored.slabs(region))
-    segments, left = list[Segment](), iter(slabs)
+async def _write_segments(
+    device_job: DeviceJob, stored: Stored, region: Box, buffer: Buffer, segments: list[Segment]
+) -> None:
+    async def write(slab: Box) -> None:
+        part, itemsize = overlap(region, slab), stored.info.dtype.itemsize
+        assert part is not None
+        # A slab is contiguous in the tensor, and so its part of the region is in the buffer.
+        start, segment = view_of(part, region).offset * itemsize, Segment(stored.folder, part, itemsize)
+        for offset in range(0, segment.nbytes, PIECE_BYTES):
+            async with device_job.disk_thread() as thread, device_job.staging() as pinned:
+                await device_job.download_into(buffer, start + offset, memory := pinned[: segment.nbytes - offset])
+                await in_thread(partial(segment.extend, memory), thread)
+        async with device_job.disk_thread() as thread:
+            await in_thread(segment.seal, thread)
+        segments.append(segment)
 
-    async def work() -> None:
-        for slab in left:
-            part = overlap(region, slab)
-            assert part is not None
-            # A slab is contiguous in the tensor, and so its part of the region is in the buffer.
-            start, segment = view_of(part, region).offset * itemsize, Segment(stored.folder, part, itemsize)
-            await _write(device_job, segment, buffer.part(start, segment.nbytes))
-            segments.append(segment)
+    await for_each(stored.slabs(region), write, DISK_THREADS)
 
-    itemsize = stored.info.dtype.itemsize
-    await together(work() for _ in slabs[:DISK_THREADS])
-    stored = stored.under(segments)
-    for slab in filter(stored.is_overgrown, slabs):
+
+async def _stacked(device_job: DeviceJob, stored: Stored, segments: list[Segment], region: Box) -> Stored:
+    stored = stored.under(segments, region)
+    for slab in filter(stored.is_overgrown, stored.slabs(region)):
         # The write itself is sound, even if the disk is full or older data is damaged. The next one tries again.
         with contextlib.suppress(Error):
             async with device_job.disk_thread() as thread:
                 stored = stored.with_slab(await in_thread(partial(stored.rewritten, slab), thread))
     return stored
-
-
-async def _write(device_job: DeviceJob, segment: Segment, buffer: Buffer) -> None:
-    for offset in range(0, buffer.nbytes, PIECE_BYTES):
-        async with device_job.disk_thread() as thread, device_job.staging() as pinned:
-            await device_job.download_into(buffer, offset, memory := pinned[: buffer.nbytes - offset])
-            await in_thread(partial(segment.extend, memory), thread)
-    async with device_job.disk_thread() as thread:
-        await in_thread(segment.seal, thread)

@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import secrets
+import shutil
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -94,6 +95,12 @@ class SegmentFolder:
         self.path = path
         self.unwanted: SimpleQueue[str | None] = SimpleQueue()
         """The names of files to delete. A finalizer may run anywhere, and this queue is safe even then."""
+
+    @property
+    def free(self) -> int:
+        """The bytes that its disk has left."""
+        with writing():
+            return shutil.disk_usage(self.path).free
 
     def names(self) -> list[str]:
         return list(filter(_NAME.fullmatch, os.listdir(self.path)))  # noqa: PTH208

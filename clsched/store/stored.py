@@ -5,13 +5,13 @@ hides what it overlaps, and where there is none the tensor is zero. So a write o
 own region. A slab whose stack has grown to twice its own size is written anew as one segment.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 import numpy as np
 
-from clsched.boxes import box_size, cells, covers, overlap, run_shape, view_of
-from clsched.formats.reader import part_of
+from clsched.boxes import box_size, cells, common, covers, index_of, overlap, run_shape, view_of
 from clsched.limits import KIB, MIB
 from clsched.store.backing import Backing
 from clsched.store.segments import SPAN_BYTES, Segment, SegmentFolder
@@ -27,10 +27,10 @@ Stack = tuple[Segment, ...]
 
 class Stored(Backing):
     def __init__(self, folder: SegmentFolder, info: TensorInfo, stacks: Mapping[Shape, Stack] | None = None) -> None:
-        self.folder, self.info = folder, info
+        self.folder, self.info, self.order = folder, info, tuple(range(info.ndim))
         self._stacks = stacks or {}  # By the first position of each slab.
         # Neither shape depends on the first axis's size, which appends change.
-        self.chunk, self._slab = _span_and_slab((MAX_BYTES, *info.shape[1:])[: info.ndim], info.dtype.itemsize)
+        self.chunk, self.slab = _span_and_slab((MAX_BYTES, *info.shape[1:])[: info.ndim], info.dtype.itemsize)
 
     def segments(self) -> Iterator[Segment]:
         """Of two that overlap, the hidden one comes first."""
@@ -43,7 +43,7 @@ class Stored(Backing):
         return [segment for stack, old in changed for known in [set(old)] for segment in stack if segment not in known]
 
     def slabs(self, region: Box) -> Iterator[Box]:
-        return cells(whole_box(self.info.shape), self._slab, region)
+        return cells(whole_box(self.info.shape), self.slab, region)
 
     def resized(self, info: TensorInfo) -> "Stored":
         """With more or fewer rows. The rows that it gains must be written before anything reads them."""
@@ -55,16 +55,18 @@ class Stored(Backing):
     def within(self, space: Box) -> "Stored":
         if not space:
             return self
-        first = space[0].start - space[0].start % self._slab[0]
+        first = space[0].start - space[0].start % self.slab[0]
         stacks = {key: stack for key, stack in self._stacks.items() if first <= key[0] < space[0].stop}
         return Stored(self.folder, self.info, stacks)
 
-    def under(self, segments: Iterable[Segment]) -> "Stored":
-        """With these on top, each of which lies in one slab."""
-        stacks = dict(self._stacks)
+    def under(self, segments: Iterable[Segment], region: Box | None = None) -> "Stored":
+        """With these on top, each of which lies in one slab. They hide all that lies in the region, if given."""
+        added: dict[Shape, list[Segment]] = defaultdict(list)
         for segment in segments:
-            key = self._key(segment.box)
-            stacks[key] = (*(old for old in stacks.get(key, ()) if not covers(segment.box, old.box)), segment)
+            added[self._key(segment.box)].append(segment)
+        stacks = dict(self._stacks)
+        for key, new in added.items():
+            stacks[key] = (*(old for old in stacks.get(key, ()) if region is None or not covers(region, old.box)), *new)
         return Stored(self.folder, self.info, stacks)
 
     def with_slab(self, segment: Segment) -> "Stored":
@@ -91,23 +93,18 @@ class Stored(Backing):
             stack = self._stacks.get(self._key(slab), ())
             hiding = [number for number, segment in enumerate(stack) if covers(segment.box, part)]
             if not hiding:
-                _part_of(out, part, box).view(f"V{out.itemsize}")[...] = bytes(out.itemsize)
+                out[index_of(part, box)].view(f"V{out.itemsize}")[...] = bytes(out.itemsize)
             for segment in stack[hiding[-1] if hiding else 0 :]:
-                if (shown := overlap(segment.box, part)) is not None:
-                    _gather(segment, shown, _part_of(out, shown, box))
+                if (shown := common(segment.box, part)) is not None:
+                    _gather(segment, shown, out[index_of(shown, box)])
 
     def _key(self, box: Box) -> Shape:
-        return tuple(span.start - span.start % size for span, size in zip(box, self._slab, strict=True))
+        return tuple(span.start - span.start % size for span, size in zip(box, self.slab, strict=True))
 
 
 @lru_cache(256)
 def _span_and_slab(shape: Shape, itemsize: int) -> tuple[Shape, Shape]:
     return run_shape(shape, SPAN_BYTES // itemsize), run_shape(shape, _SLAB_BYTES // itemsize)
-
-
-def _part_of(array: Array, part: Box, box: Box) -> Array:
-    places = (slice(span[0] - own[0], span[-1] - own[0] + 1, span.step) for span, own in zip(part, box, strict=True))
-    return part_of(array, places)
 
 
 def _gather(segment: Segment, box: Box, out: Array) -> None:

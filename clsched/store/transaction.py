@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief, name_taken
@@ -12,19 +12,20 @@ from clsched.labels import Labels, checked_axes
 from clsched.queue.block import Block
 from clsched.queue.device_job import visiting
 from clsched.queue.fairness import Flow
+from clsched.queue.worker import Worker
 from clsched.store.backing import Backing
 from clsched.store.changes import Change
 from clsched.store.clients import SHARED_PREFIX, Client
 from clsched.store.contents import Contents
 from clsched.store.grid import Grid, fits
 from clsched.store.records import catalog_key
-from clsched.store.saving import Visit, saved, written
-from clsched.store.segments import Segment
+from clsched.store.saving import Draft, Visit, saved
+from clsched.store.segments import Segment, disk_full
 from clsched.store.state import Update
 from clsched.store.stored import Stored
 from clsched.store.tensors import Resident, Store, Terms, rows_of
 from clsched.store.usage import stored_of
-from clsched.tasks import outcome, together
+from clsched.tasks import for_each, outcome
 from clsched.tensor import TensorInfo
 from clsched.view import whole_box
 
@@ -33,38 +34,57 @@ _SAVED_AT_ONCE = 8
 _SPILLED_SHARE = 0.5  # An unnamed tensor that grows past this share of its device moves to the state directory.
 
 
-@dataclass(eq=False)
-class Claim:
+class Claim(Draft):
     """A tensor that a transaction is to make."""
 
-    terms: Terms
-    info: TensorInfo
-    shares: Contents | None = None
-    """What exists already, and it is expected to be made of."""
-    contents: Contents | None = None
-    """Its data, once that is there. The transaction has one hold on it."""
-    stored: Stored | None = None
-    """A copy of that in the state directory, if it needs one."""
-    tensor: Resident | None = None
-    """The result of the commit."""
-    copy_of: str = ""
-    """The name of the tensor that it is a copy of, by which errors call it if it has none of its own."""
+    def __init__(self, terms: Terms, info: TensorInfo, worker: Worker, copy_of: str) -> None:
+        super().__init__(worker, info, whole_box(info.shape))
+        self.terms, self.copy_of = terms, copy_of
+        self.shares: Contents | None = None
+        """What exists already, and it is made of."""
+        self.contents: Contents | None = None
+        """Its data, once that is there. The transaction has one hold on it."""
+        self.stored: Stored | None = None
+        """A copy of that in the state directory, if it needs one."""
+        self.tensor: Resident | None = None
+        """The result of the commit."""
 
-    def take(self, block: Block) -> None:
-        """The claim takes over the caller's hold."""
-        self.contents, self.shares = Contents.of(self.info, block), None
-        self.contents.hold()
-        block.release()
-
-    def share(self, contents: Contents) -> None:
-        """It has the claim's rows of them."""
+    def share(self, contents: Contents) -> bool:
+        """Takes its rows of them, unless they are only on another device."""
+        if contents.worker is not self.worker and not contents.backing:
+            return False
         self.shares = contents
-        self.contents = contents if contents.info == self.info else contents.first_rows(self.info)
-        self.contents.hold()
+        self._hold(contents if contents.info == self.info else contents.first_rows(self.info))
+        if contents.worker is not self.worker and self.contents and self.contents.backing:
+            self._hold(Contents.over(self.contents.backing, self.worker))
+        return True
+
+    async def finish(self, visit: Visit) -> None:
+        """Makes contents of what has been written."""
+        if self.block:
+            self._hold(Contents.of(self.info, self.block))
+        elif self.spilled_to:
+            self._hold(Contents.over(await self.saved(visit, Stored(self.spilled_to, self.info)), self.worker))
+        super().close()
+
+    def close(self) -> None:
+        super().close()
+        self.stored = None
+        self._hold(None)
+
+    def _hold(self, contents: Contents | None) -> None:
+        old, self.contents = self.contents, contents
+        if contents:
+            contents.hold()
+        if old:
+            old.release()
 
 
 class Transaction:
-    """After its claims, changes and removals come `reserve`, `save` and `commit`, and `close` whatever has happened."""
+    """Its claims, changes and removals come first. Then come `reserve`, `begin`, the data, `save` and `commit`.
+
+    `close` comes last, whatever has happened.
+    """
 
     __slots__ = ("_client", "_locked", "_reserved", "_store", "changes", "claims", "removals")
 
@@ -76,11 +96,15 @@ class Transaction:
         self._reserved = 0, 0, 0  # Tensors, and bytes of memory and of disk.
         self._locked: tuple[Resident, ...] = ()
 
-    def claim(self, terms: Terms, info: TensorInfo, inherited: Labels, shares: Contents | None) -> Claim:
-        """A tensor that is an input as it stands inherits its labels, and shares its contents if it has any."""
+    @property
+    def is_empty(self) -> bool:
+        return not self.claims and not self.changes
+
+    def claim(self, terms: Terms, info: TensorInfo, worker: Worker, inherited: Labels, copy_of: str) -> Claim:
+        """A copy of a tensor inherits its labels. If it has no name, errors call it by the other's."""
         if (labels := terms.labels.over(inherited)).axes:
             checked_axes(labels.axes, info.ndim)
-        self.claims.append(claim := Claim(replace(terms, labels=labels), info, shares))
+        self.claims.append(claim := Claim(replace(terms, labels=labels), info, worker, copy_of))
         return claim
 
     def change(self, change: Change) -> None:
@@ -90,8 +114,18 @@ class Transaction:
             raise InvalidArgument(f"two outputs of the job are to change {change.tensor}")
         self.changes.append(change)
 
+    def spill(self) -> bool:
+        """Has the data that is yet to come go straight to the state directory. Gives whether that changes anything."""
+        if not (state := self._store.state):
+            return False
+        drafts = [*(claim for claim in self.claims if not claim.shares), *self.changes]
+        for draft in (drafts := [each for each in drafts if not (each.block or each.spilled_to)]):
+            draft.spilled_to = state.folder
+        return bool(drafts)
+
     def reserve(self) -> None:
-        """Counts what is to come against the tenant's quotas, or refuses it, before the job does its work."""
+        """Counts what is to come against the tenant's quotas, or refuses it. It may be called again after `spill`."""
+        self._count(0, 0, 0)
         self._check()
         store, tenant = self._store, self._client.tenant
         new = [claim for claim in self.claims if not store.with_id(tenant, claim.terms.id)]
@@ -100,14 +134,14 @@ class Transaction:
         memory = disk = 0
         shared: list[Contents] = []
         for claim in new:
-            if self._is_durable(claim.terms) and not (claim.shares and claim.shares.backing):
+            if claim.spilled_to or (self._is_durable(claim.terms) and not (claim.shares and claim.shares.backing)):
                 disk += claim.info.nbytes
             elif claim.shares:
                 shared.append(claim.shares)
             else:
                 memory += claim.info.nbytes
         for change in self.changes:
-            if change.tensor.contents.backing:
+            if change.spilled_to or change.tensor.contents.backing:
                 disk += change.data.nbytes
             else:
                 memory += change.data.nbytes
@@ -121,28 +155,30 @@ class Transaction:
                 tenant.limits.check(
                     name, used + added + store.usage.growth(tenant, parts(shared), parts(replaced)), what
                 )
+        if store.state and any(each.spilled_to for each in (*new, *self.changes)) and disk > store.state.folder.free:
+            raise disk_full()
         self._count(len(new), memory, disk)
+
+    async def begin(self) -> None:
+        """A spilled change is written to its place, which is settled first. The caller has all its memory by now."""
+        if any(change.spilled_to for change in self.changes):
+            await self._settle()
 
     async def save(self, flow: Flow, label: str) -> None:
         """Settles where each change goes, and writes the files. It may be cancelled, and nothing is visible yet."""
         visit: Visit = partial(visiting, flow=flow, label=label)
-        for change in sorted(self.changes, key=lambda change: change.tensor.id):  # One order rules out a deadlock.
-            await change.tensor.changing.acquire()
-            self._locked += (change.tensor,)
-            await change.make_way()
-        self._check()
+        await self._settle()
         for change in self.changes:
             await self._save_change(visit, change)
-        unsaved = iter([each for each in self.claims if self._is_durable(each.terms)])
+        for claim in self.claims:
+            await claim.finish(visit)
 
-        async def work() -> None:
-            for claim in unsaved:
-                assert claim.contents and self._store.state
-                if not claim.contents.backing:
-                    claim.stored = await saved(visit, self._store.state.folder, claim.contents)
+        async def save(claim: Claim) -> None:
+            assert claim.contents and self._store.state
+            if not claim.contents.backing:
+                claim.stored = await saved(visit, self._store.state.folder, claim.contents)
 
-        if self._store.state:
-            await together(work() for _ in self.claims[:_SAVED_AT_ONCE])
+        await for_each([each for each in self.claims if self._is_durable(each.terms)], save, _SAVED_AT_ONCE)
 
     async def commit(self) -> None:
         """A claim whose id exists already gets that tensor, which makes a job safe to repeat.
@@ -158,14 +194,8 @@ class Transaction:
     def close(self) -> None:
         """Frees what no tensor has taken."""
         self._count(0, 0, 0)
-        for claim in self.claims:
-            contents, claim.contents, claim.stored = claim.contents, None, None
-            if contents:
-                contents.release()
-        for change in self.changes:
-            block, change.block, change.backing = change.block, None, None
-            if block:
-                block.release()
+        for draft in (*self.claims, *self.changes):
+            draft.close()
         for tensor in self._locked:
             tensor.changing.release()
         self._locked = ()
@@ -179,12 +209,22 @@ class Transaction:
     def _is_durable(self, terms: Terms) -> bool:
         return bool(self._store.state and terms.name)
 
+    async def _settle(self) -> None:
+        unlocked = [change for change in self.changes if change.tensor not in self._locked]
+        for change in sorted(unlocked, key=lambda change: change.tensor.id):  # One order rules out a deadlock.
+            await change.tensor.changing.acquire()
+            self._locked += (change.tensor,)
+            await change.make_way()
+        self._check()
+        for change in unlocked:
+            change.info, change.region = change.place()
+
     async def _save_change(self, visit: Visit, change: Change) -> None:
-        change.info, change.region = change.place()
         contents, state = change.tensor.contents, self._store.state
         stored = stored_of(contents)
         grows = change.info.nbytes > contents.info.nbytes
-        if state and not stored and grows and not fits(change.info.nbytes, contents.worker, _SPILLED_SHARE):
+        outgrows = grows and not fits(change.info.nbytes, contents.worker, _SPILLED_SHARE)
+        if state and not stored and (outgrows or change.spilled_to):
             tenant = self._client.tenant
             tenant.limits.check(
                 "tenant_disk_bytes", tenant.disk_bytes + change.info.nbytes, "the tenant's stored bytes"
@@ -195,11 +235,7 @@ class Transaction:
             finally:
                 contents.release()
         if stored:
-            assert change.block
-            async with visit(change.block.worker) as device_job:
-                change.backing = await written(
-                    device_job, stored.resized(change.info), change.region, change.block.buffer
-                )
+            change.backing = await change.saved(visit, stored.resized(change.info))
 
     async def _commit_durably(self) -> None:
         store = self._store

@@ -70,7 +70,7 @@ class TensorRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., server_run: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id", "generation")
+    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id", "generation", "storage")
     REF_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,7 @@ class Tensor(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     FIRST_ID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
     ref: TensorRef
     info: TensorInfo
     device: int
@@ -87,10 +88,21 @@ class Tensor(_message.Message):
     revision: int
     first_id: str
     generation: int
-    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
+    storage: Storage
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ..., storage: _Optional[_Union[Storage, _Mapping]] = ...) -> None: ...
+
+class Storage(_message.Message):
+    __slots__ = ("chunk", "run_bytes", "device_memory")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    RUN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    chunk: _containers.RepeatedScalarFieldContainer[int]
+    run_bytes: int
+    device_memory: int
+    def __init__(self, chunk: _Optional[_Iterable[int]] = ..., run_bytes: _Optional[int] = ..., device_memory: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct", "traceparent")
+    __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct", "traceparent", "progress")
     ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +112,7 @@ class Job(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     id: int
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
@@ -109,10 +122,11 @@ class Job(_message.Message):
     device: str
     direct: bool
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., priority: _Optional[_Union[Priority, str]] = ..., timeout_seconds: _Optional[float] = ..., device: _Optional[str] = ..., direct: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    progress: bool
+    def __init__(self, id: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., priority: _Optional[_Union[Priority, str]] = ..., timeout_seconds: _Optional[float] = ..., device: _Optional[str] = ..., direct: bool = ..., traceparent: _Optional[str] = ..., progress: bool = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("resident", "inline", "streamed", "file", "shared", "zeros", "opened")
+    __slots__ = ("resident", "inline", "streamed", "file", "shared", "zeros", "opened", "on_request")
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
     STREAMED_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +134,7 @@ class Input(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     ZEROS_FIELD_NUMBER: _ClassVar[int]
     OPENED_FIELD_NUMBER: _ClassVar[int]
+    ON_REQUEST_FIELD_NUMBER: _ClassVar[int]
     resident: TensorRef
     inline: InlineTensor
     streamed: TensorInfo
@@ -127,7 +142,20 @@ class Input(_message.Message):
     shared: SharedTensor
     zeros: Zeros
     opened: FileRef
-    def __init__(self, resident: _Optional[_Union[TensorRef, _Mapping]] = ..., inline: _Optional[_Union[InlineTensor, _Mapping]] = ..., streamed: _Optional[_Union[TensorInfo, _Mapping]] = ..., file: _Optional[_Union[FileRef, _Mapping]] = ..., shared: _Optional[_Union[SharedTensor, _Mapping]] = ..., zeros: _Optional[_Union[Zeros, _Mapping]] = ..., opened: _Optional[_Union[FileRef, _Mapping]] = ...) -> None: ...
+    on_request: OnRequest
+    def __init__(self, resident: _Optional[_Union[TensorRef, _Mapping]] = ..., inline: _Optional[_Union[InlineTensor, _Mapping]] = ..., streamed: _Optional[_Union[TensorInfo, _Mapping]] = ..., file: _Optional[_Union[FileRef, _Mapping]] = ..., shared: _Optional[_Union[SharedTensor, _Mapping]] = ..., zeros: _Optional[_Union[Zeros, _Mapping]] = ..., opened: _Optional[_Union[FileRef, _Mapping]] = ..., on_request: _Optional[_Union[OnRequest, _Mapping]] = ...) -> None: ...
+
+class OnRequest(_message.Message):
+    __slots__ = ("lazy", "chunk", "order", "whole")
+    LAZY_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    lazy: bool
+    chunk: _containers.RepeatedScalarFieldContainer[int]
+    order: _containers.RepeatedScalarFieldContainer[int]
+    whole: bool
+    def __init__(self, lazy: bool = ..., chunk: _Optional[_Iterable[int]] = ..., order: _Optional[_Iterable[int]] = ..., whole: bool = ...) -> None: ...
 
 class Zeros(_message.Message):
     __slots__ = ("info", "stored")
@@ -678,16 +706,38 @@ class PipelineResponse(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[JobUpdate, _Mapping]]] = ...) -> None: ...
 
 class JobUpdate(_message.Message):
-    __slots__ = ("job_id", "result", "failure", "started")
+    __slots__ = ("job_id", "result", "failure", "started", "wanted", "progress")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     result: JobResult
     failure: Failure
     started: Streamed
-    def __init__(self, job_id: _Optional[int] = ..., result: _Optional[_Union[JobResult, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Streamed, _Mapping]] = ...) -> None: ...
+    wanted: Wanted
+    progress: Progress
+    def __init__(self, job_id: _Optional[int] = ..., result: _Optional[_Union[JobResult, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Streamed, _Mapping]] = ..., wanted: _Optional[_Union[Wanted, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("input", "stream", "box")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    BOX_FIELD_NUMBER: _ClassVar[int]
+    input: int
+    stream: int
+    box: _containers.RepeatedCompositeFieldContainer[Range]
+    def __init__(self, input: _Optional[int] = ..., stream: _Optional[int] = ..., box: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("done", "total")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    done: int
+    total: int
+    def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "reason", "message")

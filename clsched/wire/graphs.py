@@ -1,7 +1,7 @@
 """Graphs' nodes from their messages."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -28,11 +28,11 @@ _PLAIN: dict[str, Any] = {
 }
 
 
-def decode_nodes(serialized: Sequence[bytes], inputs: int) -> list[Node]:
+def decode_nodes(messages: Iterable[pb.Node], inputs: int) -> list[Node]:
     nodes = []
-    for number, node in enumerate(map(pb.Node.FromString, serialized)):
+    for number, node in enumerate(messages):
         try:
-            nodes.append(Node(_decode_op(node), tuple(node.operands) or (inputs + number - 1,), node.name))
+            nodes.append(Node(_decode_op(node), tuple(node.operands[:]) or (inputs + number - 1,), node.name))
         except Error as error:
             raise error.within(node_label(number, node.name)) from None
     return nodes
@@ -136,7 +136,7 @@ def _histogram(message: pb.Histogram) -> ops.Operator:
 
 def _array(operator: str, what: str, values: Sequence[float], dtype: type, shape: Shape | None) -> Array:
     """With no shape it is a list."""
-    array: Array = np.fromiter(values, dtype, len(values))
+    array: Array = np.array(values[:], dtype)
     if shape is not None and math.prod(TensorInfo(shape, dtype).shape) != len(array):
         raise InvalidArgument(f"{operator}: {len(array)} {what} do not fill shape {brief(shape)}")
     return array if shape is None else array.reshape(shape)

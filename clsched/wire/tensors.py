@@ -19,7 +19,7 @@ def short(what: str, values: Sequence[T]) -> tuple[T, ...]:
     """A list with an entry for each axis. A far longer one is refused before any arithmetic is done on it."""
     if len(values) > _MAX_LIST:
         raise InvalidArgument(f"{what} has {len(values)} entries, and the limit is rank={MAX_RANK}", "LIMIT_RANK")
-    return tuple(values)
+    return tuple(values[:])
 
 
 def encode_info(info: TensorInfo, message: pb.TensorInfo) -> None:

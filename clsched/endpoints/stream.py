@@ -1,55 +1,83 @@
 """The source and the sink whose bytes the client moves itself, chunk by chunk, over calls or links of its own.
 
-The job waits in `fill` or `drain`, and lends its buffer to the stream for that long. Meanwhile the calls `push` and
+The job waits in `read` or `write`, and lends its buffer to the stream for that long. Meanwhile the calls `push` and
 `pull` chunks, each of which is a step of the job. No pinned memory is held while a call waits on the network.
+
+An output's chunks carry their offsets in the whole output. An input either comes whole under its own number, or the
+client is asked for each box that the job wants, under a new number.
 """
 
 import asyncio
 import bisect
 import contextlib
+import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Protocol, TypeVar
 
+from clsched.boxes import runs
 from clsched.device import Buffer
-from clsched.engine.spec import Sink, Source
-from clsched.engine.stall import StallTimeout
+from clsched.engine.endpoint import Sink, Source
 from clsched.errors import InvalidArgument
+from clsched.graph.grain import STREAMED, Access, Grain
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.device_job import DeviceJob
+from clsched.queue.worker import Worker
 from clsched.store.clients import Client
+from clsched.store.stall import StallTimeout
+from clsched.store.transaction import Transaction
 from clsched.tensor import TensorInfo
+from clsched.view import Box
 
 T = TypeVar("T")
 
 _MAX_GAPS = 4096
+_FIRST_BOX_NUMBER = 1 << 31
 
 
 class StreamClosed(Exception):
     """The job ended before the chunk could be moved. Its own error tells why."""
 
 
-class _Loan(NamedTuple):
+class Listener(Protocol):
+    def started(self) -> None:
+        """The job has memory for its first stream."""
+
+    def wanted(self, number: int, stream: int, box: Box) -> None:
+        """The job waits for a box of an input, in the chunks of that stream."""
+
+
+class _Loan:
+    """One buffer on its way in or out."""
+
     device_job: DeviceJob
-    buffer: Buffer
+    buffer: Buffer | None = None
 
-
-class _Stream:
-    """One streamed input or output."""
-
-    def __init__(self, number: int, nbytes: int = 0) -> None:
-        """An output's size is known only with its loan."""
+    def __init__(self, number: int, nbytes: int) -> None:
         self.number, self.nbytes = number, nbytes
-        self.loan: _Loan | None = None
         self.claimed = self.moved = 0
         """The bytes that calls have taken on, and those that have passed."""
         self.complete = asyncio.Event()
         self.error: BaseException | None = None
-        """That of a step. It completes the stream too, since nobody else may be awaiting the step."""
+        """That of a step. It completes the loan too, since nobody else may be awaiting the step."""
 
 
-class _Input(_Stream):
+class _Output(_Loan):
+    def __init__(self, number: int, nbytes: int, run_bytes: int, starts: Iterator[int]) -> None:
+        """The buffer has runs of that size, which lie at those offsets of the output."""
+        super().__init__(number, nbytes)
+        self._run_bytes, self._starts, self._start = run_bytes, starts, 0
+
+    def claim(self, most: int) -> tuple[int, int, int]:
+        """The next chunk's offset in the buffer, its offset in the output, and its size."""
+        at, inside = self.claimed, self.claimed % self._run_bytes
+        self._start = self._start if inside else next(self._starts)
+        self.claimed += (size := min(most, self._run_bytes - inside))
+        return at, self._start + inside, size
+
+
+class _Input(_Loan):
     def __init__(self, number: int, nbytes: int) -> None:
         super().__init__(number, nbytes)
         self._edges: list[int] = []  # The starts and ends of the ranges that have come, in order.
@@ -75,26 +103,28 @@ class _Input(_Stream):
 class Streams:
     """All the streams of one job, since a call may carry chunks of any. Owned by the event loop's thread."""
 
-    def __init__(self, client: Client, on_started: Callable[[], None] = lambda: None) -> None:
-        """`on_started` is called when the job has memory for its first stream."""
+    def __init__(self, client: Client, listener: Listener | None = None) -> None:
         self.inputs: dict[int, _Input] = {}
-        self.outputs: dict[int, _Stream] = {}
+        self.outputs: set[int] = set()
+        """Those of which some bytes have yet to be claimed."""
         self.awaits_end = False
         """Whether the inputs count as complete only at `end_upload`, so that a surplus chunk can still fail the job."""
-        self._ready: deque[tuple[_Stream, _Loan]] = deque()  # Outputs that have chunks left to claim.
-        self._claimed_outputs = 0
+        self._ready: deque[_Output] = deque()  # Those that have chunks left to claim.
+        self._unclaimed: dict[int, int] = {}  # The bytes of each output.
         self._changed = asyncio.Event()
         self._started = self._closed = False
-        self._client, self._on_started = client, on_started
+        self._client, self._listener, self._box_numbers = client, listener, itertools.count(_FIRST_BOX_NUMBER)
         self._moved = self._on_device = 0  # Bytes that have passed, and chunks that wait for the server.
 
-    def source(self, number: int, info: TensorInfo) -> Source:
-        self.inputs[number] = _Input(number, info.nbytes)
-        return _StreamedSource(self, self.inputs[number], info)
+    def source(self, number: int, info: TensorInfo, grain: Grain | None) -> Source:
+        """With a grain, the listener is asked for its boxes. With none, it comes whole and unasked."""
+        if grain is None:
+            self.inputs[number] = _Input(number, info.nbytes)
+        return _StreamedSource(self, number, info, grain or Grain(Access.WHOLE))
 
-    def sink(self, number: int) -> Sink:
-        self.outputs[number] = _Stream(number)
-        return _StreamedSink(self, self.outputs[number])
+    def sink(self, number: int, *, in_order: bool) -> Sink:
+        self.outputs.add(number)
+        return _StreamedSink(self, number, STREAMED._replace(access=Access.IN_ORDER) if in_order else STREAMED)
 
     async def started(self) -> None:
         await self._until(lambda: self._started)
@@ -130,57 +160,75 @@ class Streams:
             stream.complete.set()
 
     async def next_output(self) -> int:
-        """Waits for an output with chunks that no call has claimed, and gives its size. At the end it gives 0."""
-        await self._until(lambda: bool(self._ready) or self._claimed_outputs == len(self.outputs))
-        return self._ready[0][0].nbytes if self._ready else 0
+        """Waits for a buffer with chunks that no call has claimed, and gives its size. At the end it gives 0."""
+        await self._until(lambda: bool(self._ready) or not self.outputs)
+        return self._ready[0].nbytes if self._ready else 0
 
     async def pull(self, copy_out: Callable[[int, int, memoryview], T]) -> T | None:
         """Gives copy_out(output, offset, data) for the next chunk that no call has claimed, or None at the end."""
         if not await self.next_output():
             return None
-        stream, (device_job, buffer), offset, size = self._claim(CHUNK_BYTES)
-        step = device_job.download(buffer, offset, size, partial(copy_out, stream.number, offset))
-        return await self._move(stream, size, step)
+        loan, buffer, offset = self._claim(CHUNK_BYTES)
+        step = loan.device_job.download(buffer, 0, buffer.nbytes, partial(copy_out, loan.number, offset))
+        return await self._move(loan, buffer.nbytes, step)
 
     async def pull_staged(self, most: int, send: Callable[[int, int, memoryview], Awaitable[None]]) -> None:
         """Awaits send(output, offset, data) for a chunk that is ready now, if any. It reads pinned memory."""
         if self._ready:
-            stream, (device_job, buffer), offset, size = self._claim(most)
-            async with self._staging(device_job) as memory:
-                await self._move(stream, size, device_job.download_into(buffer, offset, memory[:size]))
-                await send(stream.number, offset, memory[:size])
+            loan, buffer, offset = self._claim(most)
+            async with self._staging(loan.device_job) as memory:
+                await self._move(loan, buffer.nbytes, loan.device_job.download_into(buffer, 0, memory[: buffer.nbytes]))
+                await send(loan.number, offset, memory[: buffer.nbytes])
 
     def close(self) -> None:
         self._closed = True
         self._changed.set()
 
-    async def lend(self, stream: _Stream, loan: _Loan) -> None:
+    async def receive(self, device_job: DeviceJob, number: int, box: Box, buffer: Buffer) -> None:
+        if number in self.inputs:
+            await self._lend(self.inputs[number], device_job, buffer)
+            return
+        assert self._listener
+        loan = self.inputs[stream := next(self._box_numbers)] = _Input(number, buffer.nbytes)
+        await self._lend(loan, device_job, buffer, partial(self._listener.wanted, number, stream, box))
+        del self.inputs[stream]
+
+    async def send(self, device_job: DeviceJob, number: int, info: TensorInfo, box: Box, buffer: Buffer) -> None:
+        (length, starts), itemsize = runs(box, info.shape), info.dtype.itemsize
+        loan = _Output(number, buffer.nbytes, length * itemsize, (start * itemsize for start in starts))
+        self._unclaimed.setdefault(number, info.nbytes)
+        if buffer.nbytes:
+            self._ready.append(loan)
+        else:
+            self.outputs.remove(number)
+        await self._lend(loan, device_job, buffer)
+
+    async def _lend(
+        self, loan: _Loan, device_job: DeviceJob, buffer: Buffer, announce: Callable[[], None] | None = None
+    ) -> None:
         """Returns when all of the buffer's bytes have passed, and raises if a step fails or the client stalls."""
-        stream.loan, stream.nbytes = loan, loan.buffer.nbytes
-        if stream is self.outputs.get(stream.number):
-            if loan.buffer.nbytes:
-                self._ready.append((stream, loan))
-            else:
-                self._output_claimed()
-        if not self._started:
-            self._started = True
-            self._on_started()
+        loan.device_job, loan.buffer = device_job, buffer
+        if self._listener and not self._started:
+            self._listener.started()
+        self._started = True
         self._changed.set()
-        if loan.buffer.nbytes:
+        if buffer.nbytes:
+            if announce:
+                announce()
             async with StallTimeout(self._client, lambda: self._moved, lambda: self._on_device > 0):
-                await stream.complete.wait()
-        if stream.error:
-            raise stream.error
+                await loan.complete.wait()
+        if loan.error:
+            raise loan.error
 
     def _input(self, number: int) -> _Input:
         if (stream := self.inputs.get(number)) is None:
             raise InvalidArgument(f"a chunk is for input {number}, which the job does not stream", "BAD_LENGTH")
         return stream
 
-    async def _loan(self, stream: _Stream) -> _Loan:
-        await self._until(lambda: stream.loan is not None)
-        assert stream.loan
-        return stream.loan
+    async def _loan(self, stream: _Input) -> tuple[DeviceJob, Buffer]:
+        await self._until(lambda: stream.buffer is not None)
+        assert stream.buffer
+        return stream.device_job, stream.buffer
 
     @contextlib.asynccontextmanager
     async def _staging(
@@ -195,14 +243,18 @@ class Streams:
                 self._on_device -= 1
             yield memory
 
-    def _claim(self, most: int) -> tuple[_Stream, _Loan, int, int]:
-        stream, loan = self._ready[0]
-        offset, size = stream.claimed, min(most, stream.nbytes - stream.claimed)
-        stream.claimed += size
-        if stream.claimed == stream.nbytes:
+    def _claim(self, most: int) -> tuple[_Output, Buffer, int]:
+        """The next chunk, with its offset in its output."""
+        loan = self._ready[0]
+        at, offset, size = loan.claim(most)
+        if loan.claimed == loan.nbytes:
             self._ready.popleft()
-            self._output_claimed()
-        return stream, loan, offset, size
+        self._unclaimed[loan.number] -= size
+        if not self._unclaimed[loan.number]:
+            self.outputs.remove(loan.number)
+            self._changed.set()
+        assert loan.buffer
+        return loan, loan.buffer.part(at, size), offset
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -211,7 +263,7 @@ class Streams:
             self._changed.clear()
             await self._changed.wait()
 
-    def _move(self, stream: _Stream, size: int, step: "asyncio.Future[T]") -> "asyncio.Future[T]":
+    def _move(self, stream: _Loan, size: int, step: "asyncio.Future[T]") -> "asyncio.Future[T]":
         """Counts the step's bytes, or passes on its error, whether or not anybody awaits it."""
 
         def ended(_: object) -> None:
@@ -231,30 +283,34 @@ class Streams:
         step.add_done_callback(ended)
         return step
 
-    def _output_claimed(self) -> None:
-        self._claimed_outputs += 1
-        self._changed.set()
-
 
 class _StreamedSource(Source):
-    reads_caller = True  # The client reads its array while the job runs, and writes the job's other streams as well.
-
-    def __init__(self, streams: Streams, stream: _Input, info: TensorInfo) -> None:
-        self._streams, self._stream, self.info = streams, stream, info
+    def __init__(self, streams: Streams, number: int, info: TensorInfo, grain: Grain) -> None:
+        self._streams, self._number, self.info, self._grain = streams, number, info, grain
 
     def close(self) -> None:
         self._streams.close()
 
-    async def fill(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        await self._streams.lend(self._stream, _Loan(device_job, buffer))
+    def grain(self, worker: Worker) -> Grain:
+        return self._grain
+
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        await self._streams.receive(device_job, self._number, box, buffer)
 
 
 class _StreamedSink(Sink):
-    def __init__(self, streams: Streams, stream: _Stream) -> None:
-        self._streams, self._stream = streams, stream
+    def __init__(self, streams: Streams, number: int, grain: Grain) -> None:
+        self._streams, self._number, self._grain = streams, number, grain
 
     def close(self) -> None:
         self._streams.close()
 
-    async def drain(self, device_job: DeviceJob, buffer: Buffer) -> None:
-        await self._streams.lend(self._stream, _Loan(device_job, buffer))
+    def grain(self, worker: Worker) -> Grain:
+        return self._grain
+
+    def prepare(self, info: TensorInfo, worker: Worker, transaction: Transaction, origin: Source | None) -> bool:
+        self._info = info
+        return True
+
+    async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        await self._streams.send(device_job, self._number, self._info, box, buffer)

@@ -1,0 +1,1 @@
+"""One file for each way in or out. Each follows engine/endpoint.py, and is named in service/decoding.py."""

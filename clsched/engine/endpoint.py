@@ -1,0 +1,88 @@
+"""The two protocols by which data gets in and out. Every box may have steps, and its buffer is row-major."""
+
+from abc import ABC, abstractmethod
+
+from clsched.device import Buffer
+from clsched.graph.grain import Grain
+from clsched.labels import NO_LABELS, Labels
+from clsched.queue.device_job import DeviceJob
+from clsched.queue.worker import Worker
+from clsched.store.contents import Contents
+from clsched.store.tensors import Resident
+from clsched.store.transaction import Transaction
+from clsched.tensor import TensorInfo
+from clsched.view import Box
+
+
+class Endpoint(ABC):
+    """A source or a sink. It serves one job, and reaches a device only through that job's steps."""
+
+    home: Worker | None = None
+    """The device that its memory is on, if any."""
+
+    def open(self) -> None:
+        """Takes hold of whatever must outlast the job. It is called as the job is accepted, and must not fail."""
+        return
+
+    def close(self) -> None:
+        """Lets go of that. It is called once, when no device works for the job any more."""
+        return
+
+    @abstractmethod
+    def grain(self, worker: Worker) -> Grain:
+        """Which boxes it can take, and which are cheap, for a job on that device."""
+
+    def lend(self, device_job: DeviceJob, box: Box | None = None) -> Buffer | None:
+        """Its own memory of a box, or of all of it, if kernels can use that in place of a copy."""
+        return None
+
+
+class Source(Endpoint):
+    """Where an input comes from."""
+
+    info: TensorInfo
+    """It is known once `inspect` has returned. So are the `labels`."""
+    labels: Labels = NO_LABELS
+    contents: Contents | None = None
+    """The input, if the store has it. A sink may share that."""
+    known_as = ""
+    """The name by which errors call it."""
+    data: bytes | None = None
+    """Its bytes, if they came with the job. A batch then uploads them itself."""
+
+    async def inspect(self) -> None:
+        """Does whatever I/O has to come before planning."""
+        return
+
+    @abstractmethod
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        """Writes every byte of the buffer. Several boxes may be read at once, and one more than once."""
+
+
+class Sink(Endpoint):
+    """Where an output goes."""
+
+    resident = False
+    """Whether the output goes into the store. Such a sink's `home` binds the job to that device."""
+    inline = False
+    """Whether it goes in the reply, as `data`. A batch then sets that itself, and calls nothing."""
+    data: bytes | memoryview | None = None
+
+    @property
+    def kept(self) -> tuple[Resident, TensorInfo] | None:
+        """What a job that has succeeded left resident or changed, with its metadata as the job left it."""
+        return None
+
+    @abstractmethod
+    def prepare(self, info: TensorInfo, worker: Worker, transaction: Transaction, origin: Source | None) -> bool:
+        """Checks that it can take this output, before the job has any memory. Gives whether that has to be written.
+
+        `origin` is the input that the output is, if no operator comes between them.
+        """
+
+    @abstractmethod
+    async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        """Each element comes once. Writes begin in the order of the tiles, and several may be under way.
+
+        If the grain's access is WHOLE, the buffer is the job's own, and `device_job.keep` may take it over.
+        """

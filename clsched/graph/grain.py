@@ -1,0 +1,129 @@
+"""Which boxes are cheap for a source or a sink, and the shape of the tiles that follows from that."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from clsched.boxes import box_size, cell_count, run_count
+from clsched.limits import KIB
+from clsched.tensor import Shape, TensorInfo
+from clsched.view import Box
+
+_WORTHWHILE = 1.25  # Larger tiles are taken only if smaller ones would cost this many times as much.
+
+
+class Access(Enum):
+    ANY = auto()
+    """Any boxes, in any order."""
+    IN_ORDER = auto()
+    """One box after another. Those of a sink are contiguous."""
+    WHOLE = auto()
+    """All of it, once. Such an input is read before any output is written."""
+    RATHER_WHOLE = auto()
+    """Any boxes, but it is best read whole if there is room."""
+    IN_PLACE = auto()
+    """It lends one buffer that has all of it."""
+    CACHED = auto()
+    """Any boxes, and it is likely to lend such a buffer, which should be given back soon."""
+
+
+LENDING = Access.IN_PLACE, Access.CACHED
+
+
+class Grain(NamedTuple):
+    access: Access = Access.ANY
+    chunk: Shape = ()
+    chunk_bytes: int | None = None
+    """What touching a chunk costs, as bytes moved. By default all of the chunk has to be moved."""
+    run_bytes: int = 0
+    """What each contiguous run of elements, or of chunks, costs."""
+    order: tuple[int, ...] = ()
+    """If a source has its axes in another order, its chunk and the boxes asked of it are in that order."""
+
+    def cost(self, info: TensorInfo, box: Box) -> int:
+        """In bytes."""
+        nbytes, shape = box_size(box) * info.dtype.itemsize, info.shape
+        if self.chunk and nbytes:
+            sides = list(zip(box, shape, self.chunk, strict=True))
+            box = tuple(range(cell_count((range(size),), (step,), (span,))) for span, size, step in sides)
+            shape = tuple(-(-size // step) for _, size, step in sides)
+            if self.chunk_bytes is None:
+                nbytes = math.prod(min(len(n) * step, size) for n, (_, size, step) in zip(box, sides, strict=True))
+                nbytes *= info.dtype.itemsize
+            else:
+                nbytes += box_size(box) * self.chunk_bytes
+        return nbytes + self.run_bytes * run_count(box, shape)
+
+
+STREAMED = Grain(run_bytes=128 * KIB)
+"""That of a result on its way to a client. Each run is a chunk of its own."""
+
+
+class Cut(NamedTuple):
+    """Along one axis of the tiles, the borders of chunks lie `unit` apart, and the first at `phase`."""
+
+    unit: int = 1
+    phase: int = 0
+
+
+class Level(NamedTuple):
+    """One shape of tile."""
+
+    shape: Shape
+    cost: float
+    """Of all tiles together."""
+    need: float
+    """The memory of one tile."""
+
+
+def descent(
+    space: Shape, cuts: Sequence[Cut], cost: Callable[[Box], float], *, in_order: bool
+) -> Iterator[tuple[Shape, Box, float]]:
+    """Ever smaller shapes, each with a typical tile and the cost of all. Each halves the cheapest axis to cut."""
+
+    def costed(shape: Shape) -> tuple[Shape, Box, float]:
+        starts = [cut.phase * (cut.phase + size <= whole) for cut, size, whole in zip(cuts, shape, space, strict=True)]
+        box = tuple(range(start, start + size) for start, size in zip(starts, shape, strict=True))
+        return shape, box, cost(box) * math.prod(space) / math.prod(shape)
+
+    best = costed(space)
+    while True:
+        yield best
+        shape, axes = best[0], [axis for axis, size in enumerate(best[0]) if size > 1]
+        if not axes:
+            return
+        options = [
+            costed((*shape[:axis], _halved(shape[axis], cuts[axis].unit), *shape[axis + 1 :]))
+            for axis in (axes[:1] if in_order else axes)
+        ]
+        least = min(option[2] for option in options)
+        best = next(option for option in options if option[2] <= 1.01 * least)  # Earlier axes keep tiles contiguous.
+
+
+def boxes(space: Shape, shape: Shape, cuts: Sequence[Cut]) -> Iterator[Box]:
+    """All tiles of that shape, in row-major order. The outer ones are smaller, so the rest begin with a chunk."""
+    if not space:
+        yield ()
+        return
+    size, (unit, phase) = shape[0], cuts[0]
+    first = phase - size if phase and size < space[0] and size % unit == 0 else 0
+    for start in range(first, space[0], size):
+        for rest in boxes(space[1:], shape[1:], cuts[1:]):
+            yield range(max(start, 0), min(start + size, space[0])), *rest
+
+
+def cheapest(levels: Sequence[Level], memory: int) -> Level | None:
+    """The smallest that is about as cheap as any that fits."""
+    fitting = [level for level in levels if level.need <= memory]
+    least = min((level.cost for level in fitting), default=0)
+    return next((level for level in reversed(fitting) if level.cost <= _WORTHWHILE * least), None)
+
+
+def is_worthwhile(cost: float, other: float) -> bool:
+    """Whether one cost is enough below another to be worth some memory."""
+    return _WORTHWHILE * cost < other
+
+
+def _halved(size: int, unit: int) -> int:
+    return -(-size // (2 * unit)) * unit if size > unit else -(-size // 2)
