@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,12 +43,6 @@ def server(*flags: str, **options: Any) -> contextlib.AbstractContextManager[Ser
     return listening(
         "clsched", "serve", "--listen", "127.0.0.1:0", "--log-level", "warning", "--grace", "1", *flags, **options
     )
-
-
-def server_of(checkout: Path, *flags: str) -> contextlib.AbstractContextManager[Served]:
-    """The server of another checkout, such as the last release."""
-    path = f"{checkout.absolute()}/client:{os.getenv('PYTHONPATH', '')}"
-    return server(*flags, cwd=checkout, env=os.environ | {"PYTHONPATH": path})
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
-"""python -m benchmarks.storage [PART...] [--memory SIZE] [--released CHECKOUT] [--kills N]
+"""python -m benchmarks.storage [PART...] [--memory SIZE]
 
-The parts are large, cold, appends, warm, start and crashes. `warm` needs --released. Files go to the temporary folder.
+The parts are large, cold, appends, warm and start. Files go to the temporary folder.
 """
 
 import argparse
@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from benchmarks.crashes import survive
-from benchmarks.harness import check, medians, noise, report, server, server_of, timed
+from benchmarks.harness import check, medians, noise, report, server, timed
 from clsched.limits import KIB, MIB, format_size, parse_size
 from clsched_client import connect
 
@@ -157,13 +156,11 @@ async def appends(folder: Path, memory: int) -> None:
                 report(f"a plane across them, at {frames.nbytes / memory:.0%} of the memory", f"{launches} launches")
 
 
-async def warm(folder: Path, memory: int, released: Path) -> None:
-    """The released server spins after a quick client's answer, so this one does too. Both send on gRPC."""
-    array, flags = volume_of(memory // 4), ("--memory", str(memory))
-    ours = server(*flags, "--spin", "--direct", "off", "--state-dir", str(folder / "warm"))
-    with ours as new, server_of(released, *flags) as old:
-        async with connect(new.address) as one, connect(old.address) as other:
-            tensors = [await client.put(array, name="volume") for client in (one, other)]
+async def warm(folder: Path, memory: int) -> None:
+    array = volume_of(memory // 4)
+    with server("--memory", str(memory), "--state-dir", str(folder / "warm")) as served:
+        async with connect(served.address) as client:
+            tensors = [await client.put(array, name=name) for name in ("volume", None)]
             for name, select in (("a row", lambda t, at: t[at, at]), ("a plane", lambda t, at: t[:, at].T)):
 
                 async def read(tensor: Any, select: Callable[..., Any] = select) -> None:
@@ -172,13 +169,8 @@ async def warm(folder: Path, memory: int, released: Path) -> None:
                     check(result, select(array, at))
 
                 seconds = await medians({str(n): partial(read, each) for n, each in enumerate(tensors)}, 15)
-                now, before = (each / 50 * 1e3 for each in seconds.values())
-                report(
-                    f"{name} of a durable tensor on the device",
-                    f"{now:.2f} ms",
-                    f"released {before:.2f} ms",
-                    now / before,
-                )
+                durable, other = (each / 50 * 1e3 for each in seconds.values())
+                report(f"{name} of a durable tensor", f"{durable:.2f} ms", f"unnamed {other:.2f} ms", durable / other)
 
 
 async def start(folder: Path, memory: int) -> None:
@@ -196,23 +188,14 @@ async def start(folder: Path, memory: int) -> None:
                     check(await tensor.read(), arrays[int(tensor.name[2:])])
 
 
-async def crashes(folder: Path, kills: int) -> None:
-    acknowledged, interrupted = await survive(folder / "crashes", kills)
-    report(f"{kills} kills", "nothing lost", f"{acknowledged} changes acknowledged, {interrupted} interrupted")
-
-
 async def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--memory", type=parse_size, default=256 * MIB)
-    parser.add_argument("--released", type=Path)
-    parser.add_argument("--kills", type=int, default=300)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        parts = {each.__name__: partial(each, folder, options.memory) for each in (large, cold, appends, start)}
-        parts |= {"warm": partial(warm, folder, options.memory, options.released)} if options.released else {}
-        parts["crashes"] = partial(crashes, folder, options.kills)
+        parts = {each.__name__: partial(each, folder, options.memory) for each in (large, cold, appends, warm, start)}
         for part in options.parts or parts:
             await parts[part]()
 

@@ -182,7 +182,7 @@ def parsed_attrs(text: str) -> Attrs:
     if len(text) > MAX_ATTRS_BYTES:
         raise InvalidArgument(f"attrs of {len(text)} bytes are over the limit of {MAX_ATTRS_BYTES}", "LIMIT_ATTRS")
     try:
-        attrs = json.loads(text or "{}")
+        attrs = json.loads(text) if text else {}
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"attrs must be JSON: {brief(str(error))}", "BAD_ATTRS") from None
     if not isinstance(attrs, dict):

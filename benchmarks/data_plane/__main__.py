@@ -1,19 +1,18 @@
-"""python -m benchmarks.data_plane [PART...] [--scale N] [--released CHECKOUT]
+"""python -m benchmarks.data_plane [PART...] [--scale N]
 
 The parts are memory, small, bulk, urgent, far, shared, cuda and break-even. --scale divides the sizes, for a small
-machine. With --released, urgent reads are also timed on that checkout's server.
+machine.
 """
 
 import argparse
 import asyncio
-from pathlib import Path
 
 from benchmarks.data_plane import cuda, shared, wire
 from benchmarks.harness import server
 from clsched_client import connect
 
 
-async def main(names: list[str], scale: int, released: Path | None) -> None:
+async def main(names: list[str], scale: int) -> None:
     with server("--shared-memory", "--memory", f"{24576 // scale}MiB") as served:
         async with connect(served.address) as client:
             print((await client.devices())[0].name)
@@ -21,7 +20,7 @@ async def main(names: list[str], scale: int, released: Path | None) -> None:
                 "memory": lambda: wire.memory(client, served, scale),
                 "small": lambda: wire.small(client, scale),
                 "bulk": lambda: wire.bulk(client, scale),
-                "urgent": lambda: wire.urgent(served, scale, released),
+                "urgent": lambda: wire.urgent(served, scale),
                 "far": lambda: wire.far(scale),
                 "shared": lambda: shared.shared(client, scale),
                 "cuda": lambda: cuda.cuda(client),
@@ -35,6 +34,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--scale", type=int, default=1)
-    parser.add_argument("--released", type=Path)
     args = parser.parse_args()
-    asyncio.run(main(args.parts, args.scale, args.released))
+    asyncio.run(main(args.parts, args.scale))

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ from benchmarks.harness import (
     noise,
     report,
     server,
-    server_of,
     timed,
     tls_server,
 )
@@ -110,7 +108,7 @@ async def bulk(client: Client, scale: int) -> None:
                 report(measure, f"{rates[name]:.2f} GB/s", baseline, rates[name] / rates[peer])
 
 
-async def urgent(served: Served, scale: int, released: Path | None) -> None:
+async def urgent(served: Served, scale: int) -> None:
     """A viewer asks for one 8 MiB plane after another, with 5 ms between."""
     array = noise((2048, 32 // scale, 2048), np.uint16)
 
@@ -130,10 +128,6 @@ async def urgent(served: Served, scale: int, released: Path | None) -> None:
     with tls_server(*_SMALL_SERVER) as (encrypted, tls), Clients(4) as pool:
         for how, address, security in (("direct", served.address, False), ("under TLS", encrypted.address, tls)):
             idle = np.median(await latencies(address, security))
-            if released and not security:
-                with server_of(released, *_SMALL_SERVER) as old:
-                    before = np.median(await latencies(old.address))
-                report("urgent 8 MiB plane, idle, p50", f"{idle:.2f} ms", f"released {before:.2f} ms", idle / before)
             stop = await start_loads(pool, address, [(transfers, GIB // scale, security)] * 4)
             start, loaded = time.monotonic(), await latencies(address, security, _URGENT_SECONDS)
             seconds = time.monotonic() - start

@@ -159,7 +159,7 @@ class CommandQueue:
         self._staging.close()
 
     def _flush(self) -> None:
-        with contextlib.suppress(cl.Error):  # the events will report it
+        with contextlib.suppress(cl.Error):  # The events will report it.
             self.raw.flush()
 
     def _begin_polling(self, poll_seconds: float) -> None:

@@ -38,7 +38,7 @@ class ContentsSource(Source):
             self.contents.release()
 
     async def inspect(self) -> None:
-        if self.contents and isinstance(backing := self.contents.backing, Opened):
+        if self.contents and (backing := self.contents.backing):
             try:
                 await backing.ready()
             except Error as error:
@@ -86,7 +86,9 @@ class ContentsSource(Source):
         parts = [(grid, part) for grid, own in contents.parts() if (part := overlap(target.box, own)) is not None]
         touched = sum(cell_count(grid.space, grid.block_shape, part) * self._block_bytes(grid) for grid, part in parts)
         is_there = all(grid.whole for grid, _ in parts)
-        if device_job.worker is not self.home or (not is_there and (device_job.scans or not fits(touched, self.home))):
+        if device_job.worker is not self.home or (
+            not is_there and (device_job.scans or not fits(touched, self.home, 1))
+        ):
             return False
         most = min(self.home.pool.capacity // _PINNED_SHARE, _MOST_PINNED_BYTES)
         for grid, part in parts:
@@ -113,7 +115,7 @@ class ResidentSource(ContentsSource):
     def __init__(self, tensor: Resident, handle_id: str = "") -> None:
         self.info, self.labels, self.known_as = tensor.as_seen_by(handle_id), tensor.labels, tensor.known_as
         self._subject, self._latest = tensor, tensor.contents
-        if isinstance(backing := self._latest.backing, Opened) and (failure := backing.failure):
+        if (backing := self._latest.backing) and (failure := backing.failure):
             raise failure.within(str(tensor))
 
     def open(self) -> None:

@@ -8,7 +8,7 @@ from clsched.boxes import box_size, part_at, run_count, view_of
 from clsched.device import Buffer
 from clsched.engine.endpoint import Endpoint, Sink, Source
 from clsched.graph.form import ALIGNMENT
-from clsched.graph.grain import Access, Grain
+from clsched.graph.grain import WHOLE, Access, Grain
 from clsched.limits import KIB
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import Layer, download_array, gather, scatter, upload_array
@@ -57,7 +57,7 @@ class _Place(Endpoint, Generic[R]):
 
     def grain(self, worker: Worker) -> Grain:
         if isinstance(self, Source) and any(map(self._overlaps, self._outputs)):
-            return Grain(Access.WHOLE)
+            return WHOLE
         if worker is self.home and self.offset % ALIGNMENT == 0:
             return Grain(Access.IN_PLACE)
         return Grain(Access.RATHER_WHOLE if isinstance(self, Source) else Access.ANY, run_bytes=_RUN_BYTES)

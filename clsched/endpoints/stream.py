@@ -20,7 +20,7 @@ from clsched.boxes import runs
 from clsched.device import Buffer
 from clsched.engine.endpoint import Sink, Source
 from clsched.errors import InvalidArgument
-from clsched.graph.grain import STREAMED, Access, Grain
+from clsched.graph.grain import STREAMED, WHOLE, Access, Grain
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import Worker
@@ -120,7 +120,7 @@ class Streams:
         """With a grain, the listener is asked for its boxes. With none, it comes whole and unasked."""
         if grain is None:
             self.inputs[number] = _Input(number, info.nbytes)
-        return _StreamedSource(self, number, info, grain or Grain(Access.WHOLE))
+        return _StreamedSource(self, number, info, grain or WHOLE)
 
     def sink(self, number: int, *, in_order: bool) -> Sink:
         self.outputs.add(number)

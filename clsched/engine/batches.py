@@ -6,7 +6,6 @@ of another row, or that tiles could get round, the row is handed back to run alo
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from clsched.device import Buffer, CommandQueue
 from clsched.device.configured import LAUNCH_COST, WINDOW_LAUNCHES
@@ -14,7 +13,6 @@ from clsched.engine.plans import Run
 from clsched.engine.quota import Quotas
 from clsched.engine.spec import JobSpec
 from clsched.errors import Cancelled, Error, typed
-from clsched.graph.grain import LENDING
 from clsched.limits import CHUNK_BYTES, MIB, footprint
 from clsched.queue.admission import Ticket
 from clsched.queue.device_job import DeviceJob
@@ -22,7 +20,6 @@ from clsched.queue.fairness import Flow
 from clsched.queue.placement import expected_seconds
 from clsched.queue.policy import Lane
 from clsched.queue.worker import Account, Stages, Worker
-from clsched.store.clients import Tenant
 
 SHORT_BYTES = 32 * MIB
 """A job that moves more takes the ordinary queues even at high priority, or it would block the urgent one."""
@@ -32,72 +29,70 @@ _PADDING = 64  # Each tensor of a batch starts at a multiple of this.
 _BUS_COST = 32  # The bus is about this many times slower than the device's memory.
 
 
-@dataclass(eq=False, slots=True)
 class Row:
-    spec: JobSpec
-    label: str
-    run: Run
-    on_end: Callable[[Account | None, Error | None], None]
-    """It gets no account if the job has left the batch without an outcome."""
-    sent: int = 0
-    """The bytes that it takes of the staging slot. Likewise `received`."""
-    received: int = 0
-    cost: int = 0
+    __slots__ = ("cost", "inputs", "label", "on_end", "received", "run", "sent", "spec")
+
+    def __init__(
+        self, spec: JobSpec, label: str, run: Run, on_end: Callable[[Account | None, Error | None], None]
+    ) -> None:
+        """`on_end` gets no account if the job has left the batch without an outcome."""
+        self.spec, self.label, self.run, self.on_end = spec, label, run, on_end
+        self.inputs: list[Buffer] = []
+        self.sent, self.received = len(run.tables or b""), 0
+        """The bytes that it takes of the staging slot, each way."""
+        for number in run.plan.read:
+            if data := spec.sources[number].data:
+                self.sent += _padded(len(data))
+        for info in run.plan.results:
+            self.received += _padded(info.nbytes)
+        self.cost = run.operator.cost + LAUNCH_COST * len(run.plan.passed) + _BUS_COST * (self.sent + self.received)
+
+    @property
+    def is_small(self) -> bool:
+        operator, is_few = self.run.operator, len(self.run.plan.passed) <= WINDOW_LAUNCHES
+        is_short = len(operator.windows) <= 1 and operator.cost <= SHORT_BYTES
+        return is_few and is_short and max(self.sent, self.received) <= CHUNK_BYTES
 
 
 class Batches:
     """Owned by the event loop's thread."""
 
     def __init__(self, quotas: Quotas) -> None:
-        self._quotas = quotas
-        self._open: dict[tuple[Worker, Flow], Batch] = {}
+        self.quotas = quotas
+        self.open: dict[tuple[Worker, Flow], Batch] = {}
 
-    @staticmethod
-    def reach(worker: Worker, spec: JobSpec) -> bool:
-        """Whether all of a job's inputs came with it, or lie ready on that device."""
-        return all(each.data is not None or each.grain(worker).access in LENDING for each in spec.sources)
-
-    def add(self, worker: Worker, flow: Flow, row: Row) -> "Batch | None":
-        """It is None if the job is not small."""
-        run, sources = row.run, row.spec.sources
-        for number in run.plan.read:
-            row.sent += _padded(len(sources[number].data or b""))
-        row.sent += len(run.tables or b"")
-        for info in run.plan.results:
-            row.received += _padded(info.nbytes)
-        row.cost = run.operator.cost + LAUNCH_COST * len(run.plan.passed) + _BUS_COST * (row.sent + row.received)
-        if max(row.sent, row.received) > CHUNK_BYTES or run.operator.cost > SHORT_BYTES:
-            return None
-        if len(run.operator.windows) > 1 or len(run.plan.passed) > WINDOW_LAUNCHES:
-            return None
-        if not (batch := self._open.get(key := (worker, flow))) or not batch.add(row):
-            batch = self._open[key] = Batch(worker, flow, row.spec.client.tenant, self._quotas, self._open)
-            batch.add(row)
+    def add(self, worker: Worker, flow: Flow, row: Row) -> "Batch":
+        if not (batch := self.open.get((worker, flow))) or not batch.has_room(row):
+            batch = self.open[worker, flow] = Batch(self, worker, flow)
+        batch.add(row)
         return batch
 
 
 class Batch:
     """It takes rows until its task starts, in the next turn of the loop."""
 
-    def __init__(
-        self, worker: Worker, flow: Flow, tenant: Tenant, quotas: Quotas, open_ones: dict[tuple[Worker, Flow], "Batch"]
-    ) -> None:
+    def __init__(self, batches: Batches, worker: Worker, flow: Flow) -> None:
         self._worker, self._flow = worker, flow
         self._rows: dict[Row, None] = {}
-        self._sent = self._received = self._cost = 0
+        self._sent = self._received = self._cost = self._workspace = self._tables = 0
+        self._replies: list[tuple[Row, int, int]] = []  # Each output, with its place in the slot.
         self._job: DeviceJob | None = None
         self._settled = self._enqueued = False  # Once it is settled, no row leaves before the end.
-        self._task = asyncio.get_running_loop().create_task(self._live(tenant, quotas, open_ones))
+        self._task = asyncio.create_task(self._live(batches))
 
-    def add(self, row: Row) -> bool:
-        sent, received, cost = self._sent + row.sent, self._received + row.received, self._cost + row.cost
-        is_full = (
-            max(sent, received) > CHUNK_BYTES or cost > self._worker.device.window_cost or len(self._rows) == _ROWS
+    def has_room(self, row: Row) -> bool:
+        fits = max(self._sent + row.sent, self._received + row.received) <= CHUNK_BYTES
+        return fits and self._cost + row.cost <= self._worker.device.window_cost and len(self._rows) < _ROWS
+
+    def add(self, row: Row) -> None:
+        self._rows[row] = None
+        self._sent, self._received, self._cost = (
+            self._sent + row.sent,
+            self._received + row.received,
+            self._cost + row.cost,
         )
-        if self._rows and is_full:
-            return False
-        self._rows[row], self._sent, self._received, self._cost = None, sent, received, cost
-        return True
+        self._workspace = max(self._workspace, row.run.operator.workspace())
+        self._tables += footprint(len(row.run.tables or b""))
 
     def drop(self, row: Row) -> None:
         """Its job ends in the next turn, unless the device has it already."""
@@ -111,86 +106,97 @@ class Batch:
                 job.stop(Cancelled("the batch has no jobs left"))
                 self._task.cancel()
 
-    async def _live(self, tenant: Tenant, quotas: Quotas, open_ones: dict[tuple[Worker, Flow], "Batch"]) -> None:
+    async def _live(self, batches: Batches) -> None:
         worker, flow, rows, error = self._worker, self._flow, self._rows, None
-        if open_ones.get((worker, flow)) is self:
-            del open_ones[worker, flow]
-        if not rows:
+        if batches.open.get((worker, flow)) is self:
+            del batches.open[worker, flow]
+        if not (first := next(iter(rows), None)):
             return
-        workspace = max([row.run.operator.workspace() for row in rows])
-        need = footprint(self._sent) + footprint(self._received) + footprint(workspace)
-        need += sum([footprint(len(row.run.tables)) for row in rows if row.run.tables])
-        account = Account(next(iter(rows)).label, expected_seconds(worker, 0, self._cost), len(rows))
+        need = footprint(self._sent) + footprint(self._received) + footprint(self._workspace) + self._tables
+        account = Account(first.label, expected_seconds(worker, 0, self._cost), len(rows))
         job = self._job = DeviceJob(worker, Ticket(flow, need, 0, quick=True), account, urgent=flow.priority == "high")
         try:
-            await quotas.admit(tenant, job)
-            await self._step(job, job.allocate(workspace))
+            await batches.quotas.admit(first.spec.client.tenant, job)
+            self._borrow(job)
+            await job.step(Lane.COMPUTE, LAUNCH_COST + self._cost, self._enqueue, self._answer)
+            self._end_rows(account, None)
+            await asyncio.sleep(0)  # The replies leave first.
         except (Exception, asyncio.CancelledError) as cause:
             error = typed(cause, job=account.label) if isinstance(cause, Exception) else Cancelled("the server stopped")
         self._settled = True
         try:
-            job.stop(error)
-            await job.idle()
+            await job.finish(error)
         finally:
-            job.close()
-            has_outcome = not error or (self._enqueued and len(rows) == 1)
-            for row in rows:
-                row.on_end(account if has_outcome else None, error if has_outcome else None)
+            self._end_rows(*(account, error) if self._enqueued and len(rows) == 1 else (None, None))
 
-    def _step(self, job: DeviceJob, workspace: Buffer) -> "asyncio.Future[None]":
-        """The downloads reuse the uploads' part of the slot, which is safe in an in-order queue."""
-        inbox, outbox, empty = job.allocate(self._sent), job.allocate(self._received), job.worker.pool.empty
-        inputs: dict[Row, list[Buffer]] = {}
+    def _end_rows(self, account: Account | None, error: Error | None) -> None:
+        for row in self._rows:
+            row.on_end(account, error)
+        self._rows.clear()
+
+    def _borrow(self, job: DeviceJob) -> None:
+        """A row whose input has left the device meanwhile runs alone."""
+        empty = self._worker.pool.empty
         for row in list(self._rows):
-            buffers = inputs[row] = [empty] * len(sources := row.spec.sources)
+            row.inputs = [empty] * len(sources := row.spec.sources)
             for number in row.run.plan.read:
                 if sources[number].data is None:
-                    buffers[number] = sources[number].lend(job) or empty
-                    if buffers[number] is empty:
+                    row.inputs[number] = sources[number].lend(job) or empty
+                    if row.inputs[number] is empty:
                         self.drop(row)
-        replies: list[tuple[Row, int, int]] = []  # Each output, with its place in the slot.
 
-        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            self._settled = self._enqueued = True
-            sent = computed = 0
-            for row in self._rows if self._sent else ():
-                for number in row.run.plan.read:
-                    if data := row.spec.sources[number].data:
-                        slot[sent : sent + len(data)], inputs[row][number] = data, inbox.part(sent, len(data))
-                        sent += _padded(len(data))
-            if sent:
-                stages[0].append(queue.write(inbox, 0, slot[:sent]))
-            for row in self._rows:
-                run, results, tables = row.run, [], None
-                if run.tables:
-                    slot[sent : (end := sent + len(run.tables))] = run.tables
-                    stages[1].append(queue.write(tables := job.allocate(len(run.tables)), 0, slot[sent:end]))
-                    sent = end
-                for number in run.plan.computed:
-                    results.append(outbox.part(computed, nbytes := run.plan.results[number].nbytes))
-                    replies.append((row, number, computed))
-                    computed += _padded(nbytes)
-                for window in run.operator.windows:
-                    run.operator.enqueue(
-                        window, run.call(inputs[row], results, workspace, None).pack, queue, stages[1], tables
-                    )
-            if received := computed:
-                stages[2].append(queue.read(outbox, 0, slot[:computed]))
-            for row in self._rows:
-                for number in row.run.plan.passed:
-                    replies.append((row, number, received))
-                    if (buffer := row.run.passed(number, inputs[row])).nbytes:
-                        stages[2].append(queue.read(buffer, 0, slot[received : received + buffer.nbytes]))
-                        received += _padded(buffer.nbytes)
+    def _enqueue(self, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+        """The downloads reuse the uploads' part of the slot, which is safe in an in-order queue."""
+        assert self._job
+        self._settled = self._enqueued = True
+        sent = self._upload(self._job, queue, slot, stages) if self._sent else 0
+        received = self._compute(self._job, queue, slot[sent:], stages)
+        if received:
+            stages[2].append(queue.read(self._outbox, 0, slot[:received]))
+        for row in self._rows:
+            for number in row.run.plan.passed:
+                self._replies.append((row, number, received))
+                if (buffer := row.run.passed(number, row.inputs)).nbytes:
+                    stages[2].append(queue.read(buffer, 0, slot[received : received + buffer.nbytes]))
+                    received += _padded(buffer.nbytes)
 
-        def answer(slot: memoryview) -> None:
-            for row, number, start in replies:
-                row.spec.sinks[number].data = data = bytes(slot[start : start + row.run.plan.results[number].nbytes])
-                job.worker.bytes_downloaded += len(data)
-            for row in self._rows if self._sent else ():
-                job.worker.bytes_uploaded += sum([len(row.spec.sources[n].data or b"") for n in row.run.plan.read])
+    def _upload(self, job: DeviceJob, queue: CommandQueue, slot: memoryview, stages: Stages) -> int:
+        """Gives the bytes of the slot that the inputs take."""
+        inbox, sent = job.allocate(self._sent), 0
+        for row in self._rows:
+            for number in row.run.plan.read:
+                if data := row.spec.sources[number].data:
+                    slot[sent : sent + len(data)], row.inputs[number] = data, inbox.part(sent, len(data))
+                    sent += _padded(len(data))
+                    self._worker.bytes_uploaded += len(data)
+        if sent:
+            stages[0].append(queue.write(inbox, 0, slot[:sent]))
+        return sent
 
-        return job.step(Lane.COMPUTE, LAUNCH_COST + self._cost, enqueue, answer)
+    def _compute(self, job: DeviceJob, queue: CommandQueue, free: memoryview, stages: Stages) -> int:
+        """Gives the bytes of the outbox that the results take."""
+        if not (rows := [row for row in self._rows if row.run.plan.computed]):
+            return 0
+        self._outbox, workspace, computed = job.allocate(self._received), job.allocate(self._workspace), 0
+        for row in rows:
+            run, results, tables = row.run, [], None
+            if run.tables:
+                staged, free = free[: len(run.tables)], free[len(run.tables) :]
+                staged[:] = run.tables
+                stages[1].append(queue.write(tables := job.allocate(len(staged)), 0, staged))
+            for number in run.plan.computed:
+                results.append(self._outbox.part(computed, nbytes := run.plan.results[number].nbytes))
+                self._replies.append((row, number, computed))
+                computed += _padded(nbytes)
+            for window in run.operator.windows:
+                run.operator.enqueue(window, run.pack(row.inputs, results, workspace), queue, stages[1], tables)
+        return computed
+
+    def _answer(self, slot: memoryview) -> None:
+        for row, number, start in self._replies:
+            row.spec.sinks[number].data = data = bytes(slot[start : start + row.run.plan.results[number].nbytes])
+            self._worker.bytes_downloaded += len(data)
+        self._replies.clear()
 
 
 def _padded(nbytes: int) -> int:

@@ -8,14 +8,14 @@ from clsched.engine.batches import SHORT_BYTES, Batches
 from clsched.engine.planner import Planner
 from clsched.engine.plans import FormPlan
 from clsched.engine.quota import Quotas
-from clsched.engine.schedule import Demand, Schedule, scheduled
+from clsched.engine.schedule import Demand, scheduled
 from clsched.engine.spec import JobSpec
 from clsched.engine.tiles import TileLoop
 from clsched.errors import InvalidArgument, ResourceExhausted
 from clsched.graph.form import Form
 from clsched.graph.grain import Access
 from clsched.graph.tiling import Memory
-from clsched.limits import CHUNK_BYTES, MIB, footprint, format_size
+from clsched.limits import CHUNK_BYTES, MIB, format_size
 from clsched.queue.admission import Ticket
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Flow
@@ -95,75 +95,64 @@ class Execution:
         """If its memory cannot be had, it is planned again: for what is left now, and then with its results spilled."""
         spec, transaction, worker = self._spec, self.transaction, share.worker
         memory, quota = worker.policy.memory, spec.client.tenant.limits.tenant_memory
-        available, cached = min(memory.room, quota), Access.CACHED
-        if sum(kept := self._kept(plan, share)) > _KEPT_SHARE * available or max(kept, default=0) > worker.pool.largest:
-            transaction.spill()
+        available, lends = min(memory.room, quota), True
         first: ResourceExhausted | None = None  # It tells what holds the memory that has gone meanwhile.
         while True:
-            sources = {n: spec.sources[n].grain(worker) for n in share.inputs}
-            sources |= {
-                n: grain._replace(access=cached) for n, grain in sources.items() if grain.access is Access.CACHED
-            }
-            sinks = {n: spec.sinks[n].grain(worker) for n in share.outputs}
-            room = Memory.of(worker.pool.capacity, available, worker.pool.largest, worker.device.program.target.float64)
+            demand = self._demand(form, plan, share, available, lends=lends)
+            kept = demand.kept
+            is_large = sum(kept) > _KEPT_SHARE * available or max(kept, default=0) > worker.pool.largest
+            if is_large and transaction.spill():
+                continue
             try:
                 if not transaction.is_empty:
                     transaction.reserve()
-                if not sinks and not any(grain.access is Access.WHOLE for grain in sources.values()):
+                if not demand.sinks and all(grain.access is not Access.WHOLE for grain in demand.sources.values()):
                     return
-                if loop := await self._admitted(Demand(form, plan, sources, sinks, room, worker), share):
+                if (loop := await self._admitted(demand, sum(kept))) is None:
+                    return
+                if lends := loop.borrow():
                     break
-                if spec.dry_run:
-                    return
-                cached = Access.ANY
             except ResourceExhausted as error:
                 if error.reason not in _SHORTAGES:
                     raise
                 if (left := memory.capacity - memory.resident) < available:
                     available, first = left, first or error
                 elif not transaction.spill():
-                    bound = error.reason == "OUT_OF_MEMORY" and available == quota
+                    reason = "LIMIT_TENANT_MEMORY" if (error.reason, available) == ("OUT_OF_MEMORY", quota) else None
                     cure = _CURE if kept and not self._resources.store.state else ""
-                    raise ResourceExhausted(
-                        f"{first or error}{cure}", "LIMIT_TENANT_MEMORY" if bound else error.reason
-                    ) from None
+                    raise ResourceExhausted(f"{first or error}{cure}", reason or error.reason) from None
         await transaction.begin()
         await loop.run(partial(self._resources.planner.on_thread, spec))
 
-    async def _admitted(self, demand: Demand, share: Share) -> TileLoop | None:
-        spec, planner, worker = self._spec, self._resources.planner, demand.worker
+    def _demand(self, form: Form, plan: FormPlan, share: Share, available: int, *, lends: bool) -> Demand:
+        """Unless the cache `lends` its blocks, they are read like any other source."""
+        spec, worker, pool = self._spec, share.worker, share.worker.pool
+        sources = {n: spec.sources[n].grain(worker) for n in share.inputs}
+        for number in () if lends else [n for n in sources if sources[n].access is Access.CACHED]:
+            sources[number] = sources[number]._replace(access=Access.ANY)
+        memory = Memory.of(pool.capacity, available, pool.largest, worker.device.program.target.float64)
+        return Demand(form, plan, sources, {n: spec.sinks[n].grain(worker) for n in share.outputs}, memory, worker)
+
+    async def _admitted(self, demand: Demand, kept_bytes: int) -> TileLoop | None:
+        """It is None in a dry run."""
+        spec, planner, worker, flow = self._spec, self._resources.planner, demand.worker, self._flow
         for earlier in self.device_jobs:
-            earlier.stop()
-            await earlier.idle()
-            earlier.close()
+            await earlier.finish()
         make = partial(scheduled, planner.plans, demand)
         schedule = make(at_once=True) or await planner.on_thread(spec, make)
         assert schedule
         self.need += schedule.need
         if spec.dry_run:
             return None
-        self.device_jobs.append(device_job := self._device_job(demand, share, schedule))
-        device_job.scans = not fits(int(schedule.read_bytes), worker)
-        await self._resources.quotas.admit(spec.client.tenant, device_job)
-        loop = TileLoop(device_job, spec, schedule)
-        return loop if loop.borrow() else None
-
-    def _device_job(self, demand: Demand, share: Share, schedule: Schedule) -> DeviceJob:
-        spec, flow, results = self._spec, self._flow, demand.plan.results
         sent = [n for n, grain in demand.sinks.items() if grain.access not in (Access.WHOLE, Access.IN_PLACE)]
-        moved = int(schedule.read_bytes) + sum(results[n].nbytes for n in sent)
-        short = isinstance(schedule.tiles, Sequence) and moved + schedule.cost <= SHORT_BYTES
+        moved = int(schedule.read_bytes) + sum([demand.plan.results[n].nbytes for n in sent])
+        short = isinstance(schedule.tiles, list) and moved + schedule.cost <= SHORT_BYTES
         # Only a job that waits for no client and no disk is sure to end soon.
-        prompt = all(spec.sinks[n].inline for n in sent) and all(
-            n in schedule.lent or spec.sources[n].data is not None for n in demand.sources
-        )
-        ticket = Ticket(
-            flow, schedule.need, sum(self._kept(demand.plan, share)), short and prompt and moved <= CHUNK_BYTES
-        )
-        account = Account(self._label, expected_seconds(demand.worker, moved, int(schedule.cost)))
-        return DeviceJob(demand.worker, ticket, account, urgent=short and flow.priority == "high")
-
-    def _kept(self, plan: FormPlan, share: Share) -> list[int]:
-        """The memory of each result that is to stay on the device."""
-        whole = (n for n in share.outputs if self._spec.sinks[n].grain(share.worker).access is Access.WHOLE)
-        return [footprint(plan.results[n].nbytes) for n in whole]
+        quick = short and moved <= CHUNK_BYTES and all(spec.sinks[n].inline for n in sent)
+        quick = quick and all(n in schedule.lent or spec.sources[n].data is not None for n in demand.sources)
+        account = Account(self._label, expected_seconds(worker, moved, int(schedule.cost)))
+        ticket = Ticket(flow, schedule.need, kept_bytes, quick)
+        self.device_jobs.append(job := DeviceJob(worker, ticket, account, urgent=short and flow.priority == "high"))
+        job.scans = not fits(int(schedule.read_bytes), worker)
+        await self._resources.quotas.admit(spec.client.tenant, job)
+        return TileLoop(job, spec, schedule)

@@ -20,6 +20,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 from clsched.engine.batches import Batch, Row
@@ -29,6 +30,7 @@ from clsched.engine.plans import FormPlan, Run
 from clsched.engine.spec import JobSpec
 from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
 from clsched.graph.form import Form
+from clsched.graph.grain import LENDING
 from clsched.limits import CHUNK_BYTES, format_size
 from clsched.queue.fairness import Flow
 from clsched.queue.placement import Share
@@ -132,13 +134,14 @@ class Job:
     def _batch_at_once(self) -> bool:
         """Most small jobs have their plan at hand, and need no task. An error is left for the task to find again."""
         spec, planner = self._spec, self._resources.planner
-        if self._may_batch and all(each.contents or each.data is not None for each in spec.sources):
-            with contextlib.suppress(Exception):
-                if planned := planner.uncounted(spec):
-                    form, plan = self._planned = planned
-                    if worker := self._batch_worker(self._accept(plan), plan):
-                        return self._join(worker, planner.plans.run(plan, form, worker, at_once=True))
-        return False
+        if not self._may_batch or not all(each.contents or each.data is not None for each in spec.sources):
+            return False
+        try:
+            self._planned = planned = planner.uncounted(spec)
+            worker = planned and self._batch_worker(self._accept(planned[1]), planned[1])
+            return bool(planned and worker and self._join(worker, planner.plans.run(*planned, worker, at_once=True)))
+        except Exception:
+            return False
 
     def _accept(self, plan: FormPlan) -> list[Share]:
         """Refuses the job if it passes a limit, and places it."""
@@ -158,16 +161,18 @@ class Job:
         return shares_of(spec, plan, self._resources.store.workers)
 
     def _batch_worker(self, shares: list[Share], plan: FormPlan) -> Worker | None:
-        suits = self._may_batch and len(shares) == 1 and self.reply_bytes <= CHUNK_BYTES and plan.is_bounded
-        return shares[0].worker if suits and self._resources.batches.reach(shares[0].worker, self._spec) else None
+        """A row's inputs all came with it, or lie ready on the device."""
+        if not self._may_batch or len(shares) > 1 or self.reply_bytes > CHUNK_BYTES or not plan.is_bounded:
+            return None
+        worker = shares[0].worker
+        for source in self._spec.sources:
+            if source.data is None and source.grain(worker).access not in LENDING:
+                return None
+        return worker
 
     def _join(self, worker: Worker, run: Run | None) -> bool:
-        if run and (
-            batch := self._resources.batches.add(
-                worker, self._flow, row := Row(self._spec, self.label, run, self._left)
-            )
-        ):
-            self._row = batch, row
+        if run and (row := Row(self._spec, self.label, run, self._left)).is_small:
+            self._row = self._resources.batches.add(worker, self._flow, row), row
         return self._row is not None
 
     def _left(self, account: Account | None, error: Error | None) -> None:
@@ -204,13 +209,12 @@ class Job:
         spec, planner = self._spec, self._resources.planner
         for source in spec.sources:
             await source.inspect()
-        form, plan = self._planned = self._planned or await planner.acquire(spec, self._cleanups.append)
+        self._planned = self._planned or planner.uncounted(spec) or await planner.acquire(spec, self._cleanups.append)
+        form, plan = self._planned
         if worker := self._batch_worker(shares := self._accept(plan), plan):
             with contextlib.suppress(ResourceExhausted):  # Tiles may need less.
-                run = planner.plans.run(plan, form, worker, at_once=True)
-                if self._join(
-                    worker, run or await planner.on_thread(spec, lambda: planner.plans.run(plan, form, worker))
-                ):
+                run = partial(planner.plans.run, form, plan, worker)
+                if self._join(worker, run(at_once=True) or await planner.on_thread(spec, run)):
                     return
         execution = self._execution = Execution(self._resources, spec, self._flow, self.label)
         self._cleanups.append(execution.transaction.close)

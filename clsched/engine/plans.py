@@ -16,7 +16,6 @@ from clsched.graph.tiling import reduces_too_much
 from clsched.kernels.gpu_shapes import SEARCHED_BYTES
 from clsched.limits import KIB, MIB, footprint
 from clsched.ops import Histogram, Restride, TensorPack
-from clsched.queue.device_job import Call
 from clsched.queue.worker import Worker
 from clsched.tensor import Array
 
@@ -67,11 +66,14 @@ class FormPlan:
             return True
         if not all(map(range.__contains__, self._offsets, form.views.values())):
             return False
-        values = self.graph.values
+        if not form.arguments:
+            return True
+        values, nodes = self.graph.values, enumerate(form.nodes, len(form.inputs))
         try:
             return all(
-                op == self.form.node(value).op or op.validate(values[form.node(value).operands[0]]) == values[value]
-                for op, value in _arguments(form)
+                op == self.form.node(value).op or op.validate(values[operands[0]]) == values[value]
+                for value, (op, operands, _) in nodes
+                if op in form.arguments
             )
         except Error:
             return False
@@ -105,13 +107,13 @@ class Run(NamedTuple):
         """The memory that it may need besides its inputs and its results."""
         return footprint(self.operator.workspace()) + footprint(self.operator.parameters.nbytes)
 
-    def call(self, inputs: list[Buffer], results: list[Buffer], workspace: Buffer, tables: Buffer | None) -> Call:
+    def pack(self, inputs: list[Buffer], results: list[Buffer], workspace: Buffer) -> TensorPack[Buffer]:
         """The results are those that it computes."""
         moved = [
             inputs[operand].part((offset - planned) * itemsize, 0)
             for (operand, itemsize, planned), offset in zip(self.plan.shifts, self.form.views.values(), strict=True)
         ]
-        return Call(self.operator, TensorPack(inputs + moved, results, workspace), tables)
+        return TensorPack(inputs + moved, results, workspace)
 
     def passed(self, number: int, inputs: Sequence[Buffer]) -> Buffer:
         """Where an output lies that needs no kernel."""
@@ -151,7 +153,7 @@ class Plans:
         self.remember(form, plan := FormPlan(form), plan.host_bytes)
         return plan
 
-    def run(self, plan: FormPlan, form: Form, worker: Worker, *, at_once: bool = False) -> Run | None:
+    def run(self, form: Form, plan: FormPlan, worker: Worker, *, at_once: bool = False) -> Run | None:
         """The plan serves the form. Its results must fit on the device."""
         if at_once and not plan.is_light and plan.form is not form:
             return None
@@ -164,13 +166,7 @@ class Plans:
         operator = plan.operators[worker] = worker.device.configure_values(plan.graph, values, plan.form)
         plan.host_bytes += BYTES_PER_VALUE + operator.host_bytes
         self.remember(plan.form, plan, plan.host_bytes)
-        return self.run(plan, form, worker)
-
-
-def _arguments(form: Form) -> list[tuple[Any, int]]:
-    """Each use of an operator that has parameters."""
-    nodes = enumerate(form.nodes, len(form.inputs)) if form.arguments else ()
-    return [(node.op, value) for value, node in nodes if node.op in form.arguments]
+        return self.run(form, plan, worker)
 
 
 def _is_trivial(form: Form) -> bool:

@@ -9,7 +9,7 @@ from clsched.engine.plans import FormPlan, Plans, Run
 from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Leaf
 from clsched.graph.form import Form
-from clsched.graph.grain import LENDING, Access, Grain
+from clsched.graph.grain import LENDING, WHOLE, Access, Grain
 from clsched.graph.tiling import Memory, Tile, Tiling
 from clsched.limits import footprint
 from clsched.queue.worker import Worker
@@ -29,9 +29,15 @@ class Demand(NamedTuple):
     memory: Memory
     worker: Worker
 
+    @property
+    def kept(self) -> list[int]:
+        """The memory of each result that is to stay on the device."""
+        results = self.plan.results
+        return [footprint(results[n].nbytes) for n, grain in self.sinks.items() if grain.access is Access.WHOLE]
+
 
 class Schedule(NamedTuple):
-    tiles: Sequence[Planned] | Iterator[Planned]
+    tiles: list[Planned] | Iterator[Planned]
     """An iterator plans each as it comes, and so blocks."""
     need: int
     """The memory to reserve."""
@@ -56,13 +62,13 @@ def scheduled(plans: Plans, demand: Demand, *, at_once: bool = False) -> Schedul
         return None
     sources = _settled(own, demand)
     with contextlib.suppress(ResourceExhausted):
-        if whole := _as_one_tile(plans, demand._replace(form=form, plan=own, sources=sources), at_once=at_once):
+        if whole := _as_one_tile(plans, Demand(form, own, sources, sinks, memory, worker), at_once=at_once):
             return whole
     if at_once:
         return None
 
     def run(form: Form) -> Run:
-        found = (plan := plans.plan(form)) and plans.run(plan, form, worker)
+        found = (plan := plans.plan(form)) and plans.run(form, plan, worker)
         assert found
         return found
 
@@ -91,14 +97,14 @@ def _taken(plan: FormPlan, sinks: Mapping[int, Grain]) -> set[int]:
 
 def _settled(plan: FormPlan, demand: Demand) -> dict[int, Grain]:
     """The sources that have to be read, each either whole or in boxes."""
-    read, taken, inputs = set(plan.read), _taken(plan, demand.sinks), plan.graph.inputs
+    read, taken, inputs = set(plan.read), _taken(plan, demand.sinks) if plan.passed else (), plan.graph.inputs
     sources = {n: grain for n, grain in demand.sources.items() if n in read or grain.access is Access.WHOLE}
     either = [n for n, grain in sources.items() if grain.access is Access.RATHER_WHOLE]
     sizes = [footprint(inputs[n].nbytes) for n in either if n not in taken]
     roomy = 3 * sum(sizes) <= demand.memory.available and max(sizes, default=0) <= demand.memory.largest
     for n, grain in sources.items():
         if n in taken and grain.access not in LENDING and not grain.order:
-            sources[n] = Grain(Access.WHOLE)
+            sources[n] = WHOLE
         elif grain.access is Access.RATHER_WHOLE:
             sources[n] = grain._replace(access=Access.WHOLE if roomy else Access.ANY)
     return sources
@@ -124,7 +130,7 @@ def _as_one_tile(plans: Plans, demand: Demand, *, at_once: bool) -> Schedule | N
     most = min(memory.tile, memory.available - sum(held))
     if passing > most or max(held, default=0) > memory.largest:
         return None
-    if not (run := plans.run(plan, form, worker, at_once=at_once)) or (passing := passing + run.scratch_bytes) > most:
+    if not (run := plans.run(form, plan, worker, at_once=at_once)) or (passing := passing + run.scratch_bytes) > most:
         return None
     leaves = [
         Leaf(n if n in sources else None, whole_box(info.shape), n not in read) for n, info in enumerate(form.inputs)

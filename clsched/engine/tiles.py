@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from functools import partial
 
 from clsched.boxes import box_size, run_count, view_of
@@ -17,7 +17,7 @@ from clsched.graph.grain import Access
 from clsched.graph.passes import Destination, Temporary
 from clsched.graph.tiling import IN_FLIGHT, Tile
 from clsched.limits import CHUNK_BYTES
-from clsched.queue.device_job import DeviceJob, succeeded
+from clsched.queue.device_job import Call, DeviceJob, succeeded
 from clsched.queue.policy import Lane
 from clsched.queue.transfers import Layer, paste
 from clsched.tasks import together
@@ -49,7 +49,7 @@ class TileLoop:
         return True
 
     async def run(self, on_thread: OnThread) -> None:
-        if isinstance(tiles := self._schedule.tiles, Sequence):
+        if isinstance(tiles := self._schedule.tiles, list):
             for planned in tiles:
                 await self._fly(*planned)
         else:
@@ -130,7 +130,8 @@ class TileLoop:
             for at in range(0, scratch[1].nbytes, CHUNK_BYTES)
         ]
         results = [placed.get(n) or outputs[n] for n in plan.computed]
-        await succeeded(steps + job.compute([run.call(inputs, results, scratch[0], scratch[1] if steps else None)]))
+        call = Call(run.operator, run.pack(inputs, results, scratch[0]), scratch[1] if steps else None)
+        await succeeded(steps + job.compute([call]))
 
         writes, taken, needed = [], set[Buffer](), set[Buffer]()
         for number, (target, box) in enumerate(tile.targets):

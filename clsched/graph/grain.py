@@ -56,6 +56,7 @@ class Grain(NamedTuple):
         return nbytes + self.run_bytes * run_count(box, shape)
 
 
+WHOLE = Grain(Access.WHOLE)
 STREAMED = Grain(run_bytes=128 * KIB)
 """That of a result on its way to a client. Each run is a chunk of its own."""
 

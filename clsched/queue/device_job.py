@@ -90,6 +90,14 @@ class DeviceJob:
             self._submitted = False
             self.worker.release(self.ticket)
 
+    async def finish(self, error: Error | None = None) -> None:
+        """Those three steps."""
+        self.stop(error)
+        try:
+            await self.idle()
+        finally:
+            self.close()
+
     def allocate(self, nbytes: int) -> Buffer:
         self._buffers[buffer := self.worker.pool.allocate(nbytes)] = None
         return buffer
@@ -325,8 +333,4 @@ async def visiting(worker: Worker, flow: Flow, label: str, *, urgent: bool = Fal
         await device_job.admit()
         yield device_job
     finally:
-        device_job.stop()
-        try:
-            await device_job.idle()
-        finally:
-            device_job.close()
+        await device_job.finish()

@@ -26,6 +26,8 @@ _LEASE_CALLS = ("RenewLease", "EndLease")
 class Call:
     def __init__(self, core: Core, client: Client, context: Any, traceparent: str) -> None:
         self.core, self.client, self._context, self.traceparent = core, client, context, traceparent
+        self.send: Callable[[bytes], Awaitable[None]] = context.write
+        """Unlike `write`, it waits for as long as the client does not read."""
 
     async def read(self) -> bytes | None:
         """The next message, or None at the end. A client's cancellation looks like the end too."""
@@ -39,7 +41,7 @@ class Call:
         return kind.FromString(raw)
 
     async def write(self, raw: bytes) -> None:
-        await self.in_time(self._context.write(raw))
+        await self.in_time(self.send(raw))
 
     async def in_time(self, transfer: Awaitable[Any]) -> Any:
         async with StallTimeout(self.client):

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import queue
+import threading
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 from typing import Any
@@ -35,13 +36,16 @@ class _Writer(QueueListener):
     """A StreamHandler, sys.stderr and the usual `stop` would each keep the process from exiting past a full pipe."""
 
     def handle(self, record: Any) -> None:
+        if isinstance(record, threading.Event):
+            record.set()
+            return
         data = record.encode()
         while data:
             data = data[os.write(2, data) :]
 
     def stop(self) -> None:
-        self.enqueue_sentinel()
-        self._thread.join(timeout=1)  # type: ignore[union-attr]
+        self.queue.put_nowait(written := threading.Event())
+        written.wait(timeout=1)
 
 
 def configure(level: str) -> None:

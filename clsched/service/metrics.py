@@ -20,7 +20,7 @@ _DEVICE_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "memory_used_bytes": ("The memory of tensors and jobs", lambda w: w.pool.used),
     "memory_idle_bytes": ("The memory that the pool holds for reuse", lambda w: w.pool.idle),
     "memory_cached_bytes": ("The part of the used memory that also lies in files", lambda w: w.cache.nbytes),
-    "queued_jobs": ("Jobs that are waiting or running", lambda w: len(w.accounts)),
+    "queued_jobs": ("Jobs that are waiting or running", lambda w: w.queued),
 }
 _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "launches": ("Kernel launches", lambda w: w.device.program.launches),

@@ -12,6 +12,7 @@ from clsched.service.calls import Call
 from clsched.service.decoding import Mode
 from clsched.service.encoding import encode_result
 from clsched.service.submitting import submit
+from clsched.store.stall import StallTimeout
 from clsched.tasks import together
 from clsched.view import Box
 from clsched.wire import MAX_JOBS_PER_MESSAGE
@@ -54,7 +55,7 @@ class Pipeline:
         self._unclosed: dict[Job, None] = {}  # Those, and the ones whose last update has not left; oldest first.
         self._outbox: deque[tuple[int, _News]] = deque()
         self._wake, self._room = asyncio.Event(), asyncio.Event()
-        self._reading = True
+        self._reading, self._writing, self._writes = True, False, 0
         self._error: Error | None = None
         self._replied = self._pause = 0.0  # When the last reply left, and how long the next request took to follow.
 
@@ -127,14 +128,15 @@ class Pipeline:
         self._wake.set()
 
     async def _write(self) -> None:
-        while self._reading or self._unfinished or self._outbox:
-            if self._outbox:
-                await self._write_one()
-            elif self._error and not self._unfinished:
-                raise self._error
-            else:
-                self._wake.clear()
-                await self._wake.wait()
+        async with StallTimeout(self._call.client, lambda: self._writes * CHUNK_BYTES, lambda: not self._writing):
+            while self._reading or self._unfinished or self._outbox:
+                if self._outbox:
+                    await self._write_one()
+                elif self._error and not self._unfinished:
+                    raise self._error
+                else:
+                    self._wake.clear()
+                    await self._wake.wait()
 
     async def _write_one(self) -> None:
         response: Parts = []
@@ -147,7 +149,9 @@ class Pipeline:
                 size += job.reply_bytes
                 answered.append(job)
             response += field(_UPDATES, _encode(*self._outbox.popleft()))
-        await self._call.write(b"".join(response))
+        self._writing = True
+        await self._call.send(b"".join(response))
+        self._writing, self._writes = False, self._writes + 1
         self._room.set()
         for job in answered:
             del self._unclosed[job]

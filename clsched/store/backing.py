@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 
 from clsched.boxes import run_shape_in
+from clsched.errors import Error
 from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES
 from clsched.graph.grain import Access, Grain
 from clsched.limits import KIB
@@ -26,6 +27,8 @@ class Backing(ABC):
     """The axes as they lie in the files, from the slowest to the fastest."""
     sequential = False
     """Whether it is quick to read only from front to back."""
+    failure: Error | None = None
+    """Once its file is known to have changed, what the device still has of it serves no more either."""
 
     @property
     def chunk_bytes(self) -> int:
@@ -42,6 +45,10 @@ class Backing(ABC):
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:
         """Blocks. The box may have steps."""
+
+    async def ready(self) -> None:
+        """It comes before the first read."""
+        return
 
     def turn(self) -> AbstractAsyncContextManager[None]:
         """It is held around each read, and bounds the host memory of all reads together."""

@@ -41,8 +41,6 @@ class Opened(Backing):
         """Without a reader, the file is opened again at its first use."""
         self.record, self.info, self.chunk, self.sequential = record, info, record.chunk, record.order is not None
         self.order = reader.order if reader else record.order or tuple(range(info.ndim))
-        self.failure: Error | None = None
-        """Once the file is known to have changed, what the device still has of it serves no more either."""
         self._root, self._reader, self._opening = root, reader, threading.Lock()
 
     @staticmethod

@@ -8,7 +8,7 @@ from functools import partial
 from clsched.boxes import overlap, view_of, within
 from clsched.device import Buffer
 from clsched.errors import Error
-from clsched.graph.grain import Access, Grain
+from clsched.graph.grain import WHOLE, Grain
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
@@ -41,7 +41,7 @@ class Draft:
     def grain(self) -> Grain:
         if self.spilled_to:
             return Grain(chunk=Stored(self.spilled_to, self.info).slab, chunk_bytes=_SEGMENT_COST)
-        return Grain(Access.WHOLE)
+        return WHOLE
 
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         """The box counts from the region's corner."""

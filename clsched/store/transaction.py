@@ -26,7 +26,7 @@ from clsched.store.stored import Stored
 from clsched.store.tensors import Resident, Store, Terms, rows_of
 from clsched.store.usage import stored_of
 from clsched.tasks import for_each, outcome
-from clsched.tensor import TensorInfo
+from clsched.tensor import MAX_BYTES, TensorInfo
 from clsched.view import whole_box
 
 _MAX_ID_LENGTH = 64
@@ -102,9 +102,10 @@ class Transaction:
 
     def claim(self, terms: Terms, info: TensorInfo, worker: Worker, inherited: Labels, copy_of: str) -> Claim:
         """A copy of a tensor inherits its labels. If it has no name, errors call it by the other's."""
-        if (labels := terms.labels.over(inherited)).axes:
-            checked_axes(labels.axes, info.ndim)
-        self.claims.append(claim := Claim(replace(terms, labels=labels), info, worker, copy_of))
+        terms = replace(terms, labels=terms.labels.over(inherited)) if any(inherited) else terms
+        if terms.labels.axes:
+            checked_axes(terms.labels.axes, info.ndim)
+        self.claims.append(claim := Claim(terms, info, worker, copy_of))
         return claim
 
     def change(self, change: Change) -> None:
@@ -151,10 +152,9 @@ class Transaction:
             ("tenant_memory", tenant.memory, memory, _blocks, "the bytes of the tenant's tensors"),
             ("tenant_disk_bytes", tenant.disk_bytes, disk, _segments, "the bytes of the tenant's stored tensors"),
         ):
-            if added or store.usage.growth(tenant, parts(shared), ()):
-                tenant.limits.check(
-                    name, used + added + store.usage.growth(tenant, parts(shared), parts(replaced)), what
-                )
+            if getattr(tenant.limits, name) < MAX_BYTES and (added or store.usage.growth(tenant, parts(shared), ())):
+                added += store.usage.growth(tenant, parts(shared), parts(replaced))
+                tenant.limits.check(name, used + added, what)
         if store.state and any(each.spilled_to for each in (*new, *self.changes)) and disk > store.state.folder.free:
             raise disk_full()
         self._count(len(new), memory, disk)
@@ -178,7 +178,8 @@ class Transaction:
             if not claim.contents.backing:
                 claim.stored = await saved(visit, self._store.state.folder, claim.contents)
 
-        await for_each([each for each in self.claims if self._is_durable(each.terms)], save, _SAVED_AT_ONCE)
+        if self._store.state:
+            await for_each([each for each in self.claims if each.terms.name], save, _SAVED_AT_ONCE)
 
     async def commit(self) -> None:
         """A claim whose id exists already gets that tensor, which makes a job safe to repeat.
@@ -215,7 +216,8 @@ class Transaction:
             await change.tensor.changing.acquire()
             self._locked += (change.tensor,)
             await change.make_way()
-        self._check()
+        if unlocked:
+            self._check()
         for change in unlocked:
             change.info, change.region = change.place()
 
