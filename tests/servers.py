@@ -86,6 +86,7 @@ class Running:
         """Waits until the server holds nothing at all."""
         engine, memory = self.engine, self.worker.policy.memory
         await eventually(lambda: not (self.worker.pool.used or engine.clients.jobs or engine.clients.buffered))
+        await eventually(lambda: not (self.worker.accounts or len(engine.store)))
         assert (memory.resident, memory.reserved, memory.deleted, len(engine.store)) == (0, 0, 0, 0)
         assert not any(budget.held_bytes for budget in engine.planner.budgets.values())
         assert all(len(queue.slots) == 16 for queue in self.worker.device.queues)

@@ -1,5 +1,7 @@
 """Arrays on their way in and out, on the host or on a CUDA card."""
 
+import contextlib
+import os
 import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -10,11 +12,13 @@ import numpy as np
 
 from clsched.errors import Internal, InvalidArgument, ResourceExhausted, brief
 from clsched.limits import format_size
-from clsched.tensor import DTYPE_NAMES, DTYPES, Array, TensorInfo, is_masked, native_dtype, raw_bytes
+from clsched.tensor import DTYPE_NAMES, DTYPES, MAX_BYTES, Array, TensorInfo, is_masked, native_dtype, raw_bytes
 from clsched_client._cuda_array import CudaArray
 from clsched_client._dlpack import CUDA, CUDA_MANAGED
 
 AnyArray = Array | CudaArray
+
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else MAX_BYTES
 
 
 def as_array(data: Any) -> AnyArray:
@@ -84,12 +88,10 @@ def to_torch(array: Array) -> Any:
 
 def destination(out: Any, info: TensorInfo) -> AnyArray:
     if out is None:
-        try:
-            return np.empty(info.shape, info.dtype)
-        except MemoryError:
-            raise ResourceExhausted(
-                f"a result of {format_size(info.nbytes)} does not fit in this host's memory"
-            ) from None
+        if info.nbytes <= _HOST_BYTES:  # A kernel that promises more would kill the process as the result came in.
+            with contextlib.suppress(MemoryError):
+                return np.empty(info.shape, info.dtype)
+        raise ResourceExhausted(f"a result of {format_size(info.nbytes)} does not fit in this host's memory")
     if not hasattr(out, "shape"):
         raise InvalidArgument(f"out must be an array, not {brief(out)}")
     array = as_array(out)

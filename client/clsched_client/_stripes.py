@@ -33,34 +33,31 @@ class Stripes:
         await transfer.started.wait()
         if pending.outcome.done():
             return
-        uploads = [
-            self._upload(transfer, each, pending.id) for each in _channels(transfer, transfer.inputs, pending.id)
-        ]
-        stripes = [
-            self._download(transfer, each, pending.id) for each in _channels(transfer, transfer.outputs, pending.id)
-        ]
+        sending, receiving = (_channels(transfer, side, pending.id) for side in (transfer.inputs, transfer.outputs))
+        uploads = [self._upload(transfer, channel, pending.id) for channel in sending]
+        stripes = [self._download(transfer, channel, pending.id) for channel in receiving]
         await together([*stripes, first([pending.ended(), *uploads])] if uploads else stripes)
 
     async def _upload(self, transfer: Transfer, channel: str, job_id: int) -> None:
         """It goes on until it is cancelled, or the job has ended."""
+
+        async def next_chunk() -> tuple[bytes, int]:
+            stream, offset, data = await transfer.next_piece(lambda nbytes: CHUNK_BYTES)
+            return encode_chunk(pb.UploadRequest(input=stream, offset=offset, job_id=job_id), data), len(data)
+
         with self._heartbeats.on(channel) as heartbeat:
             await heartbeat.flowing()
-            held = [
-                await transfer.next_piece(lambda nbytes: CHUNK_BYTES)
-            ]  # So the call cannot come after the job's end.
+            chunk, size = await next_chunk()  # Holding one, the call cannot come after the job's end.
             call = self._connection.method("stream_unary", "Upload", channel)(metadata=self._connection.metadata)
 
             async def write() -> None:
+                nonlocal chunk, size
                 with contextlib.suppress(*WRITE_ERRORS):
                     while True:
-                        stream, offset, data = (
-                            held.pop() if held else await transfer.next_piece(lambda nbytes: CHUNK_BYTES)
-                        )
-                        await call.write(
-                            encode_chunk(pb.UploadRequest(input=stream, offset=offset, job_id=job_id), data)
-                        )
-                        transfer.sent(len(data))
+                        await call.write(chunk)
+                        transfer.sent(size)
                         await self._connection.pacer.turn(transfer.priority)
+                        chunk, size = await next_chunk()  # Freed any sooner, its pages would go back to the kernel.
 
             async def status() -> None:
                 await call

@@ -1,11 +1,11 @@
-"""A bound on the host memory of some unfinished jobs' plans."""
+"""A bound on the memory of some jobs' plans, or of a job's tiles."""
 
 import asyncio
 from collections import deque
 
 
-class PlanBudget:
-    """Jobs get their bytes in order of arrival. One that needs more than the limit gets them when nothing is held."""
+class Budget:
+    """Callers get their bytes in order of arrival. One that needs over the limit gets them when nothing is held."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.held_bytes = limit, 0

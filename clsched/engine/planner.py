@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
-from clsched.engine.budget import PlanBudget
+from clsched.engine.budget import Budget
 from clsched.engine.plans import BYTES_PER_VALUE, FormPlan, Plans
 from clsched.engine.spec import JobSpec
 from clsched.graph.form import Form
@@ -38,7 +38,7 @@ class Planner:
         kinds = [(high, slow) for high in (False, True) for slow in (False, True)]
         self.threads = {kind: ThreadPoolExecutor(1, "clsched-plan") for kind in kinds}
         """By whether the priority is high and whether planning is slow, so that neither waits behind the other kind."""
-        self.budgets: weakref.WeakValueDictionary[Hashable, PlanBudget] = weakref.WeakValueDictionary()
+        self.budgets: weakref.WeakValueDictionary[Hashable, Budget] = weakref.WeakValueDictionary()
         """Each lasts as long as a job holds it or waits for it."""
         self._turns: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -94,12 +94,12 @@ class Planner:
                 self.plans.remember(key, form, _estimate(spec) // 4)
         return form
 
-    def _budgets(self, spec: JobSpec, nbytes: int) -> list[PlanBudget]:
+    def _budgets(self, spec: JobSpec, nbytes: int) -> list[Budget]:
         """The narrowest comes first, so that a job which waits for its own client's share holds up no other."""
         large, client = nbytes > _ORDINARY_BYTES, spec.client
         limit = _LARGE_BUDGET if large else _ORDINARY_BUDGET
         shares = [(client, 4), (client.tenant, 2), (None, 1)] if client.tenant.name else [(client, 4), (None, 1)]
-        return [self.budgets.setdefault((owner, spec.priority, large), PlanBudget(limit // n)) for owner, n in shares]
+        return [self.budgets.setdefault((owner, spec.priority, large), Budget(limit // n)) for owner, n in shares]
 
 
 def _values(spec: JobSpec) -> int:

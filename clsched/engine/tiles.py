@@ -1,13 +1,12 @@
 """The tile loop. A few tiles are in flight, so that one is read while another computes and a third is written."""
 
 import asyncio
-import contextlib
-from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from functools import partial
 
 from clsched.boxes import box_size, run_count, view_of
 from clsched.device import Buffer
+from clsched.engine.budget import Budget
 from clsched.engine.plans import Run
 from clsched.engine.schedule import Planned, Schedule
 from clsched.engine.spec import JobSpec
@@ -16,7 +15,7 @@ from clsched.graph.form import ALIGNMENT
 from clsched.graph.grain import Access
 from clsched.graph.passes import Destination, Temporary
 from clsched.graph.tiling import IN_FLIGHT, Tile
-from clsched.limits import CHUNK_BYTES
+from clsched.limits import CHUNK_BYTES, footprint
 from clsched.queue.device_job import Call, DeviceJob, succeeded
 from clsched.queue.policy import Lane
 from clsched.queue.transfers import Layer, paste
@@ -24,11 +23,7 @@ from clsched.tasks import together
 from clsched.view import Box, whole_box
 
 OnThread = Callable[[Callable[[], Planned | None]], Awaitable[Planned | None]]
-
-
-class _Flight:
-    def __init__(self, need: int) -> None:
-        self.need, self.computed, self.written = need, asyncio.Event(), asyncio.Event()
+_Write = tuple[int, Box, Buffer]
 
 
 class TileLoop:
@@ -37,7 +32,8 @@ class TileLoop:
     def __init__(self, device_job: DeviceJob, spec: JobSpec, schedule: Schedule) -> None:
         self._job, self._spec, self._schedule = device_job, spec, schedule
         self._in_place: dict[Hashable, Buffer] = {}  # What sources have lent, and the temporaries.
-        self._in_order: dict[int, contextlib.AbstractAsyncContextManager[None]] = {}
+        self._in_order: dict[int, asyncio.Lock] = {}
+        self._computed: asyncio.Event | None = None  # That of the latest tile.
         self._done = 0.0
 
     def borrow(self) -> bool:
@@ -50,115 +46,113 @@ class TileLoop:
 
     async def run(self, on_thread: OnThread) -> None:
         if isinstance(tiles := self._schedule.tiles, list):
-            for planned in tiles:
-                await self._fly(*planned)
+            for tile, run in tiles:
+                await self._write(*await self._compute(tile, run, await self._read(tile)))
         else:
-            fly = partial(self._fly_on, tiles, on_thread, asyncio.Lock(), deque[_Flight]())
+            fly = partial(self._fly, tiles, on_thread, asyncio.Lock(), Budget(self._schedule.budget))
             await together(fly() for _ in range(IN_FLIGHT))
             for buffer in self._in_place.values():
                 self._job.free(buffer)
 
-    async def _fly_on(
-        self, tiles: Iterator[Planned], on_thread: OnThread, turn: asyncio.Lock, flights: deque[_Flight]
-    ) -> None:
+    async def _fly(self, tiles: Iterator[Planned], on_thread: OnThread, turn: asyncio.Lock, budget: Budget) -> None:
+        """Takes one tile after another from its reads to its writes. Tiles compute in the order in which they come."""
         while True:
             async with turn:
                 if (planned := await on_thread(partial(next, tiles, None))) is None:
                     return
-                tile, budget = planned[0], self._schedule.budget
-                while flights and (
-                    flights[0].written.is_set() or tile.spent or tile.need + sum(each.need for each in flights) > budget
-                ):
-                    await flights.popleft().written.wait()
+                tile, run = planned
+                # Every tile holds something until it is written, so one that takes more than all waits for them all.
+                await budget.reserve(need := budget.limit + 1 if tile.spent else tile.need or 1)
                 for temporary in tile.spent:
                     self._job.free(self._in_place.pop(temporary))
-                earlier = flights[-1] if flights else None
-                flights.append(flight := _Flight(tile.need))
-            await self._fly(*planned, earlier, flight)
-            flight.written.set()
+                earlier, self._computed = self._computed, (computed := asyncio.Event())
+            inputs = await self._read(tile)
+            if earlier:
+                await earlier.wait()
+            writes, held = await self._compute(tile, run, inputs)
+            computed.set()
+            left = min(need, sum(footprint(buffer.nbytes) for buffer in held if self._job.owns(buffer)) or 1)
+            budget.release(need - left)
+            await self._write(writes, held)
+            budget.release(left)
             self._done += tile.work
             if self._spec.on_progress and tile.work:
                 self._spec.on_progress(round(self._done), round(self._schedule.work))
 
-    async def _fly(
-        self, tile: Tile, run: Run | None, earlier: _Flight | None = None, flight: _Flight | None = None
-    ) -> None:
-        job, reads, inputs = self._job, list[tuple[Leaf, Buffer]](), list[Buffer]()
+    async def _read(self, tile: Tile) -> list[Buffer]:
+        """Gives a buffer for each leaf."""
+        job, reads, inputs = self._job, [], []
         for number, (leaf, info) in enumerate(zip(tile.leaves, tile.form.inputs, strict=True)):
-            if leaf.holder is None:
-                buffer: Buffer | None = job.worker.pool.empty
-            elif leaf.in_place:
-                buffer = self._whole(leaf.holder)
+            if leaf.holder is None or leaf.in_place:
+                inputs.append(job.worker.pool.empty if leaf.holder is None else self._whole(leaf.holder))
+                continue
+            assert isinstance(leaf.holder, int)
+            source = self._spec.sources[leaf.holder]
+            if tile.direct:
+                reads.append((leaf, buffer := self._part(*tile.targets[tile.form.outputs.index(number)])))
+            elif info.size and (lent := source.lend(job, leaf.box)):
+                buffer = lent
             else:
-                target = tile.targets[tile.form.outputs.index(number)] if tile.direct else None
-                is_lent = not target and info.size
-                if not (buffer := self._spec.sources[leaf.holder].lend(job, leaf.box) if is_lent else None):  # type: ignore[call-overload]
-                    buffer = self._part(*target) if target else job.allocate(info.nbytes)
-                    reads.append((leaf, buffer))
-            assert buffer
+                reads.append((leaf, buffer := job.allocate(info.nbytes)))
             inputs.append(buffer)
-        await together(self._read(*each) for each in reads)
-        if earlier:
-            await earlier.computed.wait()
-        writes, spare = await self._compute(tile, run, inputs) if run else ([], [])
-        if flight:
-            flight.computed.set()
-        await together(self._spec.sinks[number].write(job, box, buffer) for number, box, buffer in writes)
-        for buffer in spare:
-            job.free(buffer)
+        if reads:
+            await together(self._read_leaf(*each) for each in reads)
+        return inputs
 
-    async def _read(self, leaf: Leaf, buffer: Buffer) -> None:
-        number = leaf.holder
-        assert isinstance(number, int)
-        source = self._spec.sources[number]
-        if number not in self._in_order:
-            in_order = source.grain(self._job.worker).access is Access.IN_ORDER
-            self._in_order[number] = asyncio.Lock() if in_order else contextlib.nullcontext()
-        async with self._in_order[number]:
+    async def _read_leaf(self, leaf: Leaf, buffer: Buffer) -> None:
+        assert isinstance(leaf.holder, int)
+        source = self._spec.sources[leaf.holder]
+        in_order = source.grain(self._job.worker).access is Access.IN_ORDER
+        async with self._in_order.setdefault(leaf.holder, asyncio.Lock()) if in_order else asyncio.Lock():
             await source.read(self._job, leaf.box, buffer)
 
-    async def _compute(
-        self, tile: Tile, run: Run, inputs: list[Buffer]
-    ) -> tuple[list[tuple[int, Box, Buffer]], list[Buffer]]:
+    async def _compute(self, tile: Tile, run: Run | None, inputs: list[Buffer]) -> tuple[list[_Write], set[Buffer]]:
         """Gives what has yet to be written to the sinks, and the buffers to free after that."""
-        job, plan = self._job, run.plan
+        if run is None:
+            return [], set()
+        job, plan, writes, held, taken = self._job, run.plan, list[_Write](), set[Buffer](), set[Buffer]()
         placed = {n: buffer for n in plan.computed if (buffer := self._lent(*tile.targets[n]))}
-        outputs = {n: job.allocate(plan.results[n].nbytes) for n in plan.computed if n not in placed}
-        scratch = [job.allocate(run.operator.workspace()), job.allocate(len(run.tables or b""))]
-        steps = [
-            job.upload(scratch[1], at, memoryview(run.tables or b"")[at : at + CHUNK_BYTES], lane=Lane.COMPUTE)
-            for at in range(0, scratch[1].nbytes, CHUNK_BYTES)
-        ]
-        results = [placed.get(n) or outputs[n] for n in plan.computed]
-        call = Call(run.operator, run.pack(inputs, results, scratch[0]), scratch[1] if steps else None)
-        await succeeded(steps + job.compute([call]))
-
-        writes, taken, needed = [], set[Buffer](), set[Buffer]()
+        outputs = {n: placed.get(n) or job.allocate(plan.results[n].nbytes) for n in plan.computed}
+        await self._launch(run, inputs, list(outputs.values()))
         for number, (target, box) in enumerate(tile.targets):
             if number in placed:
                 continue
-            buffer = outputs.get(number) or run.passed(number, inputs)
+            buffer = holder = outputs.get(number) or run.passed(number, inputs)
             if isinstance(target, Temporary):
                 whole = Layer(whole_box(target.info.shape), self._whole(target))
                 await paste(job, target.info.dtype, [Layer(box, buffer)], [whole])
                 continue
             if number in plan.passed:
-                origin, keeps = (
-                    inputs[plan.passed[number]],
-                    self._spec.sinks[target].grain(job.worker).access is Access.WHOLE,
-                )
+                keeps = self._spec.sinks[target].grain(job.worker).access is Access.WHOLE
                 # A sink may be slow, and must not keep a cached block pinned.
-                if job.pins(origin) or (keeps and (buffer in taken or not job.owns(buffer))):
-                    await job.copy(buffer, buffer := job.allocate(buffer.nbytes))
-                    outputs[number] = buffer
-                else:
-                    needed.add(origin)
-                taken.update([buffer] * keeps)
+                holder = inputs[plan.passed[number]]
+                if job.pins(holder) or (keeps and (buffer in taken or not job.owns(buffer))):
+                    await job.copy(buffer, holder := job.allocate(buffer.nbytes))
+                    buffer = holder
+                taken.update([buffer] if keeps else [])
             writes.append((target, box, buffer))
-        own = [each for each, leaf in zip(inputs, tile.leaves, strict=True) if not isinstance(leaf.holder, Temporary)]
-        for buffer in (*scratch, *(each for each in own if each not in needed)):
+            held.add(holder)
+        lasting = {each for each, leaf in zip(inputs, tile.leaves, strict=True) if isinstance(leaf.holder, Temporary)}
+        for buffer in {*inputs, *outputs.values()} - held - lasting:
             job.free(buffer)
-        return writes, [*own, *outputs.values()]
+        return writes, held - lasting
+
+    async def _launch(self, run: Run, inputs: list[Buffer], results: list[Buffer]) -> None:
+        job, data = self._job, memoryview(run.tables or b"")
+        workspace, tables = job.allocate(run.operator.workspace()), job.allocate(len(data)) if data else None
+        steps = [
+            job.upload(tables, at, data[at : at + CHUNK_BYTES], lane=Lane.COMPUTE)
+            for at in range(0, len(data), CHUNK_BYTES)
+            if tables
+        ]
+        await succeeded(steps + job.compute([Call(run.operator, run.pack(inputs, results, workspace), tables)]))
+        for buffer in filter(None, (workspace, tables)):
+            job.free(buffer)
+
+    async def _write(self, writes: list[_Write], held: set[Buffer]) -> None:
+        await together(self._spec.sinks[number].write(self._job, box, buffer) for number, box, buffer in writes)
+        for buffer in held:
+            self._job.free(buffer)
 
     def _whole(self, holder: Hashable) -> Buffer:
         if holder not in self._in_place:
@@ -169,11 +163,8 @@ class TileLoop:
     def _part(self, target: Destination, box: Box) -> Buffer:
         """The box is contiguous."""
         assert isinstance(target, Temporary)
-        itemsize, start = (
-            target.info.dtype.itemsize,
-            view_of(box, whole_box(target.info.shape)).offset if all(box) else 0,
-        )
-        return self._whole(target).part(start * itemsize, box_size(box) * itemsize)
+        start = view_of(box, whole_box(target.info.shape)).offset if all(box) else 0
+        return self._whole(target).part(start * target.info.dtype.itemsize, box_size(box) * target.info.dtype.itemsize)
 
     def _lent(self, target: Destination, box: Box) -> Buffer | None:
         """Where kernels can write a box of a target directly, if they can."""

@@ -3,6 +3,8 @@
 import bz2
 import contextlib
 import gzip
+import io
+import os
 import threading
 import zipfile
 from collections.abc import Callable, Iterator
@@ -90,6 +92,11 @@ class Raw(Reader):
             _read_into(stream, start, raw_bytes(data := np.empty(span, np.uint8)))
             out[...] = np.ndarray(out.shape, self._dtype, data, strides=steps)
             return
+        run = out.nbytes // out.shape[axis]
+        if run == span - reaches[axis] and sparse and out.flags.c_contiguous and self._dtype.isnative:
+            for row, at in enumerate(range(0, len(memory := raw_bytes(out)), run)):
+                _read_into(stream, start + row * steps[axis], memory[at : at + run])
+            return
         count = 1 if sparse else max(1, _SPAN_BYTES // steps[axis])
         for first in range(0, out.shape[axis], count):
             part = out[(*[slice(None)] * axis, slice(first, first + count))]
@@ -101,8 +108,9 @@ def _read_into(stream: Any, start: int, memory: memoryview) -> None:
         # From Python 3.12 on, seeking in a stored member turns off its checksum.
         while (gap := start - stream.tell()) > 0 and stream.read(min(gap, _SPAN_BYTES)):
             pass
-    stream.seek(start)
+    if not (is_plain := isinstance(stream, io.FileIO)):
+        stream.seek(start)
     while memory:
-        if not (count := stream.readinto(memory)):
+        if not (count := os.preadv(stream.fileno(), [memory], start) if is_plain else stream.readinto(memory)):
             raise ValueError("it is truncated: the data ends before all that its header promises")
-        memory = memory[count:]
+        memory, start = memory[count:], start + count

@@ -251,15 +251,10 @@ class DeviceJob:
             self.when_idle(abandon)
             raise
 
-    @contextlib.asynccontextmanager
-    async def disk_thread(self) -> AsyncIterator[Executor]:
+    def disk_thread(self, *, to_flush: bool = False) -> contextlib.AbstractAsyncContextManager[Executor]:
         """A turn at reading or writing files. Take it before staging memory, never while holding some."""
-        threads = self.worker.disk[self.ticket.flow.priority]
-        thread = await threads.acquire(self.ticket.flow)
-        try:
-            yield thread
-        finally:
-            threads.release(thread)
+        flow = self.ticket.flow
+        return (self.worker.flushing if to_flush else self.worker.disk)[flow.priority].lent(flow)
 
     async def in_pieces(self, pieces: Iterable[T], move: Callable[[T], Awaitable[None]]) -> None:
         """Awaits the move of every piece. Only a few run at once in a job, which bounds its host memory."""

@@ -1,7 +1,8 @@
 """What jobs borrow for a moment: pinned host memory, and threads that read and write files."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncIterator, Sequence
 from typing import Generic, TypeVar
 
 from clsched.queue.fairness import FairQueue, Flow, Priority
@@ -28,6 +29,14 @@ class Lender(Generic[T]):
             if not granted.cancelled():
                 self.release(granted.result())
             raise
+
+    @contextlib.asynccontextmanager
+    async def lent(self, flow: Flow) -> AsyncIterator[T]:
+        item = await self.acquire(flow)
+        try:
+            yield item
+        finally:
+            self.release(item)
 
     def release(self, item: T) -> None:
         while self._waiting:

@@ -35,7 +35,7 @@ _KERNEL_STAGE = 1
 _PASSING_LANES = Lane.URGENT, Lane.OVERTAKING
 _STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
 _TRANSFER_BUDGET = 32 * MIB
-_URGENT_PIECES, _URGENT_DISK_THREADS = 8, 4
+_URGENT_PIECES, _URGENT_THREADS = 8, 4
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
 
 
@@ -76,8 +76,8 @@ class Worker:
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
         self.cache = Cache(self.pool, self.policy)
         self.staging = lenders(device.pieces, _URGENT_PIECES)
-        self.disk_threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(DISK_THREADS + _URGENT_DISK_THREADS)]
-        self.disk = lenders(self.disk_threads, _URGENT_DISK_THREADS)
+        self.disk_threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(2 * (DISK_THREADS + _URGENT_THREADS))]
+        self.disk, self.flushing = (lenders(self.disk_threads[n::2], _URGENT_THREADS) for n in range(2))
         self.lost = False
         self.accounts: dict[Ticket, Account] = {}
         self.backlog_seconds = 0.0

@@ -11,7 +11,7 @@ import numpy as np
 
 from clsched.boxes import box_size, cells, index_of, overlap, part_at, pieces, view_of
 from clsched.device import Buffer
-from clsched.limits import PIECE_BYTES
+from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.cache import CachedBlock
 from clsched.queue.device_job import DeviceJob, succeeded
 from clsched.queue.transfers import Layer
@@ -22,6 +22,7 @@ from clsched.tasks import for_each, in_thread
 from clsched.tensor import Array
 from clsched.view import Box, box_shape, whole_box
 
+_LEAST_PIECE_BYTES = MIB  # A smaller one is not worth another thread.
 _READERS = DISK_THREADS + 2  # So the threads read on while some pieces cross the bus.
 
 
@@ -35,7 +36,10 @@ class Wanted(NamedTuple):
 
 async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer) -> None:
     """Fills a buffer with a box, which may have steps."""
-    parts = pieces(box, backing.chunk, PIECE_BYTES // backing.chunk_bytes, backing.order)
+    most = (
+        PIECE_BYTES if backing.sequential else min(max(buffer.nbytes // DISK_THREADS, _LEAST_PIECE_BYTES), PIECE_BYTES)
+    )
+    parts = pieces(box, backing.chunk, most // backing.chunk_bytes, backing.order)
 
     async def upload(piece: Box) -> None:
         async with backing.turn(), device_job.disk_thread() as thread:

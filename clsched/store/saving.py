@@ -1,6 +1,8 @@
 """Data on its way into a tensor, and writing it from a device to the state directory."""
 
+import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -16,7 +18,7 @@ from clsched.queue.worker import DISK_THREADS, Worker
 from clsched.store.contents import Contents
 from clsched.store.segments import Segment, SegmentFolder
 from clsched.store.stored import Stored
-from clsched.tasks import for_each, in_thread
+from clsched.tasks import for_each, in_thread, outcome
 from clsched.tensor import TensorInfo
 from clsched.view import Box
 
@@ -24,6 +26,7 @@ Visit = Callable[[Worker], AbstractAsyncContextManager[DeviceJob]]
 """Gives a job on that device, in the flow of whoever asked for the change."""
 
 _SEGMENT_COST = 2 * MIB  # Making a file durable takes about as long as writing this much.
+_MOST_UNSEALED = 128
 
 
 class Draft:
@@ -35,7 +38,7 @@ class Draft:
         self.block: Block | None = None
         """The transaction has one hold on it."""
         self.spilled_to: SegmentFolder | None = None
-        self._segments: list[Segment] = []
+        self._writer = _Writer()
 
     @property
     def grain(self) -> Grain:
@@ -46,8 +49,7 @@ class Draft:
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         """The box counts from the region's corner."""
         if self.spilled_to:
-            stored = Stored(self.spilled_to, self.info)
-            await _write_segments(device_job, stored, within(self.region, box), buffer, self._segments)
+            await self._writer.write(device_job, Stored(self.spilled_to, self.info), within(self.region, box), buffer)
         else:
             self.block = device_job.keep(buffer)
 
@@ -55,12 +57,12 @@ class Draft:
         """That version with this data in it. Its files are on the disk, but in no catalog yet."""
         async with visit(self.block.worker if self.block else self.worker) as device_job:
             if self.block:
-                await _write_segments(device_job, stored, self.region, self.block.buffer, self._segments)
-            return await _stacked(device_job, stored, self._segments, self.region)
+                await self._writer.write(device_job, stored, self.region, self.block.buffer)
+            return await self._writer.stacked(device_job, stored, self.region)
 
     def close(self) -> None:
         block, self.block = self.block, None
-        self._segments.clear()
+        self._writer.close()
         if block:
             block.release()
 
@@ -70,36 +72,56 @@ async def saved(visit: Visit, folder: SegmentFolder, contents: Contents) -> Stor
     stored = Stored(folder, contents.info)
     async with visit(contents.worker) as device_job:
         for box, buffer, shown in contents.layers():
-            region, segments = box if shown is None else shown, list[Segment]()
-            await _write_segments(device_job, stored, region, buffer, segments)
-            stored = await _stacked(device_job, stored, segments, region)
+            with contextlib.closing(_Writer()) as writer:
+                await writer.write(device_job, stored, region := box if shown is None else shown, buffer)
+                stored = await writer.stacked(device_job, stored, region)
     return stored
 
 
-async def _write_segments(
-    device_job: DeviceJob, stored: Stored, region: Box, buffer: Buffer, segments: list[Segment]
-) -> None:
-    async def write(slab: Box) -> None:
-        part, itemsize = overlap(region, slab), stored.info.dtype.itemsize
-        assert part is not None
-        # A slab is contiguous in the tensor, and so its part of the region is in the buffer.
-        start, segment = view_of(part, region).offset * itemsize, Segment(stored.folder, part, itemsize)
-        for offset in range(0, segment.nbytes, PIECE_BYTES):
-            async with device_job.disk_thread() as thread, device_job.staging() as pinned:
-                await device_job.download_into(buffer, start + offset, memory := pinned[: segment.nbytes - offset])
-                await in_thread(partial(segment.extend, memory), thread)
-        async with device_job.disk_thread() as thread:
-            await in_thread(segment.seal, thread)
-        segments.append(segment)
+class _Writer:
+    """The segments of one region. They are sealed behind the writes, so the disk and the device are both kept busy."""
 
-    await for_each(stored.slabs(region), write, DISK_THREADS)
+    def __init__(self) -> None:
+        self._segments: list[Segment] = []
+        self._sealing: deque[asyncio.Task[None]] = deque()
 
+    async def write(self, device_job: DeviceJob, stored: Stored, box: Box, buffer: Buffer) -> None:
+        async def seal(segment: Segment) -> None:
+            async with device_job.disk_thread(to_flush=True) as thread:
+                await in_thread(segment.seal, thread)
 
-async def _stacked(device_job: DeviceJob, stored: Stored, segments: list[Segment], region: Box) -> Stored:
-    stored = stored.under(segments, region)
-    for slab in filter(stored.is_overgrown, stored.slabs(region)):
-        # The write itself is sound, even if the disk is full or older data is damaged. The next one tries again.
-        with contextlib.suppress(Error):
-            async with device_job.disk_thread() as thread:
-                stored = stored.with_slab(await in_thread(partial(stored.rewritten, slab), thread))
-    return stored
+        async def write(slab: Box) -> None:
+            part, itemsize = overlap(box, slab), stored.info.dtype.itemsize
+            assert part is not None
+            # A slab is contiguous in the tensor, and so its part of the box is in the buffer.
+            start, segment = view_of(part, box).offset * itemsize, Segment(stored.folder, part, itemsize)
+            for offset in range(0, segment.nbytes, PIECE_BYTES):
+                async with device_job.disk_thread() as thread, device_job.staging() as pinned:
+                    await device_job.download_into(buffer, start + offset, memory := pinned[: segment.nbytes - offset])
+                    await in_thread(partial(segment.extend, memory), thread)
+            self._segments.append(segment)
+            self._sealing.append(asyncio.create_task(seal(segment)))
+            await self._sealed(all_but=_MOST_UNSEALED)
+
+        await for_each(stored.slabs(box), write, DISK_THREADS)
+
+    async def stacked(self, device_job: DeviceJob, stored: Stored, region: Box) -> Stored:
+        """That version under the segments, which make up the region, once those are on the disk."""
+        await self._sealed(all_but=0)
+        stored = stored.under(self._segments, region)
+        for slab in filter(stored.is_overgrown, stored.slabs(region)):
+            # The write itself is sound, even if the disk is full or older data is damaged. The next one tries again.
+            with contextlib.suppress(Error):
+                async with device_job.disk_thread() as thread:
+                    stored = stored.with_slab(await in_thread(partial(stored.rewritten, slab), thread))
+        return stored
+
+    def close(self) -> None:
+        self._segments.clear()
+        while self._sealing:
+            (task := self._sealing.pop()).cancel()
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _sealed(self, all_but: int) -> None:
+        while len(self._sealing) > all_but:
+            await outcome(self._sealing.popleft())
