@@ -14,7 +14,7 @@ test-slow: .venv/.test opencl
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-browser: .venv/.test opencl
-	$(BIN)/pytest -m browser tests/test_web_page.py
+	$(BIN)/pytest -m browser tests/web/test_web_page.py
 
 lint: .venv/.lint .venv-stubs/.ready
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import pytest
 
 from clsched.cli import main
 from clsched_client import connect, sync
-from tests.servers import ServerProcess, running
+from tests.support.servers import ServerProcess, running
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -29,9 +29,9 @@ from benchmarks.harness import (
     tls_server,
 )
 from benchmarks.loads import start_loads, transfers
-from benchmarks.proxy import HOST, Proxy
 from clsched.limits import GIB, KIB, MIB, format_size
 from clsched_client import TLS, Client, connect
+from tests.support.proxy import HOST, Proxy
 
 _SMALL_SERVER = "--memory", "16GiB"
 _URGENT_SECONDS = 5

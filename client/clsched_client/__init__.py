@@ -27,12 +27,12 @@ from clsched.errors import (
 from clsched.labels import Axis
 from clsched.tensor import Quantization, TensorInfo
 from clsched_client import acl
-from clsched_client._arrays import to_torch
-from clsched_client._chunked import Chunked
 from clsched_client._client import Client, Tensor, connect
-from clsched_client._connection import TLS
+from clsched_client._interop.arrays import to_torch
+from clsched_client._interop.chunked import Chunked
 from clsched_client._lazy import concatenate, stack
-from clsched_client._values import DeviceStatus, JobTimes
+from clsched_client._transport.connection import TLS
+from clsched_client._transport.values import DeviceStatus, JobTimes
 
 __all__ = [
     "TLS",

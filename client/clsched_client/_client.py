@@ -5,11 +5,11 @@ from typing import Any, NoReturn, Self, Unpack
 
 from clsched.errors import InvalidArgument
 from clsched.tensor import Array
-from clsched_client._changes import appending, writing
-from clsched_client._connection import TLS
+from clsched_client._api.changes import appending, writing
+from clsched_client._api.session import Address, Session
 from clsched_client._lazy import Lazy
-from clsched_client._session import Address, Session
-from clsched_client._values import KeepOptions, RunOptions, options_of
+from clsched_client._transport.connection import TLS
+from clsched_client._transport.values import KeepOptions, RunOptions, options_of
 
 
 class Tensor(Lazy):

@@ -19,8 +19,8 @@ from clsched.labels import Attrs, Axis, describe_axes, parsed_attrs
 from clsched.limits import format_size
 from clsched.tensor import DType, Quantization, Shape, integer, integers, normal_axis
 from clsched.wire import clsched_pb2 as pb
-from clsched_client._leaves import Handle
-from clsched_client._numpy import ArrayFunction
+from clsched_client._interop.numpy import ArrayFunction
+from clsched_client._transport.leaves import Handle
 
 Axes = int | Sequence[int]
 
@@ -379,5 +379,6 @@ def _joinable(what: str, tensors: Sequence[L]) -> list[L]:
 
 
 def _detached(kind: type[L], info: Any, ref: bytes, device: int, address: str, axes: Any = None, attrs: str = "") -> L:
+    """Stored pickles name this function and the class `Tensor`, so neither may move."""
     handle = Handle(None, pb.TensorRef.FromString(ref), device, address, attrs)
     return kind(None, Expression(info, source=handle, labels=axes))

@@ -23,8 +23,8 @@ from clsched.ops import Index, Permute
 from clsched.ops.slicing import spelled_out
 from clsched.tensor import Array, TensorInfo, normal_axes
 from clsched_client import sync
-from clsched_client._connection import TLS
 from clsched_client._lazy import Lazy
+from clsched_client._transport.connection import TLS
 
 __all__ = ["relayout", "to_dask"]
 

@@ -11,17 +11,17 @@ from numpy.typing import DTypeLike
 
 from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization
-from clsched_client._arrays import as_array
-from clsched_client._background import block_on, submit
-from clsched_client._changes import appending, checked_data, writing
-from clsched_client._connection import TLS
-from clsched_client._cuda import cards_for
-from clsched_client._cuda_array import CudaArray
-from clsched_client._files import LabelledInfo
-from clsched_client._labelled import with_labels_of
+from clsched_client._api.background import block_on, submit
+from clsched_client._api.changes import appending, checked_data, writing
+from clsched_client._api.files import LabelledInfo
+from clsched_client._api.session import Address, Session
+from clsched_client._interop.arrays import as_array
+from clsched_client._interop.cuda import cards_for
+from clsched_client._interop.cuda_array import CudaArray
+from clsched_client._interop.labelled import with_labels_of
 from clsched_client._lazy import Lazy
-from clsched_client._session import Address, Session
-from clsched_client._values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions, options_of
+from clsched_client._transport.connection import TLS
+from clsched_client._transport.values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions, options_of
 
 __all__ = ["Client", "Tensor", "connect"]
 

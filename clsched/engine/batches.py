@@ -14,7 +14,7 @@ from clsched.engine.quota import Quotas
 from clsched.engine.spec import JobSpec
 from clsched.errors import Cancelled, Error, typed
 from clsched.limits import CHUNK_BYTES, MIB, footprint
-from clsched.queue.admission import Ticket
+from clsched.queue.admission import Booking
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Flow
 from clsched.queue.placement import expected_seconds
@@ -114,7 +114,7 @@ class Batch:
             return
         need = footprint(self._sent) + footprint(self._received) + footprint(self._workspace) + self._tables
         account = Account(first.label, expected_seconds(worker, 0, self._cost), len(rows))
-        job = self._job = DeviceJob(worker, Ticket(flow, need, 0, quick=True), account, urgent=flow.priority == "high")
+        job = self._job = DeviceJob(worker, Booking(flow, need, 0, quick=True), account, urgent=flow.priority == "high")
         try:
             await batches.quotas.admit(first.spec.client.tenant, job)
             self._borrow(job)

@@ -16,7 +16,7 @@ from clsched.graph.form import Form
 from clsched.graph.grain import Access
 from clsched.graph.tiling import Memory
 from clsched.limits import CHUNK_BYTES, MIB, format_size
-from clsched.queue.admission import Ticket
+from clsched.queue.admission import Booking
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Flow
 from clsched.queue.placement import Share, eligible, expected_seconds, place
@@ -151,8 +151,8 @@ class Execution:
         quick = short and moved <= CHUNK_BYTES and all(spec.sinks[n].inline for n in sent)
         quick = quick and all(n in schedule.lent or spec.sources[n].data is not None for n in demand.sources)
         account = Account(self._label, expected_seconds(worker, moved, int(schedule.cost)))
-        ticket = Ticket(flow, schedule.need, kept_bytes, quick)
-        self.device_jobs.append(job := DeviceJob(worker, ticket, account, urgent=short and flow.priority == "high"))
+        booking = Booking(flow, schedule.need, kept_bytes, quick)
+        self.device_jobs.append(job := DeviceJob(worker, booking, account, urgent=short and flow.priority == "high"))
         job.scans = not fits(int(schedule.read_bytes), worker)
         await self._resources.quotas.admit(spec.client.tenant, job)
         return TileLoop(job, spec, schedule)

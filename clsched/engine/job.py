@@ -220,7 +220,7 @@ class Job:
         self._cleanups.append(execution.transaction.close)
         await execution.run(form, plan, shares)
         self.need = execution.need
-        self.routine = execution.transaction.is_empty and all(each.ticket.quick for each in execution.device_jobs)
+        self.routine = execution.transaction.is_empty and all(each.booking.quick for each in execution.device_jobs)
 
     async def _commit(self, execution: Execution) -> None:
         """The job holds nothing while its changes are folded in, since it may itself have read the older version."""

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from clsched.queue.admission import Admission, Ticket
+from clsched.queue.admission import Admission, Booking
 from clsched.queue.device_job import DeviceJob
 from clsched.store.clients import Tenant
 from clsched.tensor import MAX_BYTES
@@ -21,36 +21,36 @@ class Quotas:
     def __init__(self, devices: int) -> None:
         self._devices = devices
         self._admissions: dict[tuple[Tenant, int], Admission] = {}
-        self._granted: dict[Ticket, tuple[asyncio.Future[None], Admission]] = {}  # A quota may change meanwhile.
+        self._granted: dict[Booking, tuple[asyncio.Future[None], Admission]] = {}  # A quota may change meanwhile.
 
     async def admit(self, tenant: Tenant, device_job: DeviceJob) -> None:
         """Returns when the job has its memory, of the quota and of its device. Closing the job gives both back."""
         if tenant.limits.tenant_memory < MAX_BYTES:
-            own = device_job.ticket
+            own = device_job.booking
             tenant.limits.check("tenant_memory", own.need, "the bytes that the job needs")
-            ticket, granted = Ticket(own.flow, own.need, 0, own.quick), asyncio.get_running_loop().create_future()
-            self._granted[ticket] = granted, (admission := self._admission(tenant, ticket))
-            device_job.when_idle(partial(self._release, ticket))
-            if not admission.add(ticket):
+            booking, granted = Booking(own.flow, own.need, 0, own.quick), asyncio.get_running_loop().create_future()
+            self._granted[booking] = granted, (admission := self._admission(tenant, booking))
+            device_job.when_idle(partial(self._release, booking))
+            if not admission.add(booking):
                 self._grant(admission)
                 await granted
         await device_job.admit()
 
-    def _release(self, ticket: Ticket) -> None:
-        _, admission = self._granted.pop(ticket)
-        admission.remove(ticket)
+    def _release(self, booking: Booking) -> None:
+        _, admission = self._granted.pop(booking)
+        admission.remove(booking)
         self._grant(admission)
 
-    def _admission(self, tenant: Tenant, ticket: Ticket) -> Admission:
+    def _admission(self, tenant: Tenant, booking: Booking) -> Admission:
         capacity = tenant.limits.tenant_memory
-        if ticket.flow.priority == "high" and ticket.need <= capacity // _URGENT_SHARE:
+        if booking.flow.priority == "high" and booking.need <= capacity // _URGENT_SHARE:
             capacity //= _URGENT_SHARE
         if (tenant, capacity) not in self._admissions:
             self._admissions[tenant, capacity] = Admission(capacity, self._devices)
         return self._admissions[tenant, capacity]
 
     def _grant(self, admission: Admission) -> None:
-        # Nothing is resident in a quota, so no ticket is ever refused.
+        # Nothing is resident in a quota, so no booking is ever refused.
         while decision := admission.decide():
             if not (granted := self._granted[decision[0]][0]).done():
                 granted.set_result(None)

@@ -16,7 +16,7 @@ from clsched.graph.grain import Access
 from clsched.graph.passes import Destination, Temporary
 from clsched.graph.tiling import IN_FLIGHT, Tile
 from clsched.limits import CHUNK_BYTES, footprint
-from clsched.queue.device_job import Call, DeviceJob, succeeded
+from clsched.queue.device_job import DeviceJob, Invocation, succeeded
 from clsched.queue.policy import Lane
 from clsched.queue.transfers import Layer, paste
 from clsched.tasks import together
@@ -145,7 +145,7 @@ class TileLoop:
             for at in range(0, len(data), CHUNK_BYTES)
             if tables
         ]
-        await succeeded(steps + job.compute([Call(run.operator, run.pack(inputs, results, workspace), tables)]))
+        await succeeded(steps + job.compute([Invocation(run.operator, run.pack(inputs, results, workspace), tables)]))
         for buffer in filter(None, (workspace, tables)):
             job.free(buffer)
 

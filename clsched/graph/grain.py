@@ -68,7 +68,7 @@ class Cut(NamedTuple):
     phase: int = 0
 
 
-class Level(NamedTuple):
+class Choice(NamedTuple):
     """One shape of tile."""
 
     shape: Shape
@@ -114,11 +114,11 @@ def boxes(space: Shape, shape: Shape, cuts: Sequence[Cut]) -> Iterator[Box]:
             yield range(max(start, 0), min(start + size, space[0])), *rest
 
 
-def cheapest(levels: Sequence[Level], memory: int) -> Level | None:
+def cheapest(choices: Sequence[Choice], memory: int) -> Choice | None:
     """The smallest that is about as cheap as any that fits."""
-    fitting = [level for level in levels if level.need <= memory]
-    least = min((level.cost for level in fitting), default=0)
-    return next((level for level in reversed(fitting) if level.cost <= _WORTHWHILE * least), None)
+    fitting = [choice for choice in choices if choice.need <= memory]
+    least = min((choice.cost for choice in fitting), default=0)
+    return next((choice for choice in reversed(fitting) if choice.cost <= _WORTHWHILE * least), None)
 
 
 def is_worthwhile(cost: float, other: float) -> bool:

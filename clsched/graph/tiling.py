@@ -18,7 +18,7 @@ from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Cropper, Leaf, TooScattered
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.form import Form
-from clsched.graph.grain import Access, Cut, Grain, Level, boxes, cheapest, descent, is_worthwhile
+from clsched.graph.grain import Access, Choice, Cut, Grain, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
 from clsched.graph.lowering import lowered
 from clsched.graph.passes import Destination, Pass, Temporary, computed_early, computed_once, copying, replaced
@@ -68,7 +68,7 @@ class _Route(NamedTuple):
     """A pass with the shape of its tiles."""
 
     over: Pass
-    level: Level
+    choice: Choice
     cuts: Sequence[Cut]
     read_bytes: float
     nests: bool = False
@@ -200,7 +200,7 @@ class Tiling:
     def _add(self, route: _Route) -> None:
         self._routes.append(route)
         self.read_bytes += route.read_bytes
-        need = self._ordinary if route.nests else max(int(route.level.need * 9 / 8), min(self._ordinary, 64 * KIB))
+        need = self._ordinary if route.nests else max(int(route.choice.need * 9 / 8), min(self._ordinary, 64 * KIB))
         self.budget = max(self.budget, min(IN_FLIGHT * need, self._spare))
 
     def _made_first(self, value: Expression, room: int) -> tuple[list[Pass], Expression]:
@@ -222,7 +222,7 @@ class Tiling:
         cuts, most = self._cuts(over), self._spare if most is None else most
         sink = self._sinks[over.target] if isinstance(over.target, int) else Grain()
         if 0 in over.space:
-            return _Route(over, Level(over.space, 0, 0), cuts, 0)
+            return _Route(over, Choice(over.space, 0, 0), cuts, 0)
 
         def cost(box: Box) -> float:
             try:
@@ -232,23 +232,23 @@ class Tiling:
             written = sink.cost(self._results[over.target], place) if isinstance(over.target, int) else 0
             return _TILE_COST + self._read_cost([part]) + written
 
-        levels, nested, typical = list[Level](), list[Level](), dict[Shape, Box]()
+        choices, nested, typical = list[Choice](), list[Choice](), dict[Shape, Box]()
         for shape, box, total in descent(over.space, cuts, cost, in_order=sink.access is Access.IN_ORDER):
-            levels.append(Level(shape, total, self._need_of(over, box, most)[0]))
+            choices.append(Choice(shape, total, self._need_of(over, box, most)[0]))
             typical[shape] = box
             if may_nest and self._nested and total < math.inf:  # Its accumulators may have 8 bytes for each element.
-                nested.append(Level(shape, total, 16 * box_size(box)))
-            if levels[-1].need <= min(self._ordinary, most // IN_FLIGHT):
+                nested.append(Choice(shape, total, 16 * box_size(box)))
+            if choices[-1].need <= min(self._ordinary, most // IN_FLIGHT):
                 break
-        level, nesting = cheapest(levels, most * 4 // 9) or cheapest(levels, most), cheapest(nested, self._nested)
-        nests = bool(nesting and (not level or is_worthwhile(nesting.cost, level.cost)))
-        if not (level := nesting if nests else level):
+        choice, nesting = cheapest(choices, most * 4 // 9) or cheapest(choices, most), cheapest(nested, self._nested)
+        nests = bool(nesting and (not choice or is_worthwhile(nesting.cost, choice.cost)))
+        if not (choice := nesting if nests else choice):
             if not self._nested:
-                raise self._shortage(levels[-1].need)
-            level, nests = levels[-1], True
-        box = typical[level.shape]
+                raise self._shortage(choices[-1].need)
+            choice, nests = choices[-1], True
+        box = typical[choice.shape]
         read_bytes = self._read_cost([over.tile(box)[0]], overheads=False) * math.prod(over.space) / box_size(box)
-        return _Route(over, level, cuts, read_bytes, nests)
+        return _Route(over, choice, cuts, read_bytes, nests)
 
     def _cuts(self, over: Pass) -> list[Cut]:
         """Finds where the chunks of the dearest source begin, by how its box moves when a tile of one element does."""
@@ -275,7 +275,7 @@ class Tiling:
     def _tiles(self, route: _Route, room: int, weight: float) -> Iterator[Tile]:
         over = route.over
         weight *= over.nbytes / max(math.prod(over.space), 1)
-        for cell in [whole_box(over.space)] if 0 in over.space else boxes(over.space, route.level.shape, route.cuts):
+        for cell in [whole_box(over.space)] if 0 in over.space else boxes(over.space, route.choice.shape, route.cuts):
             parts = [cell]
             while parts:
                 need, tile = (math.inf, None) if route.nests else self._need_of(over, parts[-1], self.budget)

@@ -20,7 +20,7 @@ from clsched.view import View
 MAX_BINS = 1 << 20
 
 _MAX_RAGGED_AXES = 8  # Each doubles the launches.
-_MAX_WIDE_BLOCK = 1 << 24  # The exact mean of 64-bit integers cannot be taken in stages.
+_MAX_WIDE_BLOCK = 1 << 24  # The exact mean of 64-bit integers cannot be taken from partial sums.
 
 
 @dataclass(frozen=True, init=False)

@@ -49,7 +49,7 @@ class State(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class Booking:
     """All that the policy knows about a job. Only the policy changes it."""
 
     flow: Flow
@@ -61,7 +61,7 @@ class Ticket:
     """Whether it ends within moments of starting, whatever its client does."""
     state: State = field(default=State.WAITING, init=False)
     age: int = field(default=0, init=False)
-    """When it began to compete for memory. Older tickets have lower numbers."""
+    """When it began to compete for memory. Older bookings have lower numbers."""
     steps_in_flight: int = field(default=0, init=False)
     overtaking: bool = field(default=False, init=False)
     """Whether its kernels in flight are on the overtaking queue."""
@@ -81,7 +81,7 @@ class Ticket:
 class _Backlog:
     """One flow's jobs of one kind, in order of arrival. Only the first that waits competes for memory."""
 
-    waiting: dict[Ticket, None] = field(default_factory=dict)
+    waiting: dict[Booking, None] = field(default_factory=dict)
     running: int = 0
 
 
@@ -95,12 +95,12 @@ class Admission:
         self.deleted = 0
         """The part of `resident` that jobs use and no tensor owns, being deleted or yet to be committed."""
         self.reserved = 0
-        self.running: set[Ticket] = set()
+        self.running: set[Booking] = set()
         self.pinned = 0
         """The part of `reserved` that is cached blocks, which running jobs use for a moment."""
         self._to_keep = self._slow_running = self._clock = 0
         self._backlogs: dict[tuple[Flow, bool, bool], _Backlog] = defaultdict(_Backlog)
-        self._competing: dict[Priority, dict[Ticket, None]] = {priority: {} for priority in _RANKS}  # Oldest first.
+        self._competing: dict[Priority, dict[Booking, None]] = {priority: {} for priority in _RANKS}  # Oldest first.
         self._overtakes = dict.fromkeys(_RANKS, 0)  # Of each priority's oldest competitor.
 
     @property
@@ -118,45 +118,45 @@ class Admission:
         return self.room - self._to_keep
 
     @property
-    def stuck(self) -> Ticket | None:
-        """The first ticket that waits although nothing runs, for deleted memory that jobs still use."""
+    def stuck(self) -> Booking | None:
+        """The first booking that waits although nothing runs, for deleted memory that jobs still use."""
         return None if self.running or not self._backlogs else next(iter(self._in_order()), None)
 
-    def add(self, ticket: Ticket) -> bool:
-        """Gives True if the ticket is admitted at once, as most are: none waits, and it leaves the headroom free."""
-        backlog = self._backlogs[ticket.backlog_key]
-        self._to_keep += ticket.keeps
-        is_first = not any(self._competing.values()) and self._may_run_more(ticket, backlog)
-        if is_first and ticket.need + self.room // _HEADROOM_SHARE <= self.free:
-            self._clock = ticket.age = self._clock + 1
-            self.running.add(ticket)
-            self._count(ticket, backlog, 1)
+    def add(self, booking: Booking) -> bool:
+        """Gives True if the booking is admitted at once, as most are: none waits, and it leaves the headroom free."""
+        backlog = self._backlogs[booking.backlog_key]
+        self._to_keep += booking.keeps
+        is_first = not any(self._competing.values()) and self._may_run_more(booking, backlog)
+        if is_first and booking.need + self.room // _HEADROOM_SHARE <= self.free:
+            self._clock = booking.age = self._clock + 1
+            self.running.add(booking)
+            self._count(booking, backlog, 1)
             return True
-        backlog.waiting[ticket] = None
-        self._advance(ticket, backlog)
+        backlog.waiting[booking] = None
+        self._advance(booking, backlog)
         return False
 
-    def remove(self, ticket: Ticket) -> None:
-        """Forgets a ticket, waiting or running."""
-        backlog = self._backlogs[ticket.backlog_key]
-        self._to_keep -= ticket.keeps
-        if ticket in self.running:
-            self.running.remove(ticket)
-            self._count(ticket, backlog, -1)
+    def remove(self, booking: Booking) -> None:
+        """Forgets a booking, waiting or running."""
+        backlog = self._backlogs[booking.backlog_key]
+        self._to_keep -= booking.keeps
+        if booking in self.running:
+            self.running.remove(booking)
+            self._count(booking, backlog, -1)
         else:
-            self._stop_waiting(ticket, backlog)
-        self._advance(ticket, backlog)
+            self._stop_waiting(booking, backlog)
+        self._advance(booking, backlog)
 
-    def keep(self, ticket: Ticket, nbytes: int) -> None:
-        """Turns that much of a running ticket's reservation into resident memory."""
-        ticket.need -= nbytes
-        ticket.keeps -= nbytes
+    def keep(self, booking: Booking, nbytes: int) -> None:
+        """Turns that much of a running booking's reservation into resident memory."""
+        booking.need -= nbytes
+        booking.keeps -= nbytes
         self.reserved -= nbytes
         self._to_keep -= nbytes
         self.resident += nbytes
 
     def pin(self, nbytes: int) -> bool:
-        """Reserves that much more for cached blocks, unless they would be in a ticket's way. A job can do without."""
+        """Reserves that much more for cached blocks, unless they would be in a booking's way. A job can do without."""
         waiting = next(iter(self._in_order()), None)
         if waiting and self._with_headroom(waiting) <= self.free + self.pinned:
             return False
@@ -169,67 +169,67 @@ class Admission:
         self.pinned -= nbytes
         self.reserved -= nbytes
 
-    def decide(self) -> tuple[Ticket, bool] | None:
-        """A ticket that is admitted now (True), or that never could be and is forgotten (False), if there is one."""
+    def decide(self) -> tuple[Booking, bool] | None:
+        """A booking that is admitted now (True), or that never could be and is forgotten (False), if there is one."""
         if not any(self._competing.values()) or not (decision := self._next()):
             return None
-        ticket, admitted = decision
+        booking, admitted = decision
         if admitted:
-            self._admit(ticket)
+            self._admit(booking)
         else:
-            self.remove(ticket)
+            self.remove(booking)
         return decision
 
-    def _next(self) -> tuple[Ticket, bool] | None:
+    def _next(self) -> tuple[Booking, bool] | None:
         room, free = self.room, self.free
         blocked: _Blocked | None = None
-        for ticket in self._in_order():
-            if ticket.need > room:
-                return ticket, False
-            if not ticket.need:
-                return ticket, True
-            if self._with_headroom(ticket) <= free and (blocked is None or blocked.lets_pass(ticket)):
-                return ticket, True
-            blocked = blocked or _Blocked(ticket, self.running, room)
+        for booking in self._in_order():
+            if booking.need > room:
+                return booking, False
+            if not booking.need:
+                return booking, True
+            if self._with_headroom(booking) <= free and (blocked is None or blocked.lets_pass(booking)):
+                return booking, True
+            blocked = blocked or _Blocked(booking, self.running, room)
         if self.running:
             return None
         # Nothing runs, so what is in the way is deleted memory that waiting jobs use. Only running one can free it.
-        return next(((ticket, True) for ticket in self._in_order() if ticket.need <= free), None)
+        return next(((booking, True) for booking in self._in_order() if booking.need <= free), None)
 
-    def _with_headroom(self, ticket: Ticket) -> int:
+    def _with_headroom(self, booking: Booking) -> int:
         """Slow jobs may stall, so together they leave some of the room to quick and to urgent ones."""
-        return ticket.need + self.room // _HEADROOM_SHARE * (self._slow_running > 0 and ticket.rank < _RANKS["high"])
+        return booking.need + self.room // _HEADROOM_SHARE * (self._slow_running > 0 and booking.rank < _RANKS["high"])
 
-    def _in_order(self) -> Iterable[Ticket]:
+    def _in_order(self) -> Iterable[Booking]:
         if max(self._overtakes.values()) < _MAX_OVERTAKES:
             return chain(*self._competing.values())
         overdue = [next(iter(self._competing[p])) for p in _RANKS if self._overtakes[p] >= _MAX_OVERTAKES]
-        return chain(sorted(overdue, key=lambda ticket: ticket.age), *self._competing.values())
+        return chain(sorted(overdue, key=lambda booking: booking.age), *self._competing.values())
 
-    def _admit(self, ticket: Ticket) -> None:
-        backlog = self._backlogs[ticket.backlog_key]
-        self._stop_waiting(ticket, backlog)
-        self.running.add(ticket)
-        self._count(ticket, backlog, 1)
-        self._advance(ticket, backlog)
-        for priority, tickets in self._competing.items():
-            if tickets and _RANKS[priority] < _RANKS[ticket.flow.priority]:
+    def _admit(self, booking: Booking) -> None:
+        backlog = self._backlogs[booking.backlog_key]
+        self._stop_waiting(booking, backlog)
+        self.running.add(booking)
+        self._count(booking, backlog, 1)
+        self._advance(booking, backlog)
+        for priority, bookings in self._competing.items():
+            if bookings and _RANKS[priority] < _RANKS[booking.flow.priority]:
                 self._overtakes[priority] += 1
 
-    def _stop_waiting(self, ticket: Ticket, backlog: _Backlog) -> None:
-        del backlog.waiting[ticket]
-        competing = self._competing[ticket.flow.priority]
-        if ticket is next(iter(competing), None):
-            self._overtakes[ticket.flow.priority] = 0
-        competing.pop(ticket, None)
+    def _stop_waiting(self, booking: Booking, backlog: _Backlog) -> None:
+        del backlog.waiting[booking]
+        competing = self._competing[booking.flow.priority]
+        if booking is next(iter(competing), None):
+            self._overtakes[booking.flow.priority] = 0
+        competing.pop(booking, None)
 
-    def _count(self, ticket: Ticket, backlog: _Backlog, sign: int) -> None:
+    def _count(self, booking: Booking, backlog: _Backlog, sign: int) -> None:
         backlog.running += sign
-        self.reserved += sign * ticket.need
-        self._slow_running += sign * (not ticket.quick)
+        self.reserved += sign * booking.need
+        self._slow_running += sign * (not booking.quick)
 
-    def _advance(self, member: Ticket, backlog: _Backlog) -> None:
-        """Lets the backlog's first waiting ticket compete, if its flow may run one more."""
+    def _advance(self, member: Booking, backlog: _Backlog) -> None:
+        """Lets the backlog's first waiting booking compete, if its flow may run one more."""
         if not backlog.waiting:
             if not backlog.running:
                 del self._backlogs[member.backlog_key]
@@ -239,26 +239,26 @@ class Admission:
                 self._clock = first.age = self._clock + 1
                 competing[first] = None
 
-    def _may_run_more(self, member: Ticket, backlog: _Backlog) -> bool:
+    def _may_run_more(self, member: Booking, backlog: _Backlog) -> bool:
         return backlog.running < self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)
 
 
 class _Blocked:
-    """The first ticket in the order that does not fit, and which others may pass it."""
+    """The first booking in the order that does not fit, and which others may pass it."""
 
-    def __init__(self, ticket: Ticket, running: set[Ticket], room: int) -> None:
-        self.ticket = ticket
-        self._slack = room - ticket.need - room // _HEADROOM_SHARE
+    def __init__(self, booking: Booking, running: set[Booking], room: int) -> None:
+        self.booking = booking
+        self._slack = room - booking.need - room // _HEADROOM_SHARE
         """What other jobs may hold while it starts."""
-        self._held_by_younger = sum(other.need for other in running if other.age > ticket.age)
+        self._held_by_younger = sum(other.need for other in running if other.age > booking.age)
         self._held_by_rank = [0] * (_QUICK_RANK + 1)
         for other in running:
             self._held_by_rank[other.rank] += other.need
 
-    def lets_pass(self, newcomer: Ticket) -> bool:
+    def lets_pass(self, newcomer: Booking) -> bool:
         if self._held_by_younger + newcomer.need <= self._slack:
             return True
         # A slow job of a lower priority could stall, and outlast those that the blocked job waits for now.
-        if newcomer.rank < _RANKS[self.ticket.flow.priority]:
+        if newcomer.rank < _RANKS[self.booking.flow.priority]:
             return False
         return sum(self._held_by_rank[: newcomer.rank]) > max(self._slack, 0)

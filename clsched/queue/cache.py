@@ -13,7 +13,7 @@ from clsched.device import Buffer
 from clsched.device.memory import Pool
 from clsched.errors import ResourceExhausted
 from clsched.limits import footprint
-from clsched.queue.admission import State, Ticket
+from clsched.queue.admission import Booking, State
 from clsched.queue.policy import Policy
 from clsched.tensor import Array
 from clsched.view import Box
@@ -22,12 +22,12 @@ from clsched.view import Box
 class CachedBlock:
     """A box of a tensor. It is on the device if it has a buffer, which is then filled page by page as jobs need."""
 
-    __slots__ = ("box", "buffer", "complete", "group", "loading", "nbytes", "pages", "stale", "ticket", "users")
+    __slots__ = ("booking", "box", "buffer", "complete", "group", "loading", "nbytes", "pages", "stale", "users")
 
     def __init__(self, box: Box, nbytes: int, group: Hashable | None) -> None:
         """The small blocks of one tensor have a group in common."""
         self.box, self.nbytes, self.group = box, nbytes, group
-        self.ticket: Ticket | None = None
+        self.booking: Booking | None = None
         """That of the job that used it last."""
         self.buffer: Buffer | None = None
         self.complete = False
@@ -54,11 +54,11 @@ class Cache:
         self._groups: Counter[Hashable] = Counter()  # The bytes of each.
         pool.make_room = self._make_room
 
-    def pin(self, block: CachedBlock, ticket: Ticket) -> Buffer | None:
+    def pin(self, block: CachedBlock, booking: Booking) -> Buffer | None:
         """Keeps the block on the device until `unpin`, if there is memory to spare. Its buffer may be new."""
         if block.stale or not self._policy.memory.pin(0 if block.users else footprint(block.nbytes)):
             return None
-        block.users, block.ticket = block.users + 1, ticket
+        block.users, block.booking = block.users + 1, booking
         try:
             if block.buffer is None:
                 self._add(block, self._pool.allocate(block.nbytes))
@@ -102,7 +102,7 @@ class Cache:
     def _make_room(self, nbytes: int) -> None:
         leaving: set[CachedBlock] = set()
         large = {group for group, held in self._groups.items() if 2 * held > self._pool.capacity}
-        ended = (b for b in self._recent if b.group in large and b.ticket and b.ticket.state is not State.RUNNING)
+        ended = (b for b in self._recent if b.group in large and b.booking and b.booking.state is not State.RUNNING)
         for block in chain(ended if large else (), self._recent):
             if nbytes <= 0:
                 break

@@ -1,4 +1,4 @@
-"""A job on one device: its ticket, its buffers, and the steps that fill, compute and read them."""
+"""A job on one device: its booking, its buffers, and the steps that fill, compute and read them."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from clsched.device.queues import DriverError
 from clsched.errors import Cancelled, Error, typed
 from clsched.limits import MIB, footprint
 from clsched.ops import TensorPack
-from clsched.queue.admission import State, Ticket
+from clsched.queue.admission import Booking, State
 from clsched.queue.block import Block
 from clsched.queue.cache import CachedBlock
 from clsched.queue.fairness import Flow
@@ -28,7 +28,7 @@ _PIECES_IN_FLIGHT = 4
 _COPY_STEP_BYTES = 256 * MIB
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """An operator with the buffers of one run."""
 
     operator: ConfiguredOperator
@@ -43,9 +43,9 @@ class DeviceJob:
     Steps give futures. If the job is stopped first, they raise its error, and the device may still be at work.
     """
 
-    def __init__(self, worker: Worker, ticket: Ticket, account: Account, *, urgent: bool) -> None:
+    def __init__(self, worker: Worker, booking: Booking, account: Account, *, urgent: bool) -> None:
         """An urgent job has all of its steps on the urgent queue."""
-        self.worker, self.ticket, self.account, self.urgent = worker, ticket, account, urgent
+        self.worker, self.booking, self.account, self.urgent = worker, booking, account, urgent
         self.scans = False
         """Whether it reads more than the device can cache, and so should pass the cache by."""
         self._buffers: dict[Buffer, CachedBlock | None] = {}  # Its own, and those of the blocks that it pins.
@@ -55,10 +55,10 @@ class DeviceJob:
         self._submitted = False
 
     async def admit(self) -> None:
-        """Returns when the ticket's memory is reserved."""
+        """Returns when the booking's memory is reserved."""
         self._submitted = True
-        self.worker.submit(self.ticket, self.account)
-        if self.ticket.state is State.WAITING:
+        self.worker.submit(self.booking, self.account)
+        if self.booking.state is State.WAITING:
             self.account.changed = asyncio.get_running_loop().create_future()
             await self.account.changed
         if self.account.error:
@@ -67,17 +67,17 @@ class DeviceJob:
     def stop(self, error: Error | None = None) -> None:
         """Starts no more steps."""
         if self._submitted:
-            self.worker.stop(self.ticket, error or Cancelled("the job has ended"))
+            self.worker.stop(self.booking, error or Cancelled("the job has ended"))
 
     async def idle(self) -> None:
         """Returns when the last step of a stopped job has left the device. A cancellation takes effect only then."""
-        if self.ticket.state is State.ENDING:
+        if self.booking.state is State.ENDING:
             self.account.changed = asyncio.get_running_loop().create_future()
             await wait_out(self.account.changed)
 
     def close(self) -> None:
         """Frees the buffers and the reservation of an idle job. It may be called again."""
-        assert not self._submitted or self.ticket.state is State.ENDED, "the device may still use the buffers"
+        assert not self._submitted or self.booking.state is State.ENDED, "the device may still use the buffers"
         for buffer in list(self._buffers):
             try:
                 self.free(buffer)
@@ -88,7 +88,7 @@ class DeviceJob:
         self._imported = self._on_close = ()
         if self._submitted:
             self._submitted = False
-            self.worker.release(self.ticket)
+            self.worker.release(self.booking)
 
     async def finish(self, error: Error | None = None) -> None:
         """Those three steps."""
@@ -104,7 +104,7 @@ class DeviceJob:
 
     def pin(self, block: CachedBlock, offset: int = 0, nbytes: int | None = None) -> Buffer | None:
         """Some of a cached block's memory, which may have yet to be loaded. It is None if there is none to spare."""
-        if (whole := self.worker.cache.pin(block, self.ticket)) is None:
+        if (whole := self.worker.cache.pin(block, self.booking)) is None:
             return None
         self._buffers[buffer := whole.part(offset, block.nbytes if nbytes is None else nbytes)] = block
         return buffer
@@ -127,7 +127,7 @@ class DeviceJob:
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         """Gives something back once all steps have ended, even those that nobody awaits any more."""
-        if self.ticket.state is State.ENDED:
+        if self.booking.state is State.ENDED:
             callback()
         else:
             self._on_close += (callback,)
@@ -141,7 +141,7 @@ class DeviceJob:
     def keep(self, buffer: Buffer) -> Block:
         """Makes one of its finished buffers resident. The caller gets one hold on the block."""
         del self._buffers[buffer]
-        self.worker.policy.kept(self.ticket, footprint(buffer.nbytes))
+        self.worker.policy.kept(self.booking, footprint(buffer.nbytes))
         return Block(self.worker, buffer)
 
     def upload(
@@ -204,8 +204,8 @@ class DeviceJob:
         The block either awaits its steps, or adds them to `unawaited`. The piece then goes back when they have ended,
         and the caller must still see to it that their failure fails the job.
         """
-        pool = self.worker.staging[self.ticket.flow.priority]
-        piece = await pool.acquire(self.ticket.flow)
+        pool = self.worker.staging[self.booking.flow.priority]
+        piece = await pool.acquire(self.booking.flow)
         release = partial(pool.release, piece)
 
         def ended(step: "asyncio.Future[None]") -> None:
@@ -253,7 +253,7 @@ class DeviceJob:
 
     def disk_thread(self, *, to_flush: bool = False) -> contextlib.AbstractAsyncContextManager[Executor]:
         """A turn at reading or writing files. Take it before staging memory, never while holding some."""
-        flow = self.ticket.flow
+        flow = self.booking.flow
         return (self.worker.flushing if to_flush else self.worker.disk)[flow.priority].lent(flow)
 
     async def in_pieces(self, pieces: Iterable[T], move: Callable[[T], Awaitable[None]]) -> None:
@@ -266,9 +266,9 @@ class DeviceJob:
 
         await for_each(pieces, work, _PIECES_IN_FLIGHT)
 
-    def compute(self, calls: Iterable[Call]) -> "list[asyncio.Future[None]]":
+    def compute(self, calls: Iterable[Invocation]) -> "list[asyncio.Future[None]]":
         """Runs their kernels in order, after any earlier steps in that lane. Small windows share a step."""
-        groups: list[list[tuple[Call, Window]]] = []
+        groups: list[list[tuple[Invocation, Window]]] = []
         cost = launches = 0
         for call in calls:
             for window in call.operator.windows:
@@ -278,7 +278,9 @@ class DeviceJob:
                     cost, launches = window.cost, len(window.dispatches)
                 groups[-1].append((call, window))
 
-        def enqueue(group: list[tuple[Call, Window]], queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+        def enqueue(
+            group: list[tuple[Invocation, Window]], queue: CommandQueue, slot: memoryview, stages: Stages
+        ) -> None:
             for (operator, pack, tables), window in group:
                 operator.enqueue(window, pack, queue, stages[1], tables)
 
@@ -296,7 +298,7 @@ class DeviceJob:
             raise self.account.error
         if self._imported:
             enqueue = partial(self._with_imported, enqueue)
-        return self.worker.run(self.ticket, Lane.URGENT if self.urgent else lane, cost, enqueue, result)
+        return self.worker.run(self.booking, Lane.URGENT if self.urgent else lane, cost, enqueue, result)
 
     def _with_imported(self, enqueue: Enqueue, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
         importer = self.worker.device.importer
@@ -322,8 +324,8 @@ async def succeeded(steps: Sequence["asyncio.Future[None]"]) -> None:
 @contextlib.asynccontextmanager
 async def visiting(worker: Worker, flow: Flow, label: str, *, urgent: bool = False) -> AsyncIterator[DeviceJob]:
     """A job that allocates nothing, and so waits for no memory. Its steps use memory that the caller holds."""
-    ticket = Ticket(flow, need=0, keeps=0, quick=True)
-    device_job = DeviceJob(worker, ticket, Account(label, 0.0), urgent=urgent)
+    booking = Booking(flow, need=0, keeps=0, quick=True)
+    device_job = DeviceJob(worker, booking, Account(label, 0.0), urgent=urgent)
     try:
         await device_job.admit()
         yield device_job

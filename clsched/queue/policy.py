@@ -1,8 +1,8 @@
 """The decisions for one device, as a state machine with no clock, thread or driver: facts go in, orders come out.
 
-A ticket is submitted, and admitted or refused. While it runs, it offers steps, which start when their lane has room.
+A booking is submitted, and admitted or refused. While it runs, it offers steps, which start when their lane has room.
 Its end, for whatever cause (success, failure, cancellation, a deadline, a lost device), is one fact: `end`. Every
-ticket gets exactly one last order, REFUSE or RETIRE, and never while one of its steps is in flight.
+booking gets exactly one last order, REFUSE or RETIRE, and never while one of its steps is in flight.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any
 
-from clsched.queue.admission import Admission, State, Ticket
+from clsched.queue.admission import Admission, Booking, State
 from clsched.queue.fairness import FairQueue
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
@@ -28,17 +28,17 @@ class Lane(IntEnum):
 
 
 class Order(Enum):
-    ADMIT = "the ticket has its memory"
-    REFUSE = "the ticket's memory will never be free"
+    ADMIT = "the booking has its memory"
+    REFUSE = "the booking's memory will never be free"
     START = "enqueue the step"
-    RETIRE = "the ticket has ended, and the device no longer uses its memory; `release` it"
+    RETIRE = "the booking has ended, and the device no longer uses its memory; `release` it"
 
 
 @dataclass(eq=False, slots=True)
 class Step:
     """Commands that are enqueued together, and cannot be stopped after that."""
 
-    ticket: Ticket
+    booking: Booking
     lane: Lane
     cost: int
 
@@ -62,11 +62,11 @@ class Policy:
         self._max_steps = max_steps
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
 
-    def submit(self, ticket: Ticket) -> None:
-        if ticket.need > self.memory.room:
-            self._refuse(ticket)
-        elif self.memory.add(ticket):
-            self._run(ticket)
+    def submit(self, booking: Booking) -> None:
+        if booking.need > self.memory.room:
+            self._refuse(booking)
+        elif self.memory.add(booking):
+            self._run(booking)
         else:
             self._admit()
 
@@ -75,42 +75,42 @@ class Policy:
         # With no backlog, there is nobody to be fair to.
         if not lane.backlog and self._try_start(step, owed=False):
             return
-        if lane.backlog.push(step.ticket.flow, step, step.cost):
+        if lane.backlog.push(step.booking.flow, step, step.cost):
             self._start_backlog(lane.backlog)
 
     def step_ended(self, step: Step) -> None:
-        lane, ticket = self.lanes[step.lane], step.ticket
+        lane, booking = self.lanes[step.lane], step.booking
         lane.steps -= 1
         lane.cost -= step.cost
-        ticket.steps_in_flight -= 1
-        if ticket.state is State.ENDING and not ticket.steps_in_flight:
-            self._retire(ticket)
+        booking.steps_in_flight -= 1
+        if booking.state is State.ENDING and not booking.steps_in_flight:
+            self._retire(booking)
         self._start_backlog((self._compute if lane is self._overtaking else lane).backlog)
 
-    def end(self, ticket: Ticket) -> None:
-        if ticket.state in (State.WAITING, State.RUNNING):
-            ticket.state = State.ENDING
-            if ticket not in self.memory.running:
-                self.memory.remove(ticket)
+    def end(self, booking: Booking) -> None:
+        if booking.state in (State.WAITING, State.RUNNING):
+            booking.state = State.ENDING
+            if booking not in self.memory.running:
+                self.memory.remove(booking)
                 self._admit()
-            if not ticket.steps_in_flight:
-                self._retire(ticket)
+            if not booking.steps_in_flight:
+                self._retire(booking)
 
-    def release(self, ticket: Ticket) -> None:
-        """What a retired ticket still reserved has been freed."""
-        if ticket in self.memory.running:
-            self.memory.remove(ticket)
+    def release(self, booking: Booking) -> None:
+        """What a retired booking still reserved has been freed."""
+        if booking in self.memory.running:
+            self.memory.remove(booking)
             self._admit()
 
-    def waited_in_vain(self, ticket: Ticket) -> None:
-        """The ticket has been stuck for long enough to conclude that the jobs in its way are waiting for it."""
-        self.memory.remove(ticket)
-        self._refuse(ticket)
+    def waited_in_vain(self, booking: Booking) -> None:
+        """The booking has been stuck for long enough to conclude that the jobs in its way are waiting for it."""
+        self.memory.remove(booking)
+        self._refuse(booking)
         self._admit()
 
-    def kept(self, ticket: Ticket, nbytes: int) -> None:
-        """That much of a running ticket's memory is now resident."""
-        self.memory.keep(ticket, nbytes)
+    def kept(self, booking: Booking, nbytes: int) -> None:
+        """That much of a running booking's memory is now resident."""
+        self.memory.keep(booking, nbytes)
 
     def unpinned(self, nbytes: int) -> None:
         """No job uses that much of the cached blocks any more."""
@@ -133,11 +133,11 @@ class Policy:
 
     def _admit(self) -> None:
         while decision := self.memory.decide():
-            ticket, admitted = decision
+            booking, admitted = decision
             if admitted:
-                self._run(ticket)
+                self._run(booking)
             else:
-                self._refuse(ticket)
+                self._refuse(booking)
 
     def _start_backlog(self, backlog: FairQueue[Step]) -> None:
         while backlog:
@@ -151,19 +151,19 @@ class Policy:
         if not _wanted(step):
             return True
         if step.lane is Lane.COMPUTE:
-            if (chosen := self._compute_lane(step.ticket, owed=owed)) is None:
+            if (chosen := self._compute_lane(step.booking, owed=owed)) is None:
                 return False
-            step.lane, step.ticket.overtaking = chosen, chosen is Lane.OVERTAKING
+            step.lane, step.booking.overtaking = chosen, chosen is Lane.OVERTAKING
         elif not self._has_room(self.lanes[step.lane]):
             return False
         lane = self.lanes[step.lane]
         lane.steps += 1
         lane.cost += step.cost
-        step.ticket.steps_in_flight += 1
+        step.booking.steps_in_flight += 1
         self.orders.append((Order.START, step))
         return True
 
-    def _compute_lane(self, ticket: Ticket, *, owed: bool) -> Lane | None:
+    def _compute_lane(self, booking: Booking, *, owed: bool) -> Lane | None:
         """Where a job's next kernels may start now, if anywhere.
 
         Fair order decides only what starts next, and a full compute queue holds over a millisecond of others' work.
@@ -173,7 +173,7 @@ class Policy:
         compute, overtaking = self._compute, self._overtaking
         fits = self._has_room(compute) and compute.cost + overtaking.cost < compute.budget
         # A job's kernels depend on each other, and only one queue keeps them in order.
-        overtakes = ticket.overtaking if ticket.steps_in_flight else owed and compute.steps > 0
+        overtakes = booking.overtaking if booking.steps_in_flight else owed and compute.steps > 0
         if overtakes:
             return Lane.OVERTAKING if (owed or fits) and self._has_room(overtaking) else None
         return Lane.COMPUTE if fits else None
@@ -181,18 +181,18 @@ class Policy:
     def _has_room(self, lane: LaneState) -> bool:
         return lane.steps < self._max_steps and lane.cost < lane.budget
 
-    def _run(self, ticket: Ticket) -> None:
-        ticket.state = State.RUNNING
-        self.orders.append((Order.ADMIT, ticket))
+    def _run(self, booking: Booking) -> None:
+        booking.state = State.RUNNING
+        self.orders.append((Order.ADMIT, booking))
 
-    def _refuse(self, ticket: Ticket) -> None:
-        ticket.state = State.ENDED
-        self.orders.append((Order.REFUSE, ticket))
+    def _refuse(self, booking: Booking) -> None:
+        booking.state = State.ENDED
+        self.orders.append((Order.REFUSE, booking))
 
-    def _retire(self, ticket: Ticket) -> None:
-        ticket.state = State.ENDED
-        self.orders.append((Order.RETIRE, ticket))
+    def _retire(self, booking: Booking) -> None:
+        booking.state = State.ENDED
+        self.orders.append((Order.RETIRE, booking))
 
 
 def _wanted(step: Step) -> bool:
-    return step.ticket.state is State.RUNNING
+    return step.booking.state is State.RUNNING

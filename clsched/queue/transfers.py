@@ -11,7 +11,7 @@ from clsched.device import Buffer
 from clsched.graph.form import ALIGNMENT
 from clsched.limits import CHUNK_BYTES, PIECE_BYTES
 from clsched.ops import TensorPack
-from clsched.queue.device_job import Call, DeviceJob, succeeded, visiting
+from clsched.queue.device_job import DeviceJob, Invocation, succeeded, visiting
 from clsched.queue.worker import Worker
 from clsched.tensor import Array, DType, Shape, raw_bytes
 from clsched.view import Box, box_shape, coalesce, whole_box
@@ -63,7 +63,7 @@ async def paste(job: DeviceJob, dtype: DType, layers: Sequence[Layer], targets: 
                 views.append(view._replace(offset=(buffer.offset + view.offset) % ALIGNMENT))
                 buffers.append(job.use(buffer).part(view.offset - views[-1].offset, buffer.nbytes))
             calls.append(
-                Call(job.worker.device.configure_copy(*coalesce(*views)), TensorPack(buffers[:1], buffers[1:]))
+                Invocation(job.worker.device.configure_copy(*coalesce(*views)), TensorPack(buffers[:1], buffers[1:]))
             )
     await succeeded(job.compute(calls))
 
@@ -102,7 +102,7 @@ async def scatter(job: DeviceJob, dtype: DType, source: Layer, worker: Worker, s
 
 
 def _beside(job: DeviceJob, worker: Worker) -> contextlib.AbstractAsyncContextManager[DeviceJob]:
-    return visiting(worker, job.ticket.flow, job.account.label, urgent=job.urgent)
+    return visiting(worker, job.booking.flow, job.account.label, urgent=job.urgent)
 
 
 def _parts(box: Box, itemsize: int, *, pinned: bool = False) -> Iterator[Box]:

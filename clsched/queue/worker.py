@@ -1,6 +1,6 @@
 """One device under the scheduler: carries out the policy's orders, and reports the facts back.
 
-The worker knows tickets and commands, and nothing of the jobs that they belong to. It answers only through futures.
+The worker knows bookings and commands, and nothing of the jobs that they belong to. It answers only through futures.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from clsched.device import CommandQueue, Device, selftest
 from clsched.device.queues import STAGING_SLOTS, DriverError, Event, failure, span_ns
 from clsched.errors import Error, ResourceExhausted, Unavailable, typed
 from clsched.limits import MIB, format_size
-from clsched.queue.admission import State, Ticket
+from clsched.queue.admission import Booking, State
 from clsched.queue.cache import Cache
 from clsched.queue.lending import lenders
 from clsched.queue.policy import Lane, Order, Policy, Step
@@ -41,13 +41,13 @@ _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than a
 
 @dataclass(eq=False, slots=True)
 class Account:
-    """The worker's record of one ticket, from `submit` to `release`."""
+    """The worker's record of one booking, from `submit` to `release`."""
 
     label: str
     estimate_seconds: float
     jobs: int = 1
     changed: "asyncio.Future[None] | None" = None
-    """If someone waits for the ticket to be admitted or to retire, this is done when its state has moved on."""
+    """If someone waits for the booking to be admitted or to retire, this is done when its state has moved on."""
     unanswered: "set[asyncio.Future[Any]]" = field(default_factory=set)
     """The futures of its commands that have not ended."""
     error: Error | None = None
@@ -79,7 +79,7 @@ class Worker:
         self.disk_threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(2 * (DISK_THREADS + _URGENT_THREADS))]
         self.disk, self.flushing = (lenders(self.disk_threads[n::2], _URGENT_THREADS) for n in range(2))
         self.lost = False
-        self.accounts: dict[Ticket, Account] = {}
+        self.accounts: dict[Booking, Account] = {}
         self.backlog_seconds = 0.0
         self.bytes_per_second = device.compute_units * (3e9 if device.kind == "cpu" else 1e10)
         """How fast its kernels write: a guess, until some have been measured."""
@@ -94,46 +94,46 @@ class Worker:
         """The jobs that wait or run."""
         return sum(account.jobs for account in self.accounts.values())
 
-    def submit(self, ticket: Ticket, account: Account) -> None:
-        """Pair with `stop`, and with `release` once the ticket has ended."""
-        self.accounts[ticket] = account
+    def submit(self, booking: Booking, account: Account) -> None:
+        """Pair with `stop`, and with `release` once the booking has ended."""
+        self.accounts[booking] = account
         self.backlog_seconds += account.estimate_seconds
-        self.policy.submit(ticket)
+        self.policy.submit(booking)
         if self.lost:
-            self.stop(ticket, self.loss())
+            self.stop(booking, self.loss())
         self.obey()
 
     def run(
-        self, ticket: Ticket, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None
+        self, booking: Booking, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None
     ) -> "asyncio.Future[Any]":
-        """Schedules a step of a running ticket. The future gets what `result` makes of the slot, or the ticket's error.
+        """Schedules a step of a running booking. The future gets what `result` makes of the slot, or its error.
 
         Cancelling the future does not stop the step.
         """
         future = self._loop.create_future()
-        self.accounts[ticket].unanswered.add(future)
-        self.policy.offer(_Command(ticket, lane, cost, enqueue, result, future))
+        self.accounts[booking].unanswered.add(future)
+        self.policy.offer(_Command(booking, lane, cost, enqueue, result, future))
         self.obey()
         return future
 
-    def stop(self, ticket: Ticket, error: Error) -> None:
-        """Starts no more of the ticket's steps, and fails those that are unanswered. Only the first call counts."""
-        if ticket.state in (State.WAITING, State.RUNNING):
-            account = self.accounts[ticket]
+    def stop(self, booking: Booking, error: Error) -> None:
+        """Starts no more of the booking's steps, and fails those that are unanswered. Only the first call counts."""
+        if booking.state in (State.WAITING, State.RUNNING):
+            account = self.accounts[booking]
             account.error = error
             while account.unanswered:
                 if not (future := account.unanswered.pop()).done():
                     future.set_exception(error)
                     future.exception()  # The job reports the error, so nobody has to await this future.
-            self.policy.end(ticket)
+            self.policy.end(booking)
             self.obey()
 
-    def release(self, ticket: Ticket) -> None:
-        """Forgets an ended ticket, whose buffers are free."""
-        account = self.accounts.pop(ticket)
+    def release(self, booking: Booking) -> None:
+        """Forgets an ended booking, whose buffers are free."""
+        account = self.accounts.pop(booking)
         self.backlog_seconds = self.backlog_seconds - account.estimate_seconds if self.accounts else 0.0
         self.jobs += account.jobs
-        self.policy.release(ticket)
+        self.policy.release(booking)
         self.obey()
 
     def obey(self) -> None:
@@ -148,8 +148,8 @@ class Worker:
                 account.error = self.shortage(subject.need)
             if account.changed and not account.changed.done():
                 account.changed.set_result(None)
-        if self.policy.memory.deleted and not self._stuck_timer and (ticket := self.policy.memory.stuck):
-            self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, ticket)
+        if self.policy.memory.deleted and not self._stuck_timer and (booking := self.policy.memory.stuck):
+            self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, booking)
 
     def loss(self) -> Unavailable:
         return Unavailable(f"device {self.number} ({self.device.name}) is lost", "DEVICE_LOST")
@@ -165,14 +165,14 @@ class Worker:
         )
         return ResourceExhausted(message, "OUT_OF_MEMORY")
 
-    def _give_up(self, ticket: Ticket) -> None:
+    def _give_up(self, booking: Booking) -> None:
         self._stuck_timer = None
-        if ticket is self.policy.memory.stuck:
-            self.policy.waited_in_vain(ticket)
+        if booking is self.policy.memory.stuck:
+            self.policy.waited_in_vain(booking)
         self.obey()
 
     def _start(self, command: _Command) -> None:
-        queue, account = self.device.queues[command.lane], self.accounts[command.ticket]
+        queue, account = self.device.queues[command.lane], self.accounts[command.booking]
         account.first_command = account.first_command or time.monotonic()
         slot, refusal = queue.slots.pop(), None
         stages: Stages = ([], [], [])
@@ -194,8 +194,8 @@ class Worker:
         queue.watch(stages[0] + stages[1] + stages[2], completed, poll=poll)
 
     def _complete(self, command: _Command, slot: memoryview, stages: Stages, error: Error | None) -> None:
-        ticket, account, future = command.ticket, self.accounts[command.ticket], command.future
-        if error is None and ticket.state is State.RUNNING:
+        booking, account, future = command.booking, self.accounts[command.booking], command.future
+        if error is None and booking.state is State.RUNNING:
             try:
                 self._measure(command, account, stages)
                 if not future.done():
@@ -204,7 +204,7 @@ class Worker:
             except Exception as cause:
                 error = _reported(cause, account)
         if error:
-            self.stop(ticket, error)
+            self.stop(booking, error)
         self.device.queues[command.lane].slots.append(slot)
         self.policy.step_ended(command)
         self.obey()
@@ -219,7 +219,7 @@ class Worker:
                     if command.cost >= _MEASURABLE_COST and end > start:
                         self.bytes_per_second += (1e9 * command.cost / (end - start) - self.bytes_per_second) / 16
                 if self._trace:
-                    self._trace.add(self.number, command.lane, stage, account.label, command.ticket.flow, start, end)
+                    self._trace.add(self.number, command.lane, stage, account.label, command.booking.flow, start, end)
 
     def _diagnose(self, error: Error, then: Callable[[Error], None]) -> None:
         """After a failure, a context may be fine or ruined. Finds out which, and passes on the error to report."""
@@ -229,8 +229,8 @@ class Worker:
             if not probe.cancelled() and not probe.exception() and not probe.result() and not self.lost:
                 log.error("device lost", extra={"device": self.number, "cause": str(error)})
                 self.lost = True
-                for ticket in reversed(self.accounts):
-                    self.stop(ticket, self.loss())
+                for booking in reversed(self.accounts):
+                    self.stop(booking, self.loss())
                 self._on_lost(self)
             then(self.loss() if self.lost else error)
 

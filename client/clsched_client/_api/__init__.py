@@ -1,0 +1,1 @@
+"""The calls that both clients have, from their arguments to jobs."""

@@ -1,0 +1,1 @@
+"""Other libraries' arrays, on the host and on a card."""

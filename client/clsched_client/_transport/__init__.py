@@ -1,0 +1,1 @@
+"""Getting jobs and their data to servers and back."""

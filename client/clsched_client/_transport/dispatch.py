@@ -1,0 +1,203 @@
+"""Running expressions whose resident inputs, or whose names, may belong to different servers."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from clsched.errors import DeadlineExceeded, Error, NotFound
+from clsched.graph.expression import Expression, Flattened, flatten
+from clsched.tasks import together
+from clsched.wire import clsched_pb2 as pb
+from clsched_client._interop.arrays import destination
+from clsched_client._transport.encoding import Edit, Keep, Sink
+from clsched_client._transport.gather import Gatherer
+from clsched_client._transport.jobs import Job, sparing_inputs
+from clsched_client._transport.leaves import Handle, Handles, in_use
+from clsched_client._transport.retry import retry
+from clsched_client._transport.servers import Server, Servers
+from clsched_client._transport.values import CallbackFailed, Options
+
+T = TypeVar("T")
+
+_DELETIONS_PER_CALL = 4096
+
+
+class Dispatcher:
+    def __init__(self, servers: Servers) -> None:
+        self.servers, self.handles = servers, Handles()
+        self._gatherer = Gatherer(self._route)
+
+    async def run(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
+        """Fills the sinks that are arrays. Gives a leaf for each of the others; a job has only one kind."""
+        flat = flatten(outputs)
+        # The count spans every wait and every attempt, or a deletion that was started later could overtake the job.
+        in_use(flat.leaves, 1)
+        try:
+            if options.timeout is not None:
+                return await within(options.timeout, self._route(flat, outputs, sinks, options))
+            if (key := self._gatherer.key(outputs, sinks, options)) and await self._gatherer.read(key, outputs, sinks):
+                return []
+            return await self._route(flat, outputs, sinks, options)
+        except CallbackFailed as failure:
+            raise failure.error from failure.error.__cause__
+        finally:
+            in_use(flat.leaves, -1)
+
+    async def delete(self, handles: Sequence[Handle]) -> None:
+        """Waits for this client's jobs on them, some of which may not have reached the server yet."""
+        await self._following(handles, partial(self._delete, handles))
+
+    async def _following(self, sources: Iterable[object], work: Callable[[], Awaitable[T]]) -> T:
+        """Tries once more if a stored tensor turns out to lie elsewhere, as when pods come back at other addresses."""
+        try:
+            return await work()
+        except Error as error:
+            if error.reason not in ("SERVER_RESTARTED", "UNREACHABLE") or self.servers.only:
+                raise
+            named = {each for each in sources if isinstance(each, Handle) and each.ref.name}
+            if not any(await together(map(self._has_moved, named))):
+                raise
+        return await work()
+
+    async def _has_moved(self, handle: Handle) -> bool:
+        with contextlib.suppress(Error):
+            server, tensor = await self.locate(handle.ref)
+            if server is not handle.server:
+                handle.move_to(server, tensor.device)
+                return True
+        return False
+
+    async def _delete(self, handles: Sequence[Handle]) -> None:
+        by_server: dict[Server, list[Handle]] = defaultdict(list)
+        for handle in (handle.first or handle for handle in handles):
+            assert handle.server
+            by_server[handle.server].append(handle)
+            if handle.jobs:
+                handle.unused = handle.unused if handle.unused and not handle.unused.is_set() else asyncio.Event()
+                await handle.unused.wait()
+        for server, own in by_server.items():
+            for start in range(0, len(own), _DELETIONS_PER_CALL):
+                batch = own[start : start + _DELETIONS_PER_CALL]
+                await retry(partial(server.call, "DeleteTensors", pb.DeleteTensorsRequest(refs=[h.ref for h in batch])))
+                for handle in batch:
+                    handle.deleted()
+
+    async def locate(self, ref: pb.TensorRef) -> tuple[Server, pb.Tensor]:
+        """Asks every server."""
+        errors: dict[Server, NotFound] = {}
+
+        async def ask(server: Server) -> pb.Tensor | None:
+            try:
+                return (await server.call("GetTensor", pb.GetTensorRequest(ref=ref))).tensor  # type: ignore[no-any-return]
+            except NotFound as error:
+                errors[server] = error
+                return None
+
+        answers, home = await self.servers.ask_all(ask), self.servers.home(ref.name)
+        if home not in errors and home not in answers and not any(answers.values()):
+            answers[home] = await ask(home)  # it seemed to be away, and only it can tell that there is no such tensor
+        for server in (home, *answers):
+            if tensor := answers.get(server):
+                return server, tensor
+        raise min(errors.values(), key=lambda error: error.reason == "SERVER_RESTARTED")
+
+    async def _route(
+        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
+    ) -> list[Expression]:
+        if self.servers.only:
+            return await self._run_on(self.servers.only, flat, outputs, sinks, options)
+        sources = [*(leaf.source for leaf in flat.leaves), *(sink.tensor for sink in sinks if isinstance(sink, Edit))]
+        return await self._following(sources, partial(self._spread, flat, outputs, sinks, options))
+
+    async def _spread(
+        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
+    ) -> list[Expression]:
+        homes = _homes(flat)
+        groups: dict[Server | None, list[int]] = defaultdict(list)
+        for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
+            if isinstance(sink, Edit):
+                groups[sink.tensor.server].append(number)
+            elif isinstance(sink, Keep) and sink.server:
+                groups[sink.server].append(number)
+            elif isinstance(sink, Keep) and sink.name:
+                groups[await self.server_for(sink.name)].append(number)
+            else:
+                groups[max(homes[output], key=homes[output].__getitem__, default=None)].append(number)
+
+        async def run_group(server: Server | None, numbers: list[int]) -> dict[int, Expression]:
+            local = await self._localized([outputs[n] for n in numbers], homes, server, options)
+            own = [targets[n] for n in numbers]
+            return dict(zip(numbers, await self._run_on(server, flatten(local), local, own, options), strict=False))
+
+        with sparing_inputs(outputs, sinks, len(groups)) as targets:
+            parts = await together(run_group(*group) for group in groups.items())
+        kept = {n: leaf for part in parts for n, leaf in part.items()}
+        return [kept[number] for number in sorted(kept)]
+
+    async def _run_on(
+        self,
+        server: Server | None,
+        flat: Flattened,
+        outputs: Sequence[Expression],
+        sinks: Sequence[Sink],
+        options: Options,
+    ) -> list[Expression]:
+        server, result = await Job(flat, outputs, sinks, options).run(self.servers, server)
+        resident = isinstance(sinks[0], Keep | Edit)
+        return [self.handles.leaf(server, output.kept) for output in result.outputs] if resident else []
+
+    async def server_for(self, name: str) -> Server:
+        """A name stays where it is, even if the list of servers has changed since it was given."""
+        try:
+            return (await retry(lambda: self.locate(pb.TensorRef(name=name))))[0]
+        except NotFound:
+            return self.servers.home(name)
+
+    async def _localized(
+        self,
+        outputs: list[Expression],
+        homes: dict[Expression, dict[Server, int]],
+        server: Server | None,
+        options: Options,
+    ) -> list[Expression]:
+        """The same outputs, with each largest part that lies on one other server read from there first."""
+        flat = flatten(outputs)
+        foreign = {value for value in flat.numbers if len(homes[value]) == 1 and server not in homes[value]}
+        if not foreign:
+            return outputs
+        wanted = [*outputs, *(operand for step in flat.steps if step not in foreign for operand in step.operands)]
+        fetched = {value: destination(None, value.info) for value in wanted if value in foreign}
+        await self.run(list(fetched), list(fetched.values()), Options(priority=options.priority))
+        local = {value: Expression(value.info, source=array) for value, array in fetched.items()}
+        for step in flat.steps:
+            if step not in foreign:
+                local[step] = Expression(step.info, step.op, tuple(local.get(o, o) for o in step.operands), step.name)
+        return [local.get(output, output) for output in outputs]
+
+
+async def within(seconds: float | None, job: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(seconds) as scope:
+            return await job
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        raise DeadlineExceeded(f"the job did not finish within its timeout of {seconds:g} s") from None
+
+
+def _homes(flat: Flattened) -> dict[Expression, dict[Server, int]]:
+    """For each value, the servers that hold its resident inputs, and about how many bytes come from each."""
+    homes: dict[Expression, dict[Server, int]] = {}
+    for leaf in flat.leaves:
+        homes[leaf] = (
+            {leaf.source.server: leaf.info.nbytes} if isinstance(leaf.source, Handle) and leaf.source.server else {}
+        )
+    for step in flat.steps:
+        homes[step] = {}
+        for operand in step.operands:
+            for server, nbytes in homes[operand].items():
+                homes[step][server] = min(homes[step].get(server, 0) + nbytes, step.info.nbytes)
+    return homes

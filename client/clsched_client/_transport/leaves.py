@@ -1,0 +1,138 @@
+"""What the leaves of a client's expressions stand for."""
+
+import asyncio
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from clsched.graph.expression import Expression, apply
+from clsched.graph.grain import Grain
+from clsched.limits import CHUNK_BYTES
+from clsched.ops import Permute, Restride, Selection
+from clsched.tensor import Quantization, TensorInfo
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.tensors import decode_info, decode_labels
+from clsched_client._interop.arrays import AnyArray
+from clsched_client._interop.cuda_array import CudaArray
+from clsched_client._transport.servers import Server
+
+
+class Handle:
+    """A resident tensor, with the rows that it had. A client has one handle for each, and so sees it dropped.
+
+    The handles from after appends keep the `first` one alive, which stands for the tensor itself.
+    """
+
+    def __init__(
+        self,
+        server: Server | None,
+        ref: pb.TensorRef,
+        device: int,
+        address: str,
+        attrs: str = "",
+        first: "Handle | None" = None,
+    ) -> None:
+        """A handle that was unpickled has no server until it is attached."""
+        self.server, self.device, self.address = server, device, address
+        self.attrs = attrs
+        """As JSON."""
+        self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
+        self.first, self._revision, self.generation = first, 0, 0
+        self.storage: tuple[Grain, int] | None = None
+        """If it lies in files: their grain, and the memory of its device."""
+        self.jobs = 0
+        """This client's unfinished jobs that use it."""
+        self.unused: asyncio.Event | None = None
+        self._on_drop = None
+        if server and not ref.name and not first:
+            self._on_drop = weakref.finalize(self, server.lease.drop, self.ref.id)
+            self._on_drop.atexit = False
+
+    @property
+    def revision(self) -> int:
+        """The most writes and appends that this client has heard of, through any handle of the tensor."""
+        return (self.first or self)._revision
+
+    def heard_of(self, revision: int) -> None:
+        (self.first or self)._revision = max(self.revision, revision)
+
+    def move_to(self, server: Server, device: int) -> None:
+        """Its state directory is now that server's."""
+        self.server, self.device, self.address = server, device, server.address
+        if self.first:
+            self.first.move_to(server, device)
+
+    def deleted(self) -> None:
+        """Dropping it then costs no second call."""
+        if self._on_drop:
+            self._on_drop.detach()
+
+    def count(self, *, jobs: int) -> None:
+        self.jobs += jobs
+        if self.unused and not self.jobs:
+            self.unused.set()
+        if self.first:
+            self.first.count(jobs=jobs)
+
+
+def in_use(leaves: Iterable[Expression], jobs: int) -> None:
+    """Counts jobs for, or off, the resident tensors among the leaves."""
+    for leaf in leaves:
+        if isinstance(leaf.source, Handle):
+            leaf.source.count(jobs=jobs)
+
+
+class Handles:
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[tuple[Server, str, str], Handle] = weakref.WeakValueDictionary()
+
+    def leaf(self, server: Server, tensor: pb.Tensor) -> Expression:
+        (axes, attrs), handle = decode_labels(tensor.labels), None
+        for tensor_id in filter(None, (tensor.first_id, tensor.ref.id)):
+            first, key = handle, (server, tensor.ref.name, tensor_id)
+            if (handle := self._known.get(key)) is None:
+                ref = pb.TensorRef(id=tensor_id, name=tensor.ref.name, server_run=tensor.ref.server_run)
+                handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
+            handle.heard_of(tensor.revision)
+            handle.generation, storage = tensor.generation, tensor.storage
+            if storage.device_memory:
+                handle.storage = Grain(chunk=tuple(storage.chunk), run_bytes=storage.run_bytes), storage.device_memory
+        return Expression(decode_info(tensor.info), source=handle, labels=axes)
+
+    def holds(self, server: Server, tensor: pb.Tensor) -> bool:
+        return (server, tensor.ref.name, tensor.first_id or tensor.ref.id) in self._known
+
+
+class Zeros:
+    pass
+
+
+class File(NamedTuple):
+    path: str
+    key: str | None
+    version: str = ""
+    inspected_by: Server | None = None
+    """Only this server knows that version. Another may have a copy of its own."""
+    opened: bool = False
+    """Whether the tensor is to stay in the file."""
+    raw: bool = False
+
+
+def borrowed(array: AnyArray, quantization: Quantization | None = None) -> Expression:
+    """An array that travels with each job. A large permuted one is sent as it lies, for the device to permute."""
+    info = TensorInfo(array.shape, array.dtype, quantization)
+    if isinstance(array, CudaArray):
+        if not array._contiguous:
+            span, view = array._span()
+            return apply(Restride(Selection(view, info.shape, info.quantization)), [borrowed(span)])
+    elif array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
+        array = array.view(np.uint8).astype(bool)  # Pillow's true is the byte 255, and devices count on 1.
+    elif not array.flags.c_contiguous and array.nbytes > CHUNK_BYTES:
+        order = np.argsort([-stride for stride in array.strides], kind="stable")
+        if (stored := array.transpose(order)).flags.c_contiguous:
+            if (quantization := info.quantization) and quantization.axis is not None:
+                quantization = quantization.moved(order.tolist().index(quantization.axis))
+            return apply(Permute(tuple(np.argsort(order))), [borrowed(stored, quantization)])
+    return Expression(info, source=array)

@@ -1,0 +1,161 @@
+"""One Pipeline call. Jobs that are submitted in the same turn of the event loop share a message."""
+
+import asyncio
+import contextlib
+from collections import deque
+
+import grpc
+
+from clsched.errors import Error, Internal, Unavailable
+from clsched.limits import CHUNK_BYTES, KIB
+from clsched.tasks import together
+from clsched.wire import clsched_pb2 as pb
+from clsched.wire.chunks import Parts, field
+from clsched.wire.status import from_failure
+from clsched_client._transport.connection import WRITE_ERRORS, Connection, closed
+from clsched_client._transport.heartbeat import Heartbeat, Heartbeats
+from clsched_client._transport.transfer import Progress, Transfer
+from clsched_client._transport.values import CallbackFailed
+
+# Well under the server's limit, so that it works on one message while the client fills the next.
+_JOBS_PER_MESSAGE = 64
+# Each priority has its own part of the client's limits, so that a backlog never holds up an urgent job.
+_SHARES = {"high": 4, "normal": 2, "low": 4}
+_HEAVY_BYTES = 128 * KIB  # On a slow link, more than this could hold up a ping for too long.
+
+
+class Pending:
+    __slots__ = ("answered", "id", "message", "outcome", "progress", "sent", "transfer", "weight")
+
+    def __init__(
+        self, job_id: int, message: bytes, reply_bytes: int, transfer: Transfer | None, progress: Progress
+    ) -> None:
+        self.id, self.message, self.weight = job_id, message, len(message) + reply_bytes
+        self.transfer, self.progress = transfer, progress
+        self.sent = self.answered = False
+        self.outcome: asyncio.Future[pb.JobResult | Error] = asyncio.get_running_loop().create_future()
+
+    def update(self, update: pb.JobUpdate) -> None:
+        if update.HasField("progress") and not self.outcome.done():
+            try:
+                self.progress.tiled(update.progress.done, update.progress.total)
+            except CallbackFailed as failure:
+                self.outcome.set_exception(failure)
+        elif self.transfer and update.HasField("wanted"):
+            self.transfer.wanted.put_nowait(update.wanted)
+        elif self.transfer:
+            self.transfer.started.set()
+
+    def end(self, outcome: pb.JobResult | Error) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+        if self.transfer:
+            self.transfer.started.set()
+
+    async def ended(self) -> None:
+        await asyncio.wait([self.outcome])
+
+
+class Pipeline:
+    """Waits at the server's limits instead of passing them. Once `broken`, it has failed its jobs and takes no more."""
+
+    def __init__(self, connection: Connection, heartbeats: Heartbeats, priority: str) -> None:
+        self.broken = False
+        self.channel = "urgent" if priority == "high" else "main"
+        self._connection, self._heartbeats, self._priority = connection, heartbeats, priority
+        self._unsent: deque[Pending] = deque()
+        self._sent: dict[int, Pending] = {}
+        self._cancels: list[int] = []
+        self._weight = 0
+        self._heartbeat: Heartbeat | None = None
+        self._while_busy = contextlib.ExitStack()
+        self._wake = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    def submit(self, pending: Pending) -> None:
+        self._unsent.append(pending)
+        self._wake.set()
+
+    def cancel(self, pending: Pending) -> "asyncio.Future[pb.JobResult | Error]":
+        """Gives a future that is done when the server has finished with the job, or can no longer be reached."""
+        pending.outcome.cancel()
+        pending.progress.callback = None
+        if pending.id in self._sent:
+            pending.outcome = asyncio.get_running_loop().create_future()
+            self._cancels.append(pending.id)
+            self._wake.set()
+        return pending.outcome
+
+    async def _run(self) -> None:
+        connection = self._connection
+        error: Error = closed()
+        try:
+            await connection.greet()  # the limits may have changed, and nothing is sent to a server that is not there
+            call = connection.method("stream_stream", "Pipeline", self.channel)(metadata=connection.metadata)
+            try:
+                with connection.typed_errors(), self._while_busy:
+                    await together([self._read(call), self._write(call)])
+            finally:
+                call.cancel()
+        except Error as cause:
+            error = cause
+        except Exception as cause:
+            error = Internal(f"the client failed: {cause!r}")
+        finally:
+            self.broken = True
+            for pending in (*self._sent.values(), *self._unsent):
+                pending.end(type(error)(str(error), error.reason))
+            self._sent.clear()
+
+    async def _read(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
+        while isinstance(raw := await call.read(), bytes):
+            for update in pb.PipelineResponse.FromString(raw).updates:
+                self._pass_on(update)
+            if self._unsent:
+                self._wake.set()
+            elif self._heartbeat and not self._sent:
+                self._heartbeat = None
+                self._while_busy.close()
+        raise Unavailable(f"the server at {self._connection.address} ended the call", "UNREACHABLE")
+
+    def _pass_on(self, update: pb.JobUpdate) -> None:
+        if (state := update.WhichOneof("state")) in ("result", "failure"):
+            pending = self._sent.pop(update.job_id)
+            self._weight -= pending.weight
+            pending.answered = True
+            pending.end(update.result if state == "result" else from_failure(update.failure))
+        else:
+            self._sent[update.job_id].update(update)
+
+    async def _write(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
+        with contextlib.suppress(*WRITE_ERRORS):
+            while True:
+                if request := self._next_request():
+                    if self._weight > _HEAVY_BYTES and not self._heartbeat:
+                        self._heartbeat = self._while_busy.enter_context(self._heartbeats.on(self.channel))
+                        await self._heartbeat.flowing()
+                    await call.write(request)
+                else:
+                    self._wake.clear()
+                    await self._wake.wait()
+
+    def _next_request(self) -> bytes:
+        limits, share = self._connection.limits, _SHARES[self._priority]
+        max_jobs, max_weight = limits.client_jobs // share, limits.client_buffer_bytes // share
+        parts: Parts = []
+        size = 0
+        while self._unsent and len(parts) < 2 * _JOBS_PER_MESSAGE:
+            pending = self._unsent[0]
+            if not pending.outcome.done():
+                full = len(self._sent) >= max_jobs or self._weight + pending.weight > max_weight
+                if (self._sent and full) or (size and size + len(pending.message) > CHUNK_BYTES):
+                    break
+                parts += field(pb.PipelineRequest.JOBS_FIELD_NUMBER, [pending.message])
+                size += len(pending.message)
+                self._weight += pending.weight
+                self._sent[pending.id], pending.sent, pending.message = pending, True, b""
+            self._unsent.popleft()
+        if self._cancels:
+            parts.append(pb.PipelineRequest(cancel=self._cancels).SerializeToString())
+            self._cancels = []
+        return b"".join(parts)

@@ -1,0 +1,1 @@
+"""Tests on a device, with no server."""

@@ -1,0 +1,114 @@
+"""The kernels that convert and reduce, in both families, against NumPy, ml_dtypes and TensorStore."""
+
+import asyncio
+import itertools
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from clsched import AsType, Broadcast, Downsample, Histogram, Max, Mean, Min, Rescale, Sum
+from clsched.device import open_devices
+from clsched.tensor import DTYPES
+from tests.support import oracles
+from tests.support.computing import check_conversion, check_histogram, check_reduction, run
+from tests.support.oracles import REAL, REDUCIBLE, assert_equal, is_float
+
+
+# A CPU takes minutes to compile the kernels that are meant for GPUs.
+@pytest.fixture(scope="module", params=[pytest.param("gpu", marks=pytest.mark.slow), "cpu"])
+def device(request):
+    device = asyncio.run(open_devices(None if request.param == "gpu" else "cpu", kernels=request.param))[0]
+    yield device
+    asyncio.run(device.close())
+
+
+@pytest.mark.parametrize("source", REAL, ids=str)
+async def test_every_bit_pattern_converts_to_every_dtype(device, source):
+    array = oracles.patterns(source)
+    for result in REAL:
+        assert_equal(await run(device, array, AsType(result)), oracles.cast(array, result))
+        for terms in ((1, 0), (-0.37, 100.5)):
+            converted = await run(device, array, Rescale(*terms, dtype=result))
+            assert_equal(converted, oracles.rescale(array, *terms, result))
+
+
+@pytest.mark.parametrize("sizes", list(itertools.product([1, 2, 4, 8], repeat=2)), ids=str)
+async def test_random_layouts_convert(device, sizes):
+    rng = np.random.default_rng(sizes)
+    for count in [300, 5000, 60_000] * 6:
+        source, result = (rng.choice([dtype for dtype in REAL if dtype.itemsize == size]) for size in sizes)
+        await check_conversion(device, rng, source, result, count)
+
+
+@pytest.mark.parametrize("dtype", REDUCIBLE, ids=str)
+async def test_random_layouts_reduce(device, dtype):
+    rng = np.random.default_rng(REAL.index(dtype))
+    for count, method in itertools.product([40, 3000, 50_000, 700_000] * 2, ["min", "max", "sum", "mean"]):
+        await check_reduction(device, rng, dtype, method, count)
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+async def test_random_layouts_count(device, dtype):
+    rng = np.random.default_rng(REAL.index(dtype))
+    for count in [40, 3000, 300_000] * 3:
+        await check_histogram(device, rng, dtype, count)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int16", "int32", "uint64", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("bins", "ends"),
+    [(256, (0, 65536)), (100, (0, 4096)), (3, (-1e30, 1e30)), (49, (1e6, 1e6 + 7)), (7, (5, 5)), (2, (7e19, 8e19))],
+)
+async def test_values_at_and_beside_the_edges_of_bins(device, dtype, bins, ends):
+    dtype = DTYPES[dtype]
+    edges = np.histogram_bin_edges(np.empty(0, dtype), bins, ends)
+    beside = [np.nextafter(edges, way, dtype=edges.dtype) for way in (-np.inf, np.inf)] + [edges - 1, edges + 1, edges]
+    array = np.concatenate([oracles.cast(np.concatenate(beside), dtype), oracles.patterns(dtype)])
+    with np.errstate(invalid="ignore"):
+        assert_equal(await run(device, array, Histogram(bins, ends)), np.histogram(array, bins, ends)[0])
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in REDUCIBLE if is_float(dtype)], ids=str)
+async def test_nans_and_infinities(device, dtype):
+    specials = np.array([np.nan, -np.nan, np.inf, -np.inf, 1, -2, 0.5]).astype(dtype)
+    array = np.array(list(itertools.product(specials, repeat=2)), dtype)
+    for reducer in (Min, Max, Sum, Mean):
+        oracles.assert_reduced(await run(device, array, reducer(1)), array, reducer.name, 1)
+    numbers = array[~np.isnan(array.astype("f4")).all(axis=1)] if dtype.name == "float8_e4m3fn" else array
+    for method in ("min", "max"):
+        oracles.assert_downsampled(await run(device, numbers, Downsample((1, 2), method)), numbers, (1, 2), method)
+
+
+async def test_a_long_float_sum_does_not_drift_and_is_the_same_on_every_run(device):
+    array = np.full(20_000_000, 0.1, "f4")
+    array[0] = 1e6
+    results = [await run(device, array, Sum()) for _ in range(3)]
+    oracles.assert_reduced(results[0], array, "sum")
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
+async def test_integer_sums_and_means_of_extreme_values_are_exact(device, dtype):
+    for value in (np.iinfo(dtype).min, np.iinfo(dtype).max):
+        row, shape = np.full(1000, value, dtype), (3000, 1000)
+        for reducer in (Sum, Mean):
+            result = await run(device, row, Broadcast(shape), reducer())
+            oracles.assert_reduced(result, np.broadcast_to(row, shape), reducer.name)
+        assert await run(device, row, Broadcast(shape), Downsample(shape)) == value
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("family", ["gpu", "cpu"])
+def test_no_stray_access_or_race_under_oclgrind(family):
+    if not shutil.which("oclgrind"):
+        pytest.skip("Oclgrind is not installed")
+    simulator = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable"]
+    run = subprocess.run(
+        [*simulator, sys.executable, "-m", "tests.support.computing", family, "2500"], capture_output=True, text=True
+    )
+    assert (run.returncode, run.stderr) == (0, "")
+    assert run.stdout.startswith("Oclgrind")

@@ -1,0 +1,1 @@
+"""Tests through a server, on a real socket."""

@@ -1,0 +1,121 @@
+"""Random converting and reducing graphs that reach every kernel, run in-process and checked.
+
+Run as a module, it checks one family on the first device: that is how the Oclgrind test uses it.
+"""
+
+import asyncio
+import sys
+from unittest import mock
+
+import numpy as np
+
+import clsched
+from clsched import InputLayer, OperatorLayer, Stream, TensorPack
+from clsched.kernels import gpu
+from tests.support import oracles
+from tests.support.layouts import simulated_device
+
+
+async def run(device, array, *operators):
+    """The result goes between guard bytes, into memory that is not zero."""
+    stream = Stream() << InputLayer(array.shape, array.dtype)
+    for operator in operators:
+        stream << OperatorLayer(operator)
+    with mock.patch.object(gpu, "FEW_ELEMENTS", 256):  # Otherwise only megabytes would reach the tiles.
+        configured = device.configure(stream.finalize())
+    (info,) = configured.results
+    poison = np.full(info.nbytes + 64, 0xA5, np.uint8)
+    pack = TensorPack(await device.upload(array), await device.upload(poison))
+    await configured.run(pack, device.compute)
+    whole = await device.download(pack.dst[0], clsched.TensorInfo(poison.shape, np.uint8))
+    for buffer in (*pack.src, *pack.dst):
+        buffer.release()
+    assert (whole[info.nbytes :] == 0xA5).all()
+    return whole[: info.nbytes].view(info.dtype).reshape(info.shape)
+
+
+def random_view(rng, dtype, count, values=oracles.sample):
+    """An array, the operators that crop, stride, flip and permute it, and their result."""
+    rank = int(rng.choice([1, 2, 2, 3, 3, 4, 6]))
+    shares = rng.uniform(0.2, 1.8, rank)
+    shape = [max(1, round(n)) for n in count ** (shares / shares.sum())]
+    if rng.random() < 0.3:
+        shape = [n if n < 16 else n // 16 * 16 for n in shape]
+    if rng.random() < 0.25:
+        shape.append(int(rng.integers(2, 5)))
+    array, cuts = (
+        values(tuple(shape), dtype, int(rng.integers(1000))),
+        [np.s_[:]] * 5 + [np.s_[::-1], np.s_[::2], np.s_[1:]],
+    )
+    index = tuple(cuts[rng.integers(len(cuts) if n > 1 else 1)] for n in shape)
+    axes = rng.permutation(len(shape)) if rng.random() < 0.5 else np.arange(len(shape))
+    return array, [clsched.Index(index), clsched.Permute(axes)], array[index].transpose(axes)
+
+
+async def check_conversion(device, rng, source, result, count):
+    array, operators, view = random_view(rng, source, count)
+    if rng.random() < 0.3:
+        oracles.assert_equal(await run(device, array, *operators, clsched.AsType(result)), oracles.cast(view, result))
+        return
+    axis = int(rng.integers(view.ndim))
+    shape = (view.shape[axis], *[1] * (view.ndim - 1 - axis)) if rng.random() < 0.7 else ()
+    scale, offset = rng.uniform(-2, 2, shape), rng.uniform(-9, 9, shape)
+    operators.append(clsched.Rescale(scale, offset, dtype=result))
+    expected = oracles.rescale(view, scale, offset, result)
+    if rng.random() < 0.3:
+        operators.append(clsched.Flip([axis]))
+        expected = np.flip(expected, axis)
+    oracles.assert_equal(await run(device, array, *operators), expected)
+
+
+async def check_reduction(device, rng, dtype, method, count):
+    array, operators, view = random_view(rng, dtype, count)
+    if method != "sum" and rng.random() < 0.5:
+        factors = [int(rng.choice([1, 2, 2, 3, 4, 8, 50])) for _ in view.shape]
+        result = await run(device, array, *operators, clsched.Downsample(factors, method))
+        oracles.assert_downsampled(result, np.ascontiguousarray(view), factors, method)
+    else:
+        axes = tuple(a for a in range(view.ndim) if rng.random() < 0.6)
+        result = await run(device, array, *operators, getattr(clsched, method.title())(axes))
+        oracles.assert_reduced(result, view, method, axes)
+
+
+async def check_histogram(device, rng, dtype, count):
+    array, operators, view = random_view(rng, dtype, count)
+    values = view.astype("f8") if (dtype.itemsize == 1 and oracles.is_float(dtype)) or dtype.kind == "b" else view
+    bins = int(rng.choice([1, 7, 64] if oracles.is_float(dtype) and dtype.itemsize < 4 else [1, 10, 256, 1000, 20_000]))
+    ends = (-2.0, 2.0) if oracles.is_float(dtype) else sorted(float(end) * 1.25 for end in rng.choice(view.ravel(), 2))
+    if dtype.itemsize == 1 and oracles.is_float(dtype):
+        bins = 1 if bins == 1 else 4
+    if ends[0] == ends[1]:
+        ends = (0, 1)
+    result = await run(device, array, *operators, clsched.Histogram(bins, ends))
+    oracles.assert_equal(result, np.histogram(values, bins, ends)[0])
+
+
+async def check_some(device, seed, count):
+    """A few cases for each of some kernels that between them use every line of the source."""
+    rng, named = np.random.default_rng(seed), np.dtype
+    for source, result in (("u1", "f4"), ("f8", "i2")):
+        for _ in range(6):
+            await check_conversion(device, rng, named(source), named(result), count)
+    for dtype, method in (("u1", "max"), ("i2", "mean"), ("f4", "sum"), ("i8", "mean")):
+        for _ in range(5):
+            await check_reduction(device, rng, named(dtype), method, count)
+    for dtype, method in (("u1", "max"), ("f4", "mean")):
+        array = oracles.sample((7, 20, 31), named(dtype), seed)
+        result = await run(device, array, clsched.Downsample((2, 2, 3), method))
+        oracles.assert_downsampled(result, array, (2, 2, 3), method)
+    for dtype in ("u1", "f4"):
+        for _ in range(2):
+            await check_histogram(device, rng, named(dtype), count)
+
+
+async def main(family, count):
+    device = await simulated_device(family)
+    await check_some(device, 0, count)
+    print(device.name, *device.program.kernels)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], int(sys.argv[2])))
