@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 
-from clsched.errors import InvalidArgument, ResourceExhausted, brief
+from clsched.errors import Error, InvalidArgument, ResourceExhausted, brief
 from clsched.tensor import MAX_BYTES, MAX_RANK
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -57,9 +57,13 @@ class Limits:
 
     def check(self, name: str, value: int, what: str) -> None:
         """Refuses a value over the named limit."""
-        if value > (limit := getattr(self, name)):
-            kind = InvalidArgument if name in ("rank", "name_length") else ResourceExhausted
-            raise kind(f"{what}: {value} is over the limit {name}={limit}", f"LIMIT_{name.upper()}")
+        if value > getattr(self, name):
+            raise self.refusal(name, f"{what}: {value} is over")
+
+    def refusal(self, name: str, start: str, end: str = "") -> Error:
+        """Its message has the limit between those words."""
+        kind = InvalidArgument if name in ("rank", "name_length") else ResourceExhausted
+        return kind(f"{start} the limit {name}={getattr(self, name)}{end}", f"LIMIT_{name.upper()}")
 
 
 @lru_cache(1024)

@@ -34,6 +34,14 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         del results
 
 
+class Background(set["asyncio.Future[Any]"]):
+    """The work that nobody awaits, until it is done. The event loop itself keeps no task alive."""
+
+    def start(self, work: Awaitable[Any]) -> None:
+        self.add(future := asyncio.ensure_future(work))
+        future.add_done_callback(self.discard)
+
+
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_once: int) -> None:
     """Works on so many items at a time, which begin in order."""
     left = iter(items)

@@ -163,9 +163,8 @@ class Lazy:
             raise InvalidArgument("take: the mode must be 'raise', 'wrap' or 'clip', and out is an argument of read")
         op = ops.Take(indices, axis)
         if mode != "raise" and (size := source.shape[normal_axis(axis, source.ndim)]):
-            op = ops.Take(
-                (op.indices % size if mode == "wrap" else op.indices.clip(0, size - 1)).reshape(op.shape), axis
-            )
+            inside = op.indices % size if mode == "wrap" else op.indices.clip(0, size - 1)
+            op = ops.Take(inside.reshape(op.shape), axis)
         return source._apply(op)
 
     def rearrange(self, pattern: str, /, **sizes: int) -> Self:
@@ -247,13 +246,8 @@ class Lazy:
         if stored := {n: handle.storage for n, handle in handles.items() if handle.storage}:
             grains = {n: stored[n][0] if n in stored else Grain(Access.IN_PLACE) for n in range(len(flat.leaves))}
             memory = Memory.of(capacity := min(memory for _, memory in stored.values()), capacity, capacity)
-            tiling = Tiling(
-                flat.graph([self._expression]),
-                grains,
-                {0: STREAMED},
-                memory,
-                lambda form: plan(form.graph()).workspace_bytes,
-            )
+            graph = flat.graph([self._expression])
+            tiling = Tiling(graph, grains, {0: STREAMED}, memory, lambda form: plan(form.graph()).workspace_bytes)
             times = tiling.read_bytes / max(sum(flat.leaves[n].info.nbytes for n in stored), 1)
             text += f"\nuncached, it reads {format_size(tiling.read_bytes)} of files: {times:.3g} times their tensors"
         print(text)
@@ -306,15 +300,8 @@ class Lazy:
     def __reduce__(self) -> tuple[Any, ...]:
         if not (handle := self._handle) or not self.name:
             raise InvalidArgument("only a named, resident tensor can be pickled; use keep(name) first")
-        return _detached, (
-            type(self),
-            self._expression.info,
-            handle.ref.SerializeToString(),
-            handle.device,
-            handle.address,
-            self._expression.labels,
-            handle.attrs,
-        )
+        info, axes, ref = self._expression.info, self._expression.labels, handle.ref.SerializeToString()
+        return _detached, (type(self), info, ref, handle.device, handle.address, axes, handle.attrs)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """What is read arrives in host memory."""
@@ -371,9 +358,7 @@ def stack(tensors: Sequence[L], axis: int = 0) -> L:
 
 def _joinable(what: str, tensors: Sequence[L]) -> list[L]:
     tensors = list(tensors) if isinstance(tensors, Iterable) else []
-    if not tensors or not all(
-        isinstance(tensor, Lazy) and tensor._session is tensors[0]._session for tensor in tensors
-    ):
+    if not tensors or not all(isinstance(each, Lazy) and each._session is tensors[0]._session for each in tensors):
         raise InvalidArgument(f"{what} takes one or more tensors of one client; wrap an array with client.tensor")
     return tensors
 

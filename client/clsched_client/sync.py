@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -13,7 +14,6 @@ from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization
 from clsched_client._api.background import block_on, submit
 from clsched_client._api.changes import appending, checked_data, writing
-from clsched_client._api.files import LabelledInfo
 from clsched_client._api.session import Address, Session
 from clsched_client._interop.arrays import as_array
 from clsched_client._interop.cuda import cards_for
@@ -21,11 +21,13 @@ from clsched_client._interop.cuda_array import CudaArray
 from clsched_client._interop.labelled import with_labels_of
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
-from clsched_client._transport.values import AxesLike, DeviceStatus, KeepOptions, Names, RunOptions, options_of
+from clsched_client._transport.values import AxesLike, KeepOptions, Names, RunOptions, options_of
 
 __all__ = ["Client", "Tensor", "connect"]
 
 K = TypeVar("K")
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Tensor(Lazy):
@@ -74,8 +76,30 @@ class Tensor(Lazy):
         return session
 
 
+def _blocking(call: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(call)
+    def blocking(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return block_on(call(self._usable, *arguments, **options))
+
+    return blocking
+
+
 class Client:
     """Made by `connect`. Its calls are those of `clsched_client.Client`."""
+
+    run = _blocking(Session[Tensor].run)
+    zeros = _blocking(Session[Tensor].zeros)
+    open = _blocking(Session[Tensor].open)
+    load = _blocking(Session[Tensor].load)
+    load_all = _blocking(Session[Tensor].load_all)
+    inspect = _blocking(Session[Tensor].inspect)
+    get = _blocking(Session[Tensor].get)
+    attach = _blocking(Session[Tensor].attach)
+    tensors = _blocking(Session[Tensor].tensors)
+    snapshot = _blocking(Session[Tensor].snapshot)
+    delete = _blocking(Session[Tensor].delete)
+    devices = _blocking(Session[Tensor].devices)
+    shared_array = _blocking(Session[Tensor].shared_array)
 
     def __init__(self, session: Session[Tensor]) -> None:
         self._session = session
@@ -85,9 +109,6 @@ class Client:
 
     def apply(self, graph: Graph, inputs: Any) -> list[Tensor]:
         return self._session.apply(graph, inputs)
-
-    def run(self, graph: Graph, inputs: Any, **options: Unpack[RunOptions]) -> list[Array]:
-        return block_on(self._usable.run(graph, inputs, **options))
 
     @overload
     def read(self, tensors: Sequence[Tensor], *, out: Any = None, **options: Unpack[RunOptions]) -> list[Array]: ...
@@ -119,67 +140,6 @@ class Client:
     ) -> Tensor:
         given = with_labels_of(array, options)
         return block_on(self._usable.put(as_array(array), quantization=quantization, name=name, **given))
-
-    def zeros(
-        self, shape: int | Sequence[int], dtype: DTypeLike, *, name: str | None = None, **options: Unpack[KeepOptions]
-    ) -> Tensor:
-        return block_on(self._usable.zeros(shape, dtype, name=name, **options))
-
-    def open(
-        self,
-        path: str | os.PathLike[str],
-        key: str | None = None,
-        *,
-        raw: bool = False,
-        name: str | None = None,
-        **options: Unpack[KeepOptions],
-    ) -> Tensor:
-        return block_on(self._usable.open(path, key, raw=raw, name=name, **options))
-
-    def load(
-        self,
-        path: str | os.PathLike[str],
-        key: str | None = None,
-        *,
-        raw: bool = False,
-        name: str | None = None,
-        **options: Unpack[KeepOptions],
-    ) -> Tensor:
-        return block_on(self._usable.load(path, key=key, raw=raw, name=name, **options))
-
-    def load_all(
-        self,
-        path: str | os.PathLike[str],
-        prefix: str | None = "",
-        *,
-        raw: bool = False,
-        **options: Unpack[KeepOptions],
-    ) -> dict[str, Tensor]:
-        return block_on(self._usable.load_all(path, prefix, raw=raw, **options))
-
-    def inspect(self, path: str | os.PathLike[str], *, raw: bool = False) -> dict[str, LabelledInfo]:
-        return block_on(self._usable.inspect(path, raw=raw))
-
-    def get(self, name: str) -> Tensor:
-        return block_on(self._usable.get(name))
-
-    def attach(self, tensor: Lazy) -> Tensor:
-        return block_on(self._usable.attach(tensor))
-
-    def tensors(self, prefix: str = "") -> list[Tensor]:
-        return block_on(self._usable.tensors(prefix))
-
-    def snapshot(self, prefix: str) -> dict[str, Tensor]:
-        return block_on(self._usable.snapshot(prefix))
-
-    def delete(self, tensors: Tensor | Sequence[Tensor] | Mapping[Any, Tensor]) -> None:
-        block_on(self._usable.delete(tensors))
-
-    def devices(self) -> list[DeviceStatus]:
-        return block_on(self._usable.devices())
-
-    def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
-        return block_on(self._usable.shared_array(shape, dtype))
 
     def cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, *, device: int | None = None) -> CudaArray:
         return block_on(self._usable._cuda_array(shape, dtype, cards_for(device)))  # The current card is this thread's.

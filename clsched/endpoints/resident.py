@@ -95,9 +95,8 @@ class ContentsSource(Source):
             blocks = map(grid.cached_block, cells(grid.space, grid.block_shape, part))
             while some := list(islice(blocks, max(most // self._block_bytes(grid), 1))):
                 wanted = [Wanted(grid, block, overlap(part, block.box) or ()) for block in some]
-                layers = [
-                    Layer(each.block.box, pin, each.box) for each in wanted if (pin := device_job.pin(each.block))
-                ]
+                pins = [(each, device_job.pin(each.block)) for each in wanted]
+                layers = [Layer(each.block.box, pin, each.box) for each, pin in pins if pin]
                 if len(layers) == len(wanted):
                     await load(device_job, wanted)
                     await paste(device_job, self.info.dtype, layers, [target])

@@ -1,6 +1,6 @@
 """Memory that the caller shares with the server: on the host, or on one of the server's cards."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -31,9 +31,8 @@ class SharedPlaces:
 
     def source(self, info: TensorInfo, region: HostRegion | CardRegion, offset: int) -> Source:
         region.check_span(offset, info)
-        source = (
-            _CardSource(self, region, offset) if isinstance(region, CardRegion) else _HostSource(self, region, offset)
-        )
+        kind: Any = _CardSource if isinstance(region, CardRegion) else _HostSource
+        source: Source = kind(self, region, offset)
         source.info = info
         return source
 

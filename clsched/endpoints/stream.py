@@ -35,6 +35,8 @@ T = TypeVar("T")
 _MAX_GAPS = 4096
 _FIRST_BOX_NUMBER = 1 << 31
 
+_bad_length = partial(InvalidArgument, reason="BAD_LENGTH")
+
 
 class StreamClosed(Exception):
     """The job ended before the chunk could be moved. Its own error tells why."""
@@ -86,15 +88,11 @@ class _Input(_Loan):
         """Every byte must come once: a gap would leave another job's bytes in the tensor."""
         at = bisect.bisect_right(self._edges, start)
         if end > self.nbytes:
-            raise InvalidArgument(
-                f"a chunk ends at byte {end}, but input {self.number} has {self.nbytes}", "BAD_LENGTH"
-            )
+            raise _bad_length(f"a chunk ends at byte {end}, but input {self.number} has {self.nbytes}")
         if at % 2 or (at < len(self._edges) and self._edges[at] < end):
-            raise InvalidArgument(
-                f"some of bytes {start} to {end} of input {self.number} have come before", "BAD_LENGTH"
-            )
+            raise _bad_length(f"some of bytes {start} to {end} of input {self.number} have come before")
         if len(self._edges) > 2 * _MAX_GAPS:
-            raise InvalidArgument(f"the chunks of input {self.number} leave more than {_MAX_GAPS} gaps", "BAD_LENGTH")
+            raise _bad_length(f"the chunks of input {self.number} leave more than {_MAX_GAPS} gaps")
         low, high = max(at - 1, 0), at + 1
         self._edges[low:high] = sorted({*self._edges[low:high]} ^ {start, end})
         self.claimed += end - start
@@ -133,7 +131,7 @@ class Streams:
         """Returns when the chunk is on the device."""
         stream = self._input(number)
         if len(data) > CHUNK_BYTES:
-            raise InvalidArgument(f"a chunk of {len(data)} bytes is over the limit of {CHUNK_BYTES}", "BAD_LENGTH")
+            raise _bad_length(f"a chunk of {len(data)} bytes is over the limit of {CHUNK_BYTES}")
         stream.cover(offset, offset + len(data))
         device_job, buffer = await self._loan(stream)
         await self._move(stream, len(data), device_job.upload(buffer, offset, data))
@@ -153,10 +151,8 @@ class Streams:
     def end_upload(self) -> None:
         for stream in self.inputs.values():
             if stream.claimed < stream.nbytes:
-                message = (
-                    f"the upload of input {stream.number} ended after {stream.claimed} of its {stream.nbytes} bytes"
-                )
-                raise InvalidArgument(message, "BAD_LENGTH")
+                message = f"the upload of input {stream.number} ended after {stream.claimed}"
+                raise _bad_length(f"{message} of its {stream.nbytes} bytes")
             stream.complete.set()
 
     async def next_output(self) -> int:
@@ -222,7 +218,7 @@ class Streams:
 
     def _input(self, number: int) -> _Input:
         if (stream := self.inputs.get(number)) is None:
-            raise InvalidArgument(f"a chunk is for input {number}, which the job does not stream", "BAD_LENGTH")
+            raise _bad_length(f"a chunk is for input {number}, which the job does not stream")
         return stream
 
     async def _loan(self, stream: _Input) -> tuple[DeviceJob, Buffer]:

@@ -86,11 +86,9 @@ class Batch:
 
     def add(self, row: Row) -> None:
         self._rows[row] = None
-        self._sent, self._received, self._cost = (
-            self._sent + row.sent,
-            self._received + row.received,
-            self._cost + row.cost,
-        )
+        self._sent += row.sent
+        self._received += row.received
+        self._cost += row.cost
         self._workspace = max(self._workspace, row.run.operator.workspace())
         self._tables += footprint(len(row.run.tables or b""))
 

@@ -82,10 +82,8 @@ class Execution:
             if sink.prepare(plan.results[number], workers[number], transaction, origin):
                 unwritten.add(number)
         if (nbytes := sum(claim.terms.labels.nbytes for claim in transaction.claims)) > _MAX_LABELS_BYTES:
-            raise ResourceExhausted(
-                f"{format_size(nbytes)} of labels in one job are over the limit of {format_size(_MAX_LABELS_BYTES)}",
-                "LIMIT_ATTRS",
-            )
+            message = f"{format_size(nbytes)} of labels in one job are over the limit"
+            raise ResourceExhausted(f"{message} of {format_size(_MAX_LABELS_BYTES)}", "LIMIT_ATTRS")
         for worker, inputs, outputs in shares:
             await self._run_share(form, plan, Share(worker, inputs, [n for n in outputs if n in unwritten]))
         if not spec.dry_run and not transaction.is_empty:

@@ -151,11 +151,8 @@ class Job:
             limits.check("tensor_bytes", info.nbytes, "the bytes of a tensor")
             reply_bytes += info.nbytes if sink.inline and not spec.dry_run else 0
         if reply_bytes > limits.inline_result_bytes:
-            raise ResourceExhausted(
-                f"a result of {format_size(reply_bytes)} is over the limit "
-                f"inline_result_bytes={limits.inline_result_bytes}; fetch it with Download",
-                "LIMIT_INLINE_RESULT_BYTES",
-            )
+            start = f"a result of {format_size(reply_bytes)} is over"
+            raise limits.refusal("inline_result_bytes", start, "; fetch it with Download")
         self._resources.clients.buffer(self.client, reply_bytes - self.reply_bytes)
         self.results, self.reply_bytes = plan.results, reply_bytes
         return shares_of(spec, plan, self._resources.store.workers)

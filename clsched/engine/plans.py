@@ -109,10 +109,8 @@ class Run(NamedTuple):
 
     def pack(self, inputs: list[Buffer], results: list[Buffer], workspace: Buffer) -> TensorPack[Buffer]:
         """The results are those that it computes."""
-        moved = [
-            inputs[operand].part((offset - planned) * itemsize, 0)
-            for (operand, itemsize, planned), offset in zip(self.plan.shifts, self.form.views.values(), strict=True)
-        ]
+        shifts = zip(self.plan.shifts, self.form.views.values(), strict=True)
+        moved = [inputs[number].part((offset - planned) * size, 0) for (number, size, planned), offset in shifts]
         return TensorPack(inputs + moved, results, workspace)
 
     def passed(self, number: int, inputs: Sequence[Buffer]) -> Buffer:

@@ -132,9 +132,8 @@ def _as_one_tile(plans: Plans, demand: Demand, *, at_once: bool) -> Schedule | N
         return None
     if not (run := plans.run(form, plan, worker, at_once=at_once)) or (passing := passing + run.scratch_bytes) > most:
         return None
-    leaves = [
-        Leaf(n if n in sources else None, whole_box(info.shape), n not in read) for n, info in enumerate(form.inputs)
-    ]
+    boxes = [whole_box(info.shape) for info in form.inputs]
+    leaves = [Leaf(n if n in sources else None, box, in_place=n not in read) for n, box in enumerate(boxes)]
     targets = [(n, whole_box(info.shape)) for n, info in zip(sinks, plan.results, strict=True)]
     tile = Tile(form, leaves, targets, work=1)
     return Schedule([(tile, run)], sum(held) + passing, passing, lent, 1, sum(read.values()), run.operator.cost)

@@ -139,15 +139,12 @@ class TileLoop:
 
     async def _launch(self, run: Run, inputs: list[Buffer], results: list[Buffer]) -> None:
         job, data = self._job, memoryview(run.tables or b"")
-        workspace, tables = job.allocate(run.operator.workspace()), job.allocate(len(data)) if data else None
-        steps = [
-            job.upload(tables, at, data[at : at + CHUNK_BYTES], lane=Lane.COMPUTE)
-            for at in range(0, len(data), CHUNK_BYTES)
-            if tables
-        ]
-        await succeeded(steps + job.compute([Invocation(run.operator, run.pack(inputs, results, workspace), tables)]))
-        for buffer in filter(None, (workspace, tables)):
-            job.free(buffer)
+        workspace, tables = job.allocate(run.operator.workspace()), job.allocate(len(data))
+        starts, pack = range(0, len(data), CHUNK_BYTES), run.pack(inputs, results, workspace)
+        steps = [job.upload(tables, at, data[at : at + CHUNK_BYTES], lane=Lane.COMPUTE) for at in starts]
+        await succeeded(steps + job.compute([Invocation(run.operator, pack, tables if data else None)]))
+        job.free(workspace)
+        job.free(tables)
 
     async def _write(self, writes: list[_Write], held: set[Buffer]) -> None:
         await together(self._spec.sinks[number].write(self._job, box, buffer) for number, box, buffer in writes)

@@ -111,9 +111,8 @@ class Cropper:
         def some(starts: Array, splits: int) -> _Steps:
             bounds = around(starts)
             if in_place:  # With all of the source, the plan is the same whatever is picked.
-                bounds = tuple(
-                    range(n) if not takes or a == axis else bounds[a] for a, n in enumerate(source.info.shape)
-                )
+                whole = whole_box(source.info.shape)
+                bounds = (*bounds[:axis], whole[axis], *bounds[axis + 1 :]) if takes else whole
             part = yield source, bounds
             wasted = _read_bytes(part) // len(starts) - _GAP_BYTES  # For each pick.
             if splits and wasted > 0 and wasted > 2 * _read_bytes((yield source, around(starts[:1]))):

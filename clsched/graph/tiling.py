@@ -106,9 +106,8 @@ class Tiling:
         outputs = {number: values[graph.outputs[number]] for number in sinks}
         kept = [n for n in sinks if sinks[n].access is Access.WHOLE]
         # An input that goes to a sink as it is needs no second buffer.
-        taken = {
-            outputs[n]: n for n in kept if outputs[n].op is None and outputs[n].source.holder in self._whole.values()
-        }
+        wholes = {temporary.value for temporary in self._whole.values()}
+        taken = {outputs[n]: n for n in kept if outputs[n] in wholes}
         held = [each.info for each in self._whole.values()] + [outputs[n].info for n in {*kept} - {*taken.values()}]
         self._held = sum(footprint(info.nbytes) for info in held)
         if (nbytes := max((info.nbytes for info in held), default=0)) > memory.largest:

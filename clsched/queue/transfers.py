@@ -62,9 +62,8 @@ async def paste(job: DeviceJob, dtype: DType, layers: Sequence[Layer], targets: 
                 assert view.fits(buffer.nbytes), "a kernel checks nothing"
                 views.append(view._replace(offset=(buffer.offset + view.offset) % ALIGNMENT))
                 buffers.append(job.use(buffer).part(view.offset - views[-1].offset, buffer.nbytes))
-            calls.append(
-                Invocation(job.worker.device.configure_copy(*coalesce(*views)), TensorPack(buffers[:1], buffers[1:]))
-            )
+            copy = job.worker.device.configure_copy(*coalesce(*views))
+            calls.append(Invocation(copy, TensorPack(buffers[:1], buffers[1:])))
     await succeeded(job.compute(calls))
 
 

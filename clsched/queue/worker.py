@@ -156,14 +156,11 @@ class Worker:
 
     def shortage(self, need: int) -> ResourceExhausted:
         memory = self.policy.memory
-        holders, left = (
-            ("resident", memory.room) if need > memory.room else ("resident and deleted", memory.room - memory.deleted)
-        )
-        message = (
-            f"the job needs {format_size(need)} of memory, and {holders} tensors leave {format_size(left)} "
-            f"of the device's {format_size(self.pool.capacity)}"
-        )
-        return ResourceExhausted(message, "OUT_OF_MEMORY")
+        holders, left = "resident", memory.room
+        if need <= left:
+            holders, left = "resident and deleted", left - memory.deleted
+        needs = f"the job needs {format_size(need)} of memory, and {holders} tensors leave {format_size(left)}"
+        return ResourceExhausted(f"{needs} of the device's {format_size(self.pool.capacity)}", "OUT_OF_MEMORY")
 
     def _give_up(self, booking: Booking) -> None:
         self._stuck_timer = None

@@ -62,9 +62,7 @@ class Tokens:
                     raise error.within(f"{file}, line {number}") from None
         for name, limits in quotas.items():
             self.tenant(name).limits = limits
-        self._known = {
-            digest: Identity(self.tenant(name), may_publish, digest) for digest, (name, may_publish) in granted.items()
-        }
+        self._known = {each: Identity(self.tenant(name), right, each) for each, (name, right) in granted.items()}
 
     def is_valid(self, identity: Identity) -> bool:
         return bool(self._anyone) or self._known.get(identity.digest) == identity

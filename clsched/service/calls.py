@@ -70,9 +70,8 @@ def service_handler(core: Core, access: Access, handlers: dict[str, Handler]) ->
                 metadata = context.invocation_metadata()
                 headers = dict(metadata)
                 identity, limited = access.tokens.identify(metadata), method.name not in _LEASE_CALLS
-                client = clients.enter(
-                    identity.tenant, identity.may_publish, headers.get(CLIENT_HEADER), context.peer(), limited=limited
-                )
+                client_id, peer = headers.get(CLIENT_HEADER), context.peer()
+                client = clients.enter(identity.tenant, identity.may_publish, client_id, peer, limited=limited)
                 call = Call(core, client, context, headers.get("traceparent", ""))
                 async with access.call(identity, client):
                     response = await (handler(call) if method.client_streaming else handler(call, await request(call)))

@@ -70,12 +70,10 @@ def decode_job(
     sources = [endpoints.source(number, given) for number, given in enumerate(message.inputs[:])]
     sinks = [endpoints.sink(number, given) for number, given in enumerate(message.outputs[:] or _DEFAULT_OUTPUTS)]
     timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
-    job_id = message.id if mode is Mode.PIPELINE else None
+    job_id, device = message.id if mode is Mode.PIPELINE else None, message.device
     on_progress = updates.progress if updates and message.progress else None
     recipe, dry_run = _recipe(message, len(sources), size), mode is Mode.VALIDATE
-    spec = JobSpec(
-        client, recipe, sources, sinks, priority, timeout, message.device, job_id, size, dry_run, on_progress
-    )
+    spec = JobSpec(client, recipe, sources, sinks, priority, timeout, device, job_id, size, dry_run, on_progress)
     return spec, endpoints.streams
 
 
@@ -204,7 +202,6 @@ def _recipe(message: pb.Job, inputs: int, size: int) -> Recipe:
     if size > _SMALL_BYTES:
         serialized = tuple([node.SerializeToString() for node in nodes])
         if (size := sum(map(len, serialized))) > _SMALL_BYTES:
-            return Recipe(
-                lambda: decode_nodes(map(pb.Node.FromString, serialized), inputs), outputs, len(nodes), size, serialized
-            )
+            parsed = partial(map, pb.Node.FromString, serialized)
+            return Recipe(lambda: decode_nodes(parsed(), inputs), outputs, len(nodes), size, serialized)
     return Recipe(decode_nodes(nodes, inputs).copy, outputs, len(nodes), size)

@@ -10,6 +10,7 @@ from clsched.engine.job import Job
 from clsched.errors import Error, typed
 from clsched.queue.fairness import Priority
 from clsched.store.clients import Client
+from clsched.tasks import Background
 from clsched.wire.link import Frame, Link, lost, piece_bytes
 from clsched.wire.pacer import Pacer
 
@@ -22,7 +23,7 @@ class LinkGroup:
         self.links: list[Link] = []
         self._pacer, self._on_close, self._closed = pacer, on_close, False
         self._jobs: dict[int, tuple[Job, Streams]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
         client.resources.add(self)
 
     async def serve(self, link: Link) -> None:
@@ -47,9 +48,7 @@ class LinkGroup:
     def carry(self, job: Job, streams: Streams) -> None:
         """From now on the job's inputs are taken from the links, and its outputs are sent as soon as they are there."""
         self._jobs[job.id] = job, streams
-        task = asyncio.create_task(self._carry(job, streams, list(self.links)))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._carry(job, streams, list(self.links)))
 
     def close(self) -> None:
         if not self._closed:

@@ -17,7 +17,7 @@ from clsched.service.direct_links import LinkGroup
 from clsched.service.settings import Settings, host_and_port, unix_path
 from clsched.service.tickets import TICKET_BYTES, Acceptor, Tickets
 from clsched.store.clients import Client
-from clsched.tasks import together
+from clsched.tasks import Background, together
 from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire.link import Link, Threads
 from clsched.wire.pacer import Pacer
@@ -41,7 +41,7 @@ class DirectPort:
         self._beside: dict[int, int] = {}  # By default, the direct port for the port of each gRPC listener.
         self._groups: dict[tuple[Client, Priority], LinkGroup] = {}
         self._acceptor, self._tickets = Acceptor(self._admit, self.greeting), Tickets[LinkGroup](self._uncount)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
         # Bulk transfers could keep every core busy copying, and then urgent ones would wait for the kernel's scheduler.
         bulk = ThreadPoolExecutor(max(4, 3 * (os.cpu_count() or 1) // 8), "clsched-bulk")
         urgent, slow = (ThreadPoolExecutor(_MOST_THREADS, f"clsched-{name}") for name in ("urgent", "slow"))
@@ -108,18 +108,14 @@ class DirectPort:
             group = self._tickets.redeem(connection.recv(TICKET_BYTES))
         if group is None:
             connection.close()
-            return
-        task = asyncio.create_task(self._serve(group, connection))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        else:
+            self._tasks.start(self._serve(group, connection))
 
     async def _serve(self, group: LinkGroup, connection: socket.socket) -> None:
         # A silent client's jobs are told that they have stalled before they lose their links.
-        stall = self._limits.stall_seconds
+        stall, threads = self._limits.stall_seconds, self._threads[group.priority]
         try:
-            await group.serve(
-                Link(connection, self._threads[group.priority], min(HEARTBEAT_SECONDS, stall / 4), 2 * stall)
-            )
+            await group.serve(Link(connection, threads, min(HEARTBEAT_SECONDS, stall / 4), 2 * stall))
         except OSError:  # It was reset before its options were set.
             connection.close()
         finally:

@@ -53,9 +53,6 @@ def _lock(path: str, cleanup: ExitStack) -> None:
 
 
 def _cannot_listen(address: str, error: Exception) -> Unavailable:
-    cause = (
-        "another server is there" if isinstance(error, BlockingIOError) else getattr(error, "strerror", None) or error
-    )
-    return Unavailable(
-        f"cannot listen on {address}: {str(cause).partition(' (while')[0]}. Free it, or choose another address"
-    )
+    said = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+    cause = "another server is there" if isinstance(error, BlockingIOError) else said
+    return Unavailable(f"cannot listen on {address}: {cause}. Free it, or choose another address")

@@ -1,6 +1,7 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -41,13 +42,9 @@ class Metrics(Collector):
         self._workers, self._clients, self._direct, self._tenants = engine.workers, engine.clients, direct, tenants
         registry = self.registry = CollectorRegistry()
         self._jobs = Counter("clsched_jobs", "Jobs that have ended", ["priority", "code"], registry=registry)
-        self._seconds, self._queued = (
-            Histogram(f"clsched_{name}_seconds", text, ["priority"], buckets=_BUCKETS, registry=registry)
-            for name, text in (
-                ("job", "From a job's arrival to its end"),
-                ("job_queued", "From its arrival to its first command"),
-            )
-        )
+        timed = partial(Histogram, labelnames=["priority"], buckets=_BUCKETS, registry=registry)
+        self._seconds = timed("clsched_job_seconds", "From a job's arrival to its end")
+        self._queued = timed("clsched_job_queued_seconds", "From its arrival to its first command")
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -64,10 +61,8 @@ class Metrics(Collector):
                     family.add_metric([str(worker.number), worker.device.name], read(worker))
                 yield family
         for field in ("tensors", "memory", "shared_bytes", "disk_bytes"):
-            name = "memory_bytes" if field == "memory" else field
-            family = GaugeMetricFamily(
-                f"clsched_tenant_{name}", f"What counts against tenant_{field}", labels=["tenant"]
-            )
+            name = "clsched_tenant_" + ("memory_bytes" if field == "memory" else field)
+            family = GaugeMetricFamily(name, f"What counts against tenant_{field}", labels=["tenant"])
             for tenant in list(self._tenants):
                 family.add_metric([tenant.name], getattr(tenant, field))
             yield family

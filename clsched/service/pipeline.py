@@ -88,9 +88,7 @@ class Pipeline:
         self._pause = time.monotonic() - self._replied
         request = await call.parse(pb.PipelineRequest, raw)
         if len(request.jobs) > MAX_JOBS_PER_MESSAGE:
-            raise InvalidArgument(
-                f"{len(request.jobs)} jobs in one message are over the limit of {MAX_JOBS_PER_MESSAGE}"
-            )
+            raise InvalidArgument(f"a message of {len(request.jobs)} jobs is over the limit of {MAX_JOBS_PER_MESSAGE}")
         for count, message in enumerate(request.jobs[:], 1):
             self._submit(message)
             # After the last one too, so that the device is at work while the next read is set up.

@@ -97,13 +97,8 @@ class Server:
         trace = files.enter_context(settings.trace.open("w")) if settings.trace else None
         options = [*_OPTIONS, ("grpc.max_receive_message_length", limits.request_bytes)]
         gates = [Gate(tokens)] if settings.token_file else []
-        servers = [
-            grpc.aio.server(
-                interceptors=gates,
-                options=options,
-                maximum_concurrent_rpcs=min(2 * limits.calls + _REFUSALS, 1 << 30),
-            )
-        ]
+        most = min(2 * limits.calls + _REFUSALS, 1 << 30)
+        servers = [grpc.aio.server(interceptors=gates, options=options, maximum_concurrent_rpcs=most)]
 
         root, state = DataRoot(settings.data_root), None
         if settings.state_dir:
@@ -139,9 +134,8 @@ class Server:
             cleanup.push_async_callback(asyncio.to_thread, MetricsPort(listener, core.metrics.registry).close)
             log.info("serving metrics", extra={"address": f"{host}:{listener.getsockname()[1]}"})
         if settings.shared_memory:
-            core.shared = SharedMemory(
-                engine.workers, [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
-            )
+            paths = [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
+            core.shared = SharedMemory(engine.workers, paths)
             cleanup.push_async_callback(core.shared.close)
 
         access = Access(tokens, engine.clients)

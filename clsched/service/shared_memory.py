@@ -9,15 +9,15 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from clsched.errors import Error, NotFound, Unauthenticated, brief, typed
 from clsched.queue.worker import Worker
 from clsched.service.tickets import Acceptor, Tickets
 from clsched.store.clients import Client
 from clsched.store.shared import CardRegion, HostRegion, Region
+from clsched.tasks import Background
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import to_failure
 
@@ -51,8 +51,8 @@ class SharedMemory:
         self._workers = workers
         self._grants: dict[str, _Grant] = {}  # Those whose region is mapped, by its id.
         self._tickets = Tickets[_Grant](_Grant.abort)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._acceptor = Acceptor(lambda connection: self._spawn(self._register(connection)))
+        self._tasks = Background()
+        self._acceptor = Acceptor(lambda connection: self._tasks.start(self._register(connection)))
         for address in self.sockets:
             self._acceptor.add(_listener(address))
 
@@ -126,12 +126,7 @@ class SharedMemory:
 
     def _unmap(self, region: Region) -> None:
         self._grants.pop(region.id, None)
-        self._spawn(asyncio.to_thread(region.unmap))
-
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(asyncio.to_thread(region.unmap))
 
 
 def _listener(address: str) -> socket.socket:

@@ -31,28 +31,15 @@ async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.Ge
 
 
 async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDevicesResponse:
-    return pb.ListDevicesResponse(
-        devices=[
-            pb.Device(
-                name=worker.device.name,
-                kind=worker.device.kind,
-                memory_total=worker.pool.capacity,
-                memory_used=worker.pool.used,
-                queued=worker.queued,
-                launches=worker.device.program.launches,
-                jobs=worker.jobs,
-                bytes_uploaded=worker.bytes_uploaded,
-                bytes_downloaded=worker.bytes_downloaded,
-                kernel_seconds=worker.kernel_ns / 1e9,
-                lost=worker.lost,
-                memory_cached=worker.cache.nbytes,
-                cache_hits=worker.cache.hits,
-                cache_misses=worker.cache.misses,
-                cache_evictions=worker.cache.evictions,
-            )
-            for worker in call.core.engine.workers
-        ]
-    )
+    response = pb.ListDevicesResponse()
+    for worker in call.core.engine.workers:
+        device, cache, told = worker.device, worker.cache, response.devices.add()
+        told.name, told.kind, told.lost, told.queued = device.name, device.kind, worker.lost, worker.queued
+        told.memory_total, told.memory_used, told.memory_cached = worker.pool.capacity, worker.pool.used, cache.nbytes
+        told.launches, told.jobs, told.kernel_seconds = device.program.launches, worker.jobs, worker.kernel_ns / 1e9
+        told.bytes_uploaded, told.bytes_downloaded = worker.bytes_uploaded, worker.bytes_downloaded
+        told.cache_hits, told.cache_misses, told.cache_evictions = cache.hits, cache.misses, cache.evictions
+    return response
 
 
 async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorResponse:
@@ -118,9 +105,7 @@ async def _pages(call: Call, tensors: Iterable[Resident]) -> AsyncIterator[list[
 async def delete_tensors(call: Call, request: pb.DeleteTensorsRequest) -> pb.DeleteTensorsResponse:
     store = call.core.engine.store
     if len(request.refs) > _MAX_DELETIONS:
-        raise InvalidArgument(
-            f"{len(request.refs)} tensors to delete are over the limit of {_MAX_DELETIONS} in one call"
-        )
+        raise InvalidArgument(f"{len(request.refs)} tensors to delete are over one call's limit of {_MAX_DELETIONS}")
     tensors = []
     for ref in request.refs:
         try:

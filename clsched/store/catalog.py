@@ -102,9 +102,8 @@ class Catalog:
             for key, record, segments, dropped in entries:
                 database.execute("REPLACE INTO tensors VALUES (?, ?, ?)", (key, record, _checksum(record)))
                 database.executemany("DELETE FROM segments WHERE key = ? AND file = ?", [(key, f) for f in dropped])
-                database.executemany(
-                    "INSERT INTO segments (key, file, box) VALUES (?, ?, ?)", [(key, *each) for each in segments]
-                )
+                rows = [(key, *each) for each in segments]
+                database.executemany("INSERT INTO segments (key, file, box) VALUES (?, ?, ?)", rows)
             database.execute(_HEAD)
             database.execute("REPLACE INTO head VALUES (0, ?, ?, ?)", (head[0], " ".join(head.stamps), str(digest)))
         self.head, self._digest, self._found_log = head, digest, b""

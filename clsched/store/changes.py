@@ -1,5 +1,6 @@
 """Writes and appends: what they may change, and the version that each makes."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -47,18 +48,18 @@ class Change(Draft, ABC):
         old = self.tensor.contents
         # The tensor may be moving to the state directory, or have moved on from a lost device.
         patches = self.block and old.backing and old.worker is self.block.worker and len(old.patches) < MAX_PATCHES
-        if self.backing and not patches:
-            (new := Contents.over(self.backing, old.worker)).hold()
-            return new
-        return self._applied(old, room)
+        with contextlib.ExitStack() as spares:
+            afresh = not patches and self.backing and Contents.over(self.backing, old.worker)
+            (new := afresh or self._applied(old, room, spares)).hold()
+        return new
 
     def close(self) -> None:
         super().close()
         self.backing = None
 
     @abstractmethod
-    def _applied(self, old: Contents, room: int) -> Contents:
-        """Does the work of `version`, with the old one's grids."""
+    def _applied(self, old: Contents, room: int, spares: contextlib.ExitStack) -> Contents:
+        """Does the work of `version`, with the old one's grids. `spares` releases the blocks that it allocates."""
 
     async def make_way(self) -> None:
         """Waits for earlier changes to be folded in, so that a burst of them cannot pile up as patches.
@@ -79,8 +80,7 @@ class Change(Draft, ABC):
     def _patched(self, old: Contents, grids: Sequence[Grid]) -> Contents:
         assert self.block
         patches = [*old.patches, Patch(self.region, self.block, self.backing)] if self.data.size else old.patches
-        (new := old.changed(self.info, grids, patches, self.backing)).hold()
-        return new
+        return old.changed(self.info, grids, patches, self.backing)
 
 
 class Write(Change):
@@ -94,10 +94,7 @@ class Write(Change):
         if not len(starts) == len(steps) == info.ndim or min(steps, default=1) < 1:
             raise BadIndex(f"a write to {info} needs a start and a step of 1 or more for each axis")
         spans = zip(starts, self.data.shape, steps, strict=True)
-        region = tuple(
-            range(start, start + size * step, step) if size > 1 else range(start, start + size)
-            for start, size, step in spans
-        )
+        region = tuple(range(at, at + n * step, step) if n > 1 else range(at, at + n) for at, n, step in spans)
         if any(span and (span[0] < 0 or span[-1] >= size) for span, size in zip(region, info.shape, strict=True)):
             raise BadIndex(f"the region {brief(region)} reaches outside {self.tensor}, {info}")
         if self.data.quantization and self.data.size:
@@ -106,7 +103,7 @@ class Write(Change):
                 raise InvalidArgument(f"the data is not quantized as that region of {self.tensor} is", "QUANTIZED")
         return info, region
 
-    def _applied(self, old: Contents, room: int) -> Contents:
+    def _applied(self, old: Contents, room: int, spares: contextlib.ExitStack) -> Contents:
         return self._patched(old, old.grids)
 
 
@@ -121,18 +118,19 @@ class Append(Change):
         self.tensor.tenant.limits.check("tensor_bytes", grown.nbytes, "the bytes of a tensor")
         return grown, (range(info.shape[0], grown.shape[0]), *whole_box(info.shape[1:]))
 
-    def _applied(self, old: Contents, room: int) -> Contents:
+    def _applied(self, old: Contents, room: int, spares: contextlib.ExitStack) -> Contents:
         rows, last, worker = self.region[0], old.grids[-1], old.worker
         if not self.data.size:
             if old.info.size:
                 return self._patched(old, old.grids)
             assert self.block
-            return self._whole(old, Grid(whole_box(self.info.shape), self.backing or self.block))
+            grid = Grid(whole_box(self.info.shape), self.backing or self.block)
+            return old.changed(self.info, [grid], (), self.backing)
         large = self.backing and not fits(self.info.nbytes, worker, _FULL_SHARE)
         if self.backing and large and (len(old.grids) > 1 or last.is_single or rows.stop > last.space[0].stop):
             grid = Grid.fine(self._space(0, 2 * rows.stop), self.backing, worker)
             grid.claimed = rows.stop
-            return self._whole(old, grid)
+            return old.changed(self.info, [grid], (), self.backing)
         if last.claimed == rows.start and rows.stop <= last.space[0].stop:
             last.claimed = rows.stop
             return self._patched(old, old.grids)
@@ -143,14 +141,12 @@ class Append(Change):
             spare = Block.allocate(worker, box_size(space) * self.data.dtype.itemsize)
         if not (data := self.backing or spare):
             assert self.block
-            (new := old.changed(self.info, [*grids, Grid(self.region, self.block)], old.patches, None)).hold()
-            return new
+            return old.changed(self.info, [*grids, Grid(self.region, self.block)], old.patches, None)
         grids.append(Grid(space, data))
         grids[-1].claimed = rows.stop
-        new = self._patched(old, grids)
         if spare:
-            spare.release()
-        return new
+            spares.callback(spare.release)
+        return self._patched(old, grids)
 
     def _appends(self, old: Contents, room: int) -> int:
         """For how many appends like this one a new grid is made. It takes at most half of the memory that is left."""
@@ -163,10 +159,6 @@ class Append(Change):
 
     def _space(self, start: int, rows: int) -> Box:
         return range(start, start + rows), *self.region[1:]
-
-    def _whole(self, old: Contents, grid: Grid) -> Contents:
-        (new := old.changed(self.info, [grid], (), self.backing)).hold()
-        return new
 
 
 def _scales(info: TensorInfo) -> Quantization | None:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from clsched.errors import Cancelled, Error, InvalidArgument, ResourceExhausted, brief
+from clsched.errors import Cancelled, Error, InvalidArgument, brief
 from clsched.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,7 @@ class Tenant:
         """A named tenant leaves a quarter of the server's clients, calls or direct connections to the others."""
         limit = getattr(self.limits, name)
         if self.name and getattr(self, name) >= limit - limit // 4:
-            raise ResourceExhausted(
-                f"one tenant may have three quarters of the limit {name}={limit}", f"LIMIT_{name.upper()}"
-            )
+            raise self.limits.refusal(name, "one tenant may have three quarters of")
 
 
 class Abortable(Protocol):
@@ -190,9 +188,7 @@ class Clients:
         if 2 * (total + more) > limit:
             self._limits.check(name, total + more, f"the server's {what}")
             if 2 * held * self._limits.clients > limit and total - held > limit // 4:
-                raise ResourceExhausted(
-                    f"the server's {what} are near the limit {name}={limit}", f"LIMIT_{name.upper()}"
-                )
+                raise self._limits.refusal(name, f"the server's {what} are near")
 
     def _note_lull(self) -> None:
         self._had_lull |= time.monotonic() - self._last_call >= _LULL_SECONDS

@@ -18,9 +18,8 @@ async def share(store: Store, client: Client, wanted: Sequence[tuple[Resident, T
     transaction = Transaction(store, client)
     try:
         for source, info, terms in wanted:
-            transaction.claim(terms, info, source.contents.worker, source.labels, source.known_as).share(
-                source.contents
-            )
+            claim = transaction.claim(terms, info, source.contents.worker, source.labels, source.known_as)
+            claim.share(source.contents)
         await transaction.finish()
     finally:
         transaction.close()

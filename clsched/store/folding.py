@@ -64,13 +64,8 @@ class PatchFolding:
     async def _fold_first(self, tensor: Resident, contents: Contents, flow: Flow) -> bool:
         patch = contents.patches[0]
         grids = [grid for grid in contents.under(patch.box) if grid not in patch.folded_into]
-        older = {
-            version: grid
-            for version in contents.lineage.versions
-            if patch not in version.patches
-            for grid in version.under(patch.box)
-            if grid in grids
-        }
+        lacking = [version for version in contents.lineage.versions if patch not in version.patches]
+        older = {version: grid for version in lacking for grid in version.under(patch.box) if grid in grids}
         if older and not _outgrown(contents, grids, shared=any(version.tensors for version in older)):
             return False
         if older and contents.backing:
@@ -136,12 +131,8 @@ async def _fold(contents: Contents, patch: Patch, grids: list[Grid], flow: Flow)
     # From here on, whatever is loaded has the patch in it. What is on the device, or on its way there, gets it below.
     for grid in grids if patch.backing else ():
         grid.backing = patch.backing and patch.backing.within(grid.space)
-    cached = [
-        block
-        for grid in grids
-        for block in grid.cached.values()
-        if block.buffer and overlap(patch.box, block.box) is not None
-    ]
+    blocks = (block for grid in grids for block in grid.cached.values() if block.buffer)
+    cached = [block for block in blocks if overlap(patch.box, block.box) is not None]
     targets = [Layer(grid.space, grid.block.buffer) for grid in grids if grid.block]
     if not cached and not targets:
         return

@@ -1,6 +1,7 @@
 """A part of a tensor on a device: one resident block, or blocks that are cached from files."""
 
 import math
+import operator
 from functools import cached_property
 
 from clsched.boxes import box_size, run_shape, run_shape_in
@@ -44,9 +45,7 @@ class Grid:
         while math.prod(counts) * math.prod(unit) * itemsize > most and max(counts, default=1) > 1:
             axis = min((a for a, count in enumerate(counts) if count > 1), key=lambda a: units[a] / counts[a])
             counts[axis] = -(-counts[axis] // 2)
-        return Grid(
-            space, backing, tuple(min(n * step, size) for n, step, size in zip(counts, unit, shape, strict=True))
-        )
+        return Grid(space, backing, tuple(map(min, map(operator.mul, counts, unit), shape)))
 
     @cached_property
     def is_single(self) -> bool:

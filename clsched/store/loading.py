@@ -36,9 +36,7 @@ class Wanted(NamedTuple):
 
 async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer) -> None:
     """Fills a buffer with a box, which may have steps."""
-    most = (
-        PIECE_BYTES if backing.sequential else min(max(buffer.nbytes // DISK_THREADS, _LEAST_PIECE_BYTES), PIECE_BYTES)
-    )
+    most = min(max(buffer.nbytes // (1 if backing.sequential else DISK_THREADS), _LEAST_PIECE_BYTES), PIECE_BYTES)
     parts = pieces(box, backing.chunk, most // backing.chunk_bytes, backing.order)
 
     async def upload(piece: Box) -> None:
@@ -119,13 +117,12 @@ async def _transfer(
         async with device_job.staging(uploads) as pinned:
             memory = pinned[: box_size(part) * dtype.itemsize]
             out = np.frombuffer(memory, dtype).reshape(box_shape(part))
-            fill = (
-                partial(backing.read, part) if decoded is None else partial(np.copyto, src=decoded[index_of(part, box)])
-            )
-            await in_thread(partial(fill, out), thread)
-            uploads.append(
-                device_job.upload_view(target.buffer, view_of(part, target.box).in_bytes(dtype.itemsize), memory)
-            )
+            if decoded is None:
+                await in_thread(partial(backing.read, part, out), thread)
+            else:
+                await in_thread(partial(np.copyto, out, decoded[index_of(part, box)]), thread)
+            view = view_of(part, target.box).in_bytes(dtype.itemsize)
+            uploads.append(device_job.upload_view(target.buffer, view, memory))
     return uploads
 
 
@@ -148,8 +145,6 @@ def _pages(grid: Grid, block: CachedBlock, box: Box) -> Array:
     page = grid.page_and_piece[0]
     if block.pages is None:
         block.pages = np.zeros([-(-len(span) // size) for span, size in zip(block.box, page, strict=True)], bool)
-    places = (
-        range((span[0] - own.start) // size, (span[-1] - own.start) // size + 1)
-        for span, own, size in zip(box, block.box, page, strict=True)
-    )
+    spans = zip(box, block.box, page, strict=True)
+    places = (range((s[0] - own.start) // size, (s[-1] - own.start) // size + 1) for s, own, size in spans)
     return part_at(block.pages, tuple(places))

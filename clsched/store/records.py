@@ -18,15 +18,17 @@ class Record(NamedTuple):
     """In seconds since the epoch."""
     device: int
     revision: int
+    """How many writes and appends it has had."""
     first_rows: int
     generation: int = 0
+    """How often its name has passed to a tensor of another dtype, shape, scale or axes. More rows do not count."""
     segments: int = 0
     """The sum of their seeds, so that one that is lost or misplaced cannot pass for zeros."""
     file: FileRecord | None = None
 
     @property
     def key(self) -> str:
-        return catalog_key(self.tenant, self.id)
+        return f"{self.tenant}/{self.id}"
 
     def encode(self) -> str:
         fields, info = self._asdict(), self.info
@@ -45,14 +47,9 @@ class Record(NamedTuple):
     def decode(text: str) -> "Record":
         fields = json.loads(text)
         quantization, file = fields.pop("quantization"), fields.pop("file")
-        info = TensorInfo(
-            fields.pop("shape"), DTYPES[fields.pop("dtype")], quantization and Quantization(**quantization)
-        )
+        quantization = quantization and Quantization(**quantization)
+        info = TensorInfo(fields.pop("shape"), DTYPES[fields.pop("dtype")], quantization)
         labels = Labels(tuple(axis and Axis(**axis) for axis in fields.pop("axes")), fields.pop("attrs"))
         if file:
             file = FileRecord(**file | {"chunk": tuple(file["chunk"]), "order": file["order"] and tuple(file["order"])})
         return Record(info=info, labels=labels, file=file, **fields)
-
-
-def catalog_key(tenant: str, tensor_id: str) -> str:
-    return f"{tenant}/{tensor_id}"

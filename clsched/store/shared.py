@@ -29,9 +29,7 @@ class Region(ABC):
         if not client.leased or not size:
             raise InvalidArgument("shared memory needs a client id, and a size of one byte or more")
         tenant.limits.check("tenant_shared_arrays", tenant.shared_arrays + 1, "the tenant's shared arrays")
-        tenant.limits.check(
-            "tenant_shared_bytes", tenant.shared_bytes + size, "the bytes of the tenant's shared arrays"
-        )
+        tenant.limits.check("tenant_shared_bytes", tenant.shared_bytes + size, "the tenant's shared bytes")
         tenant.shared_arrays += 1
         tenant.shared_bytes += size
         self.id, self.client, self.size, self.workers = secrets.token_hex(16), client, size, workers
@@ -80,9 +78,8 @@ class HostRegion(Region):
                 self.views[worker] = memory.data
             check_host_room(0)
         except (OSError, ValueError) as error:
-            raise exhaustion(error) or InvalidArgument(
-                f"the descriptor is not a writable, sealed memfd of {self.size} bytes: {error}"
-            ) from None
+            message = f"the descriptor is not a writable, sealed memfd of {self.size} bytes: {error}"
+            raise exhaustion(error) or InvalidArgument(message) from None
         except DriverError as error:
             raise ResourceExhausted(f"the driver could not pin {self.size} bytes: {error}", "OUT_OF_MEMORY") from None
 

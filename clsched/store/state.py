@@ -115,9 +115,8 @@ class StateDirectory:
         for key, text, files, _ in entries:
             record = Record.decode(text) if text else None
             if record is None or record.segments != sum(seed_of(str(name), str(box)) for name, box in files):
-                log.error(
-                    "damaged catalog entry; its files are kept", extra={"key": key, "tensor": record and record.name}
-                )
+                facts = {"key": key, "tensor": record and record.name}
+                log.error("damaged catalog entry; its files are kept", extra=facts)
                 kept.update(name for name, _ in files)
                 sound = False
                 continue
@@ -168,10 +167,8 @@ def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
         raise Unavailable("another server is using it", "STATE_LOCKED") from None
     known = {f"{_FORMAT_LINE}{version}": version for version in range(1, FORMAT + 1)}
     if (line := os.read(marker, 100).decode(errors="replace").strip()) and line not in known:
-        raise InvalidArgument(
-            f"its FORMAT file says {brief(line)}, and this server knows formats up to {FORMAT}; use a newer clsched",
-            "STATE_FORMAT",
-        )
+        message = f"its FORMAT file says {brief(line)}, and this server knows formats up to {FORMAT}"
+        raise InvalidArgument(f"{message}; use a newer clsched", "STATE_FORMAT")
     return marker, known.get(line)
 
 

@@ -9,7 +9,7 @@ import time
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
 from clsched.labels import NO_LABELS, Labels, axes_json, parsed_attrs
@@ -19,39 +19,27 @@ from clsched.queue.placement import roomiest
 from clsched.queue.worker import Worker
 from clsched.store.clients import SHARED_PREFIX, Client, Tenant
 from clsched.store.contents import Contents
-from clsched.store.records import Record, catalog_key
+from clsched.store.records import Record
 from clsched.store.state import StateDirectory
 from clsched.store.usage import Usage
 from clsched.tensor import TensorInfo
 
 
-@dataclass(eq=False)
 class Resident:
     """A handle keeps the shape that it had. So once the tensor has grown, a handle's id is `id@rows`."""
 
-    store: "Store"
-    id: str
-    name: str
-    labels: Labels
-    contents: Contents
-    """Its latest version. Any number of tensors may share that."""
-    tenant: Tenant
-    holder: Client | None
-    """The client whose lease an unnamed tensor depends on."""
-    expires: float | None
-    """In seconds since the epoch."""
-    first_rows: int
-    revision: int = 0
-    """How many writes and appends it has had."""
-    generation: int = 0
-    """How often its name has passed to a tensor of another dtype, shape, scale or axes. More rows do not count."""
-    copy_of: str = ""
-    removed: bool = False
-    timer: asyncio.TimerHandle | None = None
-    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """A transaction holds it from when it decides where its data goes until it has committed."""
-
-    def __post_init__(self) -> None:
+    def __init__(self, store: "Store", record: Record, contents: Contents, tenant: Tenant) -> None:
+        self.store, self.tenant, self._first = store, tenant, record
+        self.id, self.name, self.labels, self.expires = record.id, record.name, record.labels, record.expires
+        self.first_rows, self.revision, self.generation = record.first_rows, record.revision, record.generation
+        self.contents = contents
+        """Its latest version. Any number of tensors may share that."""
+        self.holder: Client | None = None
+        """The client whose lease an unnamed tensor depends on."""
+        self.copy_of, self.removed = "", False
+        self.timer: asyncio.TimerHandle | None = None
+        self.changing = asyncio.Lock()
+        """A transaction holds it from when it decides where its data goes until it has committed."""
         self.position = f"{self.name}\0{self.id}"
         """Its place in listings."""
 
@@ -74,19 +62,7 @@ class Resident:
 
     @property
     def record(self) -> Record:
-        device = self.contents.worker.number
-        return Record(
-            self.tenant.name,
-            self.id,
-            self.name,
-            self.info,
-            self.labels,
-            self.expires,
-            device,
-            self.revision,
-            self.first_rows,
-            self.generation,
-        )
+        return self._first._replace(info=self.info, device=self.contents.worker.number, revision=self.revision)
 
     def handle_id(self, info: TensorInfo) -> str:
         return self.id if rows_of(info) == self.first_rows else f"{self.id}@{info.shape[0]}"
@@ -147,23 +123,8 @@ class Store:
         """Takes the state directory's tensors. Those of a tenant that has no token any more are kept too."""
         while self.state and self.state.found:
             record, backing = self.state.found.pop()
-            tenant = tenant_named(record.tenant)
-            worker = self.workers[record.device % len(self.workers)]
-            contents = Contents.over(backing, worker)
-            tensor = Resident(
-                self,
-                record.id,
-                record.name,
-                record.labels,
-                contents,
-                tenant,
-                None,
-                record.expires,
-                record.first_rows,
-                record.revision,
-                record.generation,
-            )
-            self.add(tensor)
+            contents = Contents.over(backing, self.workers[record.device % len(self.workers)])
+            self.add(Resident(self, record, contents, tenant_named(record.tenant)))
 
     def with_id(self, tenant: Tenant, tensor_id: str) -> Resident | None:
         return self._by_id[tenant].get(tensor_id)
@@ -270,8 +231,7 @@ class Store:
 
     async def close(self) -> None:
         """Frees every tensor. The state directory keeps its own."""
-        tensors = [tensor for tensors in self._by_id.values() for tensor in tensors.values()]
-        for tensor in tensors:
+        for tensor in [tensor for tensors in self._by_id.values() for tensor in tensors.values()]:
             if tensor.timer:
                 tensor.timer.cancel()
         if self.state:
@@ -282,7 +242,7 @@ class Store:
 
     def _expire(self, tensor: Resident) -> None:
         if self.state and tensor.name:
-            self.state.forget(catalog_key(tensor.tenant.name, tensor.id))
+            self.state.forget(tensor.record.key)
         self.remove(tensor)
 
 
@@ -295,12 +255,8 @@ def _answers_to(tensor: Resident, handle_id: str) -> bool:
     if handle_id in ("", tensor.id):
         return True
     own, _, rows = handle_id.rpartition("@")
-    return (
-        own == tensor.id
-        and rows.isdecimal()
-        and len(rows) < 20
-        and tensor.first_rows < int(rows) <= rows_of(tensor.info)
-    )
+    is_own = own == tensor.id and rows.isdecimal() and len(rows) < 20
+    return is_own and tensor.first_rows < int(rows) <= rows_of(tensor.info)
 
 
 def _namespace(tenant: Tenant, name: str) -> Tenant | None:

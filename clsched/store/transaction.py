@@ -18,7 +18,7 @@ from clsched.store.changes import Change
 from clsched.store.clients import SHARED_PREFIX, Client
 from clsched.store.contents import Contents
 from clsched.store.grid import Grid, fits
-from clsched.store.records import catalog_key
+from clsched.store.records import Record
 from clsched.store.saving import Draft, Visit, saved
 from clsched.store.segments import Segment, disk_full
 from clsched.store.state import Update
@@ -228,9 +228,7 @@ class Transaction:
         outgrows = grows and not fits(change.info.nbytes, contents.worker, _SPILLED_SHARE)
         if state and not stored and (outgrows or change.spilled_to):
             tenant = self._client.tenant
-            tenant.limits.check(
-                "tenant_disk_bytes", tenant.disk_bytes + change.info.nbytes, "the tenant's stored bytes"
-            )
+            tenant.limits.check("tenant_disk_bytes", tenant.disk_bytes + change.info.nbytes, "the tenant's disk bytes")
             contents.hold()
             try:
                 stored = await saved(visit, state.folder, contents)
@@ -256,9 +254,7 @@ class Transaction:
                     assert change.backing
                     record = tensor.record._replace(info=change.info, revision=tensor.revision + 1)
                     updates.append(Update(record, change.backing, tensor.contents.backing))
-            removed = [
-                catalog_key(each.tenant.name, each.id) for each in going if each and each.name and not each.removed
-            ]
+            removed = [each.record.key for each in going if each and each.name and not each.removed]
             error = await store.state.commit(removed, [each for each in updates if each.record.key not in removed])
             self._apply(tensors)
             if error:
@@ -267,25 +263,18 @@ class Transaction:
     def _new_tensors(self) -> dict[Claim, Resident]:
         """It is the last check. They are not in the store yet."""
         self._check()
-        tensors, client, now = {}, self._client, time.time()
+        tensors, store, tenant = {}, self._store, self._client.tenant
         for claim in self.claims:
             assert claim.contents, "every output has been written"
-            terms = claim.terms
-            claim.tensor = self._store.with_id(client.tenant, terms.id)
+            terms, info = claim.terms, claim.info
+            claim.tensor = store.with_id(tenant, terms.id)
             if not claim.tensor:
-                tensors[claim] = Resident(
-                    self._store,
-                    terms.id or secrets.token_hex(16),
-                    terms.name,
-                    terms.labels,
-                    claim.contents,
-                    client.tenant,
-                    None if terms.name else client,
-                    terms.ttl_seconds and now + terms.ttl_seconds,
-                    rows_of(claim.info),
-                    generation=self._store.generation(client.tenant, terms.name, claim.info, terms.labels),
-                    copy_of=claim.copy_of,
-                )
+                names = tenant.name, terms.id or secrets.token_hex(16), terms.name
+                expires = terms.ttl_seconds and time.time() + terms.ttl_seconds
+                generation = store.generation(tenant, terms.name, info, terms.labels)
+                record = Record(*names, info, terms.labels, expires, claim.worker.number, 0, rows_of(info), generation)
+                tensor = tensors[claim] = Resident(store, record, claim.contents, tenant)
+                tensor.holder, tensor.copy_of = None if terms.name else self._client, claim.copy_of
         return tensors
 
     def _apply(self, tensors: dict[Claim, Resident]) -> None:

@@ -51,9 +51,6 @@ def keep_sinks(
     sinks = []
     for output, name in zip(outputs, names, strict=True):
         rank = None if isinstance(output.source, File) else output.info.ndim
-        labels = Labels(
-            output.labels or () if axes is None else checked_axes(axes, rank),
-            attrs or _inherited(output),
-        )
+        labels = Labels(output.labels or () if axes is None else checked_axes(axes, rank), attrs or _inherited(output))
         sinks.append(Keep.new("" if name is None else text("a name", name), labels))
     return sinks, options_of(options, KeepOptions)

@@ -130,13 +130,11 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     # grpc.aio wakes all loops through one socket. Those that lose the race to read it log this, harmlessly.
-    logging.getLogger("asyncio").addFilter(
-        lambda record: (
-            not (
-                record.exc_info and record.exc_info[0] is BlockingIOError and "PollerCompletionQueue" in str(record.msg)
-            )
-        )
-    )
+    def is_harmless(record: logging.LogRecord) -> bool:
+        kind = record.exc_info and record.exc_info[0]
+        return kind is BlockingIOError and "PollerCompletionQueue" in str(record.msg)
+
+    logging.getLogger("asyncio").addFilter(lambda record: not is_harmless(record))
     loop = asyncio.new_event_loop()
     threading.Thread(target=_run_for_good, args=(loop,), name=_THREAD_NAME, daemon=True).start()
     return loop

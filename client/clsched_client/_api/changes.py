@@ -26,11 +26,8 @@ def as_data(data: Any, dtype: DType) -> AnyArray:
     if given.dtype.kind in "biufcV" and (given.dtype.kind != "c" or dtype.kind == "c") and not given.dtype.names:
         with np.errstate(all="ignore"):
             cast: Array = given.astype(dtype)
-            kept = (
-                cast.astype(object) == given.astype(object)
-                if dtype.kind in "biu"
-                else np.isfinite(cast) == np.isfinite(given)
-            )
+            is_whole = dtype.kind in "biu"
+            kept = cast.astype(object) == given.astype(object) if is_whole else np.isfinite(cast) == np.isfinite(given)
         if np.all(kept):
             return cast
     raise InvalidArgument(f"{brief(data)} cannot be held by {dtype}", "BAD_DTYPE")
@@ -44,9 +41,7 @@ def checked_data(data: Any, target: Expression, kind: object) -> AnyArray:
 def writing(target: Expression, data: Data) -> tuple[Expression, Edit]:
     """The data as the server takes it: with the tensor's rank, and rising along every axis."""
     tensor = target.operands[0] if isinstance(target.op, Restride) else target
-    refusal = InvalidArgument(
-        "only a resident tensor can be written to, or a region of one as indexing gives it", "NOT_A_REGION"
-    )
+    refusal = InvalidArgument("only a resident tensor or an indexed region of one can be written to", "NOT_A_REGION")
     if not isinstance(tensor.source, Handle):
         raise refusal
     shape, rank = list(tensor.info.shape), tensor.info.ndim

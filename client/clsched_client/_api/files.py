@@ -44,9 +44,8 @@ async def inspect_file(server: Server, file: File) -> pb.InspectFileResponse:
     if response.left_out:
         warnings.warn(f"left out {'; '.join(response.left_out)}", stacklevel=1)
     for tensor in response.tensors:
-        warn_of(
-            f"{brief(tensor.key)} of {brief(path)}" if tensor.key else brief(path), parsed_attrs(tensor.labels.attrs)
-        )
+        name = f"{brief(tensor.key)} of {brief(path)}" if tensor.key else brief(path)
+        warn_of(name, parsed_attrs(tensor.labels.attrs))
     return response
 
 

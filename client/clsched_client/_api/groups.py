@@ -12,7 +12,7 @@ from typing import TypeVar
 from clsched.errors import Unavailable, name_taken
 from clsched.graph.expression import Expression, flatten
 from clsched.labels import NO_LABELS
-from clsched.tasks import together
+from clsched.tasks import Background, together
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.arrays import AnyArray
 from clsched_client._transport.dispatch import Dispatcher, within
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Groups:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._servers, self._handles = dispatcher, dispatcher.servers, dispatcher.handles
-        self._snapshots: set[asyncio.Future[list[dict[str, Expression]]]] = set()
+        self._snapshots = Background()
 
     async def listed(self, prefix: str) -> list[Expression]:
         """The tensors whose names begin so, on every server that answers."""
@@ -63,8 +63,7 @@ class Groups:
         requests = {server: pb.SnapshotRequest(prefix=prefix, id=os.urandom(12).hex()) for server in self._servers.all}
         # A cancelled caller leaves the calls running, so that each tensor gets the handle whose dropping frees it.
         answers = asyncio.gather(*(retry(partial(ask, *each)) for each in requests.items()))
-        self._snapshots.add(answers)
-        answers.add_done_callback(self._snapshots.discard)
+        self._snapshots.start(answers)
         leaves = {key: leaf for answer in await asyncio.shield(answers) for key, leaf in answer.items()}
         return {key: leaves[key] for key in sorted(leaves)}
 
@@ -98,9 +97,8 @@ class Groups:
                 async with self._frozen(outputs, len(batches)) as frozen:
                     for batch in batches:
                         unnamed = [sink.unnamed() for sink in placed[batch]]
-                        made += await self._dispatcher.run(
-                            frozen[batch], unnamed, replace(options, ttl=None) if named else options
-                        )
+                        own = replace(options, ttl=None) if named else options
+                        made += await self._dispatcher.run(frozen[batch], unnamed, own)
                 if named:
                     return await self._name(made, sinks, options)
                 kept, made = made, []
@@ -163,9 +161,8 @@ class Groups:
                 pages = await server.stream("NameTensors", request)
             except Unavailable as error:
                 if options.replace and error.reason == "UNREACHABLE":
-                    raise Unavailable(
-                        f"{error}; the names may or may not have been replaced", "OUTCOME_UNKNOWN"
-                    ) from None
+                    message = f"{error}; the names may or may not have been replaced"
+                    raise Unavailable(message, "OUTCOME_UNKNOWN") from None
                 raise
             return {tensor.ref.id: self._handles.leaf(server, tensor) for page in pages for tensor in page.tensors}
 

@@ -298,9 +298,8 @@ class Session(Generic[L]):
 
     async def _cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, cards: list[Card]) -> CudaArray:
         info, servers = TensorInfo(integers("a shape's sizes", shape), dtype), self._ready().servers
-        return await _first_to_share(
-            [partial(each.regions.allocate_on, card, info) for card in cards for each in servers.all]
-        )
+        offers = [partial(server.regions.allocate_on, card, info) for card in cards for server in servers.all]
+        return await _first_to_share(offers)
 
     async def _read_one(self, tensor: Lazy, out: Any, options: Options) -> Any:
         output, dispatcher = self._own(tensor), self._ready()
@@ -311,9 +310,8 @@ class Session(Generic[L]):
         self, kind: Callable[[Expression, Data], tuple[Expression, Edit]], target: Lazy, data: Any, options: Options
     ) -> L:
         expression, dispatcher = self._own(target), self._ready()
-        value, sink = kind(
-            expression, self._own(data) if isinstance(data, Lazy) else checked_data(data, expression, kind)
-        )
+        data = self._own(data) if isinstance(data, Lazy) else checked_data(data, expression, kind)
+        value, sink = kind(expression, data)
         sink.tensor.count(jobs=1)
         try:
             return self._tensor_type(self, (await dispatcher.run([value], [sink], options))[0])
@@ -321,10 +319,8 @@ class Session(Generic[L]):
             sink.tensor.count(jobs=-1)
 
     async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Mapping[str, Any]) -> list[L]:
-        return [
-            self._tensor_type(self, leaf)
-            for leaf in await self._ready().run(outputs, *keep_sinks(outputs, names, options))
-        ]
+        leaves = await self._ready().run(outputs, *keep_sinks(outputs, names, options))
+        return [self._tensor_type(self, leaf) for leaf in leaves]
 
     async def _keep_file(self, file: File, name: str | None, options: Mapping[str, Any]) -> L:
         (tensor,) = await self._keep([Expression(_UNKNOWN, source=file)], [name], options)

@@ -47,9 +47,7 @@ def as_array(data: Any) -> AnyArray:
     except InvalidArgument:
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        raise InvalidArgument(
-            f"cannot take a {type(data).__name__} as an array in host or CUDA memory: {error}"
-        ) from None
+        raise InvalidArgument(f"cannot take a {type(data).__name__} as a host or CUDA array: {error}") from None
 
 
 def _unwrapped(data: Any) -> Any:
@@ -79,11 +77,7 @@ def to_torch(array: Array) -> Any:
     import torch
 
     dtype = getattr(torch, DTYPE_NAMES[array.dtype])
-    return (
-        torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-        if array.itemsize <= 2
-        else torch.from_numpy(array)
-    )
+    return torch.from_numpy(array.view(f"i{array.itemsize}") if array.itemsize <= 2 else array).view(dtype)
 
 
 def destination(out: Any, info: TensorInfo) -> AnyArray:
@@ -148,9 +142,7 @@ class Landing:
         if offset + size > array.nbytes:
             raise Internal(f"the server sent bytes up to {offset + size} of a result that has {array.nbytes}")
         self._array, self._offset = array, offset
-        self.memory = (
-            raw_bytes(np.empty(size, np.uint8)) if isinstance(array, CudaArray) else raw_bytes(array)[offset:][:size]
-        )
+        self.memory = np.empty(size, "u1").data if isinstance(array, CudaArray) else raw_bytes(array)[offset:][:size]
 
     def finish(self) -> None:
         if isinstance(self._array, CudaArray):

@@ -44,10 +44,10 @@ def _call(
             return handler(*args, **kwargs)
         except (_OnHost, InvalidArgument, ResourceExhausted):
             # NumPy gives the answer, or its own error. It must get arrays, or it would call the tensor's methods.
-            args = tuple(np.asarray(value) if isinstance(value, type(tensor)) else value for value in args)
-            kwargs = {
-                key: np.asarray(value) if isinstance(value, type(tensor)) else value for key, value in kwargs.items()
-            }
+            arrays = [
+                np.asarray(each) if isinstance(each, type(tensor)) else each for each in (*args, *kwargs.values())
+            ]
+            args, kwargs = tuple(arrays[: len(args)]), dict(zip(kwargs, arrays[len(args) :], strict=True))
     return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
 
 

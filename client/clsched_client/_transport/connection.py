@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -42,6 +43,7 @@ _OPTIONS = [
 WRITE_ERRORS = asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.InternalError
 """What writing to a call that has ended raises. The call's status tells the cause."""
 
+_BROKEN = "UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL"
 _FAREWELL_SECONDS = 2
 _UNARY_CALLS = 32
 
@@ -72,10 +74,8 @@ class Dialer:
     def __init__(self, token: str | None, tls: bool | TLS) -> None:
         if token is not None and not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
             raise InvalidArgument("the token must be printable ASCII text")
-        self.metadata = (
-            (CLIENT_HEADER, os.urandom(12).hex()),
-            *([("authorization", f"Bearer {token.strip()}")] if token else []),
-        )
+        bearer = [("authorization", f"Bearer {token.strip()}")] if token else []
+        self.metadata = (CLIENT_HEADER, os.urandom(12).hex()), *bearer
         self.pacer = Pacer()
         self._tls = TLS() if tls is True else tls or None
         if self._tls:
@@ -88,10 +88,8 @@ class Dialer:
         if not self._tls:
             authority = [("grpc.default_authority", f"{host}:{address.rpartition(':')[2]}")] if host else []
             return api.insecure_channel(address, _OPTIONS + authority)
-        name = self._tls.server_name or host
-        return api.secure_channel(
-            address, self._credentials, _OPTIONS + [("grpc.ssl_target_name_override", name)] * bool(name)
-        )
+        override = [("grpc.ssl_target_name_override", name)] if (name := self._tls.server_name or host) else []
+        return api.secure_channel(address, self._credentials, _OPTIONS + override)
 
 
 def _pem(source: Pem | None) -> bytes | None:
@@ -109,19 +107,19 @@ class Connection:
         self.encrypted = dialer._tls is not None
         self.server_run = ""
         """Empty until the server has answered once."""
-        self.limits, self.has_state_dir = Limits(), False
-        self.lease = Lease(dialer.channel(grpc, address, host), dialer.metadata)
+        self.limits = Limits()
         self.closed = False
         self._dialer, self._host = dialer, host
         self._unary_calls = asyncio.Semaphore(_UNARY_CALLS)
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._start_lease()
 
     async def move(self, address: str, host: str | None) -> None:
         """It takes a new address, as a restarted pod does. A handle that is not served there looks elsewhere."""
         channels, self._channels = self._channels.values(), {}
         self.lease.stop()
         self.dialled, self._host = address, host
-        self.lease = Lease(self._dialer.channel(grpc, address, host), self.metadata)
+        self._start_lease()
         for channel in channels:
             await channel.close()
 
@@ -156,7 +154,7 @@ class Connection:
             info = await self.call("GetServerInfo", timeout=BUSY_SECONDS)
         except TimeoutError:
             raise Unavailable(f"the server at {self.address} does not answer", "UNREACHABLE") from None
-        self.server_run, self.has_state_dir = info.server_run, info.state_dir
+        self.server_run = info.server_run
         self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
         self.lease.update(reachable=True, seconds=info.lease_seconds)
 
@@ -181,12 +179,10 @@ class Connection:
         except grpc.aio.AioRpcError as error:
             raise self._typed(error) from None
         except grpc.aio.InternalError:
-            raise (
-                closed() if self.closed else Unavailable(f"the call to {self.address} broke off", "UNREACHABLE")
-            ) from None
+            raise self._unreachable(f"the call to {self.address} broke off") from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and not task.cancelling():  # gRPC's way to say that its channel closed
-                raise (closed() if self.closed else Unavailable(f"{self.address} has moved", "UNREACHABLE")) from None
+                raise self._unreachable(f"{self.address} has moved") from None
             raise
 
     async def close(self) -> None:
@@ -198,15 +194,19 @@ class Connection:
         for channel in self._channels.values():
             await channel.close()
 
+    def _start_lease(self) -> None:
+        self.lease = Lease(self._dialer.channel(grpc, self.dialled, self._host), self.metadata)
+        weakref.finalize(self, self.lease.stop)
+
+    def _unreachable(self, message: str) -> Error:
+        return closed() if self.closed else Unavailable(message, "UNREACHABLE")
+
     def _typed(self, rpc_error: grpc.aio.AioRpcError) -> Error:
         if self.closed:
             return closed()
         error = from_status(rpc_error.code(), rpc_error.details() or "", rpc_error.trailing_metadata() or ())
         # A status from the server has trailers. These codes, without any, are gRPC's words for a broken connection.
-        if (
-            rpc_error.code().name in ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL")
-            and not rpc_error.trailing_metadata()
-        ):
+        if rpc_error.code().name in _BROKEN and not rpc_error.trailing_metadata():
             self.lease.update(reachable=False)
             return Unavailable(f"cannot reach a server at {self.address}: {error}", "UNREACHABLE")
         return error

@@ -34,9 +34,8 @@ class Direct:
         """It is None if the transfer is to stay on gRPC."""
         if (links := self._links.get(priority)) is not None and not links.broken:
             return links
-        if os.name != "posix" or (
-            self._avoided == self._connection.server_run and time.monotonic() < self._avoid_until
-        ):
+        is_avoided = self._avoided == self._connection.server_run and time.monotonic() < self._avoid_until
+        if os.name != "posix" or is_avoided:
             return None
         # The attempt outlives its caller. Otherwise calls with short timeouts would never learn that the port is mute.
         if (opening := self._opening.get(priority)) is None or opening.done():
@@ -58,9 +57,8 @@ class Direct:
     async def _open(self, priority: Priority) -> Links | None:
         connection = self._connection
         host, port = _host_and_port(connection.dialled)
-        request = pb.OpenDirectRequest(
-            priority=PRIORITIES[priority], connections=_LINKS, listener_port=0 if connection.encrypted else port
-        )
+        port = 0 if connection.encrypted else port
+        request = pb.OpenDirectRequest(priority=PRIORITIES[priority], connections=_LINKS, listener_port=port)
         refused_for_now = False
         try:
             offer = await connection.call("OpenDirect", request)

@@ -192,9 +192,8 @@ def _homes(flat: Flattened) -> dict[Expression, dict[Server, int]]:
     """For each value, the servers that hold its resident inputs, and about how many bytes come from each."""
     homes: dict[Expression, dict[Server, int]] = {}
     for leaf in flat.leaves:
-        homes[leaf] = (
-            {leaf.source.server: leaf.info.nbytes} if isinstance(leaf.source, Handle) and leaf.source.server else {}
-        )
+        server = leaf.source.server if isinstance(leaf.source, Handle) else None
+        homes[leaf] = {server: leaf.info.nbytes} if server else {}
     for step in flat.steps:
         homes[step] = {}
         for operand in step.operands:

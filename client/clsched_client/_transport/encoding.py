@@ -90,9 +90,8 @@ class Encoded:
         if options.device is not None:
             message.device = str(options.device)
 
-        room = budget = min(
-            CHUNK_BYTES, limits.inline_result_bytes, limits.client_buffer_bytes // 4, limits.server_buffer_bytes // 4
-        )
+        buffered = min(limits.client_buffer_bytes, limits.server_buffer_bytes)
+        room = budget = min(CHUNK_BYTES, limits.inline_result_bytes, buffered // 4)
         for number, leaf in enumerate(leaves):
             room -= self._input(number, leaf, message.inputs.add(), room)
         for step in steps:
@@ -133,9 +132,7 @@ class Encoded:
             message.on_request.CopyFrom(pb.OnRequest(lazy=True, chunk=source._chunk, order=source._order))
             self._streams().add_input(number, source)
         elif source.shape != leaf.info.shape or source.dtype.itemsize != leaf.info.dtype.itemsize:
-            raise InvalidArgument(
-                f"a borrowed array has changed from {leaf.info} to {source.dtype}{list(source.shape)}"
-            )
+            raise InvalidArgument(f"a borrowed array of {leaf.info} has changed to {source.dtype}{list(source.shape)}")
         elif place := self._shared_place(source, is_output=False):
             message.shared.place.CopyFrom(place)
             encode_info(leaf.info, message.shared.info)

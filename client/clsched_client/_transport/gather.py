@@ -93,9 +93,8 @@ class Gatherer:
         (view,), dtype = coalesce(group.view), group.source.info.dtype
         first, count = view.offset - view.extent().start, group.source.info.size - len(view.extent()) + 1
         sliding = View((count, *view.shape), (1, *view.strides), first)
-        windows = Expression(
-            TensorInfo(sliding.shape, dtype), Restride(Selection(sliding, sliding.shape, None)), (group.source,)
-        )
+        selection = Selection(sliding, sliding.shape, None)
+        windows = Expression(TensorInfo(sliding.shape, dtype), Restride(selection), (group.source,))
         rows = np.empty((len(group.offsets), *view.shape), dtype)
         picked = Expression(TensorInfo(rows.shape, dtype), Take(np.subtract(group.offsets, first)), (windows,))
         try:

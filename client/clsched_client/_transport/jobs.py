@@ -81,11 +81,8 @@ class Job:
         encoded, links = Encoded(server, self._flat, self._outputs, self._sinks, self._options, stand_ins), None
         if encoded.transfer and self._broken_transfers < _TRANSFER_ATTEMPTS - 1:
             links = await server.direct.links(self._options.priority)
-        pipeline, pending, limits = (
-            server.pipeline(self._options.priority),
-            encoded.pending(direct=bool(links)),
-            server.limits,
-        )
+        pipeline, limits = server.pipeline(self._options.priority), server.limits
+        pending = encoded.pending(direct=bool(links))
         self._fits_in_queue = pending.weight <= min(limits.client_buffer_bytes, limits.server_buffer_bytes)
         pipeline.submit(pending)
         try:

@@ -45,16 +45,15 @@ class Lease:
 
     def _keep(self) -> None:
         stub = SchedulerServiceStub(self._channel)  # type: ignore[no-untyped-call]
+        options = {"timeout": BUSY_SECONDS, "metadata": self._metadata}
         with self._channel:
             while self._pause():
                 try:
                     if not self.dropped:
-                        self.seconds = stub.RenewLease(
-                            pb.RenewLeaseRequest(), timeout=BUSY_SECONDS, metadata=self._metadata
-                        ).lease_seconds
+                        self.seconds = stub.RenewLease(pb.RenewLeaseRequest(), **options).lease_seconds
                     while self.dropped:
                         ids, request = self.next_deletion()
-                        stub.DeleteTensors(request, timeout=BUSY_SECONDS, metadata=self._metadata)
+                        stub.DeleteTensors(request, **options)
                         self.dropped.difference_update(ids)
                     self.reachable = True
                 except grpc.RpcError as error:  # A server that refuses a call for a limit is there.

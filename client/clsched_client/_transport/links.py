@@ -48,14 +48,9 @@ class Links:
         self._idle.cancel()
         try:
             if transfer.inputs:  # Bytes that a socket has taken may yet be lost, until the job has ended.
-                # Jobs start on different links, so that those of one piece each spread out.
-                start, ends = (
-                    pending.id % len(self._links),
-                    list[asyncio.Future[Any]]([pending.outcome, expected.failure]),
-                )
-                uploads = [
-                    self._upload(link, transfer, pending.id) for link in self._links[start:] + self._links[:start]
-                ]
+                start = pending.id % len(self._links)  # So jobs of one piece each spread out.
+                links, ends = self._links[start:] + self._links[:start], list[Any]([pending.outcome, expected.failure])
+                uploads = [self._upload(link, transfer, pending.id) for link in links]
                 await first([asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED), *uploads])
                 if pending.outcome.done() and not transfer.outputs:
                     return

@@ -7,7 +7,6 @@ import itertools
 import random
 import socket
 import time
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -33,11 +32,6 @@ class Server(Connection):
         self.stripes, self.stand_ins = Stripes(self, self.heartbeats), StandIns(self, self.regions)
         self.avoid_until = 0.0
         self._pipelines: dict[str, Pipeline] = {}
-        weakref.finalize(self, self.lease.stop)
-
-    async def move(self, address: str, host: str | None) -> None:
-        await super().move(address, host)
-        weakref.finalize(self, self.lease.stop)
 
     @property
     def healthy(self) -> bool:
@@ -106,10 +100,8 @@ class Servers:
                 raise error
         if len(errors) == len(servers):
             raise errors[0]
-        by_run = {
-            s.server_run or s: (s, a) for s, a in zip(servers, answers, strict=True) if not isinstance(a, BaseException)
-        }
-        return dict(by_run.values())  # two addresses may lead to one server
+        answered = [pair for pair in zip(servers, answers, strict=True) if not isinstance(pair[1], BaseException)]
+        return dict({pair[0].server_run or pair[0]: pair for pair in answered}.values())  # Two may be one server.
 
     async def close(self) -> None:
         if self._resolver:

@@ -125,9 +125,8 @@ def _host_memory(size: int) -> tuple[mmap.mmap, int, int]:
         try:
             os.posix_fallocate(descriptor, 0, size)  # Running out later would be a SIGBUS.
         except OSError as error:
-            raise ResourceExhausted(
-                f"cannot make {size} bytes of shared memory: {error.strerror}", "OUT_OF_MEMORY"
-            ) from None
+            message = f"cannot make {size} bytes of shared memory: {error.strerror}"
+            raise ResourceExhausted(message, "OUT_OF_MEMORY") from None
         memfd.seal_size(descriptor)
         memory = mmap.mmap(descriptor, size)
         on_failure.pop_all()
