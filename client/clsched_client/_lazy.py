@@ -243,10 +243,10 @@ class Lazy:
         flat = flatten([self._expression])
         text = str(plan(flat.graph([self._expression] if self._expression.op else [])))
         handles = {n: leaf.source for n, leaf in enumerate(flat.leaves) if isinstance(leaf.source, Handle)}
-        if stored := {n: handle.storage for n, handle in handles.items() if handle.storage}:
+        if stored := {n: (each.grain, each.server) for n, each in handles.items() if each.grain and each.server}:
             grains = {n: stored[n][0] if n in stored else Grain(Access.IN_PLACE) for n in range(len(flat.leaves))}
-            memory = Memory.of(capacity := min(memory for _, memory in stored.values()), capacity, capacity)
-            graph = flat.graph([self._expression])
+            capacity = min(server.device_memory for _, server in stored.values())
+            graph, memory = flat.graph([self._expression]), Memory.of(capacity, capacity, capacity)
             tiling = Tiling(graph, grains, {0: STREAMED}, memory, lambda form: plan(form.graph()).workspace_bytes)
             times = tiling.read_bytes / max(sum(flat.leaves[n].info.nbytes for n in stored), 1)
             text += f"\nuncached, it reads {format_size(tiling.read_bytes)} of files: {times:.3g} times their tensors"

@@ -11,6 +11,7 @@ from clsched.tensor import Shape, TensorInfo
 from clsched.view import Box
 
 _WORTHWHILE = 1.25  # Larger tiles are taken only if smaller ones would cost this many times as much.
+_DECODING_COST = 16  # Of a byte that is decoded in vain.
 
 
 class Access(Enum):
@@ -40,6 +41,8 @@ class Grain(NamedTuple):
     """What each contiguous run of elements, or of chunks, costs."""
     order: tuple[int, ...] = ()
     """If a source has its axes in another order, its chunk and the boxes asked of it are in that order."""
+    decodes: bool = False
+    """Whether a chunk has to be decoded, which is then done only once wherever memory allows."""
 
     def cost(self, info: TensorInfo, box: Box) -> int:
         """In bytes."""
@@ -49,8 +52,8 @@ class Grain(NamedTuple):
             box = tuple(range(cell_count((range(size),), (step,), (span,))) for span, size, step in sides)
             shape = tuple(-(-size // step) for _, size, step in sides)
             if self.chunk_bytes is None:
-                nbytes = math.prod(min(len(n) * step, size) for n, (_, size, step) in zip(box, sides, strict=True))
-                nbytes *= info.dtype.itemsize
+                touched = math.prod(min(len(n) * step, size) for n, (_, size, step) in zip(box, sides, strict=True))
+                nbytes += (touched * info.dtype.itemsize - nbytes) * (_DECODING_COST if self.decodes else 1)
             else:
                 nbytes += box_size(box) * self.chunk_bytes
         return nbytes + self.run_bytes * run_count(box, shape)

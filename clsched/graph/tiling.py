@@ -333,7 +333,7 @@ class Tiling:
         total = 0
         for holder, box, _ in (leaf.source for leaf in _unplaced(flatten(values).leaves)):
             grain = self._sources[holder]
-            total += (grain if overheads else grain._replace(run_bytes=0)).cost(self._infos[holder], box)
+            total += (grain if overheads else grain._replace(run_bytes=0, decodes=False)).cost(self._infos[holder], box)
         return total
 
     def _shortage(self, more: float) -> ResourceExhausted:

@@ -178,7 +178,8 @@ class _Endpoints:
             raise InvalidArgument(f"a chunk needs a size of 1 or more for each axis of {info}, and an order each once")
         access = Access.ANY if request.lazy or order != axes else Access.RATHER_WHOLE
         access = Access.WHOLE if request.whole else access
-        return Grain(access, chunk, run_bytes=_CLIENT_RUN_BYTES, order=() if order == axes else order)
+        order, decodes = () if order == axes else order, max(chunk, default=1) > 1
+        return Grain(access, chunk, run_bytes=_CLIENT_RUN_BYTES, order=order, decodes=decodes)
 
     def _zeros(self, zeros: pb.Zeros) -> Source:
         info, state = self._info(zeros.info), self._core.engine.store.state

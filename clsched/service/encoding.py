@@ -48,7 +48,7 @@ def encode_tensor(tensor: Resident, message: pb.Tensor, info: TensorInfo | None 
     if tensor.generation:
         message.generation = tensor.generation
     if backing := tensor.contents.backing:
-        grain, capacity = backing.grain, tensor.contents.worker.pool.capacity
-        message.storage.CopyFrom(pb.Storage(chunk=grain.chunk, run_bytes=grain.run_bytes, device_memory=capacity))
+        grain = backing.grain
+        message.storage.CopyFrom(pb.Storage(chunk=grain.chunk, run_bytes=grain.run_bytes, decodes=grain.decodes))
     if tensor.expires is not None:
         message.ttl_seconds = max(0.0, tensor.expires - time.time())

@@ -27,6 +27,7 @@ async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.Ge
         lease_seconds=call.core.engine.clients.lease_seconds,
         shared_memory=call.core.shared is not None,
         state_dir=call.core.engine.store.state is not None,
+        device_memory=min(worker.pool.capacity for worker in call.core.engine.workers),
     )
 
 

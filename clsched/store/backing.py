@@ -40,7 +40,12 @@ class Backing(ABC):
         run_bytes = _RUN_BYTES if list(self.order) == sorted(self.order) else 0
         least = SEQUENTIAL_CHUNK_BYTES if self.sequential else _GAP_BYTES + _RUN_BYTES - run_bytes
         chunk = run_shape_in(self.order, self.info.shape, least // self.info.dtype.itemsize, self.chunk)
-        return Grain(Access.IN_ORDER if self.sequential else Access.ANY, chunk, run_bytes=run_bytes)
+        access = Access.IN_ORDER if self.sequential else Access.ANY
+        return Grain(access, chunk, run_bytes=run_bytes, decodes=self.decodes)
+
+    @property
+    def decodes(self) -> bool:
+        return self.sequential or self.chunk_bytes >= KIB
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:

@@ -26,6 +26,8 @@ Stack = tuple[Segment, ...]
 
 
 class Stored(Backing):
+    decodes = False
+
     def __init__(self, folder: SegmentFolder, info: TensorInfo, stacks: Mapping[Shape, Stack] | None = None) -> None:
         self.folder, self.info, self.order = folder, info, tuple(range(info.ndim))
         self._stacks = stacks or {}  # By the first position of each slab.

@@ -92,14 +92,14 @@ class Tensor(_message.Message):
     def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ..., storage: _Optional[_Union[Storage, _Mapping]] = ...) -> None: ...
 
 class Storage(_message.Message):
-    __slots__ = ("chunk", "run_bytes", "device_memory")
+    __slots__ = ("chunk", "run_bytes", "decodes")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     RUN_BYTES_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    DECODES_FIELD_NUMBER: _ClassVar[int]
     chunk: _containers.RepeatedScalarFieldContainer[int]
     run_bytes: int
-    device_memory: int
-    def __init__(self, chunk: _Optional[_Iterable[int]] = ..., run_bytes: _Optional[int] = ..., device_memory: _Optional[int] = ...) -> None: ...
+    decodes: bool
+    def __init__(self, chunk: _Optional[_Iterable[int]] = ..., run_bytes: _Optional[int] = ..., decodes: bool = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct", "traceparent", "progress")
@@ -599,7 +599,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "server_run", "limits", "lease_seconds", "shared_memory", "state_dir")
+    __slots__ = ("version", "server_run", "limits", "lease_seconds", "shared_memory", "state_dir", "device_memory")
     class LimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -613,13 +613,15 @@ class GetServerInfoResponse(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     STATE_DIR_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     version: str
     server_run: str
     limits: _containers.ScalarMap[str, int]
     lease_seconds: float
     shared_memory: bool
     state_dir: bool
-    def __init__(self, version: _Optional[str] = ..., server_run: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., lease_seconds: _Optional[float] = ..., shared_memory: bool = ..., state_dir: bool = ...) -> None: ...
+    device_memory: int
+    def __init__(self, version: _Optional[str] = ..., server_run: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., lease_seconds: _Optional[float] = ..., shared_memory: bool = ..., state_dir: bool = ..., device_memory: _Optional[int] = ...) -> None: ...
 
 class ListDevicesRequest(_message.Message):
     __slots__ = ()

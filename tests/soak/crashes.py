@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -100,3 +101,9 @@ async def survive(folder: Path, kills: int, seed: int = 0) -> tuple[int, int]:
     if leftovers := list((folder / "segments").iterdir()):
         raise AssertionError(f"{len(leftovers)} files outlived their tensors")
     return sum(writer.changes for writer in writers), interrupted
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        acknowledged, interrupted = asyncio.run(survive(Path(name), kills=300))
+    print(f"Nothing was lost: {acknowledged} changes were acknowledged, and {interrupted} interrupted.")

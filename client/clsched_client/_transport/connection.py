@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
 from clsched.limits import MIB, Limits
+from clsched.tensor import MAX_BYTES
 from clsched.wire import CLIENT_HEADER, FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.pacer import Pacer
@@ -107,7 +108,7 @@ class Connection:
         self.encrypted = dialer._tls is not None
         self.server_run = ""
         """Empty until the server has answered once."""
-        self.limits = Limits()
+        self.limits, self.device_memory = Limits(), MAX_BYTES
         self.closed = False
         self._dialer, self._host = dialer, host
         self._unary_calls = asyncio.Semaphore(_UNARY_CALLS)
@@ -154,7 +155,7 @@ class Connection:
             info = await self.call("GetServerInfo", timeout=BUSY_SECONDS)
         except TimeoutError:
             raise Unavailable(f"the server at {self.address} does not answer", "UNREACHABLE") from None
-        self.server_run = info.server_run
+        self.server_run, self.device_memory = info.server_run, info.device_memory
         self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
         self.lease.update(reachable=True, seconds=info.lease_seconds)
 

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from clsched.errors import Error, Unavailable
 from clsched.graph.expression import Expression, Flattened, flatten
-from clsched.tasks import together, wait_out
+from clsched.tasks import in_thread, together, wait_out
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import lost
 from clsched_client._interop.arrays import AnyArray, destination, overlapping, wire_bytes, write_bytes
@@ -27,11 +28,13 @@ from clsched_client._transport.values import JobTimes, Options, call_back
 _QUEUE_LIMITS = ("LIMIT_CLIENT_JOBS", "LIMIT_CLIENT_BUFFER_BYTES", "LIMIT_SERVER_JOBS", "LIMIT_SERVER_BUFFER_BYTES")
 _AVOID_SECONDS = 2  # A server that turned a job away gets no one-shot jobs for this long.
 _TRANSFER_ATTEMPTS = 3  # The last is always on gRPC.
+_WHOLE_SHARE = 4  # Arrays that take no more of a device than this share may be on it whole.
+_ARRAYS = np.ndarray, CudaArray
 
 
 def _over_inputs(sinks: Sequence[Sink], leaves: Sequence[Expression]) -> dict[int, AnyArray]:
     """The sinks that overlap an input, by their numbers."""
-    inputs = [leaf.source for leaf in leaves if isinstance(leaf.source, np.ndarray | CudaArray)]
+    inputs = [leaf.source for leaf in leaves if isinstance(leaf.source, _ARRAYS)]
     arrays = {n: sink for n, sink in enumerate(sinks) if not isinstance(sink, Keep | Edit)}
     return dict(compress(arrays.items(), overlapping(arrays.values(), inputs)))
 
@@ -52,6 +55,7 @@ class Job:
     def __init__(self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> None:
         self._flat, self._outputs, self._sinks, self._options = flat, outputs, sinks, options
         self._fits_in_queue, self._broken_transfers = True, 0
+        self._array_bytes = sum([leaf.info.nbytes for leaf in flat.leaves if isinstance(leaf.source, _ARRAYS)])
 
     async def run(self, servers: Servers, server: Server | None) -> tuple[Server, pb.JobResult]:
         cuda_inputs = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, CudaArray)]
@@ -78,6 +82,8 @@ class Job:
     async def _attempt(self, server: Server, stand_ins: Lent) -> pb.JobResult:
         if server.lease.dropped:
             await server.free_dropped()
+        if self._array_bytes > server.device_memory // _WHOLE_SHARE:
+            self._flat = await in_thread(partial(self._with_host_copies, server, stand_ins))
         encoded, links = Encoded(server, self._flat, self._outputs, self._sinks, self._options, stand_ins), None
         if encoded.transfer and self._broken_transfers < _TRANSFER_ATTEMPTS - 1:
             links = await server.direct.links(self._options.priority)
@@ -109,6 +115,20 @@ class Job:
             if isinstance(error, Error):
                 self._learn_from(error, server, encoded, pending)
             raise
+
+    def _with_host_copies(self, server: Server, stand_ins: Lent) -> Flattened:
+        """A device takes an input whole if an output may overwrite it, or if it lies on a card that is out of reach.
+
+        A copy on the host can be read in tiles instead.
+        """
+        leaves, outputs = list(self._flat.leaves), [sink for sink in self._sinks if isinstance(sink, _ARRAYS)]
+        inputs = {n: leaf.source for n, leaf in enumerate(leaves) if isinstance(leaf.source, _ARRAYS)}
+        for (number, array), is_overwritten in zip(inputs.items(), overlapping(inputs.values(), outputs), strict=True):
+            is_far = isinstance(array, CudaArray) and (array, False) not in stand_ins and not server.regions.find(array)
+            if is_overwritten or is_far:
+                write_bytes(copy := destination(None, leaves[number].info), 0, wire_bytes(array))
+                leaves[number] = Expression(leaves[number].info, source=copy)
+        return self._flat._replace(leaves=leaves)
 
     def _learn_from(self, error: Error, server: Server, encoded: Encoded, pending: Pending) -> None:
         """Prepares for another attempt, or raises an error that rules one out."""

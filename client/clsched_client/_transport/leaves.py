@@ -40,8 +40,8 @@ class Handle:
         """As JSON."""
         self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
         self.first, self._revision, self.generation = first, 0, 0
-        self.storage: tuple[Grain, int] | None = None
-        """If it lies in files: their grain, and the memory of its device."""
+        self.grain: Grain | None = None
+        """That of its files, if it lies in some."""
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
@@ -97,8 +97,8 @@ class Handles:
                 handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
             handle.heard_of(tensor.revision)
             handle.generation, storage = tensor.generation, tensor.storage
-            if storage.device_memory:
-                handle.storage = Grain(chunk=tuple(storage.chunk), run_bytes=storage.run_bytes), storage.device_memory
+            if tensor.HasField("storage"):
+                handle.grain = Grain(chunk=tuple(storage.chunk), run_bytes=storage.run_bytes, decodes=storage.decodes)
         return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
     def holds(self, server: Server, tensor: pb.Tensor) -> bool:
