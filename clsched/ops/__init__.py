@@ -1,5 +1,7 @@
 """The operators: stateless values that validate metadata and describe their work as views."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
 from clsched.ops.assembly import Concatenate, Pad, Patches, Take
 from clsched.ops.base import Operator, Part
 from clsched.ops.conversion import AsType, Converter, Dequantize, Quantize, Rescale, ViewAs
@@ -19,43 +21,3 @@ from clsched.ops.pack import TensorPack
 from clsched.ops.reduction import Downsample, Histogram, Max, Mean, Min, Reducer, Sum
 from clsched.ops.selection import Restride, Selection, ViewOperator
 from clsched.ops.slicing import Flip, Index, Slice, StridedSlice
-
-__all__ = [
-    "AsType",
-    "Broadcast",
-    "ChannelShuffle",
-    "Concatenate",
-    "Converter",
-    "DepthToSpace",
-    "Dequantize",
-    "Downsample",
-    "ExpandDims",
-    "Flip",
-    "Histogram",
-    "Index",
-    "Max",
-    "Mean",
-    "Min",
-    "Operator",
-    "Pad",
-    "Part",
-    "Patches",
-    "Permute",
-    "Quantize",
-    "Rearrange",
-    "Reducer",
-    "Rescale",
-    "Reshape",
-    "Restride",
-    "Selection",
-    "Slice",
-    "SpaceToDepth",
-    "Squeeze",
-    "StridedSlice",
-    "Sum",
-    "Take",
-    "TensorPack",
-    "Tile",
-    "ViewAs",
-    "ViewOperator",
-]
