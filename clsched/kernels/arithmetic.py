@@ -38,14 +38,9 @@ class Arithmetic(NamedTuple):
     def pack(self) -> bytes:
         source, result, count = self.source, self.result, self.divide_by
         small = is_integer(result) and result == source and 1 < count < 1 << 31 - 8 * min(source.itemsize, 3)
-        return b"".join(
-            [
-                struct.pack("=4Q", count, *_key_terms(self.reduction, source)),
-                pack_format(source),
-                pack_format(result),
-                struct.pack("=4I", *(divisor(count) if small else (0, 0, 0)), result.itemsize),
-            ]
-        )
+        head = struct.pack("=4Q", count, *_key_terms(self.reduction, source))
+        tail = struct.pack("=4I", *(divisor(count) if small else (0, 0, 0)), result.itemsize)
+        return head + pack_format(source) + pack_format(result) + tail
 
 
 def _key_terms(reduction: Reduction, dtype: DType) -> tuple[int, int, int]:

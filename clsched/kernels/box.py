@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from clsched.kernels.layout import Layout, ceil_div, round_up
+from clsched.kernels.layout import Layout, ceil_div, even_share, round_up
 
 Box = list[int]
 """An extent for each axis of a layout."""
@@ -39,7 +39,7 @@ def cover(box: Box, layout: Layout, order: Sequence[int], itemsize: int, run_byt
         if 2 * size > 3 * wanted:
             # Equal tiles overlap least. Ending them on whole lines keeps aligned rows aligned.
             whole_lines = line_bytes // math.gcd(line_bytes, run)
-            extent = ceil_div(size, ceil_div(size, wanted))
+            extent = even_share(size, wanted)
             box[a] = max(box[a], min(size, round_up(extent, whole_lines)) if wanted >= 2 * whole_lines else extent)
             return
         box[a] = size

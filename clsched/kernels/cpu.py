@@ -17,6 +17,8 @@ _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so th
 _SHUFFLE_BYTES, _MAX_WINDOWS = 4 << 10, 4  # so that the masks stay there too
 _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next
 
+_Fields = tuple[int | bytes | Array, ...]
+
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
     if layout.conversion:
@@ -30,8 +32,7 @@ def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, _LINE_BYTES)
     table = _row_table(layout, box, 1)
     fields = table, len(table), box[0] * layout.itemsize, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
-    return Launch("rows", *packed, layout.src_start, layout.dst_start, cost=layout.nbytes)
+    return _launch("rows", layout, box, tables, fields, layout.nbytes)
 
 
 def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
@@ -39,16 +40,14 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     size, axes = layout.itemsize, layout.axes
     if size == WIDEST:
         return None
-    src_chain = _contiguous([(a, axes[a].size, abs(axes[a].src)) for a in layout.source_order()], size)
-    dst_chain = _contiguous([(a, axis.size, axis.dst) for a, axis in enumerate(axes)], size)
+    src_chain, dst_chain = layout.contiguous("src"), layout.contiguous("dst")
     # The side with the shorter run so far takes its next axis, unless the other side has it.
     along_src: list[int] = []
     along_dst: list[int] = []
     while src_chain or dst_chain:
         src_run, dst_run = (math.prod(axes[a].size for a in taken) for taken in (along_src, along_dst))
-        chain, taken = (
-            (dst_chain, along_dst) if dst_chain and (dst_run <= src_run or not src_chain) else (src_chain, along_src)
-        )
+        dst_next = dst_chain and (dst_run <= src_run or not src_chain)
+        chain, taken = (dst_chain, along_dst) if dst_next else (src_chain, along_src)
         if chain[0] in along_src + along_dst:
             chain.clear()
         else:
@@ -69,8 +68,8 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     dst_rows = offsets((box[a], -axes[a].dst if a in backwards else axes[a].dst) for a in along_src)
     dst_rows += sum((box[a] - 1) * axes[a].dst for a in backwards)
     fields = src_rows, src_count, dst_rows, dst_count, pitch, int(layout.nbytes >= _STREAMING_BYTES)
-    packed = tables.pack(_grid(layout, box, source_first=True), layout.origins, *fields)
-    return Launch(f"blocks_{size}", *packed, layout.src_start, layout.dst_start, strip_bytes, layout.nbytes)
+    launch = _launch(f"blocks_{size}", layout, box, tables, fields, layout.nbytes, source_first=True)
+    return launch._replace(local_bytes=strip_bytes)
 
 
 def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
@@ -97,8 +96,7 @@ def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
         missing &= ~found
     table = _row_table(layout, box, run)
     fields = table, len(table), len(sources), len(starts), np.stack(starts, axis=1), np.stack(masks, axis=1)
-    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
-    return Launch("shuffles", *packed, layout.src_start, layout.dst_start, cost=2 * layout.nbytes)
+    return _launch("shuffles", layout, box, tables, fields, 2 * layout.nbytes)
 
 
 def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -107,9 +105,8 @@ def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
     columns = offsets((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))
     table = _row_table(layout, box, run)
     fields = table, len(table), columns, len(columns), *divmod(layout.axes[0].dst, 1 << 32)[::-1]
-    packed = tables.pack(_grid(layout, box), layout.origins, *fields)
     cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
-    return Launch(f"gather_{layout.itemsize}", *packed, layout.src_start, layout.dst_start, cost=cost)
+    return _launch(f"gather_{layout.itemsize}", layout, box, tables, fields, cost)
 
 
 def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -123,34 +120,25 @@ def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
     # A short row is still gathered as a whole vector. The tables of a long one are left out if they are not read.
     padded = np.minimum(np.arange(max(len(columns), _LANES)), len(columns) - 1)
     table = _row_table(layout, box, run)
-    packed = tables.pack(
-        _grid(layout, box), layout.origins,
+    fields = (
         pack_conversion(layout.conversion, tables),
         table, offsets((n, axis.term) for n, axis in outer).astype(np.uint32), len(table),
         0 if contiguous else columns[padded], terms[padded].astype(np.uint32) if terms.any() else 0, len(columns),
         int(contiguous), int(terms.any()), *divmod(layout.axes[0].dst, 1 << 32)[::-1],
-        first_term=layout.first_term,
     )  # fmt: skip
     cost = layout.count * max(size, src_size, 2 if contiguous else 8, 64 // len(columns))
-    return Launch(f"convert_{src_size}_to_{size}", *packed, layout.src_start, layout.dst_start, cost=cost)
+    return _launch(f"convert_{src_size}_to_{size}", layout, box, tables, fields, cost)
 
 
-def _grid(layout: Layout, box: Box, *, source_first: bool = False) -> list[Stride]:
-    return [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
+def _launch(
+    kernel: str, layout: Layout, box: Box, tables: Tables, fields: _Fields, cost: int, *, source_first: bool = False
+) -> Launch:
+    grid = [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
+    packed = tables.pack(grid, layout.origins, *fields, first_term=layout.first_term)
+    return Launch(kernel, *packed, layout.src_start, layout.dst_start, cost=cost)
 
 
 def _row_table(layout: Layout, box: Box, skip: int) -> Array:
     """The (src, dst) offsets of the box's rows, each of which spans the first `skip` axes."""
     outer = list(zip(box, layout.axes, strict=True))[skip:]
     return np.stack([offsets((n, axis.src) for n, axis in outer), offsets((n, axis.dst) for n, axis in outer)], axis=1)
-
-
-def _contiguous(axes: list[tuple[int, int, int]], run_bytes: int) -> list[int]:
-    """The leading (number, size, stride) axes that lie one after another without a gap."""
-    chain = []
-    for number, size, stride in axes:
-        if stride != run_bytes:
-            break
-        chain.append(number)
-        run_bytes *= size
-    return chain

@@ -32,17 +32,9 @@ def pack_format(dtype: DType) -> bytes:
     if width > 16:
         return struct.pack("=8I", _PLAIN_FLOAT, *[0] * 7)
     info, infinity = ml_dtypes.finfo(dtype), np.asarray(np.inf).astype(dtype)
-    return struct.pack(
-        "=8I",
-        _KINDS.get(dtype.name, _SMALL_FLOAT),
-        1 << width - 1,
-        32 - width,
-        23 - info.nmant,
-        max(126 + info.minexp, 0) << 23,
-        bits_of(info.max, dtype),
-        bits_of(infinity, dtype) if np.isinf(infinity) else 0,
-        bits_of(np.nan, dtype),
-    )
+    fields = 1 << width - 1, 32 - width, 23 - info.nmant, max(126 + info.minexp, 0) << 23
+    specials = bits_of(info.max, dtype), bits_of(infinity, dtype) if np.isinf(infinity) else 0, bits_of(np.nan, dtype)
+    return struct.pack("=8I", _KINDS.get(dtype.name, _SMALL_FLOAT), *fields, *specials)
 
 
 def working_terms(conversion: Conversion, terms: Array) -> Array:
@@ -52,19 +44,13 @@ def working_terms(conversion: Conversion, terms: Array) -> Array:
 
 
 def pack_conversion(conversion: Conversion, tables: Tables) -> bytes:
-    working = FLOAT64 if conversion.needs_float64 else FLOAT32
     start = tables.append(terms := working_terms(conversion, np.frombuffer(conversion.terms, conversion.precision)))
     if conversion.parameter is not None:
         tables.terms.append((start, conversion))
-    return b"".join(
-        [
-            pack_format(conversion.source),
-            pack_format(conversion.result),
-            struct.pack("=3I", list(Formula).index(conversion.formula), working == FLOAT64, conversion.saturates),
-            *(limit.tobytes().ljust(8, b"\0") for limit in _limits(conversion.result, working)),
-            struct.pack("=3I", start, max(len(terms) // 2 - 1, 0), 0),
-        ]
-    )
+    formula = list(Formula).index(conversion.formula), conversion.needs_float64, conversion.saturates
+    limits = [limit.tobytes() for limit in _limits(conversion.result, terms.dtype)]
+    own = struct.pack("=3I8s8s3I", *formula, *limits, start, max(len(terms) // 2 - 1, 0), 0)
+    return pack_format(conversion.source) + pack_format(conversion.result) + own
 
 
 def _limits(result: DType, working: DType) -> Array:

@@ -1,5 +1,7 @@
 """The GPU family: which kernel takes a copy, and the geometry of those that need no tile."""
 
+import math
+
 from clsched.kernels.formats import pack_conversion
 from clsched.kernels.gpu_shapes import LINE_BYTES, SECTOR_BYTES
 from clsched.kernels.gpu_tiles import tiles
@@ -68,17 +70,7 @@ def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
 
 
 def _worth_a_tile(layout: Layout) -> bool:
-    scattered = (
-        _destination_run_bytes(layout) < SECTOR_BYTES or min(abs(axis.src) for axis in layout.axes) >= SECTOR_BYTES
-    )
+    dst_run = layout.itemsize * math.prod(layout.axes[a].size for a in layout.contiguous("dst"))
+    scattered = dst_run < SECTOR_BYTES or min(abs(axis.src) for axis in layout.axes) >= SECTOR_BYTES
     repeats = 1 if layout.origins is None else len(layout.origins)
     return not scattered and layout.count > FEW_ELEMENTS and layout.nbytes >= 2048 * repeats
-
-
-def _destination_run_bytes(layout: Layout) -> int:
-    run = layout.itemsize
-    for axis in layout.axes:
-        if axis.dst != run:
-            break
-        run *= axis.size
-    return run

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from clsched.kernels.arithmetic import Arithmetic, SourceAxis
-from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, ceil_div
+from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, even_share
 from clsched.view import offsets
 
 POOLING_LOADS = 16
@@ -31,20 +31,18 @@ def pooling(
     grid, reach = [], 0
     for axis in kept:
         stride = max(axis.src * size, abs(axis.dst))
-        extent = ceil_div(axis.size, ceil_div(axis.size, min(room, (_MOST_OFFSET - reach) // stride + 1)))
+        extent = even_share(axis.size, min(room, (_MOST_OFFSET - reach) // stride + 1))
         grid.append(Stride(Axis(axis.size, axis.src * size, axis.dst), extent, extent))
         room, reach = room // extent, reach + (extent - 1) * stride
 
     sources, targets = (offsets((each.extent, each.axis[side]) for each in grid) for side in (1, 2))
     lowest = int(targets.min())
     # The places past the tile's end do its last result again.
-    sources, targets = (
-        np.pad(each, (0, places - len(each)), "edge").astype(np.uint32) for each in (sources, targets - lowest)
-    )
+    repeats = 0, places - len(sources)
+    sources, targets = (np.pad(each, repeats, "edge").astype(np.uint32) for each in (sources, targets - lowest))
     # Members that are far apart come first, so that the first loads bring in the lines that later ones need.
     members = offsets((axis.size, axis.src * size) for axis in reversed(axes) if axis.reduced)
     packed_grid, fields, tiles = tables.pack(grid, None, arithmetic.pack(), sources, targets, members, count)
     cost = tiles * places * (count * size + arithmetic.result.itemsize) // 2
-    return Launch(
-        f"pooling_{arithmetic.method}_{size}", packed_grid, fields, tiles, src_start, dst_start + lowest, cost=cost
-    )
+    kernel = f"pooling_{arithmetic.method}_{size}"
+    return Launch(kernel, packed_grid, fields, tiles, src_start, dst_start + lowest, cost=cost)

@@ -73,7 +73,7 @@ class TileShape(NamedTuple):
         for a in spanned:
             if box[a] < axes[a].size:
                 moves += [n * axes[a].src for n in (box[a] - overlap * (a == cut), axes[a].size - box[a])]
-        first_row = layout._replace(src_start=layout.src_start + _lowest(layout, box, spanned))
+        first_row = layout._replace(src_start=layout.src_start + row_start(layout, box, spanned))
         slack = WIDEST - first_row.alignment("src", len(axes), moves)
         source_rows = math.prod(extent for a, extent in enumerate(box) if a not in spanned)
         aligned = alignment >= per_word(size) * size and not overlap
@@ -103,18 +103,14 @@ class TileShape(NamedTuple):
         tiles = math.prod(stride.steps for stride in strides) * (1 + max(0, self.chunks - 1024) / 8000)
         return [tiles * n for n in (self.chunks, 1, self.source_rows, elements, rows, ragged_runs, ragged_rows)]
 
-    def lowest(self, layout: Layout) -> int:
-        return _lowest(layout, self.box, self.spanned)
-
     def stride(self, layout: Layout, a: int) -> Stride:
         return Stride(layout.axes[a], self.box[a], self.box[a] - self.overlap * (a == self.cut))
 
 
 def ranked(layout: Layout, max_chunks: int, max_local: int) -> list[TileShape]:
     """The shapes that are worth trying, cheapest first."""
-    if layout.nbytes <= SEARCHED_BYTES and (
-        shape := next(_candidates(layout, (_ROW_BYTES,), max_chunks, max_local), None)
-    ):
+    small = layout.nbytes <= SEARCHED_BYTES
+    if small and (shape := next(_candidates(layout, (_ROW_BYTES,), max_chunks, max_local), None)):
         return [shape]
     shapes = _candidates(layout, _DESTINATION_RUNS, max_chunks, max_local)
     return sorted(shapes, key=lambda shape: sum(map(operator.mul, WEIGHTS, shape.cost_terms(layout))))
@@ -153,7 +149,7 @@ def _widened(layout: Layout, base: tuple[int, ...], source_run: int) -> TileShap
     return ending_on(WIDEST - shape.slack) if shape.slack else shape
 
 
-def _lowest(layout: Layout, box: Box, spanned: list[int]) -> int:
+def row_start(layout: Layout, box: Box, spanned: list[int]) -> int:
     """Where a source row starts, counted from the box's first element."""
     return sum(min(0, (box[a] - 1) * layout.axes[a].src) for a in spanned)
 

@@ -33,7 +33,7 @@ import numpy as np
 
 from clsched.kernels.box import Box, tile_axes
 from clsched.kernels.formats import pack_conversion
-from clsched.kernels.gpu_shapes import SECTOR_BYTES, TileShape, per_word, ranked
+from clsched.kernels.gpu_shapes import SECTOR_BYTES, TileShape, per_word, ranked, row_start
 from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, ceil_div, divisor, round_up
 from clsched.tensor import Array
 from clsched.view import offsets
@@ -80,7 +80,7 @@ def launch_of(layout: Layout, shape: TileShape, target: Target, tables: Tables) 
     """It is None if the shape does not fit in local memory."""
     size, axes, word = layout.itemsize, layout.axes, per_word(layout.itemsize)
     box, cut, length, overlap, aligned, spanned, span, slack, _ = shape
-    lowest = shape.lowest(layout)
+    lowest = row_start(layout, box, spanned)
     stacked = [a for a in range(len(box)) if a not in spanned and box[a] > 1]
     pitches, skew, local_bytes = _stack_rows(layout, box, span + slack, stacked, cut, word)
     if local_bytes > limits(target)[1]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clsched.compute import Conversion
 from clsched.tensor import Array
-from clsched.view import Copy, View, coalesce
+from clsched.view import Copy, coalesce
 
 WIDEST = 16
 """The bytes of the widest element. Buffers are a multiple of this long, so aligned loads may pass a tensor's end."""
@@ -68,20 +68,19 @@ class Layout(NamedTuple):
     def of(copy: Copy) -> "Layout":
         """Merges axes, and widens the element as far as alignment allows."""
         order = sorted(range(len(copy.dst.shape)), key=lambda a: -copy.dst.strides[a])
+        views = coalesce(*[view.permute(order) for view in (copy.src, copy.dst, copy.terms) if view])
+        units = copy.src_itemsize, copy.itemsize, 1, 1  # Terms and picks are counted, and not measured in bytes.
+        strides = [[stride * unit for stride in view.strides] for view, unit in zip(views, units, strict=False)]
+        axes = tuple(map(Axis, views[0].shape, *strides))[::-1] or (Axis(1, *units[:2]),)
+        origins = None if copy.origins is None else copy.origins * units[: copy.origins.shape[1]]
+        layout = Layout(axes, copy.itemsize, copy.src.offset * units[0], copy.dst.offset * units[1], origins)
         if isinstance(copy.compute, Conversion):
-            return _converting(copy, copy.compute, order)
-        src, dst = coalesce(copy.src.permute(order), copy.dst.permute(order))
-        size = copy.itemsize
-        axes = [Axis(n, s * size, d * size) for n, s, d in zip(src.shape, src.strides, dst.strides, strict=True)][::-1]
-        origins = None if copy.origins is None else copy.origins * (size, size, 1, 1)[: copy.origins.shape[1]]
-        layout = Layout(tuple(axes) or (Axis(1, size, size),), size, src.offset * size, dst.offset * size, origins)
+            return layout._replace(conversion=copy.compute, first_term=copy.terms.offset if copy.terms else 0)
         if not layout.row_bytes:
             return layout
         wide = math.gcd(layout.row_bytes, layout.alignment("src", 1), layout.alignment("dst", 1))
-        row = Axis(layout.row_bytes // wide, wide, wide)
-        return layout._replace(
-            axes=(row, *axes[1:]) if row.size > 1 or len(axes) < 2 else tuple(axes[1:]), itemsize=wide
-        )
+        row, outer = Axis(layout.row_bytes // wide, wide, wide), axes[1:]
+        return layout._replace(axes=(row, *outer) if row.size > 1 or not outer else outer, itemsize=wide)
 
     @property
     def src_itemsize(self) -> int:
@@ -112,16 +111,15 @@ class Layout(NamedTuple):
         """The axes' numbers, from the source's innermost to its outermost."""
         return sorted(range(len(self.axes)), key=lambda a: abs(self.axes[a].src))
 
-
-def _converting(copy: Copy, conversion: Conversion, order: list[int]) -> Layout:
-    terms = copy.terms or View(copy.src.shape, (0,) * len(order))
-    src, dst, terms = coalesce(*(view.permute(order) for view in (copy.src, copy.dst, terms)))
-    sizes = copy.src_itemsize, copy.itemsize, 1
-    strides = zip(src.shape, src.strides, dst.strides, terms.strides, strict=True)
-    axes = [Axis(n, s * sizes[0], d * sizes[1], t) for n, s, d, t in strides][::-1] or [Axis(1, *sizes[:2])]
-    origins = None if copy.origins is None else copy.origins * (*sizes, 1)[: copy.origins.shape[1]]
-    starts = src.offset * sizes[0], dst.offset * sizes[1]
-    return Layout(tuple(axes), copy.itemsize, *starts, origins, conversion, terms.offset)
+    def contiguous(self, side: Literal["src", "dst"]) -> list[int]:
+        """The numbers of a side's innermost axes, for as long as they lie one after another without a gap."""
+        chain, run = [], self.src_itemsize if side == "src" else self.itemsize
+        for a in self.source_order() if side == "src" else range(len(self.axes)):
+            if (abs(self.axes[a].src) if side == "src" else self.axes[a].dst) != run:
+                break
+            chain.append(a)
+            run *= self.axes[a].size
+        return chain
 
 
 def indexable(copy: Copy) -> Iterator[Copy]:
@@ -134,14 +132,10 @@ def indexable(copy: Copy) -> Iterator[Copy]:
         halves = [copy._replace(origins=half) for half in np.array_split(copy.origins, 2)]
     else:
         axis, cut = copy.src.shape.index(size), 1 << (size - 1).bit_length() - 1
-        halves = [
-            copy._replace(
-                src=copy.src.narrow(axis, *span),
-                dst=copy.dst.narrow(axis, *span),
-                terms=copy.terms and copy.terms.narrow(axis, *span),
-            )
-            for span in ((0, cut), (cut, size - cut))
-        ]
+        halves = []
+        for span in ((0, cut), (cut, size - cut)):
+            src, dst = copy.src.narrow(axis, *span), copy.dst.narrow(axis, *span)
+            halves.append(copy._replace(src=src, dst=dst, terms=copy.terms and copy.terms.narrow(axis, *span)))
     for half in halves:
         yield from indexable(half)
 
@@ -164,6 +158,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def even_share(total: int, most: int) -> int:
+    """The size of the fewest equal shares, of up to `most`, that cover the total."""
+    return ceil_div(total, ceil_div(total, most))
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -202,7 +201,7 @@ class Tables:
         rows = [
             (a.axis.src, a.axis.dst, *divisor(a.steps), a.step, a.axis.size - a.extent, a.axis.term % (1 << 32))
             if isinstance(a, Stride)
-            else (0, 0, *divisor(len(a)), 0, self._append_origins(a), self._append_terms(a[:, 2:3]))
+            else (0, 0, *divisor(len(a)), 0, *self._append_origins(a))
             for a in axes
         ]
         packed = b"".join(_AXIS.pack(*row) for row in rows).ljust(GRID_RANK * _AXIS.size, b"\0")
@@ -216,15 +215,12 @@ class Tables:
         self.data += table.tobytes()
         return start
 
-    def _append_origins(self, origins: Array) -> int:
-        start = self.append(origins[:, :2])
-        if origins[:, 3:].any():
-            self.picks.append((start, origins[:, 3].copy()))
-        return start
-
-    def _append_terms(self, terms: Array) -> int:
-        """An offset of 0 means that there are none, and the places' own table comes before this one."""
-        return self.append(terms.astype(np.uint32)) if terms.any() else 0
+    def _append_origins(self, origins: Array) -> tuple[int, int]:
+        """The offsets of their places and of their terms. The second is 0 only if they have no terms."""
+        start, terms, picks = self.append(origins[:, :2]), origins[:, 2:3], origins[:, 3:]
+        if picks.any():
+            self.picks.append((start, picks.flatten()))
+        return start, self.append(terms.astype(np.uint32)) if terms.any() else 0
 
 
 _AXIS, _UINT = struct.Struct("=2q6I"), struct.Struct("=I")

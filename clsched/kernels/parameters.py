@@ -33,9 +33,8 @@ class Parameters:
         """It is None if the origins are aligned less well than the plan's. Both functions take a value of the graph."""
         data = bytearray(self._tables.data)
         if self._tables.picks:
-            moved = np.concatenate(
-                [[0], *((origins(each.value) - each.origins) @ each.steps for each in self._gathers)]
-            )
+            moves = [(origins(each.value) - each.origins) @ each.steps for each in self._gathers]
+            moved = np.concatenate([[0], *moves])
             for (start, picks), alignment in zip(self._tables.picks, self._alignments, strict=True):
                 if np.bitwise_or.reduce(shifts := moved[picks]) % alignment:
                     return None

@@ -15,7 +15,6 @@ ELEMENTS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 _SIZES = (1, 2, 4, 8)
 _METHODS = {"greatest": "GREATEST", "sum": "INTEGER_SUM", "float_sum": "FLOAT_SUM"}
-_HELPERS = {"gpu": "gpu_words.cl", "cpu": "cpu_words.cl"}
 _COPY_FILES = {"gpu": ("gpu_rows.cl",), "cpu": ("cpu_rows.cl", "cpu_shuffles.cl")}
 _SIZED_COPY_FILES = {"gpu": ("gpu_elements.cl", "gpu_tiles.cl"), "cpu": ("cpu_blocks.cl", "cpu_gather.cl")}
 
@@ -46,18 +45,12 @@ def _computing(target: Target) -> dict[str, list[str]]:
 
 def _converting(target: Target) -> Iterator[tuple[str, list[str]]]:
     for source, size in product(_SIZES, _SIZES):
-        if target.family == "cpu":
-            kernels = {"convert": ("cpu_convert.cl", 16)}
-        else:
-            kernels = {
-                "convert": ("gpu_convert.cl", WIDEST // max(source, size)),
-                "tiles": ("gpu_tiles.cl", per_word(size)),
-            }
-        for kernel, (file, width) in kernels.items():
+        on_gpu = {"convert": WIDEST // max(source, size), "tiles": per_word(size)}
+        for kernel, width in (on_gpu if target.family == "gpu" else {"convert": 16}).items():
             terms = _sized(f"{source}_to_{size}", size, width) | {"SOURCE_SIZE": source}
             terms |= {"SOURCE_ELEMENT": ELEMENTS[source], "SOURCE_LANE": ELEMENTS[max(source, 4)]}
-            sections = [_section("floats.cl", WIDTH=width), _section("conversion.cl", **terms), _section(file, **terms)]
-            yield f"{kernel}_{source}_to_{size}", sections
+            shared = [_section("floats.cl", WIDTH=width), _section("conversion.cl", **terms)]
+            yield f"{kernel}_{source}_to_{size}", [*shared, _section(f"{target.family}_{kernel}.cl", **terms)]
 
 
 def _reducing(target: Target) -> Iterator[tuple[str, list[str]]]:
@@ -89,7 +82,7 @@ def _program(target: Target, sections: list[str]) -> str:
         "FLOAT64": target.float64,
     }
     header = [f"#define {name} {value:d}" for name, value in settings.items()]
-    return "\n".join([*header, _section("grid.cl"), _section(_HELPERS[target.family]), *dict.fromkeys(sections)])
+    return "\n".join([*header, _section("grid.cl"), _section(f"{target.family}_words.cl"), *dict.fromkeys(sections)])
 
 
 def _section(name: str, **definitions: object) -> str:

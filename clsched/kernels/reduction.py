@@ -24,9 +24,8 @@ def reduction_launches(copy: Copy, target: Target, tables: Tables) -> Iterator[L
     src_start *= source.itemsize
     # A mean needs its sum whole, and a sum of 64-bit integers may not fit 64 bits.
     overflows = reduction.method == "mean" and is_integer(source) and 8 * source.itemsize + count.bit_length() > 63
-    last = Arithmetic(
-        reduction, source, reduction.result, (reduction.members or count) if reduction.method == "mean" else 1
-    )
+    divide_by = (reduction.members or count) if reduction.method == "mean" else 1
+    last = Arithmetic(reduction, source, reduction.result, divide_by)
     if target.family == "gpu" and (launch := pooling(axes, last, src_start, dst_start, target, tables)):
         yield launch
         return
@@ -44,11 +43,9 @@ def reduction_launches(copy: Copy, target: Target, tables: Tables) -> Iterator[L
             if not axis.reduced:
                 finals.append(axis._replace(src=stride))
                 stride *= axis.size
-        tile.axes = results
-        launch = tile.launch(
-            Arithmetic(reduction, source, partial), src_start, scratch, stride * partial.itemsize, tables
-        )
-        end = scratch + round_up(tile.parts * stride * partial.itemsize, 256)
+        tile.axes, part_bytes = results, stride * partial.itemsize
+        launch = tile.launch(Arithmetic(reduction, source, partial), src_start, scratch, part_bytes, tables)
+        end = scratch + round_up(tile.parts * part_bytes, 256)
         yield launch._replace(reads_scratch=scratch > 0, scratch_end=end)
         axes, source, src_start, scratch = [*finals, SourceAxis(tile.parts, stride, 0, True)], partial, scratch, end
 

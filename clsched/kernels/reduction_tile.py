@@ -25,7 +25,7 @@ import numpy as np
 from clsched.compute import is_integer
 from clsched.errors import ResourceExhausted
 from clsched.kernels.arithmetic import Arithmetic, SourceAxis
-from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, ceil_div, divisor, round_up
+from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, ceil_div, divisor, even_share, round_up
 from clsched.tensor import Array, DType
 from clsched.view import offsets
 
@@ -63,9 +63,8 @@ class Tile:
         self.lanes = WIDEST // source.itemsize if self.gpu else 16 * max(4 // source.itemsize, 1)
         # A CPU keeps each lane's sum and its extra between batches, as well as its value.
         self._lane_bytes = {1: 12, 2: 12, 4: 16, 8: 32}[source.itemsize]
-        self.slots = (
-            target.group_size if self.gpu else min(_CPU_SLOTS, target.local_bytes // (self._lane_bytes * self.lanes))
-        )
+        local_slots = target.local_bytes // (self._lane_bytes * self.lanes)
+        self.slots = target.group_size if self.gpu else min(_CPU_SLOTS, local_slots)
         shapes = [self._shape(rows) for rows in ((1, 2, 3, 5) if self.gpu else (1,))]
         # Idle slots and overlap cost their share of the time, and short rows a little more.
         self.shape = min(shapes, key=lambda s: math.prod(self._counts(s)) * (1 + 32 / (s.span * source.itemsize)))
@@ -75,10 +74,10 @@ class Tile:
             raise ResourceExhausted("the reduction reads too many scattered elements; reduce in two jobs")
         tiles, self.depth = math.prod(counts) // self.steps, self.steps
         if not self.gpu:
-            self.depth = ceil_div(self.steps, ceil_div(self.steps, _CPU_DEPTH))
+            self.depth = even_share(self.steps, _CPU_DEPTH)
         elif self.steps > (2 * _GPU_DEPTH if 4 * tiles >= _GPU_TILES else _GPU_DEPTH // 4):
             wanted = min(max(self.steps * tiles // (2 * _GPU_TILES), _GPU_DEPTH // 8), _GPU_DEPTH)
-            self.depth = round_up(ceil_div(self.steps, ceil_div(self.steps, wanted)), REDUCE_LOADS)
+            self.depth = round_up(even_share(self.steps, wanted), REDUCE_LOADS)
         if not divisible:
             self.depth = self.steps
         self.parts = ceil_div(self.steps, self.depth)
@@ -125,12 +124,12 @@ class Tile:
             slices *= 2
         for a in by_dst:
             if a not in spanned:
-                extents[a] = ceil_div(axes[a].size, ceil_div(axes[a].size, max(left // slices, 1)))
+                extents[a] = even_share(axes[a].size, max(left // slices, 1))
                 left //= extents[a]
         for a, axis in enumerate(axes):
             if axis.reduced and a not in spanned and self.gpu and left > 1:
                 if ragged is None:
-                    extents[a] = ceil_div(axis.size, ceil_div(axis.size, left))
+                    extents[a] = even_share(axis.size, left)
                     ragged = a if axis.size % extents[a] else None
                 else:
                     extents[a] = max(n for n in range(1, left + 1) if axis.size % n == 0)
@@ -155,7 +154,7 @@ class Tile:
 
     def _evenly(self, axis: SourceAxis, most: int, spare: int) -> int:
         """Equal tiles overlap least. Ending them on whole slots keeps aligned rows aligned."""
-        extent = ceil_div(axis.size, ceil_div(axis.size, most))
+        extent = even_share(axis.size, most)
         rounded = min(round_up(extent, self.lanes // math.gcd(self.lanes, axis.src)), axis.size)
         return rounded if (rounded - 1) * axis.src <= spare else extent
 
@@ -183,9 +182,8 @@ class Tile:
 
         kept = [(a, extents[a] * (layers if a == layered else 1)) for a, axis in enumerate(axes) if not axis.reduced]
         grid, _, tiles = tables.pack([Stride(in_bytes(a), extent, extent) for a, extent in kept], None)
-        stepped = sorted(
-            (a for a, axis in enumerate(axes) if axis.reduced and counts[a] > 1), key=lambda a: a != ragged
-        )
+        stepped = [a for a, axis in enumerate(axes) if axis.reduced and counts[a] > 1]
+        stepped.sort(key=lambda a: a != ragged)
         inner, *outer = [in_bytes(a, extents[a])._replace(size=counts[a]) for a in stepped] or [Axis(1, 0, 0)]
         outer += [in_bytes(layered, extents[layered])._replace(size=layers)] if layers > 1 else []
         slots = self._slot_table(stacked)
@@ -238,7 +236,7 @@ class Tile:
         a = max(kept, key=counts.__getitem__)
         room = min((32 if self.steps <= 2 else 16) << 10, self.target.local_bytes * 32 // 34)
         most = min(2 * REDUCE_LOADS // self.steps, room // layer_bytes, self.axes[a].size // self.shape.extents[a])
-        return a, max(min(most, ceil_div(counts[a], ceil_div(counts[a], max(most, 1)))), 1)
+        return a, max(min(most, even_share(counts[a], max(most, 1))), 1)
 
     def _slot_table(self, stacked: list[int]) -> Array:
         axes, (extents, spanned, span, ragged) = self.axes, self.shape
@@ -264,7 +262,7 @@ class Tile:
             sharers *= 2
         owners, passes = np.zeros(1, np.int64), np.zeros(1, np.int64)
         for extent, dst, pitch in sorted(axes, key=lambda axis: abs(axis[1])):
-            at_once = ceil_div(extent, ceil_div(extent, self.slots // len(owners))) if self.gpu else extent
+            at_once = even_share(extent, self.slots // len(owners)) if self.gpu else extent
             if not self.gpu and len(owners) >= self.lanes // 2:  # A CPU's pass is one long row, if there is one.
                 at_once = 1
             # As with tiles, the last pass is moved back to end with the axis.
