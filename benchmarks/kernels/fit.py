@@ -45,7 +45,7 @@ def measure(path: Path, suites: list[str]) -> None:
         times = []
         for shape in gpu_shapes.ranked(layout, *gpu_tiles.limits(target)):
             if launch := gpu_tiles.launch_of(layout, shape, target, tables := Tables()):
-                on_device = device.pool.read_only(tables.data)
+                on_device = device.pool.read_only(tables.data).raw
                 events = [
                     device.program.enqueue(
                         device.compute, launch, range(launch.units), rig.src.raw, 0, rig.dst.raw, 0, on_device

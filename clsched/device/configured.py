@@ -53,12 +53,8 @@ class ConfiguredOperator:
     ) -> None:
         self.sources, self.results = sources, results
         self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
-        sizes = (
-            [i.nbytes for i in self.sources],
-            [i.nbytes for i in self.results],
-            [plan.workspace_bytes],
-            [len(plan.constants)],
-        )
+        self._src_bytes, self._dst_bytes = [info.nbytes for info in sources], [info.nbytes for info in results]
+        sizes = self._src_bytes, self._dst_bytes, [plan.workspace_bytes], [len(plan.constants)]
         tables = Tables(plan.constants)
         self.parameters = Parameters(plan.gathers, tables)
         self.windows: list[Window] = []
@@ -72,12 +68,11 @@ class ConfiguredOperator:
             self.parameters.follow(copy)
             program.prepare(planned)
             for launch in planned:
-                dispatch = _in_scratch(Dispatch(launch, range(launch.units), source, target), scratch)
-                self._add(dispatch, window_cost)
+                self._add(_dispatch(launch, source, target, scratch), window_cost)
                 if launch.scratch_end:
                     self._workspace_bytes = max(self._workspace_bytes, scratch + launch.scratch_end)
         pool.check(self._workspace_bytes, "the graph's workspace")
-        self._tables = pool.read_only(tables.data) if tables.data else None
+        self._tables = pool.read_only(tables.data) if tables.data else pool.empty
         self.host_bytes = 3 * len(tables.data) + 1024 * sum(len(window.dispatches) for window in self.windows)
         """About how much memory it holds, outside the pool."""
         self.cost = sum(window.cost for window in self.windows)
@@ -119,16 +114,12 @@ class ConfiguredOperator:
 
         `tables` has what `parameters` gave for this run, if that differs from the plan's own.
         """
-        buffers: Any = (pack.src, pack.dst, (pack.workspace,))
-        own = tables.raw if tables else self._tables
+        own = tables or self._tables  # The constants lie at the start of the tables.
+        buffers: Any = (pack.src, pack.dst, (pack.workspace,), (own,))
         for launch, units, source, target in window.dispatches:
-            dst = buffers[target.role][target.number]
-            if source.role is Role.CONSTANTS:
-                src, shift = own, 0
-            else:
-                buffer = buffers[source.role][source.number]
-                src, shift = buffer.raw, buffer.offset
-            events.append(self._program.enqueue(queue, launch, units, src, shift, dst.raw, dst.offset, own))
+            src, dst = buffers[source.role][source.number], buffers[target.role][target.number]
+            event = self._program.enqueue(queue, launch, units, src.raw, src.offset, dst.raw, dst.offset, own.raw)
+            events.append(event)
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch
@@ -145,36 +136,30 @@ class ConfiguredOperator:
     def _check(self, pack: TensorPack[Buffer]) -> None:
         workspace = [pack.workspace] if pack.workspace else []
         for slot, buffers, sizes in (
-            ("src", pack.src, [info.nbytes for info in self.sources]),
-            ("dst", pack.dst, [info.nbytes for info in self.results]),
+            ("src", pack.src, self._src_bytes),
+            ("dst", pack.dst, self._dst_bytes),
             ("workspace", workspace, [self._workspace_bytes] * len(workspace)),
         ):
-            if len(buffers) != len(sizes):
-                raise InvalidArgument(
-                    f"the pack has {len(buffers)} buffers in {slot}, and the operator needs {len(sizes)}"
-                )
+            if (count := len(buffers)) != len(sizes):
+                raise InvalidArgument(f"the pack has {count} buffers in {slot}, and the operator needs {len(sizes)}")
+            what = f"the pack's {slot}"
             for buffer, nbytes in zip(buffers, sizes, strict=True):
                 if not isinstance(buffer, Buffer) or buffer.pool is not self._pool:
-                    raise InvalidArgument(
-                        f"the pack's {slot} is not a buffer of the device that the operator is configured for"
-                    )
+                    raise InvalidArgument(f"{what} is not a buffer of the device that the operator is configured for")
                 if buffer.nbytes < nbytes:
-                    raise InvalidArgument(
-                        f"the pack's {slot} holds {buffer.nbytes} bytes, and the operator needs {nbytes}"
-                    )
+                    raise InvalidArgument(f"{what} holds {buffer.nbytes} bytes, and the operator needs {nbytes}")
         written = [*pack.dst, *workspace]
         if len(set(written)) < len(written) or not set(written).isdisjoint(pack.src):
             raise InvalidArgument("a buffer that the operator writes may stand in the pack only once")
 
 
-def _in_scratch(dispatch: Dispatch, start: int) -> Dispatch:
-    """Points a launch that reads or writes scratch memory at the part of the workspace that serves as that."""
-    launch, units, source, target = dispatch
+def _dispatch(launch: Launch, source: Slot, target: Slot, start: int) -> Dispatch:
+    """All of a launch. The scratch memory that it may read or write is the workspace, from `start` on."""
     if launch.reads_scratch:
         launch, source = launch._replace(src_start=start + launch.src_start), Slot(Role.WORKSPACE)
     if launch.scratch_end:
         launch, target = launch._replace(dst_start=start + launch.dst_start), Slot(Role.WORKSPACE)
-    return Dispatch(launch, units, source, target)
+    return Dispatch(launch, range(launch.units), source, target)
 
 
 def _check_bounds(copy: Copy, src_bytes: int, dst_bytes: int) -> None:

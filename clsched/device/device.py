@@ -67,9 +67,8 @@ class Device:
         capacity = min(memory or default_capacity(device), device.global_mem_size)
         # NVIDIA reports a quarter of the card as its largest allocation, but grants the rest too.
         largest = capacity if "NVIDIA" in device.vendor else min(capacity, device.max_mem_alloc_size)
-        self.pool = Pool(
-            self.context, capacity, largest, min(capacity, GIB) if shares_host_memory(device) else capacity
-        )
+        max_idle = min(capacity, GIB) if shares_host_memory(device) else capacity
+        self.pool = Pool(self.context, capacity, largest, max_idle)
         self.importer = Importer(self.context) if Importer.supports(device) else None
         self.compute_units: int = device.max_compute_units
         self.window_cost = self.compute_units * (16 if on_host else 4) * MIB

@@ -1,6 +1,7 @@
 """Finding the devices to serve on."""
 
 import asyncio
+import contextlib
 import logging
 import shutil
 import sys
@@ -70,10 +71,9 @@ def _select(selector: str | None) -> list[cl.Device]:
     if selector is None:
         chosen = [d for d in found if kind_of(d) != "cpu"] or found
     else:
-        words = [word.strip().lower() for word in selector.split(",")]
-        chosen = [
-            d for d in found if any(w == kind_of(d) or (w not in ("gpu", "cpu") and w in d.name.lower()) for w in words)
-        ]
+        words = {word.strip().lower() for word in selector.split(",")}
+        names = words - {"gpu", "cpu"}
+        chosen = [d for d in found if kind_of(d) in words or any(name in d.name.lower() for name in names)]
     if not chosen:
         seen = f"found only {', '.join(f'{d.name.strip()} ({kind_of(d)})' for d in found)}" if found else "found none"
         wanted = "an OpenCL device" if selector is None else f"an OpenCL device that matches {brief(selector)}"
@@ -85,15 +85,10 @@ def _select(selector: str | None) -> list[cl.Device]:
 
 def _listed() -> list[cl.Device]:
     """Every device once, although a driver that is registered in two ways lists its devices twice."""
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        return []
     devices: dict[tuple[str, str, int], cl.Device] = {}
-    for platform in platforms:
-        try:
-            for number, device in enumerate(platform.get_devices()):
-                devices.setdefault((platform.name, platform.version, number), device)
-        except cl.Error:
-            continue
+    with contextlib.suppress(cl.Error):  # There may be no platform, and a platform may have no device.
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):
+                for number, device in enumerate(platform.get_devices()):
+                    devices.setdefault((platform.name, platform.version, number), device)
     return list(devices.values())

@@ -54,10 +54,8 @@ class Importer:
         memory = self._create(self._context.int_ptr, properties, cl.mem_flags.READ_WRITE, nbytes, None, byref(code))
         if code.value or not memory:
             os.close(given)
-            raise InvalidArgument(
-                f"the descriptor is not that of {nbytes} bytes of memory on this card (driver code {code.value})",
-                "BAD_DESCRIPTOR",
-            )
+            wanted = f"{nbytes} bytes of memory on this card (driver code {code.value})"
+            raise InvalidArgument(f"the descriptor is not that of {wanted}", "BAD_DESCRIPTOR")
         return cl.Buffer.from_int_ptr(memory, retain=False)  # type: ignore[return-value]
 
     @staticmethod

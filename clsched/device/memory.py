@@ -56,11 +56,9 @@ class Pool:
 
     def check(self, nbytes: int, what: str = "a tensor") -> None:
         if footprint(nbytes) > self.largest:
-            raise ResourceExhausted(
-                f"{what} of {format_size(nbytes)} is over the limit of {format_size(self.largest)}, the device's "
-                + ("memory" if self.largest == self.capacity else "largest allocation"),
-                "TENSOR_TOO_LARGE",
-            )
+            bound = "memory" if self.largest == self.capacity else "largest allocation"
+            limit = f"the limit of {format_size(self.largest)}, the device's {bound}"
+            raise ResourceExhausted(f"{what} of {format_size(nbytes)} is over {limit}", "TENSOR_TOO_LARGE")
 
     def allocate(self, nbytes: int) -> Buffer:
         if not (size := footprint(nbytes)):
@@ -71,12 +69,10 @@ class Pool:
             block = self._take(next(reversed(self._by_size[size])))
         else:
             self.check(nbytes)
-            if self.used + size > self.capacity:
-                free = format_size(self.capacity - self.used)
-                raise ResourceExhausted(
-                    f"{format_size(nbytes)} does not fit in the {free} that is free", "OUT_OF_MEMORY"
-                )
-            self.trim(self.capacity - self.used - size)
+            if size > (free := self.capacity - self.used):
+                message = f"{format_size(nbytes)} does not fit in the {format_size(free)} that is free"
+                raise ResourceExhausted(message, "OUT_OF_MEMORY")
+            self.trim(free - size)
             block = self._new_block(size)
         self.used += size
         return Buffer(self, block, nbytes)
@@ -93,13 +89,14 @@ class Pool:
         while self.idle > idle_bytes or len(self._by_age) > _MAX_IDLE_BLOCKS:
             self._take(next(iter(self._by_age))).release()
 
-    def read_only(self, data: bytearray) -> cl.Buffer:
-        """A copy of some tables on the device, outside the pool's count. Safe from any thread."""
+    def read_only(self, data: bytearray) -> Buffer:
+        """A copy of some tables on the device, outside the pool's count and never to be released. Safe from any thread."""
         try:
-            return cl.Buffer(self._context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+            raw = cl.Buffer(self._context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
         except cl.MemoryError:
             message = f"the device has no {format_size(len(data))} to spare for a plan's tables"
             raise ResourceExhausted(message, "OUT_OF_MEMORY") from None
+        return Buffer(self, raw, len(data))
 
     def _new_block(self, size: int) -> cl.Buffer:
         if not self._on_host:
@@ -151,9 +148,8 @@ class Pinned:
             self._block = cl.Buffer(context, flags.READ_WRITE | flags.USE_HOST_PTR, hostbuf=memory)
         self._queue = cl.CommandQueue(context)
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        self.bytes: Any = cl.enqueue_map_buffer(
-            self._queue, self._block, access, 0, (self._block.size,), np.dtype(np.uint8)
-        )[0]
+        mapped, _ = cl.enqueue_map_buffer(self._queue, self._block, access, 0, (self._block.size,), np.dtype(np.uint8))
+        self.bytes: Any = mapped
 
     def split(self, size: int) -> list[memoryview]:
         whole = memoryview(self.bytes)

@@ -62,8 +62,7 @@ class Program:
         options = ["-cl-std=CL1.2", "-w"]  # PoCL would print its count of warnings into the server's log.
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs every build.
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # NVIDIA logs every build.
             program = cl.Program(self._context, source).build(options)
         kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
         for kernel in kernels.values():

@@ -109,14 +109,8 @@ class CommandQueue:
 
     def copy(self, source: Buffer, target: Buffer) -> Event:
         assert source.raw and target.raw
-        return cl.enqueue_copy(
-            self.raw,
-            target.raw,
-            source.raw,
-            byte_count=source.nbytes,
-            src_offset=source.offset,
-            dst_offset=target.offset,
-        )
+        place: Any = {"byte_count": source.nbytes, "src_offset": source.offset, "dst_offset": target.offset}
+        return cl.enqueue_copy(self.raw, target.raw, source.raw, **place)
 
     def beacon(self) -> Event:
         """A read of one byte, which tells promptly that the commands before it have ended.
@@ -256,7 +250,6 @@ def failure(code: int, what: str) -> Error:
     """The error for an OpenCL status code."""
     name = cl.status_code.to_string(code, "status %d")  # type: ignore[operator]
     if code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY):
-        return ResourceExhausted(
-            f"{what} found no memory ({name}); another process may be using the device", "OUT_OF_MEMORY"
-        )
+        message = f"{what} found no memory ({name}); another process may be using the device"
+        return ResourceExhausted(message, "OUT_OF_MEMORY")
     return Internal(f"{what} failed with {name}", "DEVICE_COMMAND_FAILED")
