@@ -172,11 +172,6 @@ def attrs_json(attrs: Mapping[str, Any] | None) -> str:
     return text
 
 
-def checked_attrs(attrs: Mapping[str, Any] | None) -> Attrs:
-    """A copy of the attrs, as JSON gives them back."""
-    return parsed_attrs(attrs_json(attrs))
-
-
 def parsed_attrs(text: str) -> Attrs:
     """The object in a JSON text. No text stands for an empty one."""
     if len(text) > MAX_ATTRS_BYTES:
@@ -208,9 +203,8 @@ def _plain(value: Any, depth: int) -> Any:
 
 def _check_text(what: str, text: object) -> None:
     if not isinstance(text, str) or not 0 < len(text) <= MAX_LABEL_LENGTH or not text.isprintable():
-        raise InvalidArgument(
-            f"an axis's {what} must be 1 to {MAX_LABEL_LENGTH} printable characters, not {brief(text)}", "BAD_AXES"
-        )
+        wanted = f"1 to {MAX_LABEL_LENGTH} printable characters"
+        raise InvalidArgument(f"an axis's {what} must be {wanted}, not {brief(text)}", "BAD_AXES")
 
 
 def _finite(what: str, value: object) -> float:

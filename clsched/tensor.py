@@ -38,9 +38,8 @@ def native_dtype(dtype: DTypeLike) -> DType:
     try:
         return DTYPES[np.dtype(dtype).name]
     except (KeyError, TypeError, ValueError):
-        raise InvalidArgument(
-            f"unsupported dtype {brief(dtype)}; use one of {', '.join(DTYPES)}", "BAD_DTYPE"
-        ) from None
+        supported = ", ".join(DTYPES)
+        raise InvalidArgument(f"unsupported dtype {brief(dtype)}; use one of {supported}", "BAD_DTYPE") from None
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -113,15 +112,12 @@ class Quantization:
                 raise InvalidArgument("quantization: give one scale and one zero point, or an axis")
             vars(self).update(scale=float(scales.item()), zero_point=zeros.item(), axis=None)
         elif scales.ndim != 1 or zeros.shape not in ((), (1,), scales.shape):
-            raise InvalidArgument(
-                f"quantization: along an axis, give a list of scales and one or {scales.size} zero points"
-            )
+            wanted = f"a list of scales and one or {scales.size} zero points"
+            raise InvalidArgument(f"quantization: along an axis, give {wanted}")
         else:
-            vars(self).update(
-                scale=tuple(scales.astype(float).tolist()),
-                zero_point=tuple(np.broadcast_to(zeros, scales.shape).tolist()),
-                axis=integer("quantization: axis", axis),
-            )
+            scales, zeros = scales.astype(float), np.broadcast_to(zeros, scales.shape)
+            axis = integer("quantization: axis", axis)
+            vars(self).update(scale=tuple(scales.tolist()), zero_point=tuple(zeros.tolist()), axis=axis)
 
     def moved(self, axis: int) -> "Quantization":
         return self if axis == self.axis else Quantization(self.scale, self.zero_point, axis)

@@ -92,9 +92,8 @@ class View(NamedTuple):
         (inner,) = coalesce(inner)
         if not inner.shape:
             return View(self.shape, (0,) * len(self.shape), inner.offset)
-        if (walk := Walk.of(self, inner.shape)) is None:
-            return None
-        return walk.over(inner.strides, inner.offset)
+        walk = Walk.of(self, inner.shape)
+        return walk and walk.over(inner.strides, inner.offset)
 
 
 class Leg(NamedTuple):
@@ -238,9 +237,8 @@ def coalesce(*views: View) -> tuple[View, ...]:
             columns.append(column)
     if len(shape) == len(views[0].shape):
         return views
-    return tuple(
-        View(tuple(shape), tuple([column[n] for column in columns]), view.offset) for n, view in enumerate(views)
-    )
+    sizes = tuple(shape)
+    return tuple(View(sizes, tuple([column[n] for column in columns]), view.offset) for n, view in enumerate(views))
 
 
 Box = tuple[range, ...]

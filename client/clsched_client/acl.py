@@ -156,17 +156,15 @@ def concatenate(tensors: Sequence[L], axis: int) -> L:
         return _lazy.concatenate(padded, _axis(padded[0], axis))
     except InvalidArgument as error:  # The added axes come first, and the caller counts from its own tensor's.
         added = rank - tensors[0].ndim
-        raise type(error)(
-            re.sub(r"axis (\d+)", lambda m: f"axis {int(m[1]) - added}", str(error)), error.reason
-        ) from None
+        message = re.sub(r"axis (\d+)", lambda match: f"axis {int(match[1]) - added}", str(error))
+        raise type(error)(message, error.reason) from None
 
 
 @_in_acl_order
 def pad(t: L, padding: Sequence[Sequence[int]], constant_value: Any = 0) -> L:
     """`padding` has a (before, after) pair for each dimension."""
-    pairs = (
-        [integers("a pair of widths", pair) for pair in padding] if isinstance(padding, Sequence | np.ndarray) else [()]
-    )
+    listed = isinstance(padding, Sequence | np.ndarray)
+    pairs = [integers("a pair of widths", pair) for pair in padding] if listed else [()]
     if len(pairs) > t.ndim or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
         raise InvalidArgument(f"{brief(padding)} must be up to {t.ndim} pairs of widths of 0 or more")
     return t.pad([*pairs, *[(0, 0)] * (t.ndim - len(pairs))][::-1], constant_value) if pairs else t

@@ -87,9 +87,8 @@ def to_dask(tensor: Lazy, chunks: Any = "auto") -> Any:
     Workers in other processes connect to the tensor's server themselves, so for them it must be a named tensor.
     """
     meta = np.empty((0,) * tensor.ndim, tensor.dtype)
-    return da.from_array(
-        _Blocks(tensor), chunks, name=f"clsched-{dask.base.tokenize(tensor, chunks)}", fancy=False, meta=meta
-    )
+    name = f"clsched-{dask.base.tokenize(tensor, chunks)}"
+    return da.from_array(_Blocks(tensor), chunks, name=name, fancy=False, meta=meta)
 
 
 class _Blocks:
@@ -115,17 +114,15 @@ def _cut(item: int | slice, sizes: Sequence[int]) -> list[_Cut]:
     """The blocks along one axis that an index reads from, in the order in which it does."""
     whole = range(sum(sizes))
     span = whole[item] if isinstance(item, slice) else whole[whole[item] :][:1]
-    upwards, start = span[:: 1 if span.step > 0 else -1], 0
+    direction = 1 if span.step > 0 else -1
+    upwards = span[::direction]
     pieces: list[_Cut] = []
-    for block, size in enumerate(sizes):
-        if inside := upwards[bisect_left(upwards, start) : bisect_left(upwards, start + size)][
-            :: 1 if span.step > 0 else -1
-        ]:
-            stop = inside[-1] - start + (1 if span.step > 0 else -1)
+    for block, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(sizes)])):
+        if inside := upwards[bisect_left(upwards, start) : bisect_left(upwards, end)][::direction]:
+            stop = inside[-1] - start + direction
             local = slice(inside[0] - start, stop if stop >= 0 else None, span.step)
             pieces.append((block, local if isinstance(item, slice) else local.start, len(inside)))
-        start += size
-    return pieces if span.step > 0 else pieces[::-1]
+    return pieces[::direction]
 
 
 def _relayout_block(

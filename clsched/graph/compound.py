@@ -13,10 +13,8 @@ from clsched.tensor import Quantization, integer, integers, normal_axis
 
 def stack(operands: Sequence[Expression], axis: int, name: str = "") -> Expression:
     for number, operand in enumerate(operands):
-        if operand.info.shape != operands[0].info.shape:
-            raise InvalidArgument(
-                f"stack: tensor {number} has shape {operand.info.shape} but tensor 0 has {operands[0].info.shape}"
-            )
+        if (shape := operand.info.shape) != (first := operands[0].info.shape):
+            raise InvalidArgument(f"stack: tensor {number} has shape {shape} but tensor 0 has {first}")
     axis = normal_axis(axis, operands[0].info.ndim + 1) if operands else 0
     expanded = [apply(ExpandDims((axis,)), [operand]) for operand in operands]
     if len({operand.info.quantization for operand in operands}) > 1:

@@ -1,6 +1,7 @@
 """Graphs as the front ends grow them: one operator at a time, with chains of views folded on the way."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from clsched.errors import Error
@@ -13,23 +14,20 @@ from clsched.tensor import TensorInfo
 _MAX_PASSED = 4  # So that a long chain of views and conversions is still built in linear time.
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Expression:
     """An immutable value in a graph: an operator on other expressions, or a leaf that stands for some `source`."""
 
-    __slots__ = ("info", "labels", "name", "op", "operands", "source")
+    info: TensorInfo
+    op: Operator | None = None
+    operands: tuple["Expression", ...] = ()
+    name: str = ""
+    source: Any = None
+    labels: Axes | None = None
+    """None if no axis has a label, so that one test spares such a tensor all work on them."""
 
-    def __init__(
-        self,
-        info: TensorInfo,
-        op: Operator | None = None,
-        operands: tuple["Expression", ...] = (),
-        name: str = "",
-        source: Any = None,
-        labels: Axes | None = None,
-    ) -> None:
-        self.info, self.op, self.operands, self.name, self.source = info, op, operands, name, source
-        self.labels = labels if labels and any(labels) else None
-        """None if no axis has a label, so that one test spares such a tensor all work on them."""
+    def __post_init__(self) -> None:
+        self.labels = self.labels if self.labels and any(self.labels) else None
 
     @property
     def axes(self) -> Axes:
@@ -58,12 +56,8 @@ def _folded(op: Operator, operands: Sequence[Expression], name: str) -> Expressi
     # The view goes in front of conversions that treat all elements alike. Then only what it keeps is ever computed,
     # even where the conversion cannot fuse with what comes before it, and one plan serves all of its offsets.
     conversions: list[Expression] = []
-    while (
-        len(conversions) < _MAX_PASSED
-        and info.size <= operand.info.size
-        and not info.quantization
-        and _is_uniform(operand)
-    ):
+    passes = info.size <= operand.info.size and not info.quantization
+    while passes and len(conversions) < _MAX_PASSED and _is_uniform(operand):
         conversions.append(operand)
         (operand,) = operand.operands
     viewed = TensorInfo(info.shape, operand.info.dtype) if conversions else info

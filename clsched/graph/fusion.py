@@ -139,10 +139,8 @@ def reduce(pieces: list[Piece], view: View, reduced: int, compute: Reduction | C
     results, kept = math.prod(view.shape[: len(view.shape) - reduced]), 0
     while math.prod(src.shape[:kept]) < results:
         kept += 1
-    block = Stencil(src.shape[kept:], src.strides[kept:])
-    return [
-        Piece.of(piece.buffer, View(src.shape[:kept], src.strides[:kept], src.offset), compute._replace(stencil=block))
-    ]
+    compute = compute._replace(stencil=Stencil(src.shape[kept:], src.strides[kept:]))
+    return [Piece.of(piece.buffer, View(src.shape[:kept], src.strides[:kept], src.offset), compute)]
 
 
 def resize(pieces: list[Piece], old_bytes: int, new_bytes: int) -> list[Piece] | None:
@@ -184,7 +182,7 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
         return None
 
     # Along each axis of the grid, find which steps of the walk fall inside the box.
-    order, choices, count = [], [], 1
+    order, choices = [], []
     for axis, (first, extent) in enumerate(zip(corner, extents, strict=True)):
         numbers = [n for n, leg in enumerate(walk.legs) if leg.axis == axis]
         numbers.sort(key=lambda n: -abs(walk.legs[n].step))
@@ -195,8 +193,7 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
             boxes.append(box)
         order += numbers
         choices.append(boxes)
-        count *= len(boxes)
-    if count > _MAX_FRAGMENTS:
+    if math.prod(map(len, choices)) > _MAX_FRAGMENTS:
         return None
 
     relative = Walk(tuple(start - first for start, first in zip(walk.start, corner, strict=True)), walk.legs)

@@ -40,10 +40,8 @@ class Graph:
                 for operand in node.operands:
                     _check_reference(operand, total)
                     if operand >= len(values):
-                        raise InvalidArgument(
-                            f"uses value {operand}, which is not computed before it: a cycle, or nodes out of order",
-                            "CYCLE",
-                        )
+                        fault = f"uses value {operand}, which is not computed before it"
+                        raise InvalidArgument(f"{fault}: a cycle, or nodes out of order", "CYCLE")
                 sources = [values[operand] for operand in node.operands]
                 scales = _count_scales(scales, sources)
                 values.append(node.op.validate(sources))
@@ -97,9 +95,8 @@ def _count_scales(count: int, infos: Sequence[TensorInfo]) -> int:
     """Per-axis values are copied from node to node, which a small request could use to fill a server's memory."""
     count += scale_count(infos)
     if count > _MAX_SCALES:
-        raise ResourceExhausted(
-            f"the graph handles more than {_MAX_SCALES} per-axis scales and bins, which is the limit"
-        )
+        message = f"the graph handles more than {_MAX_SCALES} per-axis scales and bins, which is the limit"
+        raise ResourceExhausted(message)
     return count
 
 

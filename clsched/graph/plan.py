@@ -48,13 +48,9 @@ class Plan:
     gathers: tuple[Gather, ...] = ()
     """Their picks are numbered from 1 on, one gather after another."""
 
-    @property
-    def bytes_moved(self) -> int:
-        """The bytes written."""
-        return sum(move.copy.nbytes for move in self.moves)
-
     def __str__(self) -> str:
-        lines = [f"launches: {len(self.moves)}, bytes moved: {self.bytes_moved:,}, workspace: {self.workspace_bytes:,}"]
+        written = sum(move.copy.nbytes for move in self.moves)
+        lines = [f"launches: {len(self.moves)}, bytes moved: {written:,}, workspace: {self.workspace_bytes:,}"]
         for number, (source, target, copy) in enumerate(self.moves, 1):
             times = "" if copy.origins is None else f"{len(copy.origins)} x "
             lines.append(

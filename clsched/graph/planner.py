@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress
 
 import numpy as np
 
@@ -237,9 +237,7 @@ def _lay_out(moves: list[Move], temporaries: list[int]) -> tuple[tuple[Move, ...
         for slot in (source, target):
             if slot.role is Role.WORKSPACE and last_use[slot.number] == n:
                 insort(free, (sizes[regions[slot.number]], regions[slot.number]))
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + size)
+    starts = [0, *accumulate(sizes)]
 
     def settle(slot: Slot, view: View, itemsize: int) -> tuple[Slot, View]:
         if slot.role is not Role.WORKSPACE:

@@ -1,5 +1,6 @@
 """The graph front end after Arm Compute Library's: layers appended to a stream with `<<`, in NumPy's axis order."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from clsched.tensor import Quantization, TensorInfo
 class Layer:
     """A step that a stream can take."""
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, *, name: str | None = None) -> None:
         self.name = "" if name is None else str(name)
 
     def set_name(self, name: str) -> Self:
@@ -62,9 +63,7 @@ class Stream:
         """A stream of the same graph that goes on from the named layer, or from where this one is now."""
         if name is not None and name not in self._named:
             raise InvalidArgument(f"no layer is named {brief(name)}", "DANGLING_REFERENCE")
-        branch = Stream()
-        vars(branch).update(vars(self), _tail=self._tail if name is None else self._named[name])
-        return branch
+        return self._at(self._tail if name is None else self._named[name])
 
     def split(self, sections: int | Sequence[int], axis: int = 0) -> list["Stream"]:
         """One branch for each part that NumPy's split would give."""
@@ -79,8 +78,8 @@ class Stream:
         outputs = self._outputs or [self._value()]
         return flatten([*self._inputs, *outputs]).graph(outputs, self._device)
 
-    def _at(self, value: Expression) -> "Stream":
-        branch = self.branch()
+    def _at(self, value: Expression | None) -> "Stream":
+        branch = copy.copy(self)
         branch._tail = value
         return branch
 
@@ -101,7 +100,7 @@ class InputLayer(Layer):
         *,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._info = shape if isinstance(shape, TensorInfo) else TensorInfo(shape, dtype, quantization)
 
     def _follow(self, stream: Stream) -> Expression:
@@ -112,9 +111,6 @@ class InputLayer(Layer):
 class OutputLayer(Layer):
     """Makes the stream's value an output of the graph."""
 
-    def __init__(self, *, name: str | None = None) -> None:
-        super().__init__(name)
-
     def _follow(self, stream: Stream) -> Expression:
         stream._outputs.append(stream._value())
         return stream._outputs[-1]
@@ -122,14 +118,13 @@ class OutputLayer(Layer):
 
 class _JoinLayer(Layer):
     def __init__(self, *branches: Stream, axis: int = 0, name: str | None = None) -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._branches, self._axis = branches, axis
 
     def _operands(self, stream: Stream) -> list[Expression]:
         if not all(isinstance(branch, Stream) and branch._inputs is stream._inputs for branch in self._branches):
-            raise InvalidArgument(
-                "it can join only branches of the stream that it is appended to", "DANGLING_REFERENCE"
-            )
+            message = "it can join only branches of the stream that it is appended to"
+            raise InvalidArgument(message, "DANGLING_REFERENCE")
         return [branch._value() for branch in self._branches]
 
 
@@ -151,7 +146,7 @@ class OperatorLayer(Layer):
     """Applies any one-source operator."""
 
     def __init__(self, op: ops.Operator, *, name: str | None = None) -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._op = op
 
     def _follow(self, stream: Stream) -> Expression:

@@ -1,5 +1,6 @@
 """Operators whose result is put together from several copies: concatenate, pad, take and patches."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Number
@@ -27,14 +28,11 @@ class Concatenate(Operator):
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for number, source in enumerate(sources):
             if source.dtype != first.dtype:
-                raise InvalidArgument(
-                    f"tensor {number} is {source.dtype} but tensor 0 is {first.dtype}; dtypes are not promoted"
-                )
+                dtypes = f"tensor {number} is {source.dtype} but tensor 0 is {first.dtype}"
+                raise InvalidArgument(f"{dtypes}; dtypes are not promoted")
             if source.ndim != first.ndim or (source.shape[:axis], source.shape[axis + 1 :]) != (before, after):
-                raise InvalidArgument(
-                    f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}; "
-                    f"they may differ only on axis {axis}"
-                )
+                shapes = f"tensor {number} has shape {source.shape} and tensor 0 has {first.shape}"
+                raise InvalidArgument(f"{shapes}; they may differ only on axis {axis}")
         size = sum(source.shape[axis] for source in sources)
         return TensorInfo((*before, size, *after), first.dtype, _joined([s.quantization for s in sources], axis))
 
@@ -52,12 +50,11 @@ def _joined(quantizations: list[Quantization | None], axis: int) -> Quantization
     if len(along) == len(quantizations):
         zero_points = np.hstack([np.asarray(q.zero_point, np.int64) for q in along])
         return Quantization(np.hstack([q.scale for q in along]), zero_points, axis)
-    for number, quantization in enumerate(quantizations):
-        if quantization != quantizations[0]:
-            raise InvalidArgument(
-                f"tensor {number} has quantization {brief(quantization)} but tensor 0 has {brief(quantizations[0])}"
-            )
-    return quantizations[0]
+    first = quantizations[0]
+    for number, other in enumerate(quantizations):
+        if other != first:
+            raise InvalidArgument(f"tensor {number} has quantization {brief(other)} but tensor 0 has {brief(first)}")
+    return first
 
 
 @dataclass(frozen=True, init=False)
@@ -114,22 +111,18 @@ def _pairs(what: str, values: Any) -> tuple[tuple[Any, Any], ...]:
         table = np.array(values, dtype=object, ndmin=2)
         return tuple(map(tuple, np.broadcast_to(table, (len(table), 2)))) if table.size else ()
     except ValueError:
-        raise InvalidArgument(
-            f"pad: {what} must be a number, a pair, or a pair per axis, not {brief(values)}"
-        ) from None
+        wanted = "a number, a pair, or a pair per axis"
+        raise InvalidArgument(f"pad: {what} must be {wanted}, not {brief(values)}") from None
 
 
 def _bits(constant: Any, dtype: DType) -> bytes:
-    try:
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
         number = constant.item() if isinstance(constant, np.generic) and constant.dtype != dtype else constant
-        if not isinstance(number, bytes | Number | np.generic):
-            raise TypeError
-        bits = number if isinstance(number, bytes) else np.array(number, dtype).tobytes()
-    except (ValueError, TypeError, OverflowError):
-        bits = b""
-    if len(bits) != dtype.itemsize:
-        raise InvalidArgument(f"the constant {brief(constant)} is not a value of {dtype}")
-    return bits
+        if isinstance(number, bytes | Number | np.generic):
+            bits = number if isinstance(number, bytes) else np.array(number, dtype).tobytes()
+            if len(bits) == dtype.itemsize:
+                return bits
+    raise InvalidArgument(f"the constant {brief(constant)} is not a value of {dtype}")
 
 
 @dataclass(frozen=True, init=False)
@@ -182,9 +175,8 @@ class Patches(Operator):
     def __init__(self, origins: ArrayLike, shape: Sequence[int]) -> None:
         shape, array = integers("patches: shape", shape), _integer_array("patches: origins", origins)
         if array.shape != (0,) and array.shape[1:] != (len(shape),):
-            raise InvalidArgument(
-                f"patches: origins of shape {brief(array.shape)} must be n x {len(shape)} for shape {brief(shape)}"
-            )
+            wanted = f"n x {len(shape)} for shape {brief(shape)}"
+            raise InvalidArgument(f"patches: origins of shape {brief(array.shape)} must be {wanted}")
         vars(self).update(data=array.tobytes(), count=len(array), shape=shape)
 
     @property
@@ -194,16 +186,13 @@ class Patches(Operator):
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         (source,) = sources
         origins, quantization = self.origins, source.quantization
-        if len(self.shape) != source.ndim or not all(
-            0 <= n <= m for n, m in zip(self.shape, source.shape, strict=True)
-        ):
+        sizes = zip(self.shape, source.shape, strict=True)
+        if len(self.shape) != source.ndim or not all(0 <= size <= room for size, room in sizes):
             raise BadIndex(f"a patch of shape {brief(self.shape)} does not fit in shape {source.shape}")
         if (outside := ((origins < 0) | (origins > np.subtract(source.shape, self.shape))).any(axis=1)).any():
             number = int(outside.argmax())
-            raise BadIndex(
-                f"patch {number}, of shape {self.shape} at {tuple(origins[number].tolist())}, "
-                f"reaches outside shape {source.shape}"
-            )
+            patch = f"patch {number}, of shape {self.shape} at {tuple(origins[number].tolist())}"
+            raise BadIndex(f"{patch}, reaches outside shape {source.shape}")
         if quantization and (axis := quantization.axis) is not None:
             start = int(origins[0, axis]) if self.count else 0
             if (origins[:, axis] != start).any():
@@ -220,10 +209,8 @@ class Patches(Operator):
 def _integer_array(what: str, values: ArrayLike) -> Array:
     if is_masked(values):
         raise BadIndex(f"{what} are masked, and the mask would be lost; give their .compressed() or .filled(VALUE)")
-    try:
+    with contextlib.suppress(ValueError):  # The rows may be ragged.
         array = np.asarray(values)
-    except ValueError:
-        array = np.asarray(None)
-    if array.size and (array.dtype.kind not in "iu" or array.max() >= 1 << 63):
-        raise BadIndex(f"{what} must be an array of integers, not {brief(values)}")
-    return array.astype("<i8", copy=False)
+        if not array.size or (array.dtype.kind in "iu" and array.max() < 1 << 63):
+            return array.astype("<i8", copy=False)
+    raise BadIndex(f"{what} must be an array of integers, not {brief(values)}")

@@ -39,6 +39,12 @@ class Part(NamedTuple):
     reduced: int = 0
     """For a reduction or counting: how many of the last axes of `src` make up a block."""
 
+    @staticmethod
+    def reducing(shape: Shape, axes: Sequence[int], compute: Compute) -> "Part":
+        """Each block spans those axes of the one operand, which has that shape."""
+        order = [axis for axis in range(len(shape)) if axis not in axes] + sorted(axes)
+        return Part(0, View.contiguous(shape).permute(order), compute=compute, reduced=len(axes))
+
 
 class Operator(ABC):
     """Subclasses are frozen dataclasses. Fields that hold integers take any sequence, and become tuples."""
@@ -70,9 +76,8 @@ class Operator(ABC):
             result = self.infer(*sources)
             for aspect in ("shape", "dtype", "quantization") if dst is not None else ():
                 if (wanted := getattr(dst, aspect)) != (actual := getattr(result, aspect)):
-                    raise InvalidArgument(
-                        f"the destination's {aspect} is {brief(wanted)}, but the result's is {brief(actual)}"
-                    )
+                    difference = f"{aspect} is {brief(wanted)}, but the result's is {brief(actual)}"
+                    raise InvalidArgument(f"the destination's {difference}")
         except Error as error:
             raise error.within(self.name) from None
         return result

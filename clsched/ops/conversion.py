@@ -35,6 +35,14 @@ class Converter(Operator):
         terms = None if axis is None else View(result.shape, tuple(int(a == axis) for a in range(result.ndim)))
         return [Part(0, whole, compute=conversion, terms=terms)]
 
+    def _by_formula(self, formula: Formula, source: DType, a: ArrayLike, b: ArrayLike) -> Conversion:
+        # Float32 would lose some values of these, though dequantizing puts up with that for integers.
+        wide = (FLOAT64,) if formula is Formula.DEQUANTIZE else (FLOAT64, np.int32, np.uint32, np.int64, np.uint64)
+        precision = FLOAT64 if source in wide or self.dtype in wide else FLOAT32
+        with np.errstate(over="ignore"):
+            terms = np.stack([np.ravel(a), np.ravel(b)], axis=1).astype(precision)
+        return Conversion(source, self.dtype, formula, precision, terms.tobytes(), saturates=True)
+
 
 @dataclass(frozen=True, init=False)
 class AsType(Converter):
@@ -70,10 +78,8 @@ class Rescale(Converter):
         rank = max(scales.ndim, offsets.ndim)
         sizes = {(a - each.ndim, n) for each in (scales, offsets) for a, n in enumerate(each.shape) if n != 1}
         if len(sizes) > 1 or rank > MAX_RANK:
-            raise InvalidArgument(
-                f"rescale: a scale of shape {brief(scales.shape)} and an offset of shape {brief(offsets.shape)} "
-                "do not broadcast along one axis"
-            )
+            given = f"a scale of shape {brief(scales.shape)} and an offset of shape {brief(offsets.shape)}"
+            raise InvalidArgument(f"rescale: {given} do not broadcast along one axis")
         pairs = np.stack(np.broadcast_arrays(scales, offsets), axis=-1)
         vars(self).update(data=pairs.tobytes(), shape=pairs.shape[:-1], dtype=_result_dtype(self.name, dtype))
 
@@ -87,8 +93,7 @@ class Rescale(Converter):
         axis = next((added + a for a, size in enumerate(self.shape) if size != 1), None)
         if added < 0 or (axis is not None and source.shape[axis] != len(self.pairs)):
             raise InvalidArgument(f"a scale or an offset of shape {self.shape} does not broadcast to {source.shape}")
-        precision = _precision(source.dtype, self.dtype)
-        return _with_terms(source.dtype, self.dtype, Formula.RESCALE, precision, *self.pairs.T), axis
+        return self._by_formula(Formula.RESCALE, source.dtype, *self.pairs.T), axis
 
 
 @dataclass(frozen=True, init=False)
@@ -119,8 +124,7 @@ class Quantize(Converter):
         assert fitted
         zeros = np.asarray(fitted.zero_point, float)
         zeros = np.where(zeros, zeros, -0.0)  # Adding -0.0 changes nothing, not even the sign of a float8's zero.
-        precision = _precision(source.dtype, self.dtype)
-        return _with_terms(source.dtype, self.dtype, Formula.QUANTIZE, precision, fitted.scale, zeros), fitted.axis
+        return self._by_formula(Formula.QUANTIZE, source.dtype, fitted.scale, zeros), fitted.axis
 
 
 @dataclass(frozen=True, init=False)
@@ -139,9 +143,7 @@ class Dequantize(Converter):
         check_real(source.dtype)
         if (given := source.quantization) is None:
             raise InvalidArgument("the tensor has no quantization; use rescale or astype", "NOT_QUANTIZED")
-        precision = FLOAT64 if FLOAT64 in (source.dtype, self.dtype) else FLOAT32
-        terms = given.scale, given.zero_point
-        return _with_terms(source.dtype, self.dtype, Formula.DEQUANTIZE, precision, *terms), given.axis
+        return self._by_formula(Formula.DEQUANTIZE, source.dtype, given.scale, given.zero_point), given.axis
 
 
 @dataclass(frozen=True, init=False)
@@ -187,16 +189,3 @@ def _numbers(what: str, values: ArrayLike) -> Array:
         return np.asarray(float(values) if isinstance(values, int) else values).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError, OverflowError):
         raise InvalidArgument(f"rescale: the {what} must be real numbers, not {brief(values)}") from None
-
-
-def _precision(*dtypes: DType) -> DType:
-    """Float32 would lose some values of these."""
-    return FLOAT64 if any(dtype.itemsize >= 4 and dtype != FLOAT32 for dtype in dtypes) else FLOAT32
-
-
-def _with_terms(
-    source: DType, result: DType, formula: Formula, precision: DType, a: ArrayLike, b: ArrayLike
-) -> Conversion:
-    with np.errstate(over="ignore"):
-        terms = np.stack([np.ravel(a), np.ravel(b)], axis=1).astype(precision)
-    return Conversion(source, result, formula, precision, terms.tobytes(), saturates=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from einops import EinopsError, array_api
@@ -121,10 +121,8 @@ class Rearrange(ViewOperator):
                 raise mixed_axis(whole.quantized_axis, f"split or merged by {brief(self.pattern)}") from None
             raise
         except (EinopsError, ValueError, ZeroDivisionError) as error:
-            cause = str(error).strip().splitlines()[-1].strip()
-            raise InvalidArgument(
-                f"{brief(self.pattern)} does not apply to shape {whole.shape}: {brief(cause)}"
-            ) from None
+            cause = brief(str(error).strip().splitlines()[-1].strip())
+            raise InvalidArgument(f"{brief(self.pattern)} does not apply to shape {whole.shape}: {cause}") from None
         return result.selection
 
 
@@ -146,33 +144,29 @@ class _EinopsArray:
 
 @dataclass(frozen=True)
 class _BlockMove(ViewOperator):
+    _pattern: ClassVar[str]
     block_size: int
     layout: str = "NCHW"
     mode: str = "DCR"
 
-    def _sides(self) -> tuple[str, str, tuple[tuple[str, int], ...]]:
-        """The einops patterns of the spatial form and of the deep form, and the block's sizes."""
+    def select(self, whole: Selection) -> Selection:
         depths = {"DCR": "(y x c)", "CRD": "(c y x)"}
         layouts = {"NCHW": "n {c} {h} {w}", "NHWC": "n {h} {w} {c}"}
         if self.block_size < 1 or self.mode not in depths or self.layout not in layouts:
             given = brief((self.block_size, self.layout, self.mode))
             raise InvalidArgument(f"needs a positive block size, layout NCHW or NHWC, and mode DCR or CRD, not {given}")
-        axes = layouts[self.layout].format
-        sizes = (("y", self.block_size), ("x", self.block_size))
-        return axes(c="c", h="(h y)", w="(w x)"), axes(c=depths[self.mode], h="h", w="w"), sizes
+        axes, depth = layouts[self.layout].format, depths[self.mode]
+        pattern = self._pattern.format(spatial=axes(c="c", h="(h y)", w="(w x)"), deep=axes(c=depth, h="h", w="w"))
+        return Rearrange(pattern, (("y", self.block_size), ("x", self.block_size))).select(whole)
 
 
 class SpaceToDepth(_BlockMove):
     """ONNX's SpaceToDepth. Mode CRD is PyTorch's pixel_unshuffle."""
 
-    def select(self, whole: Selection) -> Selection:
-        spatial, deep, sizes = self._sides()
-        return Rearrange(f"{spatial} -> {deep}", sizes).select(whole)
+    _pattern = "{spatial} -> {deep}"
 
 
 class DepthToSpace(_BlockMove):
     """ONNX's DepthToSpace. Mode CRD is PyTorch's pixel_shuffle."""
 
-    def select(self, whole: Selection) -> Selection:
-        spatial, deep, sizes = self._sides()
-        return Rearrange(f"{deep} -> {spatial}", sizes).select(whole)
+    _pattern = "{deep} -> {spatial}"

@@ -7,7 +7,6 @@ from clsched.compute import Conversion, Reduction
 from clsched.ops.base import Operator, Part
 from clsched.ops.conversion import Converter
 from clsched.tensor import DType, TensorInfo
-from clsched.view import View
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,4 @@ class Reduce(Operator):
         return TensorInfo(shape, self.reduction.result)
 
     def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
-        order = [axis for axis in range(result.ndim) if axis not in self.axes] + sorted(self.axes)
-        view = View.contiguous(sources[0].shape).permute(order)
-        return [Part(0, view, compute=self.reduction, reduced=len(self.axes))]
+        return [Part.reducing(sources[0].shape, self.axes, self.reduction)]

@@ -53,9 +53,7 @@ class Reducer(Operator):
         if not source.size:
             nothing = np.array(np.nan if self.method == "mean" else 0).astype(result.dtype)
             return [Part(nothing.tobytes(), View(result.shape, (0,) * result.ndim))]
-        axes = sorted(self._axes(source))
-        view = View.contiguous(source.shape).permute([a for a in range(source.ndim) if a not in axes] + axes)
-        return [Part(0, view, compute=Reduction(self.method, source.dtype, result.dtype), reduced=len(axes))]
+        return [Part.reducing(source.shape, self._axes(source), Reduction(self.method, source.dtype, result.dtype))]
 
     def table_entries(self, sources: Sequence[TensorInfo]) -> int:
         return _window_entries(sources[0])
@@ -108,9 +106,8 @@ class Downsample(Operator):
         if not isinstance(self.method, str) or self.method not in ("mean", "min", "max", "stride"):
             raise InvalidArgument(f"the method must be 'mean', 'min', 'max' or 'stride', not {brief(self.method)}")
         if len(self.factors) != source.ndim or not all(1 <= factor < 1 << 63 for factor in self.factors):
-            raise InvalidArgument(
-                f"factors {brief(self.factors)} must be one number of 1 or more for each axis of shape {source.shape}"
-            )
+            wanted = f"one number of 1 or more for each axis of shape {source.shape}"
+            raise InvalidArgument(f"factors {brief(self.factors)} must be {wanted}")
         if self.method != "stride":
             _check_reducible(source, self.method)
             quantized = source.quantization.axis if source.quantization else None
@@ -171,9 +168,8 @@ class Histogram(Operator):
             raise InvalidArgument(f"histogram: bins must be from 1 to {MAX_BINS}, not {brief(bins)}", "BAD_BINS")
         try:
             ends: list[Any] = [np.asarray(end)[()] if hasattr(end, "__array__") else end for end in range]
-            if not all(
-                isinstance(end, Real) or (end.dtype in DTYPES.values() and end.dtype.kind != "c") for end in ends
-            ):
+            dtypes = (end.dtype for end in ends if not isinstance(end, Real))
+            if any(dtype not in DTYPES.values() or dtype.kind == "c" for dtype in dtypes):
                 raise TypeError
             low, high = map(float, ends)
         except (TypeError, ValueError, AttributeError, OverflowError):
@@ -199,10 +195,7 @@ class Histogram(Operator):
         (source,) = sources
         edges = self._edges(source.dtype)
         counting = Counting(source.dtype, edges.tobytes(), edges.dtype)
-        return [
-            Part(bytes(8), View(result.shape, (0,))),
-            Part(0, View.contiguous(source.shape), compute=counting, reduced=source.ndim),
-        ]
+        return [Part(bytes(8), View(result.shape, (0,))), Part.reducing(source.shape, range(source.ndim), counting)]
 
     def table_entries(self, sources: Sequence[TensorInfo]) -> int:
         return self.bins + _window_entries(sources[0]) * (1 + self.bins // 1024)

@@ -103,11 +103,8 @@ class Selection(NamedTuple):
 
     def broadcast(self, shape: Shape) -> "Selection":
         added = len(shape) - len(self.shape)
-        if (
-            added < 0
-            or min(shape, default=0) < 0
-            or any(n not in (1, shape[added + a]) for a, n in enumerate(self.shape))
-        ):
+        fits = added >= 0 and all(size in (1, shape[added + axis]) for axis, size in enumerate(self.shape))
+        if not fits or min(shape, default=0) < 0:
             raise InvalidArgument(f"shape {self.shape} does not broadcast to {brief(shape)}")
         strides = (0,) * added + tuple(s * (n != 1) for n, s in zip(self.shape, self.view.strides, strict=True))
         quantization = self.quantization
@@ -122,9 +119,8 @@ class Selection(NamedTuple):
 def repeated(quantization: Quantization, axis: int, size: int) -> Quantization:
     """Per-axis values, repeated as a whole until they cover `size` positions."""
     if size > MAX_QUANTIZED_POSITIONS:
-        raise ResourceExhausted(
-            f"a quantized axis cannot be stretched to {size}; the limit is {MAX_QUANTIZED_POSITIONS}"
-        )
+        message = f"a quantized axis cannot be stretched to {size}; the limit is {MAX_QUANTIZED_POSITIONS}"
+        raise ResourceExhausted(message)
     return quantization.picked(np.arange(size) % max(1, np.size(quantization.scale)), axis)
 
 
@@ -161,13 +157,10 @@ class Restride(ViewOperator):
     def select(self, whole: Selection) -> Selection:
         view, shape, _ = self.selection
         if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0 or view.size != math.prod(shape):
-            raise InvalidArgument(
-                f"sizes {brief(view.shape)} and strides {brief(view.strides)} cannot give shape {brief(shape)}"
-            )
-        if not view.fits(whole.view.size):
-            raise InvalidArgument(
-                f"{brief(view)} reaches outside its source of {whole.view.size} elements", "OUT_OF_BOUNDS"
-            )
+            given = f"sizes {brief(view.shape)} and strides {brief(view.strides)}"
+            raise InvalidArgument(f"{given} cannot give shape {brief(shape)}")
+        if not view.fits(size := whole.view.size):
+            raise InvalidArgument(f"{brief(view)} reaches outside its source of {size} elements", "OUT_OF_BOUNDS")
         return self.selection
 
     def then(self, following: Selection) -> "Restride | None":

@@ -35,16 +35,14 @@ class Index(ViewOperator):
         """Reads what would stand between the brackets, such as `:, 120, ::-1`. The brackets may be there too."""
         inner = re.sub(r"^([\w.]*\[)", "", plain_signs(text).strip().strip(_QUOTES)).removesuffix("]")
         if odd := next((c for c in inner if not (c.isascii() or c.isspace() or c.isdecimal())), None):
-            raise BadIndex(
-                f"index: {brief(text)} holds U+{ord(odd):04X} {unicodedata.name(odd, '')}, which is not ASCII"
-            )
+            character = f"U+{ord(odd):04X} {unicodedata.name(odd, '')}"
+            raise BadIndex(f"index: {brief(text)} holds {character}, which is not ASCII")
         words = inner.strip().removesuffix(",").split(",", 2 * MAX_RANK + 1)
         try:
             return Index(tuple(_parse_item(word.strip()) for word in words) if words != [""] else ())
         except (ValueError, TypeError):
-            raise BadIndex(
-                f"index: cannot read {brief(text)}; write integers, slices, None and ..., as in '::2, 5, 1:-1'"
-            ) from None
+            advice = "write integers, slices, None and ..., as in '::2, 5, 1:-1'"
+            raise BadIndex(f"index: cannot read {brief(text)}; {advice}") from None
 
     def select(self, whole: Selection) -> Selection:
         return whole.index(self.items)
@@ -82,10 +80,8 @@ def _index_item(item: Any) -> IndexItem:
             return operator.index(item)
     except TypeError:
         pass
-    raise BadIndex(
-        f"index: {brief(item)} is not an integer, a slice of integers, None or ...; "
-        "to gather by a list or an array, use take"
-    )
+    advice = "to gather by a list or an array, use take"
+    raise BadIndex(f"index: {brief(item)} is not an integer, a slice of integers, None or ...; {advice}")
 
 
 def _is_one_integer(item: Any) -> bool:
@@ -143,9 +139,8 @@ class StridedSlice(ViewOperator):
             if stride <= 0:
                 raise InvalidArgument(f"the shrunk position {position} needs a positive stride, not {stride}")
             return start
-        return slice(
-            None if self.begin_mask & bit else start, None if self.end_mask & bit else self.ends[position], stride
-        )
+        end = None if self.end_mask & bit else self.ends[position]
+        return slice(None if self.begin_mask & bit else start, end, stride)
 
 
 @dataclass(frozen=True)

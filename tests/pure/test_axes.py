@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, flatten, substitute
-from clsched.labels import Axis, checked_attrs, checked_axes
+from clsched.labels import Axis, attrs_json, checked_axes, parsed_attrs
 from clsched.tensor import TensorInfo
 from clsched_client import concatenate, stack, sync
 
@@ -146,10 +146,11 @@ def test_a_bad_axis_is_refused(fields):
 
 
 def test_attrs_are_a_bounded_json_object():
-    assert checked_attrs({"affine": np.eye(2), "n": (np.int16(3),)}) == {"affine": [[1, 0], [0, 1]], "n": [3]}
+    text = attrs_json({"affine": np.eye(2), "n": (np.int16(3),)})
+    assert parsed_attrs(text) == {"affine": [[1, 0], [0, 1]], "n": [3]}
     full, loop = {"a": "x" * (65536 - 8)}, {}
-    assert checked_attrs(full) == full
+    assert parsed_attrs(attrs_json(full)) == full
     loop["self"] = loop
     for attrs in ([1], {1: 2}, {"a": np.nan}, {"a": b""}, {"a": "\ud800"}, loop, {"a": "x" * (65536 - 7)}):
         with pytest.raises(InvalidArgument, match="attrs"):
-            checked_attrs(attrs)
+            attrs_json(attrs)
