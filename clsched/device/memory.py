@@ -90,7 +90,7 @@ class Pool:
             self._take(next(iter(self._by_age))).release()
 
     def read_only(self, data: bytearray) -> Buffer:
-        """A copy of some tables on the device, outside the pool's count and never to be released. Safe from any thread."""
+        """A copy of some tables, which is outside the pool's count and never to be released. Safe from any thread."""
         try:
             raw = cl.Buffer(self._context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
         except cl.MemoryError:
