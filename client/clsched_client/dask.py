@@ -142,9 +142,5 @@ def _client(address: str | None) -> sync.Client:
 
 @cache
 def _connected(address: str | None) -> sync.Client:
-    details = [
-        os.environ.get(f"CLSCHED_{name}") or None for name in ("TLS_CA", "CLIENT_CERT", "CLIENT_KEY", "SERVER_NAME")
-    ]
-    switched_on = os.environ.get("CLSCHED_TLS", "").lower() not in ("", "0", "false", "f", "no", "n", "off")
-    tls = TLS(*details) if any(details) else switched_on
+    tls = TLS.from_environment()
     return sync.connect(address.split(",") if address else ..., token=os.environ.get("CLSCHED_TOKEN"), tls=tls)
