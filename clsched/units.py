@@ -10,32 +10,30 @@ Kind = Literal["time", "channel", "space"]
 KINDS: dict[Kind, str] = {"time": "t", "channel": "c", "space": "xyz"}
 """The kinds in the order that OME-Zarr prescribes, each with a name for every axis that it may have."""
 
-SYMBOLS = {
-    "angstrom": "\u00c5",
-    "picometer": "pm",
-    "nanometer": "nm",
-    "micrometer": "\u00b5m",
-    "millimeter": "mm",
-    "centimeter": "cm",
-    "meter": "m",
-    "kilometer": "km",
-    "inch": "in",
-    "picosecond": "ps",
-    "nanosecond": "ns",
-    "microsecond": "\u00b5s",
-    "millisecond": "ms",
-    "second": "s",
-    "minute": "min",
-    "hour": "h",
-    "day": "d",
+_UNITS: dict[str, tuple[Kind, str, float]] = {
+    "angstrom": ("space", "\u00c5", 1e-10),
+    "picometer": ("space", "pm", 1e-12),
+    "nanometer": ("space", "nm", 1e-9),
+    "micrometer": ("space", "\u00b5m", 1e-6),
+    "millimeter": ("space", "mm", 1e-3),
+    "centimeter": ("space", "cm", 1e-2),
+    "meter": ("space", "m", 1),
+    "kilometer": ("space", "km", 1e3),
+    "inch": ("space", "in", 0.0254),
+    "picosecond": ("time", "ps", 1e-12),
+    "nanosecond": ("time", "ns", 1e-9),
+    "microsecond": ("time", "\u00b5s", 1e-6),
+    "millisecond": ("time", "ms", 1e-3),
+    "second": ("time", "s", 1),
+    "minute": ("time", "min", 60),
+    "hour": ("time", "h", 3600),
+    "day": ("time", "d", 86400),
 }
-"""OME-TIFF's symbol for each name. The units of length come first."""
+"""Each unit's kind, its symbol in OME-TIFF, and its size in meters or seconds."""
 
-_METERS = 1e-10, 1e-12, 1e-9, 1e-6, 1e-3, 1e-2, 1, 1e3, 0.0254
-_SECONDS = 1e-12, 1e-9, 1e-6, 1e-3, 1, 60, 3600, 86400
-_SIZES: dict[str | None, float] = dict(zip(SYMBOLS, _METERS + _SECONDS, strict=True))
-_TIME_UNITS = list(SYMBOLS)[list(SYMBOLS).index("picosecond") :]
-_KIND_OF_UNIT: dict[str | None, Kind] = {unit: "time" if unit in _TIME_UNITS else "space" for unit in SYMBOLS}
+SYMBOLS = {name: symbol for name, (_, symbol, _) in _UNITS.items()}
+_SIZES: dict[str | None, float] = {name: size for name, (_, _, size) in _UNITS.items()}
+_KIND_OF_UNIT: dict[str | None, Kind] = {name: kind for name, (kind, _, _) in _UNITS.items()}
 _LETTERS = {name: kind for kind, names in KINDS.items() for name in names}
 _KIND_OF_NAME: dict[str, Kind] = {**_LETTERS, "time": "time", "channel": "channel", "ch": "channel"}
 

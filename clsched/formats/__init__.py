@@ -1,16 +1,20 @@
 """One reader for each file format, shared by the server and the commands. Everything here blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from clsched.errors import InvalidArgument, brief
 from clsched.formats import hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import head
-from clsched.formats.reader import FileTensors, Reader, Unsupported, reading
+from clsched.formats.reader import FileTensors, Format, Reader, Unsupported, reading
 from clsched.formats.slices import read_slices
 
 __all__ = ["FileTensors", "Reader", "open_file", "stem"]
+
+
+def _single(read: Callable[[File], Reader]) -> Format:
+    return lambda contents, file: contents.add("", read, file)
 
 
 def _compressible(*extensions: str) -> tuple[str, ...]:
@@ -22,18 +26,18 @@ _TIFF = ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptif
 _HDF5 = ".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx", ".nx5", ".nexus", ".cxi", ".emd", ".ims"
 _ZIPPED_ZARR = ".zarr.zip", ".zip", ".ozx", ".zarr"
 _PICTURE = ".png", ".jpg", ".jpeg", ".bmp", ".gif"
-_FORMATS: dict[tuple[str, ...], Callable[[FileTensors, File], object]] = {
-    (".npy",): npy.read_npy,
+_FORMATS: dict[tuple[str, ...], Format] = {
+    (".npy",): _single(npy.read_npy),
     (".npz",): npy.read_npz,
     _SHARD: safetensors.read_safetensors,
     _INDEX: safetensors.read_index,
-    _compressible(".nii", ".hdr", ".img"): nifti.read_nifti,
+    _compressible(".nii", ".hdr", ".img"): _single(nifti.read_nifti),
     _TIFF: tiff.read_tiff,
     (".companion.ome", ".ome.xml"): ome_tiff.read_companion,
     _ZIPPED_ZARR: zarr.read_zip,
     _HDF5: hdf5.read_hdf5,
-    _compressible(".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"): mrc.read_mrc,
-    _PICTURE: picture.read_picture,
+    _compressible(".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"): _single(mrc.read_mrc),
+    _PICTURE: _single(picture.Picture),
 }
 _STARTS: dict[tuple[bytes, ...], tuple[str, ...]] = {
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): _TIFF,
@@ -92,16 +96,13 @@ def _read_file(contents: FileTensors, file: File) -> None:
         if not (start := head(file, 8)):
             raise ValueError("the file is empty") from None
         for starts, ends in _STARTS.items():
-            if (
-                start.startswith(starts)
-                and not file.path.name.lower().endswith(ends)
-                and read is not _FORMATS.get(ends)
-            ):
+            fitting = file.path.name.lower().endswith(ends) or read is _FORMATS.get(ends)
+            if start.startswith(starts) and not fitting:
                 raise ValueError(f"it starts as a {ends[0]} file does, so its extension seems to be wrong") from None
         raise
 
 
-def _format(file: File) -> Callable[[FileTensors, File], object]:
+def _format(file: File) -> Format:
     """The extension decides. TIFF and HDF5 go by too many to list, so a file with another is known by its start."""
     for ends, read in _FORMATS.items():
         if file.path.name.lower().endswith(ends):
@@ -119,11 +120,11 @@ def _read_folder(contents: FileTensors, folder: Path) -> None:
         return
     names = contents.disk.names(folder)
 
-    def files(extensions: Sequence[str]) -> list[Path]:
-        return [folder / name for name in names if name.lower().endswith(tuple(extensions))]
+    def files(extensions: tuple[str, ...]) -> list[Path]:
+        return [folder / name for name in names if name.lower().endswith(extensions)]
 
     if paths := files(_TIFF):
-        read_slices(contents, paths, tiff=True)
+        read_slices(contents, paths, tiff.read_tiff)
         for path in files(_SHARD + _PICTURE):
             with contents.member(path.name):
                 raise Unsupported("it is not a TIFF file, and the folder is read as a stack of those", "BAD_FILE")
@@ -134,7 +135,7 @@ def _read_folder(contents: FileTensors, folder: Path) -> None:
     elif paths := files(_SHARD):
         safetensors.read_folder(contents, paths)
     elif paths := files(_PICTURE):
-        read_slices(contents, paths, tiff=False)
+        read_slices(contents, paths, _FORMATS[_PICTURE])
     else:
         for name in names:
             safetensors.refuse_pickle(contents.disk, folder / name)

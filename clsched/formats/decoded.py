@@ -1,5 +1,6 @@
 """Readers for the values that a format's own readers show, where those are not the stored numbers."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -33,10 +34,11 @@ class Decoded(Reader):
         return digest([self._stored.version, self._packing])
 
     def pinned(self, box: Box | None = None) -> Reader:
-        stored = self._stored.pinned(box)
-        return (
-            self if stored is self._stored else self.changed(_stored=stored, chunks_changed_ns=stored.chunks_changed_ns)
-        )
+        if (stored := self._stored.pinned(box)) is self._stored:
+            return self
+        reader = copy.copy(self)
+        reader._stored, reader.chunks_changed_ns = stored, stored.chunks_changed_ns  # noqa: SLF001
+        return reader
 
     def fill(self, box: Box, out: Array) -> None:
         out[...] = self._convert(self._stored.read(box))

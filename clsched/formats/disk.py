@@ -5,6 +5,7 @@ No descriptor stays open between reads. So a reader needs no closing, and thousa
 
 import contextlib
 import hashlib
+import importlib
 import io
 import os
 import stat
@@ -16,11 +17,13 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief, exhaustion
+from clsched.limits import MIB, format_size
 
+_MAX_CHUNK_BYTES = 256 * MIB
 _BUFFER_BYTES = 8192  # Python 3.14's default is 16 times this, which every small, scattered read would pay for.
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
-_WHOLE_FILES, _WHOLE_BYTES = 4, 1 << 20  # The first few files, if they are so small, are their own samples.
+_WHOLE_FILES, _WHOLE_BYTES = 4, MIB  # The first few files, if they are so small, are their own samples.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
 # A folder on the way to a file need not be readable.
 _PASSING_FLAGS = getattr(os, "O_PATH", _FLAGS) | getattr(os, "O_DIRECTORY", 0)
@@ -63,13 +66,15 @@ class Disk:
 
     def __init__(self, root: Path | None = None) -> None:
         """With a root, which must be a real path, nothing outside it can be reached, by any name or link."""
-        self.root = root
+        self.root, self.side = root, "the server" if root else "this machine"
         self.parts = 0
         """How many files, pages and entries of archives its readers keep a record of."""
         self.confirmed: dict[Path, Status] = {}
         """The status with which each watched file was last seen to have its version."""
         self.folders: dict[Path, tuple[int, int]] = {}
         """The device and the inode that the folders of the large ones had at first."""
+        self.page_kinds: dict[int, Any] = {}
+        """One of tifffile's pages for each layout, which all the TIFF files of a data set share."""
         self._files: dict[Path, File | None] = {}  # None is for a file that was looked for in vain.
         self._listings: dict[Path, str] = {}  # A digest of each folder's names.
         self._for_labels: set[Path] = set()
@@ -182,9 +187,18 @@ class Disk:
         finally:
             os.close(descriptor)
 
-    @property
-    def side(self) -> str:
-        return "the server" if self.root else "this machine"
+    def library(self, module: str) -> Any:
+        try:
+            return importlib.import_module(module)
+        except ImportError:
+            advice = "install it there with: pip install 'clsched[formats]'"
+            raise InvalidArgument(f"{self.side} lacks {module.split('.')[0]}; {advice}", "MISSING_LIBRARY") from None
+
+    def check_chunk(self, nbytes: int, tensor_bytes: int) -> None:
+        """A chunk is decoded whole, whatever is wanted of it. A command may decode one as large as its tensor."""
+        if nbytes > (limit := _MAX_CHUNK_BYTES if self.root else max(_MAX_CHUNK_BYTES, tensor_bytes)):
+            message = f"a chunk of {format_size(nbytes)} is over the limit of {format_size(limit)}"
+            raise InvalidArgument(message, "BAD_FILE")
 
     def _open(self, path: Path) -> int:
         if (root := self.root) is None:
@@ -302,10 +316,8 @@ class File(NamedTuple):
                 raise InvalidArgument(f"{self.name} {cause}", "BAD_FILE")
 
     def require(self, end: int) -> None:
-        if end > self.version.size:
-            raise ValueError(
-                f"{self.name} is truncated: it has {self.version.size} bytes, and its header promises {end}"
-            )
+        if end > (size := self.version.size):
+            raise ValueError(f"{self.name} is truncated: it has {size} bytes, and its header promises {end}")
 
     def check(self, descriptor: int) -> None:
         """The sample is read only if something has happened to the file that may or may not be a change."""

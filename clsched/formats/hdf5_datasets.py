@@ -15,20 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from clsched.boxes import common, index_of, slices
+from clsched.boxes import box_size, common, index_of, slices
 from clsched.errors import Error, NotFound, brief
 from clsched.formats.disk import File
 from clsched.formats.inflate import inflate, stored_limit
 from clsched.formats.raw import Raw
-from clsched.formats.reader import (
-    MAX_MEMBERS,
-    Reader,
-    Unsupported,
-    check_chunk,
-    chunks_of,
-    library,
-    tensor_info,
-)
+from clsched.formats.reader import MAX_MEMBERS, Reader, Unsupported, chunks_of, tensor_info
 from clsched.labels import warnings_in
 from clsched.tensor import Array, Shape
 from clsched.view import Box, box_shape, whole_box
@@ -43,7 +35,7 @@ class Opener(contextlib.AbstractContextManager["Opener"]):
     """Opens the files that one leads to, and closes them at the end."""
 
     def __init__(self, file: File) -> None:
-        self.h5py = library("h5py", file.disk)
+        self.h5py = file.disk.library("h5py")
         self.readers: dict[object, Reader] = {}
         """The sources of virtual data sets, so that each is made once however many refer to it."""
         self._open: LRUCache[File, Any] = LRUCache(_OPEN_FILES)  # One that leaves closes with its last object.
@@ -115,7 +107,7 @@ class _Stored(Reader):
         info = tensor_info(dataset.shape, dataset.dtype)
         super().__init__(file.disk, f"{brief(dataset.name)} of {file.name}", info, dataset.chunks)
         self._file, self._path = file, dataset.name
-        check_chunk(file.disk, self.chunk_bytes, info.nbytes)
+        file.disk.check_chunk(self.chunk_bytes, info.nbytes)
         settings = dataset.id.get_create_plist()
         filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
         self._filters = [code for code in filters if code != _CHECKSUM]
@@ -186,12 +178,12 @@ class _Virtual(Reader):
             if (identity := opener.identity(home, node)) not in opener.readers:
                 opener.readers[identity] = dataset_reader(opener, home, node, depth + 1)
             source = opener.readers[identity]
-            box, source_box = _box(opener, target, dataset.shape), _box(opener, selection, source.info.shape)
-            axis, source_axis = _unlimited_axis(opener, target), _unlimited_axis(opener, selection)
+            box, axis = _selected(opener, target, dataset.shape)
+            source_box, source_axis = _selected(opener, selection, source.info.shape)
             if axis is not None and source_axis is not None:
                 growing.add(axis)
                 box = _resized(box, axis, len(source_box[source_axis]))
-            if math.prod(box_shape(source_box)) < math.prod(box_shape(box)):
+            if box_size(source_box) < box_size(box):
                 raise ValueError(f"its source {source.name} is smaller than it should be")
             if [n for n in box_shape(box) if n != 1] != [n for n in box_shape(source_box) if n != 1]:
                 raise Unsupported(f"it reshapes its source {source.name}", "BAD_FILE")
@@ -204,10 +196,9 @@ class _Virtual(Reader):
             raise ValueError(f"it has more than {MAX_MEMBERS} sources, which is the limit")
         info, self._fill_value = tensor_info(tuple(shape), dataset.dtype), dataset.fillvalue
         chunk = self._mappings[0].source.chunk if self._mappings else ()
-        super().__init__(
-            file.disk, f"{brief(dataset.name)} of {file.name}", info, ((1,) * info.ndim + chunk)[len(chunk) :]
-        )
-        covered = sum(math.prod(box_shape(mapping.box)) for mapping in self._mappings)
+        chunk = ((1,) * info.ndim + chunk)[len(chunk) :]
+        super().__init__(file.disk, f"{brief(dataset.name)} of {file.name}", info, chunk)
+        covered = sum(box_size(mapping.box) for mapping in self._mappings)
         if covered < info.size and not _has_own_fill_value(opener, dataset):
             self.warn(f"no source covers {info.size - covered} of its {info.size} values, which are read as zeros")
         for mapping in self._mappings:
@@ -218,9 +209,8 @@ class _Virtual(Reader):
         out[...] = self._fill_value
         for mapping in self._mappings:
             if (both := common(box, mapping.box)) is not None:
-                picks = (
-                    at for at, whole in zip(index_of(both, mapping.box), mapping.box, strict=False) if len(whole) != 1
-                )
+                index = index_of(both, mapping.box)
+                picks = (at for at, whole in zip(index, mapping.box, strict=False) if len(whole) != 1)
                 part = tuple(span if len(span) == 1 else span[next(picks)] for span in mapping.source_box)  # type: ignore[arg-type]
                 place = out[index_of(both, box)]
                 _convert(mapping.source.read(part).reshape(place.shape), place)
@@ -235,29 +225,23 @@ def _convert(values: Array, out: Array) -> None:
             out[values <= ends.min], out[values >= ends.max] = ends.min, ends.max
 
 
-def _box(opener: Opener, selection: Any, shape: Shape) -> Box:
-    """A selection, cut off at the shape."""
+def _selected(opener: Opener, selection: Any, shape: Shape) -> tuple[Box, int | None]:
+    """A selection cut off at the shape, and the one axis along which it may have no end, as a growing file has."""
     h5s = opener.h5py.h5s
     if selection.get_select_type() == h5s.SEL_ALL:
-        return whole_box(shape)
+        return whole_box(shape), None
     if selection.get_select_type() != h5s.SEL_HYPERSLABS or not selection.is_regular_hyperslab():
         raise Unsupported("it takes an irregular selection from a source", "BAD_FILE")
-    box = []
+    box: list[range] = []
+    unlimited = None
     for size, start, stride, count, block in zip(shape, *selection.get_regular_hyperslab(), strict=True):
         if count > 1 and 1 < block != stride:
             raise Unsupported("it takes several blocks from a source", "BAD_FILE")
+        if h5s.UNLIMITED in (count, block):
+            unlimited = len(box)
         step = stride if block == 1 else 1
         box.append(range(start, min(size, start + count * block * step), step))
-    return tuple(box)
-
-
-def _unlimited_axis(opener: Opener, selection: Any) -> int | None:
-    """The axis along which a regular selection has no end, as when a detector's files grow. There is at most one."""
-    h5s = opener.h5py.h5s
-    if selection.get_select_type() != h5s.SEL_HYPERSLABS:
-        return None
-    _, _, counts, blocks = selection.get_regular_hyperslab()
-    return next((axis for axis, sizes in enumerate(zip(counts, blocks, strict=True)) if h5s.UNLIMITED in sizes), None)
+    return tuple(box), unlimited
 
 
 def _resized(box: Box, axis: int, count: int) -> Box:

@@ -23,10 +23,8 @@ def own_axes(rank: int, attrs: Attrs, names: Any) -> list[Axis | None]:
     axes: list[Axis | None] = [None] * rank
     with contextlib.suppress(TypeError, ValueError):  # Fiji and ilastik give the voxel's size so.
         sizes = attrs.get("element_size_um", [])[-rank:]
-        if 2 <= len(sizes) <= 3:
-            axes[-len(sizes) :] = [
-                label(n, s, 0, "micrometer") for n, s in zip("zyx"[-len(sizes) :], sizes, strict=True)
-            ]
+        if 2 <= (count := len(sizes)) <= 3:
+            axes[-count:] = [label(n, s, 0, "micrometer") for n, s in zip("zyx"[-count:], sizes, strict=True)]
     for number, name in enumerate(names[:rank] if isinstance(names, list) else ()):
         old = axes[number]
         axes[number] = (label(name, old.spacing, 0, old.unit) if old else unplaced(name)) or old
@@ -43,11 +41,8 @@ def label_scales(contents: FileTensors, reader: Reader, keys: Sequence[str | Non
 def label_nexus(contents: FileTensors, groups: dict[str, Attrs]) -> None:
     signals = {}
     # In older files the data set itself says that it is the signal.
-    marked = dict(
-        key.rpartition("/")[::2]
-        for key, reader in contents.readers.items()
-        if _one(reader.attrs.get("signal")) in (1, "1")
-    )
+    flagged = [key for key, reader in contents.readers.items() if _one(reader.attrs.get("signal")) in (1, "1")]
+    marked = dict(key.rpartition("/")[::2] for key in flagged)
     for key, attrs in groups.items():
         older = marked.get(key) if _one(attrs.get("NX_class")) == "NXdata" else None
         if isinstance(signal := _one(attrs.get("signal", older)), str):

@@ -21,9 +21,7 @@ def calibrated(reader: Reader, description: Mapping[str, Any]) -> Reader:
     function = description.get("cf", _NO_FUNCTION)
     if function == _NO_FUNCTION or reader.info.dtype not in (np.uint8, np.uint16):
         return reader
-    refuse_decoding(
-        reader, f"ImageJ shows its values through the calibration function {function}, which is unsupported"
-    )
+    refuse_decoding(reader, f"ImageJ shows its values through the unsupported calibration function {function}")
     with contextlib.suppress(KeyError, ValueError):
         terms = [float(description[f"c{power}"]) for power in range(_DEGREES[function] + 1)]
         clips = bool(description.get("zeroclip"))

@@ -7,7 +7,7 @@ import numpy as np
 from clsched.formats.decoded import refuse_decoding
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw, decompressed, head
-from clsched.formats.reader import FileTensors, Reader, Unsupported, label, library
+from clsched.formats.reader import Reader, Unsupported, label
 from clsched.labels import Attrs, Axis
 
 _IMOD_STAMP, _IMOD_STAMP_AT = 1146047817, 152
@@ -15,9 +15,9 @@ _SIGNED_BYTES, _STANDARD_ORIGIN, _HALF_BYTES = 1, 4, 16  # IMOD's flags.
 _MRC_2014 = 20140
 
 
-def read_mrc(contents: FileTensors, file: File) -> None:
+def read_mrc(file: File) -> Reader:
     """Only parts of mrcfile are used, since its reader takes in the extended header, which may claim any size."""
-    utils, layout = library("mrcfile.utils", file.disk), library("mrcfile.dtypes", file.disk).HEADER_DTYPE
+    utils, layout = file.disk.library("mrcfile.utils"), file.disk.library("mrcfile.dtypes").HEADER_DTYPE
     source = decompressed(file)
     if len(block := head(source, layout.itemsize)) < layout.itemsize:
         raise ValueError("the header is truncated")
@@ -26,27 +26,23 @@ def read_mrc(contents: FileTensors, file: File) -> None:
     header = min(readings, key=lambda h: sum(int(h[field]) % (1 << 32) for field in ("mode", "mapc", "nz")))
     if not 0 <= header.mode < 256 or header.nsymbt < 0:
         raise ValueError("the header is not an MRC header")
-
-    def volume() -> Reader:
-        try:
-            dtype = utils.data_dtype_from_header(header)
-        except ValueError:
-            raise Unsupported(f"it has the unsupported mode {header.mode}") from None
-        stamp, flags = np.frombuffer(block, header.dtype["mode"], 2, _IMOD_STAMP_AT)
-        by_imod = stamp == _IMOD_STAMP  # mrcfile does not look at its flags.
-        if by_imod and header.mode == 0 and (flags & _HALF_BYTES or not flags & _SIGNED_BYTES):
-            dtype = np.dtype(np.uint8)
-        inverted = by_imod and not flags & _STANDARD_ORIGIN and header.nversion < _MRC_2014
-        shape, axes = utils.data_shape_from_header(header), _axes(header, -1 if inverted else 1)
-        if file.path.suffix.lower() == ".mrcs" or header.ispg == utils.IMAGE_STACK_SPACEGROUP:
-            axes[0] = axes[0] if header.ispg == 0 and header.mz == header.nz > 1 else None  # IMOD marks volumes so.
-        reader = Raw(source, layout.itemsize + int(header.nsymbt), shape, dtype)
-        reader.labelled([None, *axes][-len(shape) :], _skew(header, axes) if len(shape) > 2 else None)
-        if by_imod and header.mode == 0 and flags & _HALF_BYTES:
-            refuse_decoding(reader, "each of its bytes holds two values of 4 bits, which is unsupported")
-        return reader
-
-    contents.add("", volume)
+    try:
+        dtype = utils.data_dtype_from_header(header)
+    except ValueError:
+        raise Unsupported(f"it has the unsupported mode {header.mode}") from None
+    stamp, flags = np.frombuffer(block, header.dtype["mode"], 2, _IMOD_STAMP_AT)
+    by_imod = stamp == _IMOD_STAMP  # mrcfile does not look at its flags.
+    if by_imod and header.mode == 0 and (flags & _HALF_BYTES or not flags & _SIGNED_BYTES):
+        dtype = np.dtype(np.uint8)
+    inverted = by_imod and not flags & _STANDARD_ORIGIN and header.nversion < _MRC_2014
+    shape, axes = utils.data_shape_from_header(header), _axes(header, -1 if inverted else 1)
+    if file.path.suffix.lower() == ".mrcs" or header.ispg == utils.IMAGE_STACK_SPACEGROUP:
+        axes[0] = axes[0] if header.ispg == 0 and header.mz == header.nz > 1 else None  # IMOD marks volumes so.
+    reader = Raw(source, layout.itemsize + int(header.nsymbt), shape, dtype)
+    reader.labelled([None, *axes][-len(shape) :], _skew(header, axes) if len(shape) > 2 else None)
+    if by_imod and header.mode == 0 and flags & _HALF_BYTES:
+        refuse_decoding(reader, "each of its bytes holds two values of 4 bits, which is unsupported")
+    return reader
 
 
 def _axes(header: Any, sign: int) -> list[Axis | None]:

@@ -12,7 +12,7 @@ from clsched.errors import NotFound
 from clsched.formats.decoded import Decoded
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw, decompressed, head
-from clsched.formats.reader import FileTensors, Permuted, Reader, label, library, unplaced
+from clsched.formats.reader import Permuted, Reader, label, unplaced
 from clsched.netcdf import SCALE_ATTRS
 from clsched.tensor import TensorInfo
 
@@ -24,39 +24,35 @@ _PAIRED = re.compile(r"(?i)\.(hdr|img)(\.gz|\.bz2)?$")
 _repairs = logging.Logger("nifti repairs", logging.CRITICAL)  # nibabel reports each harmless flaw that it mends.
 
 
-def read_nifti(contents: FileTensors, file: File) -> None:
-    nibabel = library("nibabel", file.disk)
+def read_nifti(file: File) -> Reader:
+    nibabel = file.disk.library("nibabel")
     paired = _PAIRED.search(file.path.name)
     header = _header(nibabel, _partner(file, "hdr") if paired else file)
     data = decompressed(_partner(file, "img") if paired else file)
-
-    def volume() -> Reader:
-        shape, dtype = header.get_data_shape(), header.get_data_dtype()
-        cifti = isinstance(header, nibabel.Nifti2Header) and int(header["intent_code"]) in _CIFTI_INTENTS
-        shape = shape[4:] if cifti else shape
-        colours = (len(dtype.names),) if dtype.names else ()
-        # In one file the data never starts inside the header, though some writers leave the offset at 0.
-        offset = header.get_data_offset() or (0 if paired else header.single_vox_offset)
-        stored = Raw(data, offset, shape[::-1] + colours, np.dtype(np.uint8) if colours else dtype)
-        reader = Permuted(stored, [*range(len(shape))[::-1], *[len(shape)] * len(colours)])
-        slope, intercept = header.get_slope_inter()
-        if not colours and (slope not in (None, 1) or intercept):
-            reader.labelled(attrs={"scale_factor": slope, "add_offset": intercept or 0.0})
-            reader.decoder = partial(_scaled, nibabel=nibabel, slope=slope, intercept=intercept or 0)
-        if cifti:
-            return reader
-        units = int(header["xyzt_units"]) if "xyzt_units" in header else 0
-        zooms = [float(str(zoom)) for zoom in header.get_zooms()]  # As text, a float32 of 0.1 stays 0.1.
-        axes = [label(name, zoom, 0, _SPACE_UNITS.get(units & 7)) for name, zoom in zip("xyz", zooms, strict=False)]
-        if len(shape) > 3:
-            axes.append(label("t", zooms[3], header.get("toffset", 0), _TIME_UNITS.get(units & 56)))
-        axes += [None] * (len(shape) - 4) + [label("c")] * len(colours)
-        if paired and isinstance(header, nibabel.Spm2AnalyzeHeader) and _is_placed_by_spm(file):
-            reader.warn("SPM's .mat file beside it is not read, so it has no affine and no voxel size")
-            return reader.labelled([axis and unplaced(axis.name) for axis in axes[:3]] + axes[3:])
-        return reader.labelled(axes, {"affine": header.get_best_affine()})
-
-    contents.add("", volume)
+    shape, dtype = header.get_data_shape(), header.get_data_dtype()
+    cifti = isinstance(header, nibabel.Nifti2Header) and int(header["intent_code"]) in _CIFTI_INTENTS
+    shape = shape[4:] if cifti else shape
+    colours = (len(dtype.names),) if dtype.names else ()
+    # In one file the data never starts inside the header, though some writers leave the offset at 0.
+    offset = header.get_data_offset() or (0 if paired else header.single_vox_offset)
+    stored = Raw(data, offset, shape[::-1] + colours, np.dtype(np.uint8) if colours else dtype)
+    reader = Permuted(stored, [*range(len(shape))[::-1], *[len(shape)] * len(colours)])
+    slope, intercept = header.get_slope_inter()
+    if not colours and (slope not in (None, 1) or intercept):
+        reader.labelled(attrs={"scale_factor": slope, "add_offset": intercept or 0.0})
+        reader.decoder = partial(_scaled, nibabel=nibabel, slope=slope, intercept=intercept or 0)
+    if cifti:
+        return reader
+    units = int(header["xyzt_units"]) if "xyzt_units" in header else 0
+    zooms = [float(str(zoom)) for zoom in header.get_zooms()]  # As text, a float32 of 0.1 stays 0.1.
+    axes = [label(name, zoom, 0, _SPACE_UNITS.get(units & 7)) for name, zoom in zip("xyz", zooms, strict=False)]
+    if len(shape) > 3:
+        axes.append(label("t", zooms[3], header.get("toffset", 0), _TIME_UNITS.get(units & 56)))
+    axes += [None] * (len(shape) - 4) + [label("c")] * len(colours)
+    if paired and isinstance(header, nibabel.Spm2AnalyzeHeader) and _is_placed_by_spm(file):
+        reader.warn("SPM's .mat file beside it is not read, so it has no affine and no voxel size")
+        return reader.labelled([axis and unplaced(axis.name) for axis in axes[:3]] + axes[3:])
+    return reader.labelled(axes, {"affine": header.get_best_affine()})
 
 
 def _header(nibabel: Any, file: File) -> Any:
@@ -78,9 +74,8 @@ def _partner(file: File, extension: str) -> File:
         return file
     if name := next(filter(pattern.fullmatch, file.disk.names(file.path.parent, watch=False)), None):
         return file.disk.file(file.path.with_name(name))
-    raise NotFound(
-        f"its other half, {file.disk.name(file.path.with_name(stem + extension))}, is missing", "NO_SUCH_FILE"
-    )
+    missing = file.disk.name(file.path.with_name(stem + extension))
+    raise NotFound(f"its other half, {missing}, is missing", "NO_SUCH_FILE")
 
 
 def _scaled(stored: Reader, nibabel: Any, slope: float, intercept: float) -> Reader:

@@ -16,23 +16,19 @@ from clsched.tensor import TensorInfo
 _HEADER_BYTES = 16 * KIB  # NumPy refuses a longer header, but only after reading all that it claims.
 
 
-def read_npy(contents: FileTensors, file: File) -> None:
-    contents.add("", partial(_array, file))
-
-
 def read_npz(contents: FileTensors, file: File) -> None:
     archive, contents.checkpoint = Archive(file), True
 
     def member(name: str) -> Reader:
         if not name.endswith(".npy"):
             raise Unsupported("it is not a .npy file")
-        return _array(Compressed(file, partial(archive.open, name)))
+        return read_npy(Compressed(file, partial(archive.open, name)))
 
     for name in archive.members:
-        contents.add(name.removesuffix(".npy"), partial(member, name))
+        contents.add(name.removesuffix(".npy"), member, name)
 
 
-def _array(source: File | Compressed) -> Reader:
+def read_npy(source: File | Compressed) -> Reader:
     start = io.BytesIO(head(source, _HEADER_BYTES))
     try:
         major, _ = np.lib.format.read_magic(start)

@@ -44,9 +44,8 @@ def parsed_names(paths: Sequence[Path]) -> dict[Path, Name]:
         texts, numbers = [], []
         for place in range(0, len(words) - 1, 3):
             text, sign, number = words[place : place + 3]
-            values = [
-                Decimal(f"0{n}") for n in (_POINT.split(number) if place in counted else [_POINT.sub(".", number)])
-            ]
+            spelled = _POINT.split(number) if place in counted else [_POINT.sub(".", number)]
+            values = [Decimal(f"0{digits}") for digits in spelled]
             negative = sign == "-" and (place, text) in signed
             texts.append(text + "-" * (sign == "-" and not negative))
             numbers.append(tuple(value.copy_negate() if negative else value for value in values))

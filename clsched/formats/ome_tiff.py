@@ -7,9 +7,7 @@ import contextlib
 import json
 import math
 import re
-from functools import partial
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -18,7 +16,7 @@ import numpy as np
 from clsched.errors import brief
 from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, label, own_axis
-from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_mask
+from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_extra
 from clsched.labels import Axis, axis_through
 from clsched.units import conversion, unit_name
 
@@ -31,23 +29,23 @@ _OTHER_AXES = {"A": "angle", "E": "wavelength", "H": "lifetime", "M": "mosaic", 
 _MODULO_LETTERS = {"angle": "A", "lambda": "E", "lifetime": "H", "phase": "P", "tile": "R"}
 
 
-def read_described(contents: FileTensors, tiff: Tiff, kinds: dict[int, Any]) -> set[Path]:
+def read_described(contents: FileTensors, tiff: Tiff) -> set[Path]:
     """Gives the files that the images lie in. There are none if the file has no OME text that fits it."""
     text = tiff.library.pages.first.description
     if not text.rstrip().endswith("OME>") or (root := _parse(text)) is None:
         return set()
-    data_set = _DataSet(tiff.file, root, kinds, tiff)
-    if (pointer := root.find("{*}BinaryOnly")) is not None:
-        file = contents.disk.file(tiff.file.path.parent / pointer.attrib["MetadataFile"])
-        if file.path.suffix.lower() in (".ome", ".xml"):
-            return read_companion(contents, file, kinds) | {tiff.file.path}
-        tiff = Tiff(file, kinds)
-        return _DataSet(file, _required(tiff.library.pages.first.description), kinds, tiff).read(contents)
-    return set() if data_set.is_stale(tiff) else data_set.read(contents)
+    if (pointer := root.find("{*}BinaryOnly")) is None:
+        data_set = _DataSet(tiff.file, root, tiff)
+        return set() if data_set.is_stale(tiff) else data_set.read(contents)
+    file = contents.disk.file(tiff.file.path.parent / pointer.attrib["MetadataFile"])
+    if file.path.suffix.lower() in (".ome", ".xml"):
+        return read_companion(contents, file) | {tiff.file.path}
+    tiff = Tiff(file)
+    return _DataSet(file, _required(tiff.library.pages.first.description), tiff).read(contents)
 
 
-def read_companion(contents: FileTensors, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
-    return _DataSet(file, _required(file.read(_MAX_XML_BYTES).decode()), kinds or {}, None).read(contents)
+def read_companion(contents: FileTensors, file: File) -> set[Path]:
+    return _DataSet(file, _required(file.read(_MAX_XML_BYTES).decode()), None).read(contents)
 
 
 def other_axis(letter: str, letters: str) -> Axis | None:
@@ -71,8 +69,8 @@ def _required(text: str) -> Element:
 
 
 class _DataSet:
-    def __init__(self, file: File, root: Element, kinds: dict[int, Any], tiff: Tiff | None) -> None:
-        self._file, self._root, self._kinds = file, root, kinds
+    def __init__(self, file: File, root: Element, tiff: Tiff | None) -> None:
+        self._file, self._root = file, root
         self._images = [image for image in root.iterfind("{*}Image") if image.find("{*}Pixels/{*}TiffData") is not None]
         self._annotations = {each.get("ID"): each for each in root.iterfind("{*}StructuredAnnotations/*")}
         links = root.findall(".//{*}TiffData/{*}UUID")
@@ -92,7 +90,7 @@ class _DataSet:
     def read(self, contents: FileTensors) -> set[Path]:
         images = [image for image in self._images if not self._is_extra(image)] or self._images
         for number, image in enumerate(images):
-            contents.add(str(number) if len(images) > 1 else "", partial(self._image, image))
+            contents.add(str(number) if len(images) > 1 else "", self._image, image)
         if not contents.refused:  # The pages of an image that cannot be read are not known.
             self._warn_of_further_pages(contents, [image for image in self._images if image not in images])
         return {self._file.path, *map(self._path, self._root.iterfind(".//{*}TiffData"))}
@@ -104,16 +102,13 @@ class _DataSet:
                 pages.difference_update(range(start, MAX_PAGES)[: int(run.get("PlaneCount", 1))][: len(pages)])
         for path, numbers in self._undescribed.items():
             if any(self._is_image(path, number) for number in sorted(numbers)):
-                for reader in contents.readers.values():
-                    reader.warn(f"{brief(path.name)} has pages that the OME text does not describe, which are left out")
+                contents.warn(f"{brief(path.name)} has pages that the OME text does not describe, which are left out")
                 return
 
     def _is_image(self, path: Path, number: int) -> bool:
-        """Whether a page is neither a thumbnail, a smaller level nor a mask."""
         tiff = self._tiff(path)
         with contextlib.suppress(Exception):  # A damaged page that no image needs costs no data.
-            page = tiff.library.pages[number].aspage()
-            return not (page.is_reduced or is_mask(page))
+            return not is_extra(tiff.library.pages[number].aspage())
         return True
 
     def _is_extra(self, image: Element) -> bool:
@@ -123,8 +118,7 @@ class _DataSet:
         run = image.findall("{*}Pixels/{*}TiffData")[0]
         with contextlib.suppress(LookupError, ValueError):  # Reading the image names what is wrong with it.
             if len(self._images) > 1 and self._recent and self._recent.file.path == self._path(run):
-                page = self._recent.library.pages[int(run.get("IFD", 0))].keyframe
-                return bool(page.is_reduced or is_mask(page))
+                return is_extra(self._recent.library.pages[int(run.get("IFD", 0))].keyframe)
         return False
 
     def _path(self, run: Element) -> Path:
@@ -136,7 +130,7 @@ class _DataSet:
 
     def _tiff(self, path: Path) -> Tiff:
         if self._recent is None or self._recent.file.path != path:
-            tiff = Tiff(self._file.disk.file(path), self._kinds)
+            tiff = Tiff(self._file.disk.file(path))
             found = _OWN_UUID.search(tiff.library.pages.first.description)
             # Some writers put the same text in every file, and so the same UUID.
             if found and path in self._uuids and found[1] not in (self._uuids[path], self._root.get("UUID")):
@@ -168,7 +162,7 @@ class _DataSet:
                 own = json.loads(note.findtext(".//{*}M") or "")
                 if [n for n in own["shape"] if n != 1] == [n for n in shape if n != 1]:
                     shape, axes, attrs = tuple(own["shape"]), list(map(own_axis, own["axes"])), own["attrs"]
-        return Pages(self._file.disk, pages, shape).labelled(axes, attrs)
+        return Pages(pages, shape).labelled(axes, attrs)
 
     def _planes(self, runs: list[Element], sizes: dict[str, int]) -> list[Page]:
         if not 0 < (total := math.prod(sizes.values())) <= MAX_PAGES:
@@ -180,14 +174,13 @@ class _DataSet:
             count = int(run.get("PlaneCount", run.get("NumPlanes", 1 if "IFD" in run.attrib else 0))) or tiff.count
             position = [int(run.get(f"First{letter}", 0)) for letter in sizes]
             first = int(np.ravel_multi_index(position, tuple(sizes.values())))
-            if tiff.file.path not in self._undescribed:
-                self._undescribed[tiff.file.path] = set(range(tiff.count))
+            if (path := tiff.file.path) not in self._undescribed:
+                self._undescribed[path] = set(range(tiff.count))
             for plane, number in zip(range(first, total), range(start, min(start + count, tiff.count)), strict=False):
-                self._undescribed[tiff.file.path].discard(number)
+                self._undescribed[path].discard(number)
                 if plane not in places:
-                    places[plane] = tiff.file.path, number
-                    pages[plane] = tiff.page(tiff.library.pages[number])
-                elif places[plane] != (tiff.file.path, number):
+                    places[plane], pages[plane] = (path, number), tiff.page(tiff.library.pages[number])
+                elif places[plane] != (path, number):
                     raise ValueError(f"its OME text gives plane {plane} twice")
         if len(pages) < total:
             raise ValueError(f"it is truncated or incomplete: {total - len(pages)} of its {total} planes are missing")

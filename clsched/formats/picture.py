@@ -6,16 +6,7 @@ from PIL import Image, ImageMode
 from clsched.boxes import slices
 from clsched.formats.disk import File
 from clsched.formats.raw import head
-from clsched.formats.reader import (
-    MAX_HEADER_BYTES,
-    FileTensors,
-    Reader,
-    Unsupported,
-    check_chunk,
-    label,
-    library,
-    tensor_info,
-)
+from clsched.formats.reader import MAX_HEADER_BYTES, Reader, Unsupported, label, tensor_info
 from clsched.tensor import Array
 from clsched.view import Box
 
@@ -24,18 +15,13 @@ _PNG_DEPTH_AT = 24
 _PNG_COLOURS = {2: 3, 4: 2, 6: 4}  # By the kind of pixel, which follows the depth in the header.
 
 
-def read_picture(contents: FileTensors, file: File) -> None:
-    contents.add("", lambda: _Picture(file))
-
-
-class _Picture(Reader):
+class Picture(Reader):
     def __init__(self, file: File) -> None:
         with Image.open(file.stream(), formats=_FORMATS) as image:
             frames = getattr(image, "n_frames", 1) if image.format in ("PNG", "GIF") else 1
             # Each frame of an animation may have a palette of its own, so only the colours have a meaning.
-            self._colours = (
-                ("RGBA" if "transparency" in image.info else "RGB") if frames > 1 and image.palette else None
-            )
+            full_colour = "RGBA" if "transparency" in image.info else "RGB"
+            self._colours = full_colour if frames > 1 and image.palette else None
             mode = ImageMode.getmode(self._colours or image.mode)
             colours = (len(mode.bands),) if len(mode.bands) > 1 else ()
             dtype = np.dtype(mode.typestr)
@@ -44,10 +30,10 @@ class _Picture(Reader):
             if self._deep:  # Pillow gives only the upper 8 bits of colours.
                 if frames > 1:
                     raise Unsupported("it is an animation with colours of 16 bits", "BAD_FILE")
-                library("imagecodecs", file.disk)
+                file.disk.library("imagecodecs")
                 colours, dtype = (_PNG_COLOURS[kind],), np.dtype(np.uint16)
             info = tensor_info((*[frames] * (frames > 1), image.height, image.width, *colours), dtype)
-            check_chunk(file.disk, info.nbytes, info.nbytes)
+            file.disk.check_chunk(info.nbytes, info.nbytes)
             super().__init__(file.disk, file.name, info, info.shape)
             self.labelled(map(label, "t" * (frames > 1) + "yx" + "c" * len(colours)))
             if image.mode == "P" and image.palette and frames == 1:
@@ -67,7 +53,7 @@ class _Picture(Reader):
     def fill(self, box: Box, out: Array) -> None:
         if self._deep:
             data = self._file.read(2 * self.info.nbytes + MAX_HEADER_BYTES)
-            out[...] = library("imagecodecs", self.disk).png_decode(data)[slices(box)]
+            out[...] = self.disk.library("imagecodecs").png_decode(data)[slices(box)]
             return
         with Image.open(self._file.stream(), formats=_FORMATS) as image:
             if not self._animated:

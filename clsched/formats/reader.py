@@ -1,28 +1,26 @@
 """What every format gives: the contents of a file, and a reader for each of its tensors."""
 
 import contextlib
-import copy
-import importlib
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from clsched.boxes import cells_of, index_of, pieces
 from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
-from clsched.formats.disk import Disk
+from clsched.formats.disk import Disk, File
 from clsched.labels import WARNINGS, Attrs, Axes, Axis, fitting_attrs, warnings_in
-from clsched.limits import MIB, format_size
+from clsched.limits import MIB
 from clsched.netcdf import MISSING_ATTRS, decoded_fill
 from clsched.tensor import Array, DType, Shape, TensorInfo
 from clsched.view import Box, box_shape, whole_box
 
 MAX_HEADER_BYTES = 16 * MIB
-MAX_CHUNK_BYTES = 256 * MIB
 MAX_MEMBERS = 1 << 17
 SEQUENTIAL_CHUNK_BYTES = 16 * MIB
 """What stands for a chunk in one compressed stream."""
@@ -63,9 +61,7 @@ class Reader(ABC):
         if out is None:
             with reading(self.name, self.disk):
                 out = np.empty([len(box[a]) for a in self.order], self.info.dtype).transpose(np.argsort(self.order))
-        inside = all(
-            not r or (r.step > 0 and r[0] >= 0 and r[-1] < n) for r, n in zip(box, self.info.shape, strict=True)
-        )
+        inside = all(r.step > 0 and r[0] >= 0 and r[-1] < n for r, n in zip(box, self.info.shape, strict=True) if r)
         if not inside or (out.shape, out.dtype) != (box_shape(box), self.info.dtype):
             raise InvalidArgument(f"{brief(box)} of {self.info} cannot be read into {out.dtype}{list(out.shape)}")
         most = _PIECE_CHUNKS * self.chunk_bytes if max(self.chunk, default=1) > 1 else _PIECE_BYTES
@@ -88,11 +84,6 @@ class Reader(ABC):
     def version(self) -> str:
         """That of a pinned reader differs if its values may. It is the same in every process, and on every mount."""
         return self.disk.version
-
-    def changed(self, **members: Any) -> Self:
-        """A copy with those members."""
-        vars(reader := copy.copy(self)).update(members)
-        return reader
 
     def labelled(self, axes: Iterable[Axis | None] | None = None, attrs: Mapping[str, Any] | None = None) -> "Reader":
         """Takes a file's labels. Those that cannot be valid are left out, since they must not cost the data."""
@@ -121,7 +112,7 @@ class Permuted(Reader):
         info = TensorInfo([stored.info.shape[a] for a in axes], stored.info.dtype)
         super().__init__(stored.disk, stored.name, info, tuple(stored.chunk[a] for a in axes))
         self.order, self.sequential = tuple(np.argsort(axes).tolist()), stored.sequential
-        self._stored, self._permutation = stored, tuple(axes)
+        self._stored = stored
 
     def fill(self, box: Box, out: Array) -> None:
         self._stored.fill(tuple(box[a] for a in self.order), out.transpose(self.order))
@@ -157,9 +148,9 @@ class FileTensors:
         """How many members, files and pages it keeps a record of, which is a measure of its memory."""
         return len(self.readers) + len(self.refused) + len(self.aliases) + self.disk.parts
 
-    def add(self, key: str, make: Callable[[], Reader]) -> None:
+    def add(self, key: str, make: Callable[..., Reader], *arguments: Any) -> None:
         with self.member(key):
-            self.readers[key] = make()
+            self.readers[key] = make(*arguments)
 
     @contextlib.contextmanager
     def member(self, key: str) -> Iterator[None]:
@@ -179,6 +170,10 @@ class FileTensors:
         if key not in self.readers and key not in self.refused:
             with self.member(key):
                 raise ValueError(f"{lister} names it, but it is missing")
+
+    def warn(self, text: str) -> None:
+        for reader in self.readers.values():
+            reader.warn(text)
 
     def decode(self) -> None:
         """Makes the readers give what the format's own readers show, unless the stored numbers are wanted."""
@@ -204,9 +199,7 @@ class FileTensors:
         if (found := self.resolve(key)) in self.refused:
             raise _copy(self.refused[found])
         if found not in self.readers:
-            raise NotFound(
-                f"{self.name} has no key {brief(key)}; its keys are {brief(list(self.readers))}", "NO_SUCH_KEY"
-            )
+            raise NotFound(f"{self.name} has no key {brief(key)}; its keys are {brief([*self.readers])}", "NO_SUCH_KEY")
         return found
 
     def all(self) -> dict[str, Reader]:
@@ -234,6 +227,10 @@ class FileTensors:
         return [key for key, error in self.refused.items() if not isinstance(error, Unsupported)]
 
 
+Format = Callable[[FileTensors, File], set[Path] | None]
+"""Adds the tensors of a file. If they may lie in further files, it gives all of those."""
+
+
 def _copy(error: Error) -> Error:
     """An error that is kept must hold no frames."""
     return type(error)(str(error), error.reason)
@@ -252,16 +249,6 @@ def reading(name: str, disk: Disk) -> Iterator[None]:
         raise exhaustion(error, disk.side) or InvalidArgument(f"cannot read {name}: {cause}", "BAD_FILE") from None
 
 
-def library(module: str, disk: Disk) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InvalidArgument(
-            f"{disk.side} lacks {module.partition('.')[0]}; install it there with: pip install 'clsched[formats]'",
-            "MISSING_LIBRARY",
-        ) from None
-
-
 def tensor_info(shape: Iterable[int], dtype: DType) -> TensorInfo:
     if dtype.hasobject or dtype.names or dtype.kind in "SUMm":
         kind = "an object" if dtype.hasobject else "a structured" if dtype.names else f"a {dtype}"
@@ -270,12 +257,6 @@ def tensor_info(shape: Iterable[int], dtype: DType) -> TensorInfo:
         return TensorInfo(shape, dtype)
     except InvalidArgument as error:
         raise (Unsupported(str(error)) if error.reason == "BAD_DTYPE" else error) from None
-
-
-def check_chunk(disk: Disk, nbytes: int, tensor_bytes: int) -> None:
-    """A chunk is decoded whole, whatever is wanted of it. A command may decode one as large as its tensor."""
-    if nbytes > (limit := MAX_CHUNK_BYTES if disk.root else max(MAX_CHUNK_BYTES, tensor_bytes)):
-        raise InvalidArgument(f"a chunk of {format_size(nbytes)} is over the limit of {format_size(limit)}", "BAD_FILE")
 
 
 def label(name: Any, spacing: Any = None, origin: Any = None, unit: Any = None) -> Axis | None:

@@ -6,7 +6,6 @@ import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,7 @@ def read_safetensors(contents: FileTensors, file: File, *, sharded: bool = False
     for key, entry in entries.items():
         if key in contents.readers or key in contents.refused:
             raise ValueError(f"two of its files hold {brief(key)}, so they are not shards of one checkpoint")
-        contents.add(key, partial(_tensor, file, 8 + length, entry))
+        contents.add(key, _tensor, file, 8 + length, entry)
     contents.checkpoint = True
     if len(entries) == 1 and (reader := contents.readers.get(key := next(iter(entries)))) and not sharded:
         reader.labelled(attrs={KEY: key})
@@ -76,7 +75,7 @@ def read_index(contents: FileTensors, file: File) -> None:
         return shard.one(key)
 
     for key, name in places.items():
-        contents.add(key, partial(tensor, key, file.path.parent / name))
+        contents.add(key, tensor, key, file.path.parent / name)
     for shard in shards.values():
         for key in sorted({*shard.readers, *shard.refused} - places.keys()):
             with contents.member(key):

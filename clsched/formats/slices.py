@@ -3,15 +3,12 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from clsched.errors import brief
 from clsched.formats.numbering import in_natural_order, oddity, parsed_names
-from clsched.formats.picture import read_picture
-from clsched.formats.reader import UNLIKE_PALETTES, FileTensors, Reader, reading, unplaced
-from clsched.formats.tiff import read_tiff
+from clsched.formats.reader import UNLIKE_PALETTES, FileTensors, Format, Reader, reading, unplaced
 from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Box
@@ -21,12 +18,12 @@ _EXTRA = re.compile("(?i)mask(?!ed)|thumb")
 Parts = Mapping[Path, FileTensors]
 
 
-def read_slices(contents: FileTensors, paths: Sequence[Path], *, tiff: bool) -> None:
+def read_slices(contents: FileTensors, paths: Sequence[Path], read: Format) -> None:
     """Alike files are one stack. Otherwise each series of names is a stack, and each other file has its name as key.
 
     A stack that has only masks and thumbnails beside it is the folder's main tensor.
     """
-    parts, spread = _data_sets(contents, paths, tiff=tiff)
+    parts, spread = _data_sets(contents, paths, read)
     if spread and len(parts) == 1:
         (only,) = parts.values()
         contents.readers, contents.refused = only.readers, only.refused
@@ -52,27 +49,23 @@ def read_slices(contents: FileTensors, paths: Sequence[Path], *, tiff: bool) -> 
             contents.refused |= {f"{path.name}/{key}".rstrip("/"): error for key, error in part.refused.items()}
 
 
-def _data_sets(folder: FileTensors, paths: Sequence[Path], *, tiff: bool) -> tuple[Parts, bool]:
+def _data_sets(folder: FileTensors, paths: Sequence[Path], read: Format) -> tuple[Parts, bool]:
     """The contents of each file, and whether any lies in several files. Files that describe each other count once."""
-    disk, kinds = folder.disk, dict[int, Any]()
+    disk = folder.disk
     parts: dict[Path, FileTensors] = {}
     files: dict[Path, set[Path]] = {}
     owners: dict[Path, Path] = {}
     for path in in_natural_order(paths):
         if path in owners:
             continue
-        part, own = FileTensors(disk, disk.name(path), folder.raw), {path}
+        part = FileTensors(disk, disk.name(path), folder.raw)
         with reading(part.name, disk):
-            if tiff:
-                own = read_tiff(part, disk.file(path), kinds)
-            else:
-                read_picture(part, disk.file(path))
+            own = read(part, disk.file(path)) or {path}
             part.decode()
         # A copy of one file of a data set describes all of it again, and a later file may describe more of it.
         rivals = {owners[each] for each in own if each in owners} & parts.keys()
         if fuller := [rival for rival in rivals if len(files[rival]) >= len(own)]:
-            for reader in parts[fuller[0]].readers.values():
-                reader.warn(f"{brief(path.name)} is left out, since it describes the same data as another file")
+            parts[fuller[0]].warn(f"{brief(path.name)} is left out, since it describes the same data as another file")
             continue
         for rival in rivals:
             del parts[rival]
@@ -109,7 +102,7 @@ def _add_stacks(contents: FileTensors, pattern: str, parts: Parts) -> None:
     warning = oddity(list(parts))
     for key in next(iter(parts.values())).readers:
         slices = [part.readers[key] for part in parts.values()]
-        contents.add(f"{pattern}/{key}".strip("/"), partial(_Stack, contents.name, slices, warning))
+        contents.add(f"{pattern}/{key}".strip("/"), _Stack, contents.name, slices, warning)
 
 
 class _Stack(Reader):
@@ -125,9 +118,8 @@ class _Stack(Reader):
         self.labelled([None, *axes], {k: v for k, v in first.attrs.items() if all(s.attrs.get(k) == v for s in slices)})
         if "palette" in first.attrs and "palette" not in self.attrs:
             self.warn(UNLIKE_PALETTES)
-        for text in [warning, *(text for each in slices for text in warnings_in(each.attrs))]:
-            if text:
-                self.warn(text)
+        for text in filter(None, [warning, *(text for each in slices for text in warnings_in(each.attrs))]):
+            self.warn(text)
 
     def fill(self, box: Box, out: Array) -> None:
         for place, number in enumerate(box[0]):

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from clsched.formats.disk import File
 from clsched.formats.imagej import calibrated
 from clsched.formats.raw import Raw
 from clsched.formats.reader import UNLIKE_PALETTES, FileTensors, Reader, label, unplaced
-from clsched.formats.tiff_pages import MAX_PAGES, Pages, Tiff, colours, is_mask
+from clsched.formats.tiff_pages import MAX_PAGES, Pages, Tiff, colours, is_extra, is_mask
 from clsched.labels import Axis
 from clsched.tensor import TensorInfo
 from clsched.units import unit_name
@@ -33,31 +33,29 @@ _PRINT_RESOLUTIONS = 1, 72, 96  # Dots per inch that programs write when they kn
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # Damage is judged by the pixels, and not by what it logs.
 
 
-def read_tiff(contents: FileTensors, file: File, kinds: dict[int, Any] | None = None) -> set[Path]:
+def read_tiff(contents: FileTensors, file: File) -> set[Path]:
     """One image has the empty key, and several are numbered. Gives the files that the images lie in."""
-    kinds = {} if kinds is None else kinds
-    tiff = Tiff(file, kinds)
-    if paths := ome_tiff.read_described(contents, tiff, kinds):
+    tiff = Tiff(file)
+    if paths := ome_tiff.read_described(contents, tiff):
         return paths
     if tiff.count == 1 and tiff.whole and _is_empty(page := tiff.library.pages.first):
         shape = tiff.library.series[0].shape  # Only the description knows the sizes that are not 0.
-        contents.add("", partial(Raw, file, 0, page.shape if math.prod(shape) else shape, page.dtype))
+        contents.add("", Raw, file, 0, page.shape if math.prod(shape) else shape, page.dtype)
         return {file.path}
     if parts := _described_series(tiff):
         series = _without_extras(parts)
         joinable = all(_is_plain(one) for one in series) and len({_likeness(one.keyframe) for one in series}) == 1
         images = [partial(_series, tiff, one) for one in series]
-        images = [partial(_joined, tiff, series)] if len(series) > 1 and joinable else images
+        images = [partial(_stack, tiff, *series)] if len(series) > 1 and joinable else images
     else:
         groups: dict[Any, list[Any]] = {}
         for page in _without_extras(parts := _all_pages(tiff)):
             groups.setdefault((page.treeindex[1:], _likeness(page)), []).append(page)
         images = [partial(_stack, tiff, pages) for pages in groups.values()]
     for number, image in enumerate(images):
-        contents.add(str(number) if len(images) > 1 else "", partial(_image, tiff, image))
+        contents.add(str(number) if len(images) > 1 else "", _image, tiff, image)
     if 0 < sum(is_mask(part.keyframe) for part in parts) < len(parts):
-        for reader in contents.readers.values():
-            reader.warn("its mask is left out, so the values that the mask hides are read as data")
+        contents.warn("its mask is left out, so the values that the mask hides are read as data")
     return {file.path}
 
 
@@ -90,9 +88,9 @@ def _described_series(tiff: Tiff) -> list[Any]:
 def _fits(tiff: Tiff, series: Any) -> bool:
     if series.kind == "imagej" and series.size < tiff.count * series.keyframe.size:
         return False  # ImageJ describes all of a file, so pages have been added since.
-    return _is_raw(tiff, series) or (
-        len(series) <= tiff.count and Pages.fits(len(series), series.keyframe, series.shape)
-    )
+    if _is_raw(tiff, series):
+        return True
+    return len(series) <= tiff.count and Pages.fits(len(series), series.keyframe, series.shape)
 
 
 def _is_cut_stack(tiff: Tiff, page: Any) -> bool:
@@ -127,8 +125,7 @@ def _all_pages(tiff: Tiff) -> list[Any]:
 
 def _without_extras(parts: list[Any]) -> list[Any]:
     """Pages or series, without the thumbnails and masks, unless there is nothing else."""
-    extra = [part.keyframe.is_reduced or is_mask(part.keyframe) for part in parts]
-    return [part for part, is_extra in zip(parts, extra, strict=True) if not is_extra] or parts
+    return [part for part in parts if not is_extra(part.keyframe)] or parts
 
 
 def _likeness(page: Any) -> Any:
@@ -158,7 +155,7 @@ def _series(tiff: Tiff, series: Any) -> Reader:
     elif any(page is None for page in series):
         raise ValueError("some of its pages are missing")
     else:
-        reader = Pages(tiff.file.disk, [tiff.page(page) for page in series], series.shape)
+        reader = Pages([tiff.page(page) for page in series], series.shape)
     if transform := series.transform:  # A gel scanner stores the roots of its values.
         info = TensorInfo(reader.info.shape, transform(np.zeros(1, reader.info.dtype)).dtype)
         reader.decoder = partial(Decoded, info=info, convert=transform)
@@ -166,13 +163,10 @@ def _series(tiff: Tiff, series: Any) -> Reader:
     return reader.labelled(_axes(tiff, series.keyframe, series.axes), colours(series.keyframe) | named)
 
 
-def _joined(tiff: Tiff, series: Sequence[Any]) -> Reader:
-    return _stack(tiff, [page for one in series for page in one])
-
-
-def _stack(tiff: Tiff, pages: Sequence[Any]) -> Reader:
+def _stack(tiff: Tiff, *runs: Iterable[Any]) -> Reader:
+    pages = [page for run in runs for page in run]
     kind, several = pages[0].keyframe, len(pages) > 1
-    reader = Pages(tiff.file.disk, [tiff.page(page) for page in pages], (len(pages),) * several + kind.shape)
+    reader = Pages([tiff.page(page) for page in pages], (len(pages),) * several + kind.shape)
     attrs = colours(kind)
     if "palette" in attrs and not all(np.array_equal(page.keyframe.colormap, kind.colormap) for page in pages):
         del attrs["palette"]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clsched.boxes import slices
-from clsched.formats.disk import Disk, File
+from clsched.formats.disk import File
 from clsched.formats.raw import Raw
-from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, library, tensor_info
+from clsched.formats.reader import Reader, Unsupported, chunks_of, tensor_info
 from clsched.formats.tiff_pictures import PICTURE_CODECS, decode_picture
 from clsched.labels import Attrs
 from clsched.netcdf import decoded_fill
@@ -45,21 +45,20 @@ class Page(NamedTuple):
 class Tiff:
     """An open TIFF file. tifffile would open the files that this one names by itself, so those features are off."""
 
-    def __init__(self, file: File, kinds: dict[int, Any]) -> None:
-        """`kinds` is shared by the files of one data set, so that it keeps just one of tifffile's pages for each."""
-        self.file, self._kinds = file, kinds
+    def __init__(self, file: File) -> None:
+        self.file = file
         self.offsets, self.whole = _find_pages(file)
         """Where the pages' tags lie, and whether the last page says that it is the last."""
         self.count = len(self.offsets)
         if not self.count:
             raise ValueError(f"{file.name} is truncated, or holds no image")
-        self.library = library("tifffile", file.disk).TiffFile(
+        self.library = file.disk.library("tifffile").TiffFile(
             file.stream(), name=file.path.name, is_ome=False, is_mmstack=False, is_ndtiff=False
         )
 
     def page(self, page: Any) -> Page:
         """Checks that all of the data of one of tifffile's pages or frames is there."""
-        kind = self._kinds.setdefault(page.keyframe.hash, page.keyframe)
+        kind = self.file.disk.page_kinds.setdefault(page.keyframe.hash, page.keyframe)
         if kind.dtype is None:
             raise Unsupported(f"its samples of {kind.bitspersample} bits are of no known type")
         offsets, sizes = page.dataoffsets, page.databytecounts
@@ -72,9 +71,9 @@ class Tiff:
             self.file.require(offsets[0] + kind.nbytes)
             return Page(self.file, kind, offsets[:1], (), None, raw)
         self.file.require(max(map(sum, zip(offsets, sizes, strict=False))))
-        check_chunk(self.file.disk, max(math.prod(kind.chunks) * kind.dtype.itemsize, *sizes), 2 * kind.nbytes)
+        self.file.disk.check_chunk(max(math.prod(kind.chunks) * kind.dtype.itemsize, *sizes), 2 * kind.nbytes)
         if kind.compression != 1:
-            library("imagecodecs", self.file.disk)
+            self.file.disk.library("imagecodecs")
         return Page(self.file, kind, offsets, sizes, page.jpegtables, raw, nodata)
 
 
@@ -107,6 +106,11 @@ def is_mask(kind: Any) -> bool:
     return bool(kind.is_mask or kind.photometric == 4)
 
 
+def is_extra(kind: Any) -> bool:
+    """Whether a page is a thumbnail, a smaller level or a mask."""
+    return bool(kind.is_reduced or is_mask(kind))
+
+
 def colours(kind: Any) -> Attrs:
     """What the values of a page mean, unless they are plain grey or RGB and each of them counts."""
     return _photometric(kind) | ({} if (nodata := _nodata(kind)) is None else {"nodata": decoded_fill(nodata)})
@@ -135,7 +139,7 @@ def _photometric(kind: Any) -> Attrs:
 class Pages(Reader):
     """Alike pages in row-major order. The shape ends with that of a page, give or take axes of size 1."""
 
-    def __init__(self, disk: Disk, pages: Sequence[Page], shape: Shape) -> None:
+    def __init__(self, pages: Sequence[Page], shape: Shape) -> None:
         kind = pages[0].kind
         if any((page.kind.shaped, page.kind.dtype) != (kind.shaped, kind.dtype) for page in pages):
             raise ValueError("the pages of one image differ in shape or dtype")
@@ -149,7 +153,7 @@ class Pages(Reader):
         sizes = (1, 1, 1, *kind.shaped[3:]) if pages[0].raw else _segment_shape(kind)
         for axis, inner in zip(self._long[len(self._outer) :], self._inner, strict=True):
             chunk[axis] = min(sizes[inner], shape[axis])
-        super().__init__(disk, pages[0].file.name, tensor_info(shape, kind.dtype), tuple(chunk))
+        super().__init__(pages[0].file.disk, pages[0].file.name, tensor_info(shape, kind.dtype), tuple(chunk))
 
     @staticmethod
     def fits(count: int, kind: Any, shape: Shape) -> bool:
@@ -170,10 +174,9 @@ class Pages(Reader):
 
 def _segment_shape(kind: Any) -> Shape:
     """On tifffile's five axes: separate samples, depth, length, width, and samples that lie together."""
-    extent = (
-        (kind.tiledepth, kind.tilelength, kind.tilewidth) if kind.is_tiled else (1, kind.rowsperstrip, kind.imagewidth)
-    )
-    return 1, *extent, kind.shaped[4]
+    if kind.is_tiled:
+        return 1, kind.tiledepth, kind.tilelength, kind.tilewidth, kind.shaped[4]
+    return 1, 1, kind.rowsperstrip, kind.imagewidth, kind.shaped[4]
 
 
 def _fill_from(page: Page, box: Box, out: Array) -> None:

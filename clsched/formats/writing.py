@@ -5,7 +5,6 @@ itself. For the other formats it is a spool beside the output, which is then con
 """
 
 import contextlib
-import importlib.util
 import json
 import math
 import mmap
@@ -67,8 +66,8 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
         raise InvalidArgument(f"cannot write {brief(path.name)}; the output is a {known} file")
     if not path.absolute().parent.is_dir():
         raise InvalidArgument(f"cannot write {brief(str(path))}: its folder does not exist")
-    if kind in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[kind]):
-        raise InvalidArgument(f"this machine lacks {_LIBRARIES[kind]}; install it with: pip install 'clsched[formats]'")
+    if kind in _LIBRARIES:
+        Disk().library(_LIBRARIES[kind])
     occupied = kind == "zarr" and path.exists() and (not path.is_dir() or any(path.iterdir()))
     if occupied and not any((path / marker).exists() for marker in MARKERS):
         raise InvalidArgument(f"cannot write {brief(str(path))}: it exists, and is not a Zarr store")
@@ -83,12 +82,8 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
             raise InvalidArgument(f"a {suffix} file cannot say that it holds {info.dtype}; write a .safetensors file")
         if kind == "safetensors" and info.dtype == np.complex128:
             raise InvalidArgument("a .safetensors file cannot hold complex128; write a .npy file")
-        if kind == "png" and (
-            not info.size or len(shape := _picture_shape(info.shape)) != 2 + (shape[2:] in ((3,), (4,)))
-        ):
-            raise InvalidArgument(
-                f"a .png holds one plane, but the result has shape {info.shape}; pick one with --index"
-            )
+        if kind == "png" and (not info.size or info.ndim < 2 or _picture_shape(info.shape)[2:] not in ((), (3,), (4,))):
+            raise InvalidArgument(f"a .png holds one plane, and the result is {info}; pick one with --index")
         if kind == "tiff":
             _check_tiff(info)
         if _demands_ome(path) and not 2 <= info.ndim <= 5:
@@ -165,7 +160,7 @@ def _receive(path: Path, tensors: Mapping[str, Labelled], fill: Fill, header: by
     out = {key: np.ndarray(info.shape, info.dtype, memory, offset) for key, info, offset in places}
     fill({key: tensor.values for key, tensor in tensors.items()}, out, release)
     memory.flush()  # A later flush could move the file's time, which its readers would take for a change.
-    filled = Disk(None).file(path)
+    filled = Disk().file(path)
     return {key: Raw(filled, offset, info.shape, info.dtype) for key, info, offset in places}
 
 
@@ -214,10 +209,8 @@ def _write_npz(path: Path, readers: Mapping[str, Reader]) -> None:
 def _picture(values: Array, attrs: Attrs, note: Note) -> Image.Image:
     plane = values.reshape(_picture_shape(values.shape))
     photometric, palette = attrs.get("photometric"), np.asarray(attrs.get("palette", []), object)
-    is_index = (
-        plane.ndim == 2 and plane.dtype.kind in "biu" and 0 <= plane.min() <= plane.max() < len(np.atleast_1d(palette))
-    )
-    if is_index and palette.shape[1:] in ((3,), (4,)):
+    indexed = plane.ndim == 2 and plane.dtype.kind in "biu" and palette.shape[1:] in ((3,), (4,))
+    if indexed and 0 <= plane.min() <= plane.max() < len(palette):
         return Image.fromarray(palette.astype(np.uint8)[plane.astype(np.intp)])
     if photometric == "miniswhite":
         return Image.fromarray(255 - to_bytes(plane))

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from clsched.formats.coordinates import listed_axis
 from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
 from clsched.formats.ome_zarr import BAD_LABELS, label_levels
-from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, library, own_axis, unplaced
+from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, own_axis, unplaced
 from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
 from clsched.labels import Axis
 
@@ -28,11 +27,11 @@ _MAX_LEVEL_DEPTH = 3
 
 
 def read_folder(contents: FileTensors, path: Path) -> None:
-    _read(contents, Folder(contents.disk, path), partial(_label_lone_level, contents, path.absolute()))
+    _read(contents, Folder(contents.disk, path), path.absolute())
 
 
 def read_zip(contents: FileTensors, file: File) -> None:
-    _read(contents, Zipped(Archive(file), MARKERS), bool)
+    _read(contents, Zipped(Archive(file), MARKERS))
 
 
 def _label_lone_level(contents: FileTensors, path: Path) -> bool:
@@ -49,10 +48,10 @@ def _label_lone_level(contents: FileTensors, path: Path) -> bool:
     return False
 
 
-def _read(contents: FileTensors, tree: Tree, label_lone_level: Callable[[], bool]) -> None:
+def _read(contents: FileTensors, tree: Tree, folder: Path | None = None) -> None:
     """zarr's own listing stops at the first array that it cannot open, and follows links in circles."""
     for module in ("zarr", "imagecodecs"):
-        library(module, contents.disk)
+        contents.disk.library(module)
     from clsched.formats.zarr_arrays import ZarrArray
 
     fills: dict[str, tuple[Any, dict[str, Any]]] = {}
@@ -80,7 +79,7 @@ def _read(contents: FileTensors, tree: Tree, label_lone_level: Callable[[], bool
             elif (first := seen.setdefault(tree.identity(key), key)) != key:
                 contents.aliases[key] = first
             elif "shape" in node[0]:
-                contents.add(key, partial(array, key, *node))
+                contents.add(key, array, key, *node)
             else:
                 groups[key] = node[1]
                 pending += [joined(key, name) for name in tree.names(key)]
@@ -89,7 +88,7 @@ def _read(contents: FileTensors, tree: Tree, label_lone_level: Callable[[], bool
     for key in listed:
         if contents.resolve(key) not in groups:
             contents.expect(contents.resolve(key), "the consolidated metadata")
-    finest, levels = {}, {""} if "" in contents.readers and label_lone_level() else set()
+    finest, levels = {}, {""} if "" in contents.readers and folder and _label_lone_level(contents, folder) else set()
     for key, attrs in groups.items():
         with contextlib.suppress(*BAD_LABELS):
             levels.update(keys := label_levels(contents, key, attrs))

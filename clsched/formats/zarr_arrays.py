@@ -20,7 +20,7 @@ from clsched.boxes import slices
 from clsched.errors import brief
 from clsched.formats.disk import digest
 from clsched.formats.inflate import COMPRESSORS, inflate, stored_limit
-from clsched.formats.reader import Reader, Unsupported, check_chunk, chunks_of, reading, tensor_info
+from clsched.formats.reader import Reader, Unsupported, chunks_of, reading, tensor_info
 from clsched.formats.zarr_trees import Tree, joined
 from clsched.tensor import DTYPES, Array, DType, Shape
 from clsched.view import Box, whole_box
@@ -56,9 +56,9 @@ class ZarrArray(Reader):
             metadata = metadata | {"codecs": self._version_3(metadata["codecs"])}
         if min(self.chunk, default=1) < 1:
             raise ValueError(f"its chunks have the shape {brief(self.chunk)}")
-        check_chunk(self.disk, self.chunk_bytes, info.nbytes)
+        self.disk.check_chunk(self.chunk_bytes, info.nbytes)
         self._chunks_per_file = math.prod(outer) // math.prod(self.chunk)
-        check_chunk(self.disk, _INDEX_ENTRY_BYTES * self._chunks_per_file, 0)
+        self.disk.check_chunk(_INDEX_ENTRY_BYTES * self._chunks_per_file, 0)
         self._key, self._metadata, self._outer = key, metadata, tuple(outer)
         self._plain = _plain_chunks(metadata, info.dtype)
         self._open(tree)
@@ -77,7 +77,7 @@ class ZarrArray(Reader):
         spans = zip(whole_box(self.info.shape) if box is None else box, self._outer, strict=True)
         cells = [range(span[0] // size, span[-1] // size + 1) if span else span for span, size in spans]
         with reading(self.name, self.disk):
-            (reader := self.changed())._open(tree := self._tree.pinned(self._key, cells))  # noqa: SLF001
+            (reader := copy.copy(self))._open(tree := self._tree.pinned(self._key, cells))  # noqa: SLF001
         if (inventory := tree.inventory) is not None:
             # A chunk that was deleted has left its time only on its folder.
             sparse = len(inventory) < math.prod(map(len, cells))
