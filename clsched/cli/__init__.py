@@ -39,7 +39,6 @@ def application() -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         application()(arguments, prog_name="clsched")
-    except Error as error:
-        sys.exit(f"clsched: {printable(str(error))}")
-    except OSError as error:
-        sys.exit(f"clsched: {printable(f'{error.filename}: {error.strerror}' if error.filename else str(error))}")
+    except (Error, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        sys.exit(f"clsched: {printable(cause)}")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from clsched.cli.remote import Remote, with_remote
+from clsched.cli.options import Remote, with_remote
 from clsched.errors import Internal, InvalidArgument, brief
 from clsched.limits import format_size, parse_size
 from clsched.tasks import together

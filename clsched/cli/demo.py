@@ -7,8 +7,8 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
+from clsched.cli.options import Key, Remote, with_remote
 from clsched.cli.readers import open_tensor, tensor_of
-from clsched.cli.remote import Remote, with_remote
 from clsched.cli.terminal import note, printable
 from clsched.errors import Internal, InvalidArgument
 from clsched.formats import Reader
@@ -35,7 +35,7 @@ def demo(
     remote: Remote,
     file: Annotated[Path | None, Argument(help="A volume. By default, a synthetic head.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The picture.")] = Path("clsched-demo.png"),
-    key: Annotated[str | None, Option(help="Which of the file's tensors.")] = None,
+    key: Key = None,
 ) -> None:
     """Upload a volume, read three orthogonal planes, check them against NumPy, and draw them."""
     stored = None if file is None else open_tensor(file, key)

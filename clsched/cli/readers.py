@@ -16,7 +16,7 @@ def open_tensor(path: Path, key: str | None, *, raw: bool = False) -> Reader:
     contents = open_file(path, raw=raw)
     reader = lone(contents, key)
     if key is None and contents.default is None:
-        note_left_out(contents)
+        _note_left_out(contents)
     note_warnings(reader)
     return reader
 
@@ -29,7 +29,16 @@ def lone(contents: FileTensors, key: str | None) -> Reader:
     return contents.one(key).labelled(attrs={KEY: contents.key_of(key)} | ({METADATA: metadata} if metadata else {}))
 
 
-def note_left_out(contents: FileTensors) -> None:
+def several(contents: FileTensors, key: str | None) -> dict[str, Reader]:
+    """All of a file's tensors. It gives none if just one is meant, since there is a key or the file has no others."""
+    if key is not None:
+        return {}
+    readers = contents.all()
+    _note_left_out(contents)
+    return readers if len(readers) > 1 else {}
+
+
+def _note_left_out(contents: FileTensors) -> None:
     for cause in contents.left_out():
         note(f"left out {cause}")
 
@@ -46,9 +55,7 @@ def tensor_of(client: sync.Client, reader: Reader) -> sync.Tensor:
     def read(index: tuple[slice, ...]) -> Array:
         return reader.read(tuple(range(size)[span] for size, span in zip(shape, index, strict=True)))
 
-    chunks = run_shape_in(
-        reader.order, shape, reader.sequential * SEQUENTIAL_CHUNK_BYTES // dtype.itemsize, reader.chunk
-    )
-    return client.tensor(
-        Chunked(shape, dtype, read, chunks=chunks, order=reader.order, attrs=reader.attrs), axes=reader.axes
-    )
+    most = SEQUENTIAL_CHUNK_BYTES // dtype.itemsize if reader.sequential else 0
+    chunks = run_shape_in(reader.order, shape, most, reader.chunk)
+    source = Chunked(shape, dtype, read, chunks=chunks, order=reader.order, attrs=reader.attrs)
+    return client.tensor(source, axes=reader.axes)

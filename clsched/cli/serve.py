@@ -22,30 +22,21 @@ from clsched.service.settings import Settings
 
 DEFAULTS = Settings()
 
+_Text = str | None
+_Path = Path | None
+_LISTEN_HELP = f"HOST:PORT or unix:PATH, by default {DEFAULTS.listen[0]}. May repeat. Port 0 picks one."
+_DIRECT_HELP = "Where unencrypted connections for bulk data arrive. By default a free port, unless TLS."
+
 
 def option(name: str, text: str, metavar: str | None = None, prefix: str = "CLSCHED") -> Any:
     return Option(f"--{name}", envvar=f"{prefix}_{name.upper().replace('-', '_')}", help=text, metavar=metavar)
 
 
 def serve(
-    listen: Annotated[
-        list[str] | None,
-        option(
-            "listen", f"HOST:PORT or unix:PATH, by default {DEFAULTS.listen[0]}. May repeat. Port 0 picks one.", "ADDR"
-        ),
-    ] = None,
-    direct: Annotated[
-        str | None,
-        option(
-            "direct",
-            "Where unencrypted connections for bulk data arrive. By default a free port, unless TLS.",
-            "ADDR|off",
-        ),
-    ] = None,
-    device: Annotated[
-        str | None, option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")
-    ] = None,
-    memory: Annotated[str | None, option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
+    listen: Annotated[list[str] | None, option("listen", _LISTEN_HELP, "ADDR")] = None,
+    direct: Annotated[_Text, option("direct", _DIRECT_HELP, "ADDR|off")] = None,
+    device: Annotated[_Text, option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")] = None,
+    memory: Annotated[_Text, option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
     lease: Annotated[
         float, option("lease", "How long a silent client keeps its jobs and unnamed tensors.", "SECONDS")
     ] = DEFAULTS.lease_seconds,
@@ -55,23 +46,23 @@ def serve(
     limit: Annotated[
         list[str] | None, option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
     ] = None,
-    data_root: Annotated[Path | None, option("data-root", "Lets clients load files from here.", "DIR")] = None,
+    data_root: Annotated[_Path, option("data-root", "Lets clients load files from here.", "DIR")] = None,
     state_dir: Annotated[
-        Path | None, option("state-dir", "Keeps named tensors here, so that they outlive the server.", "DIR")
+        _Path, option("state-dir", "Keeps named tensors here, so that they outlive the server.", "DIR")
     ] = None,
     shared_memory: Annotated[bool, option("shared-memory", "Lets clients on this host share memory.")] = False,
-    token_file: Annotated[Path | None, option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")] = None,
-    tls_cert: Annotated[Path | None, option("tls-cert", "The server's certificate chain, as PEM.", "FILE")] = None,
-    tls_key: Annotated[Path | None, option("tls-key", "Its private key.", "FILE")] = None,
+    token_file: Annotated[_Path, option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")] = None,
+    tls_cert: Annotated[_Path, option("tls-cert", "The server's certificate chain, as PEM.", "FILE")] = None,
+    tls_key: Annotated[_Path, option("tls-key", "Its private key.", "FILE")] = None,
     tls_client_ca: Annotated[
-        Path | None, option("tls-client-ca", "Admits only certificates from this authority.", "FILE")
+        _Path, option("tls-client-ca", "Admits only certificates from this authority.", "FILE")
     ] = None,
     insecure: Annotated[
         bool, option("insecure", "Allows listening beyond loopback without TLS and credentials.")
     ] = False,
-    health: Annotated[str | None, option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
-    metrics: Annotated[str | None, option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
-    trace: Annotated[Path | None, option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
+    health: Annotated[_Text, option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
+    metrics: Annotated[_Text, option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
+    trace: Annotated[_Path, option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
     spin: Annotated[
         bool, option("spin", "Stays awake for 2 ms after a quick client's answer, at the cost of a core.")
     ] = False,

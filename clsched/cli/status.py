@@ -1,6 +1,7 @@
 """The commands that show devices."""
 
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 from rich.console import Console
@@ -8,22 +9,13 @@ from rich.live import Live
 from rich.table import Table
 from typer import Option
 
-from clsched.cli.remote import Remote, with_remote
+from clsched.cli.options import Remote, with_remote
 from clsched.cli.terminal import show, table
 from clsched.limits import format_size
-from clsched_client import DeviceStatus
+from clsched_client import DeviceStatus, sync
 
 _HEADINGS = ("device", "kind", "name", "memory", "queued")
-_COUNTS = (
-    "jobs",
-    "launches",
-    "kernel_seconds",
-    "bytes_uploaded",
-    "bytes_downloaded",
-    "cache_hits",
-    "cache_misses",
-    "cache_evictions",
-)
+_RATES = ("jobs/s", "launches/s", "busy", "up/s", "down/s", "cached", "hits/s", "misses/s", "evictions/s")
 
 
 @with_remote(embedded=True)
@@ -41,46 +33,35 @@ def top(
 ) -> None:
     """Watch a server's devices."""
     with remote.connect() as client:
-        before, then = client.devices(), time.monotonic()
-
-        def update() -> Table:
-            nonlocal before, then
-            time.sleep(interval)
-            after, now = client.devices(), time.monotonic()
-            rates = _rates(remote, before, after, now - then)
-            before, then = after, now
-            return rates
-
+        updates = _updates(remote, client, interval)
         if once or not Console().is_terminal:
-            show(update())
+            show(next(updates))
             return
         with Live(auto_refresh=False) as live:
-            while True:
-                live.update(update(), refresh=True)
+            for update in updates:
+                live.update(update, refresh=True)
+
+
+def _updates(remote: Remote, client: sync.Client, interval: float) -> Iterator[Table]:
+    after, now = client.devices(), time.monotonic()
+    while True:
+        before, then = {(d.server, d.number): d for d in after}, now
+        time.sleep(interval)
+        after, now = client.devices(), time.monotonic()
+        rows = [(*_row(remote, d), *_rates(before.get((d.server, d.number), d), d, now - then)) for d in after]
+        yield table((*_HEADINGS, *_RATES), rows)
 
 
 def _row(remote: Remote, device: DeviceStatus) -> tuple[object, ...]:
-    label = (
-        device.number
-        if remote.address is ... or remote.address == [device.server]
-        else f"{device.server}/{device.number}"
-    )
+    label = device.number if remote.address in (..., [device.server]) else f"{device.server}/{device.number}"
     memory = f"{format_size(device.memory_used)} / {format_size(device.memory_total)}"
     return label, "lost" if device.lost else device.kind, device.name, memory, device.queued
 
 
-def _rates(remote: Remote, before: list[DeviceStatus], after: list[DeviceStatus], seconds: float) -> Table:
-    earlier, rows = {(device.server, device.number): device for device in before}, []
-    for device in after:
-        old = earlier.get((device.server, device.number), device)
-        jobs, launches, busy, up, down, *cache = (
-            max(0, getattr(device, count) - getattr(old, count)) / seconds for count in _COUNTS
-        )
-        rows.append(
-            (
-                *(*_row(remote, device), f"{jobs:.0f}", f"{launches:.0f}", f"{busy:.0%}", format_size(up)),
-                *(format_size(down), format_size(device.memory_cached), *(f"{rate:.0f}" for rate in cache)),
-            )
-        )
-    rates = ("jobs/s", "launches/s", "busy", "up/s", "down/s", "cached", "hits/s", "misses/s", "evictions/s")
-    return table((*_HEADINGS, *rates), rows)
+def _rates(old: DeviceStatus, new: DeviceStatus, seconds: float) -> list[str]:
+    def rate(count: str) -> float:
+        return float(max(0, getattr(new, count) - getattr(old, count))) / seconds
+
+    work = f"{rate('jobs'):.0f}", f"{rate('launches'):.0f}", f"{rate('kernel_seconds'):.0%}"
+    sizes = map(format_size, (rate("bytes_uploaded"), rate("bytes_downloaded"), new.memory_cached))
+    return [*work, *sizes, *(f"{rate(count):.0f}" for count in ("cache_hits", "cache_misses", "cache_evictions"))]

@@ -8,16 +8,21 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from typer import Option
 
+from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
+from clsched.formats.writing import moved
+from clsched.labels import Attrs, Axis
+from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
 from clsched.ops import Index
-from clsched.ops.selection import IndexItem
 from clsched.ops.slicing import plain_signs
 from clsched.tensor import native_dtype
+from clsched.units import kind_of
 from clsched_client import sync
 
 T = TypeVar("T")
 
 _Text = str | None
+_MARKS = "nodata", *MISSING_ATTRS
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,6 @@ class Steps:
     rearrange: Annotated[_Text, Option(help='For the last two, einops: "n (h a) c -> n c h a, a=2".')] = None
 
     @property
-    def items(self) -> tuple[IndexItem, ...]:
-        return Index.parse(self.index or "").items
-
-    @property
     def moves(self) -> bool:
         """Whether values may change places even if the shape stays."""
         return (self.index, self.permute, self.rearrange) != (None,) * 3
@@ -56,8 +57,9 @@ class Steps:
         """Whether the result's values are on another scale than the source's."""
         return (self.sum, self.window, self.rescale, self.histogram) != (None,) * 4
 
-    def after_index(self, tensor: sync.Tensor) -> sync.Tensor:
-        return self._arranged(self._converted(self._reduced(tensor)))
+    def apply(self, tensor: sync.Tensor) -> sync.Tensor:
+        items = Index.parse(self.index or "").items
+        return self._arranged(self._converted(self._reduced(tensor[items] if items else tensor)))
 
     def _reduced(self, tensor: sync.Tensor) -> sync.Tensor:
         if self.downsample is not None:
@@ -108,11 +110,39 @@ class Steps:
             pattern, *settings = self.rearrange.split(",")
             sizes = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", setting) for setting in settings]
             if not all(sizes):
-                raise InvalidArgument(
-                    f"--rearrange: write each size after the pattern as name=2, not {brief(settings)}"
-                )
+                raise InvalidArgument(f"--rearrange: write sizes after the pattern as name=2, not {brief(settings)}")
             tensor = tensor.rearrange(pattern, **{size[1]: int(size[2]) for size in sizes if size})
         return tensor
+
+
+def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: Steps) -> Attrs:
+    """Those of the attrs that still hold after the steps."""
+    false: list[str] = []
+    if steps.computes or not np.can_cast(source.dtype, result.dtype):
+        false += "_Unsigned", *_MARKS
+        for value in (attrs[key] for key in _MARKS if key in attrs):
+            note(f"the value {brief(value)} stands for no data, and the result is computed from it as from any other")
+    if steps.rescales:
+        false += "units", *SCALE_ATTRS, *RANGE_ATTRS
+        if dropped := [key for key in SCALE_ATTRS if key in attrs]:
+            note(f"the result is computed from the numbers as they are stored, so it has no {' or '.join(dropped)}")
+    if steps.computes and "palette" in attrs:
+        false += "palette", "photometric"
+        note("the values are indices into a palette, and the result is computed from those, not from the colours")
+    if _channels(source, steps.moves) != _channels(result, False):
+        false.append("channels")
+    attrs = {key: value for key, value in attrs.items() if key not in false}
+    # Along an axis that has no positions, a flip leaves no trace.
+    hidden = steps.moves and not all(axis and axis.placed for axis in source.axes)
+    if hidden or (result.shape, result.axes) != (source.shape, source.axes):
+        attrs = moved(attrs, source.axes, result.axes)
+    return attrs
+
+
+def _channels(tensor: sync.Tensor, moves: bool) -> list[tuple[int, Axis | None]]:
+    """Where a move would leave no trace on the channel axis, it is taken for another."""
+    channels = [(size, a) for size, a in zip(tensor.shape, tensor.axes, strict=True) if a and kind_of(a) == "channel"]
+    return [(size, axis if axis.placed or not moves else None) for size, axis in channels]
 
 
 def _numbers(option: str, text: str, kind: Callable[[str], T], example: str, counts: tuple[int, ...] = ()) -> list[T]:
@@ -122,7 +152,6 @@ def _numbers(option: str, text: str, kind: Callable[[str], T], example: str, cou
         what = "integers" if kind is int else "numbers"
         raise InvalidArgument(f"{option}: {brief(text)} is not a list of {what}, such as {example}") from None
     if counts and len(numbers) not in counts:
-        raise InvalidArgument(
-            f"{option}: {brief(text)} must be {' or '.join(map(str, counts))} numbers, as in {example}"
-        )
+        allowed = " or ".join(map(str, counts))
+        raise InvalidArgument(f"{option}: {brief(text)} must be {allowed} numbers, as in {example}")
     return numbers

@@ -8,11 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from clsched.cli.attrs import still_true
-from clsched.cli.options import with_options
-from clsched.cli.readers import lone, note_left_out, note_warnings, open_tensor, tensor_of
-from clsched.cli.remote import Remote, with_remote
-from clsched.cli.steps import Steps
+from clsched.cli.options import Key, Raw, Remote, with_options, with_remote
+from clsched.cli.readers import lone, note_warnings, open_tensor, several, tensor_of
+from clsched.cli.steps import Steps, still_true
 from clsched.cli.terminal import note, printable, progress_bar, show, table
 from clsched.errors import InvalidArgument, NotFound, brief
 from clsched.formats import open_file, stem
@@ -29,8 +27,6 @@ Input = Annotated[
 Output = Annotated[
     Path, Option("--output", "-o", help=".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or, for a plane, .png.")
 ]
-Key = Annotated[str | None, Option(help="Which of the file's tensors.")]
-Raw = Annotated[bool, Option("--raw", help="The stored numbers, with no scale or mask of the file's applied.")]
 _NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and mod* for all that begin so."
 Name = Annotated[str, Argument(help=_NAME_HELP)]
 Group = dict[str, sync.Tensor]
@@ -44,12 +40,11 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     key = key or str(reader.attrs.get(KEY, "tensor"))
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
-    draft = steps.after_index(whole[steps.items])
+    draft = steps.apply(whole)
     check_writable(output, {key: TensorInfo(draft.shape, draft.dtype)})
     attrs = still_true(reader.attrs, whole, draft, steps)
     with remote.connect() as client:
-        source = tensor_of(client, reader)[steps.items]
-        _save(client, output, {key: Labelled(steps.after_index(source), draft.axes, attrs)})
+        _save(client, output, {key: Labelled(steps.apply(tensor_of(client, reader)), draft.axes, attrs)})
 
 
 @with_remote(embedded=False)
@@ -76,10 +71,8 @@ def put(
         _print_kept([tensor])
         return
     contents, name = open_file(file, raw=raw), name or stem(file)
-    readers = contents.all() if key is None else {}
-    if key is None:
-        note_left_out(contents)
-    prefix, readers = (f"{name.removesuffix('/')}/", readers) if len(readers) > 1 else ("", {name: lone(contents, key)})
+    group = several(contents, key)
+    prefix, readers = (f"{name.removesuffix('/')}/", group) if group else ("", {name: lone(contents, key)})
     for reader in readers.values():
         note_warnings(reader)
     with remote.connect() as client, progress_bar(name) as progress:
@@ -102,20 +95,14 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
     with remote.connect() as client:
         found = _find(client, name, client.snapshot)
         sources = found if isinstance(found, dict) else {str(found.attrs.get(KEY, name)): found}
-        spared = _whole_numbers(sources, steps)
-        results = {
-            key: _stepped(
-                key,
-                tensor,
-                dataclasses.replace(steps, dtype=None) if key in spared else steps,
-                several=sources is found,
-            )
-            for key, tensor in sources.items()
-        }
+        spared, results = _whole_numbers(sources, steps), {}
+        for key, tensor in sources.items():
+            try:
+                results[key] = (dataclasses.replace(steps, dtype=None) if key in spared else steps).apply(tensor)
+            except InvalidArgument as error:
+                raise (error.within(brief(key)) if sources is found else error) from None
         if any(tensor.quantization for tensor in results.values()):
-            note(
-                "the values are as stored, and the file cannot say that they are quantized; --dtype gives the real ones"
-            )
+            note("the values are as stored, and the file cannot say that they are quantized; --dtype gives real ones")
         labelled = {
             key: Labelled(result, result.axes, still_true(sources[key].attrs, sources[key], result, steps))
             for key, result in results.items()
@@ -138,9 +125,7 @@ def ls(remote: Remote, prefix: Annotated[str, Argument(help="Only those whose na
 def rm(remote: Remote, names: Annotated[list[str], Argument(help=_NAME_HELP)]) -> None:
     """Delete named tensors, or groups of them. If one does not exist, none is deleted."""
     with remote.connect() as client:
-        found = [
-            _find(client, name, lambda prefix: {t.name or "": t for t in client.tensors(prefix)}) for name in names
-        ]
+        found = [_find(client, name, lambda start: {t.name or "": t for t in client.tensors(start)}) for name in names]
         client.delete([tensor for each in found for tensor in (each.values() if isinstance(each, dict) else [each])])
 
 
@@ -153,10 +138,8 @@ def _find(client: sync.Client, name: str, group: Callable[[str], Group]) -> sync
         if found := group(prefix):
             return found
         if others := client.tensors(name):
-            message = (
-                f"no tensor or group is named {brief(name)}; {brief(name + '*')} means the {len(others)} that begin so"
-            )
-            raise NotFound(message, "NO_SUCH_TENSOR") from None
+            advice = f"{brief(name + '*')} means the {len(others)} that begin so"
+            raise NotFound(f"no tensor or group is named {brief(name)}; {advice}", "NO_SUCH_TENSOR") from None
         raise
 
 
@@ -167,13 +150,6 @@ def _whole_numbers(tensors: Group, steps: Steps) -> set[str]:
         return set()
     note(f"--dtype leaves the integers and bools among floats as they are: {brief(sorted(keys))}")
     return keys
-
-
-def _stepped(key: str, tensor: sync.Tensor, steps: Steps, *, several: bool) -> sync.Tensor:
-    try:
-        return steps.after_index(tensor[steps.items] if steps.items else tensor)
-    except InvalidArgument as error:
-        raise (error.within(brief(key)) if several else error) from None
 
 
 def _save(client: sync.Client, output: Path, tensors: Mapping[str, Labelled]) -> None:

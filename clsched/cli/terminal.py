@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 _PIPE_WIDTH = 10_000  # so that a script sees each row whole, on one line
@@ -22,9 +22,7 @@ def note(text: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    result = Table(box=None, pad_edge=False)
-    for heading in headings:
-        result.add_column(heading, overflow="fold")
+    result = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in rows:
         result.add_row(*(Text(printable(str(cell))) for cell in row))
     return result

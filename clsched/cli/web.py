@@ -17,11 +17,9 @@ from typing import Annotated, NamedTuple
 from typer import Argument, Option
 
 from clsched.cli.demo import phantom
-from clsched.cli.options import with_options
-from clsched.cli.readers import note_left_out
-from clsched.cli.remote import Remote, with_remote
+from clsched.cli.options import Raw, Remote, with_options, with_remote
+from clsched.cli.readers import several
 from clsched.cli.serve import option, tune_process
-from clsched.cli.tensors import Raw
 from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import open_file, stem
 from clsched.service import logs, reloading
@@ -31,6 +29,7 @@ from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import host_and_port, is_local
 from clsched_client import Axis, Client, connect
 
+_Fill = Callable[[Client], Awaitable[None]]
 _option = partial(option, prefix="CLSCHED_WEB")  # The server may share this command's environment.
 
 
@@ -64,9 +63,7 @@ def _site(
             f"listening on {listen} is open to other hosts. That needs TLS (--tls-cert, --tls-key); or pass --insecure"
         )
     if secret is None and hide_secret:
-        raise InvalidArgument(
-            "--hide-secret needs --secret or CLSCHED_WEB_SECRET, since nobody could know a random one"
-        )
+        raise InvalidArgument("--hide-secret needs --secret or CLSCHED_WEB_SECRET, since nobody knows a random one")
     secret = secrets.token_hex(16) if secret is None else secret.strip()
     if not re.fullmatch(r"[A-Za-z0-9_-]{16,256}", secret):
         raise InvalidArgument("the secret must be 16 to 256 letters, digits, - and _; try `openssl rand -hex 16`")
@@ -97,33 +94,27 @@ def view(
         return
     # The header is read here first, to find mistakes before a device takes its seconds to open.
     contents, name = open_file(file, raw=raw), stem(file) or file.name
-    keys = list(contents.all()) if key is None else []
-    if key is None:
-        note_left_out(contents)
-    if len(keys) < 2:
+    names: dict[str, str | None] = {f"{name}/{each}": each for each in several(contents, key)}
+    if not names:
         contents.one(key)
-    names: dict[str, str | None] = {f"{name}/{each}": each for each in keys} if len(keys) > 1 else {name: key}
+        names[name] = key
     # A link to a file keeps its own name, which tells its format.
     path = file.resolve() if file.is_dir() else file.parent.resolve() / file.name
     # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
     os.environ["CLSCHED_DATA_ROOT"] = path.anchor
-    _run(site, connect(), partial(_open, path=path.relative_to(path.anchor), keys=names, raw=raw))
+
+    async def open_all(client: Client) -> None:
+        for name, key in names.items():
+            await client.open(path.relative_to(path.anchor), key=key, raw=raw, name=name)
+
+    _run(site, connect(), open_all)
 
 
 async def _put_demo(client: Client) -> None:
     await client.put(phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
 
 
-async def _open(client: Client, path: Path, keys: dict[str, str | None], raw: bool) -> None:
-    for name, key in keys.items():
-        await client.open(path, key=key, raw=raw, name=name)
-
-
-def _run(
-    site: Site,
-    connecting: AbstractAsyncContextManager[Client],
-    fill: Callable[[Client], Awaitable[None]] | None = None,
-) -> None:
+def _run(site: Site, connecting: AbstractAsyncContextManager[Client], fill: _Fill | None = None) -> None:
     from clsched.web import serve
 
     async def main() -> None:

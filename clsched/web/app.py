@@ -58,13 +58,8 @@ async def serve(
     client: Client, listener: socket.socket, secret: str, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
     """Serves the client's named tensors under the path `/SECRET/`. A request whose reader leaves is cancelled."""
-    runner = web.AppRunner(
-        _application(client, secret),
-        handler_cancellation=True,
-        access_log=None,
-        logger=log,
-        shutdown_timeout=_GRACE_SECONDS,
-    )
+    app = _application(client, secret)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=_GRACE_SECONDS)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, ssl_context=tls).start()

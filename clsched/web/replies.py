@@ -4,25 +4,51 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Literal
+from typing import Literal
 
 from aiohttp import web
-from numpy.typing import NDArray
 
 from clsched import __version__
 from clsched.errors import NotFound, Unavailable, brief
 from clsched.limits import KIB, MIB
 from clsched.tasks import in_thread
-from clsched.web.names import Names
+from clsched.tensor import Array
 from clsched_client import Client, Tensor
 
 ETAG = web.RequestKey("etag", str)
+Encode = Callable[[Array], bytes]
+_Priority = Literal["high", "normal"]
 
 _BUDGET_BYTES = 512 * MIB
 _LARGE_BYTES = 8 * MIB  # Larger replies leave half of the budget free, so that they cannot hold up viewers.
 _PIECE_BYTES = 256 * KIB
 _STALL_SECONDS = 20
 _ATTEMPTS = 8
+
+
+class Names:
+    """Looks names up. That costs nearly as much as a chunk, so the requests of a busy viewer share look-ups."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._running: dict[str, asyncio.Task[Tensor]] = {}
+        self._next: dict[str, asyncio.Task[Tensor]] = {}
+
+    async def get(self, name: str) -> Tensor:
+        """The answer is to a question that was sent after this call began, so it misses no earlier change."""
+        if name not in self._next:
+            self._next[name] = asyncio.create_task(self._ask(name))
+            self._next[name].add_done_callback(lambda task: task.cancelled() or task.exception())  # All may have left.
+        return await asyncio.shield(self._next[name])
+
+    async def _ask(self, name: str) -> Tensor:
+        if name in self._running:
+            await asyncio.wait([self._running[name]])
+        self._running[name] = self._next.pop(name)
+        try:
+            return await self._client.get(name)
+        finally:
+            del self._running[name]
 
 
 class Replies:
@@ -55,11 +81,11 @@ class Replies:
         self,
         request: web.Request,
         values: Tensor,
-        encode: Callable[[NDArray[Any]], bytes],
+        encode: Encode,
         *,
         nbytes: int,
         content_type: str = "application/octet-stream",
-        priority: Literal["high", "normal"] = "normal",
+        priority: _Priority = "normal",
     ) -> web.StreamResponse:
         """Reads the values, encodes them on a thread, and sends them. `nbytes` is about the most that this gives.
 
@@ -92,9 +118,7 @@ class Replies:
             self._freed.set()
 
 
-async def _encoded(
-    values: Tensor, encode: Callable[[NDArray[Any]], bytes], priority: Literal["high", "normal"]
-) -> bytes:
+async def _encoded(values: Tensor, encode: Encode, priority: _Priority) -> bytes:
     """The array goes with this call, so a slow reader holds only the encoded copy."""
     array = await values.read(priority=priority)
     return await in_thread(lambda: encode(array))

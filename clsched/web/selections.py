@@ -17,7 +17,7 @@ from clsched.errors import InvalidArgument, brief
 from clsched.formats.picture import to_bytes
 from clsched.limits import MIB, format_size
 from clsched.web.image import Image, real_values, widened
-from clsched.web.replies import Replies
+from clsched.web.replies import Encode, Replies
 from clsched_client import Tensor
 
 _MOST_BYTES = 64 * MIB
@@ -47,11 +47,7 @@ class Selections:
         return await self._send(request, request.match_info["name"], real_values, partial(_png, low=low, high=high))
 
     async def _send(
-        self,
-        request: web.Request,
-        name: str,
-        convert: Callable[[Tensor], Tensor],
-        draw: Callable[[NDArray[Any]], bytes] | None = None,
+        self, request: web.Request, name: str, convert: Callable[[Tensor], Tensor], draw: Encode | None = None
     ) -> web.StreamResponse:
         async def reply(tensor: Tensor) -> web.StreamResponse:
             part = convert(tensor)[Index.parse(request.query.get("index", "")).items]

@@ -20,7 +20,6 @@ import zarr
 from clsched.cli import main
 from clsched.limits import MIB
 from clsched.web import replies
-from clsched.web.names import Names
 from clsched_client import Cancelled, connect
 from tests.support.arrays import assert_same, noise
 from tests.support.browsing import AWKWARD_NAMES, SECRET, serving, web_process
@@ -203,7 +202,7 @@ async def test_requests_share_look_ups_but_miss_no_change(client, site, monkeypa
         return tensor
 
     monkeypatch.setattr(client, "get", slow_get)
-    names = Names(client)
+    names = replies.Names(client)
     early = asyncio.create_task(names.get("t"))
     await eventually(lambda: answers)
     newer = await client.put(VOLUME // 2, name="t", replace=True)
