@@ -15,6 +15,7 @@ from pathlib import Path
 import h5py
 import imagecodecs
 import mrcfile
+import natsort
 import nibabel
 import nibabel.testing
 import numcodecs
@@ -732,6 +733,16 @@ def test_no_plane_gets_the_palette_of_another(tmp_path):
 def test_the_order_of_slices(stems):
     paths = [Path(f"{stem}.tif") for stem in stems.split()]
     assert in_natural_order(paths[::-1]) == paths
+
+
+@pytest.mark.parametrize("algorithm", ["DEFAULT", "REAL", "SIGNED", "FLOAT"])
+def test_natsort_cannot_order_all_slices(algorithm):
+    """It judges each name alone, so it cannot tell a hyphen from a sign, or a pair of counters from a decimal."""
+    schemes = "slice-1 slice-2 slice-10", "tilt_-20 tilt_-10 tilt_0", "d_0.25 d_0.5 d_1", "run1.9 run1.10 run2.1"
+    folders = [[Path(f"{stem}.tif") for stem in stems.split()] for stems in schemes]
+    assert [in_natural_order(paths[::-1]) for paths in folders] == folders
+    key = natsort.natsort_keygen(lambda path: path.stem, natsort.ns[algorithm])
+    assert [sorted(paths, key=key) for paths in folders] != folders
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "I;16"])
