@@ -8,6 +8,9 @@ from types import EllipsisType
 from clsched.tensor import Array, Shape
 from clsched.view import Box, View, box_shape, coalesce, whole_box
 
+BOX_NUMBERS = 1 << 31
+"""From this number on, a stream is a box of a job's input or output."""
+
 
 def box_size(box: Box) -> int:
     return math.prod(map(len, box))

@@ -10,7 +10,7 @@ from clsched.errors import Error
 from clsched.graph.form import ALIGNMENT
 from clsched.graph.grain import Access, Grain
 from clsched.labels import Labels
-from clsched.limits import GIB, KIB
+from clsched.limits import GIB
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import Layer, gather, paste
@@ -24,7 +24,7 @@ from clsched.store.opened import Opened
 from clsched.store.tensors import Resident
 from clsched.view import Box, box_shape, whole_box
 
-_IN_PLACE, _CACHED, _SCATTERED = Grain(Access.IN_PLACE), Grain(Access.CACHED), Grain(run_bytes=KIB)
+_IN_PLACE, _CACHED, _SCATTERED = Grain(Access.IN_PLACE), Grain(Access.CACHED), Grain(run_bytes=128)
 _PINNED_SHARE, _MOST_PINNED_BYTES = 16, GIB  # Of the small blocks that one read has at a time.
 
 

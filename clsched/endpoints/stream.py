@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from functools import partial
 from typing import Protocol, TypeVar
 
-from clsched.boxes import runs
+from clsched.boxes import BOX_NUMBERS, box_size, pieces, runs, view_of
 from clsched.device import Buffer
 from clsched.engine.endpoint import Sink, Source
 from clsched.errors import InvalidArgument
@@ -28,12 +28,14 @@ from clsched.store.clients import Client
 from clsched.store.stall import StallTimeout
 from clsched.store.transaction import Transaction
 from clsched.tensor import TensorInfo
-from clsched.view import Box
+from clsched.view import Box, whole_box
 
 T = TypeVar("T")
 
 _MAX_GAPS = 4096
-_FIRST_BOX_NUMBER = 1 << 31
+_BOX_BYTES = CHUNK_BYTES // 2  # No chunk is smaller for being one of several.
+
+_IN_RUNS = Grain(run_bytes=_BOX_BYTES // 4)  # Each is a chunk of its own.
 
 _bad_length = partial(InvalidArgument, reason="BAD_LENGTH")
 
@@ -66,17 +68,18 @@ class _Loan:
 
 
 class _Output(_Loan):
-    def __init__(self, number: int, nbytes: int, run_bytes: int, starts: Iterator[int]) -> None:
-        """The buffer has runs of that size, which lie at those offsets of the output."""
+    def __init__(self, number: int, nbytes: int, parts: Iterator[tuple[int, int, bytes]]) -> None:
+        """The buffer has those parts in turn, each as its size, its offset in the output, and a box's trailer."""
         super().__init__(number, nbytes)
-        self._run_bytes, self._starts, self._start = run_bytes, starts, 0
+        self._parts, self._left, self._offset = parts, 0, 0
 
-    def claim(self, most: int) -> tuple[int, int, int]:
-        """The next chunk's offset in the buffer, its offset in the output, and its size."""
-        at, inside = self.claimed, self.claimed % self._run_bytes
-        self._start = self._start if inside else next(self._starts)
-        self.claimed += (size := min(most, self._run_bytes - inside))
-        return at, self._start + inside, size
+    def claim(self, most: int) -> tuple[Buffer, int, int, bytes]:
+        """The next chunk, with the number and the offset that it is sent under, and its trailer."""
+        left, offset, trailer = (self._left, self._offset, b"") if self._left else next(self._parts)
+        assert self.buffer
+        chunk = self.buffer.part(self.claimed, size := min(most, left))
+        self.claimed, self._left, self._offset = self.claimed + size, left - size, offset + size
+        return chunk, self.number + BOX_NUMBERS * bool(trailer), offset, trailer
 
 
 class _Input(_Loan):
@@ -111,7 +114,7 @@ class Streams:
         self._unclaimed: dict[int, int] = {}  # The bytes of each output.
         self._changed = asyncio.Event()
         self._started = self._closed = False
-        self._client, self._listener, self._box_numbers = client, listener, itertools.count(_FIRST_BOX_NUMBER)
+        self._client, self._listener, self._box_numbers = client, listener, itertools.count(BOX_NUMBERS)
         self._moved = self._on_device = 0  # Bytes that have passed, and chunks that wait for the server.
 
     def source(self, number: int, info: TensorInfo, grain: Grain | None) -> Source:
@@ -120,9 +123,9 @@ class Streams:
             self.inputs[number] = _Input(number, info.nbytes)
         return _StreamedSource(self, number, info, grain or WHOLE)
 
-    def sink(self, number: int, *, in_order: bool) -> Sink:
+    def sink(self, number: int, *, in_order: bool, boxes: bool) -> Sink:
         self.outputs.add(number)
-        return _StreamedSink(self, number, STREAMED._replace(access=Access.IN_ORDER) if in_order else STREAMED)
+        return _StreamedSink(self, number, Grain(Access.IN_ORDER) if in_order else STREAMED if boxes else _IN_RUNS)
 
     async def started(self) -> None:
         await self._until(lambda: self._started)
@@ -164,17 +167,21 @@ class Streams:
         """Gives copy_out(output, offset, data) for the next chunk that no call has claimed, or None at the end."""
         if not await self.next_output():
             return None
-        loan, buffer, offset = self._claim(CHUNK_BYTES)
-        step = loan.device_job.download(buffer, 0, buffer.nbytes, partial(copy_out, loan.number, offset))
-        return await self._move(loan, buffer.nbytes, step)
+        loan, buffer, number, offset, trailer = self._claim(CHUNK_BYTES)
+
+        def copy(data: memoryview) -> T:
+            return copy_out(number, offset, memoryview(b"".join([data, trailer])) if trailer else data)
+
+        return await self._move(loan, buffer.nbytes, loan.device_job.download(buffer, 0, buffer.nbytes, copy))
 
     async def pull_staged(self, most: int, send: Callable[[int, int, memoryview], Awaitable[None]]) -> None:
         """Awaits send(output, offset, data) for a chunk that is ready now, if any. It reads pinned memory."""
         if self._ready:
-            loan, buffer, offset = self._claim(most)
+            loan, buffer, number, offset, trailer = self._claim(most)
             async with self._staging(loan.device_job) as memory:
                 await self._move(loan, buffer.nbytes, loan.device_job.download_into(buffer, 0, memory[: buffer.nbytes]))
-                await send(loan.number, offset, memory[: buffer.nbytes])
+                memory[buffer.nbytes : (size := buffer.nbytes + len(trailer))] = trailer
+                await send(number, offset, memory[:size])
 
     def close(self) -> None:
         self._closed = True
@@ -189,14 +196,12 @@ class Streams:
         await self._lend(loan, device_job, buffer, partial(self._listener.wanted, number, stream, box))
         del self.inputs[stream]
 
-    async def send(self, device_job: DeviceJob, number: int, info: TensorInfo, box: Box, buffer: Buffer) -> None:
-        (length, starts), itemsize = runs(box, info.shape), info.dtype.itemsize
-        loan = _Output(number, buffer.nbytes, length * itemsize, (start * itemsize for start in starts))
-        self._unclaimed.setdefault(number, info.nbytes)
+    async def send(self, device_job: DeviceJob, loan: _Output, output_bytes: int, buffer: Buffer) -> None:
+        self._unclaimed.setdefault(loan.number, output_bytes)
         if buffer.nbytes:
             self._ready.append(loan)
         else:
-            self.outputs.remove(number)
+            self.outputs.remove(loan.number)
         await self._lend(loan, device_job, buffer)
 
     async def _lend(
@@ -239,18 +244,15 @@ class Streams:
                 self._on_device -= 1
             yield memory
 
-    def _claim(self, most: int) -> tuple[_Output, Buffer, int]:
-        """The next chunk, with its offset in its output."""
-        loan = self._ready[0]
-        at, offset, size = loan.claim(most)
+    def _claim(self, most: int) -> tuple[_Output, Buffer, int, int, bytes]:
+        chunk = (loan := self._ready[0]).claim(most)
         if loan.claimed == loan.nbytes:
             self._ready.popleft()
-        self._unclaimed[loan.number] -= size
+        self._unclaimed[loan.number] -= chunk[0].nbytes
         if not self._unclaimed[loan.number]:
             self.outputs.remove(loan.number)
             self._changed.set()
-        assert loan.buffer
-        return loan, loan.buffer.part(at, size), offset
+        return loan, *chunk
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -309,4 +311,15 @@ class _StreamedSink(Sink):
         return True
 
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
-        await self._streams.send(device_job, self._number, self._info, box, buffer)
+        loan = _Output(self._number, buffer.nbytes, self._parts(box))
+        await self._streams.send(device_job, loan, self._info.nbytes, buffer)
+
+    def _parts(self, box: Box) -> Iterator[tuple[int, int, bytes]]:
+        shape, itemsize = self._info.shape, self._info.dtype.itemsize
+        length, starts = runs(box, shape)
+        if self._grain is not STREAMED or length * itemsize >= _IN_RUNS.run_bytes or length == box_size(box):
+            yield from ((length * itemsize, start * itemsize, b"") for start in starts)
+            return
+        for piece in pieces(box, (1,) * len(box), _BOX_BYTES // itemsize, range(len(box))):
+            extent = view_of(piece, whole_box(shape)).extent()
+            yield box_size(piece) * itemsize, extent[0] * itemsize, (extent[-1] * itemsize).to_bytes(8, "little")

@@ -128,7 +128,8 @@ class Execution:
         sources = {n: spec.sources[n].grain(worker) for n in share.inputs}
         for number in () if lends else [n for n in sources if sources[n].access is Access.CACHED]:
             sources[number] = sources[number]._replace(access=Access.ANY)
-        memory = Memory.of(pool.capacity, available, pool.largest, worker.device.program.target.float64)
+        busy = max(available - worker.policy.memory.free - worker.policy.memory.pinned, 0)
+        memory = Memory.of(pool.capacity, available, pool.largest, worker.device.program.target.float64, busy)
         return Demand(form, plan, sources, {n: spec.sinks[n].grain(worker) for n in share.outputs}, memory, worker)
 
     async def _admitted(self, demand: Demand, kept_bytes: int) -> TileLoop | None:

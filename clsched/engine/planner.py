@@ -22,6 +22,9 @@ from clsched.limits import KIB, MIB
 
 T = TypeVar("T")
 
+THREADS = 4
+"""Of each kind. They share one interpreter, but a long plan then only slows other tenants' down."""
+
 _UNCOUNTED_BYTES, _ORDINARY_BYTES = 64 * KIB, 4 * MIB  # Of one plan.
 _ORDINARY_BUDGET, _LARGE_BUDGET = 16 * MIB, 32 * MIB
 
@@ -36,7 +39,7 @@ class Planner:
     def __init__(self) -> None:
         self.plans = Plans()
         kinds = [(high, slow) for high in (False, True) for slow in (False, True)]
-        self.threads = {kind: ThreadPoolExecutor(1, "clsched-plan") for kind in kinds}
+        self.threads = {kind: ThreadPoolExecutor(THREADS, "clsched-plan") for kind in kinds}
         """By whether the priority is high and whether planning is slow, so that neither waits behind the other kind."""
         self.budgets: weakref.WeakValueDictionary[Hashable, Budget] = weakref.WeakValueDictionary()
         """Each lasts as long as a job holds it or waits for it."""
@@ -65,10 +68,16 @@ class Planner:
                 del planned
 
     async def on_thread(self, spec: JobSpec, work: Callable[[], T]) -> T:
-        """Only one job of each client and priority queues for a thread, so that they take turns."""
-        slow = _is_slow(spec)
-        async with self._turns.setdefault((spec.client, spec.priority, slow), asyncio.Lock()):
-            return await asyncio.wrap_future(self.threads[spec.priority == "high", slow].submit(work))
+        """A tenant's clients take turns at one thread of each kind. Cancelled work keeps its turn until it ends."""
+        client, kind = spec.client, (spec.priority == "high", _is_slow(spec))
+        owners = [client, client.tenant] if client.tenant.name else [client]
+        with ExitStack() as turns:
+            for owner in owners:
+                await (turn := self._turns.setdefault((owner, kind), asyncio.Lock())).acquire()
+                turns.callback(turn.release)
+            future, end = asyncio.wrap_future(self.threads[kind].submit(work)), turns.pop_all().close
+        future.add_done_callback(lambda _: (end(), future.cancelled() or future.exception()))
+        return await asyncio.shield(future)
 
     async def close(self) -> None:
         for thread in self.threads.values():

@@ -1,6 +1,7 @@
 """The tile loop. A few tiles are in flight, so that one is read while another computes and a third is written."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from functools import partial
 
@@ -103,7 +104,7 @@ class TileLoop:
         assert isinstance(leaf.holder, int)
         source = self._spec.sources[leaf.holder]
         in_order = source.grain(self._job.worker).access is Access.IN_ORDER
-        async with self._in_order.setdefault(leaf.holder, asyncio.Lock()) if in_order else asyncio.Lock():
+        async with self._in_order.setdefault(leaf.holder, asyncio.Lock()) if in_order else contextlib.nullcontext():
             await source.read(self._job, leaf.box, buffer)
 
     async def _compute(self, tile: Tile, run: Run | None, inputs: list[Buffer]) -> tuple[list[_Write], set[Buffer]]:

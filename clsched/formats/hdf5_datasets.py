@@ -133,10 +133,13 @@ class _Stored(Reader):
             if self._filters:
                 for cell, _, _ in chunks_of(box, self.chunk):
                     self._check(dataset, tuple(n * size for n, size in zip(cell, self.chunk, strict=True)))
-            if out.flags.c_contiguous and box:
+            # The library is slow at picking within a chunk.
+            spans = zip(box, self.chunk, strict=True)
+            dense = tuple(range(s.start, s[-1] + 1) if s.step < size else s for s, size in spans)
+            if out.flags.c_contiguous and box and dense == box:
                 dataset.read_direct(out, slices(box))
             else:
-                out[...] = dataset[slices(box)]
+                out[...] = np.asarray(dataset[slices(dense)])[index_of(box, dense)]
 
     def _check(self, dataset: Any, corner: Shape) -> None:
         """The library lets a chunk inflate to any size. Inflating here takes no lock, so threads do it side by side."""

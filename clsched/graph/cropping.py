@@ -18,7 +18,7 @@ from clsched.view import Box, Leg, View, Walk, box_shape, coalesce, whole_box
 _Steps = Generator[tuple[Expression, Box], Expression, Expression]
 """It asks for boxes of operands, and gives its result. A graph may be too deep for recursion."""
 
-_MOST_PARTS = 1 << 14
+_MOST_PARTS, _MOST_STRETCHES = 1 << 14, 64
 _GAP_BYTES = 64 * KIB  # Reading across a smaller gap between two picks is quicker than reading each by itself.
 GATHER_SPLITS = 8
 """How often the picks of a take or of patches are halved, in search of some that lie together."""
@@ -108,14 +108,19 @@ class Cropper:
             spans = zip(starts.min(axis=0).tolist(), starts.max(axis=0).tolist(), inner, strict=True)
             return tuple(range(low + s.start, high + s[-1] + 1, s.step if low == high else 1) for low, high, s in spans)
 
+        one = around(starts[:1])
+
         def some(starts: Array, splits: int) -> _Steps:
             bounds = around(starts)
             if in_place:  # With all of the source, the plan is the same whatever is picked.
                 whole = whole_box(source.info.shape)
                 bounds = (*bounds[:axis], whole[axis], *bounds[axis + 1 :]) if takes else whole
             part = yield source, bounds
-            wasted = _read_bytes(part) // len(starts) - _GAP_BYTES  # For each pick.
-            if splits and wasted > 0 and wasted > 2 * _read_bytes((yield source, around(starts[:1]))):
+            # For each pick. Parts that still have several each would differ from tile to tile, and need new plans.
+            wasted = _read_bytes(part) // len(starts) - _GAP_BYTES * (1 if len(starts) <= 1 << splits else 16)
+            if splits and len(starts) > 1 and wasted > 0 and wasted > 2 * _read_bytes((yield source, one)):
+                if (np.diff(order := np.lexsort(starts.T[::-1])) < 0).any():  # Sorted, each half lies together.
+                    return apply(ops.Take(np.argsort(order), axis), [(yield from some(starts[order], splits))])
                 first, second = np.array_split(starts, 2)
                 return joined([(yield from some(first, splits - 1)), (yield from some(second, splits - 1))], axis)
             local = starts + [span.start - bound.start for span, bound in zip(inner, bounds, strict=True)]
@@ -159,14 +164,14 @@ def _restrided(source: Expression, selection: ops.Selection, box: Box) -> _Steps
     wanted = view_of(box, whole_box(selection.shape))
     if picked := wanted.through(selection.view):
         return (yield from _picked(source, picked, box_shape(box)))
-    # The box cuts across the view's axes, so it is taken from a stretch of the view's elements.
     (view,) = coalesce(selection.view)
 
     def part(inner: Box) -> _Steps:
         offset = view.offset + sum(span.start * stride for span, stride in zip(inner, view.strides, strict=True))
-        return _picked(source, View(box_shape(inner), view.strides, offset), box_shape(inner))
+        strides = tuple(span.step * stride for span, stride in zip(inner, view.strides, strict=True))
+        return _picked(source, View(box_shape(inner), strides, offset), box_shape(inner))
 
-    return (yield from _from_stretch(view.shape, wanted, box_shape(box), part))
+    return reshaped((yield from _from_grid(view.shape, wanted, part)), box_shape(box))
 
 
 def _picked(source: Expression, view: View, shape: Shape) -> _Steps:
@@ -177,25 +182,40 @@ def _picked(source: Expression, view: View, shape: Shape) -> _Steps:
         return viewed(source, view, shape)
     if not source.info.ndim:
         return viewed((yield source, ()), view, shape)
-    if (walk := Walk.of(view, source.info.shape)) is None:
-        return (yield from _from_stretch(source.info.shape, view, shape, part))
+    return reshaped((yield from _from_grid(source.info.shape, view, part)), shape)
+
+
+def _from_grid(grid: Shape, view: View, part: Callable[[Box], _Steps]) -> _Steps:
+    """A view of a row-major grid, of which `part` gives any box.
+
+    Where the view cuts across the last axes, those count as one, and a stretch of that is made of several boxes.
+    """
+    walks = ((k, Walk.of(view, (*grid[:k], math.prod(grid[k:])))) for k in reversed(range(len(grid))))
+    outer, walk = next((k, walk) for k, walk in walks if walk)
     box = []
     for axis, first in enumerate(walk.start):
         reaches = [(leg.size - 1) * leg.step for leg in walk.legs if leg.axis == axis]
         low, high = (first + sum(bound(reach, 0) for reach in reaches) for bound in (min, max))
-        box.append(range(low, high + 1, math.gcd(*(leg.step for leg in walk.legs if leg.axis == axis)) or 1))
+        step = math.gcd(*(leg.step for leg in walk.legs if leg.axis == axis)) or 1
+        box.append(range(low, high + 1, 1 if axis == outer < len(grid) - 1 else step))
+    if outer == len(grid) - 1:
+        whole = yield from part(tuple(box))
+    else:
+        axis = max(range(len(view.shape)), key=lambda a: abs(view.strides[a]) * (view.shape[a] > 1))
+        rows = [view.narrow(axis, at, 1) for at in range(min(view.shape[axis], _MOST_STRETCHES + 1))]
+        gap = abs(view.strides[axis]) - len(rows[0].extent())
+        if 1 < len(rows) <= _MOST_STRETCHES and gap > _GAP_BYTES and box_size(tuple(box)) > 2 * view.size:
+            parts = []
+            for row in rows:
+                parts.append((yield from _from_grid(grid, row, part)))
+            return joined(parts, axis)
+        parts, sizes = [], box_shape(tuple(box[:-1]))
+        for inner in _stretch_boxes(grid[outer:], box[-1].start, box[-1].stop):
+            parts.append(reshaped((yield from part((*box[:-1], *inner))), [*sizes, box_size(inner)]))
+        whole = joined(parts, outer)
     start = tuple(span.index(position) for span, position in zip(box, walk.start, strict=True))
     legs = tuple(Leg(leg.size, leg.axis, leg.step // box[leg.axis].step) for leg in walk.legs)
-    inside = Walk(start, legs).over(View.contiguous(box_shape(tuple(box))).strides, 0)
-    return viewed((yield source, tuple(box)), inside, shape)
-
-
-def _from_stretch(grid: Shape, view: View, shape: Shape, part: Callable[[Box], _Steps]) -> _Steps:
-    """A view of a row-major grid, by way of all the elements from its lowest to its highest."""
-    extent, parts = view.extent(), []
-    for box in _stretch_boxes(grid, extent.start, extent.stop):
-        parts.append(reshaped((yield from part(box)), [box_size(box)]))
-    return viewed(joined(parts), view._replace(offset=view.offset - extent.start), shape)
+    return viewed(whole, Walk(start, legs).over(View.contiguous(box_shape(tuple(box))).strides, 0), view.shape)
 
 
 def _stretch_boxes(grid: Shape, start: int, stop: int) -> Iterator[Box]:

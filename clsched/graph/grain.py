@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from clsched.boxes import box_size, cell_count, run_count
-from clsched.limits import KIB
+from clsched.boxes import box_size, cell_count, run_count, view_of
 from clsched.tensor import Shape, TensorInfo
-from clsched.view import Box
+from clsched.view import Box, box_shape, whole_box
 
 _WORTHWHILE = 1.25  # Larger tiles are taken only if smaller ones would cost this many times as much.
 _DECODING_COST = 16  # Of a byte that is decoded in vain.
+_TYPICAL = 0.618  # The first tile is often special, and so are those at simple fractions of the way.
 
 
 class Access(Enum):
     ANY = auto()
     """Any boxes, in any order."""
     IN_ORDER = auto()
-    """One box after another. Those of a sink are contiguous."""
+    """One box after another. Those of a sink are contiguous, and a source decodes all that lies between."""
     WHOLE = auto()
     """All of it, once. Such an input is read before any output is written."""
     RATHER_WHOLE = auto()
@@ -43,25 +43,31 @@ class Grain(NamedTuple):
     """If a source has its axes in another order, its chunk and the boxes asked of it are in that order."""
     decodes: bool = False
     """Whether a chunk has to be decoded, which is then done only once wherever memory allows."""
+    layout: tuple[int, ...] = ()
+    """The axes of its boxes as they lie, from the slowest to the fastest, if that is not their own order."""
 
     def cost(self, info: TensorInfo, box: Box) -> int:
         """In bytes."""
-        nbytes, shape = box_size(box) * info.dtype.itemsize, info.shape
+        axes, itemsize = self.layout or range(info.ndim), info.dtype.itemsize
+        box, shape = tuple(box[a] for a in axes), tuple(info.shape[a] for a in axes)
+        nbytes, vain = box_size(box) * itemsize, _DECODING_COST if self.decodes else 1
+        if self.access is Access.IN_ORDER and nbytes:
+            return nbytes + (len(view_of(box, whole_box(shape)).extent()) * itemsize - nbytes) * vain
         if self.chunk and nbytes:
-            sides = list(zip(box, shape, self.chunk, strict=True))
+            sides = list(zip(box, shape, [self.chunk[a] for a in axes], strict=True))
             box = tuple(range(cell_count((range(size),), (step,), (span,))) for span, size, step in sides)
             shape = tuple(-(-size // step) for _, size, step in sides)
             if self.chunk_bytes is None:
                 touched = math.prod(min(len(n) * step, size) for n, (_, size, step) in zip(box, sides, strict=True))
-                nbytes += (touched * info.dtype.itemsize - nbytes) * (_DECODING_COST if self.decodes else 1)
+                nbytes += (touched * itemsize - nbytes) * vain
             else:
                 nbytes += box_size(box) * self.chunk_bytes
         return nbytes + self.run_bytes * run_count(box, shape)
 
 
 WHOLE = Grain(Access.WHOLE)
-STREAMED = Grain(run_bytes=128 * KIB)
-"""That of a result on its way to a client. Each run is a chunk of its own."""
+STREAMED = Grain(run_bytes=64)
+"""That of a result on its way to a client, which puts each box in its place."""
 
 
 class Cut(NamedTuple):
@@ -72,9 +78,9 @@ class Cut(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """One shape of tile."""
+    """One shape of tile, by a typical one."""
 
-    shape: Shape
+    box: Box
     cost: float
     """Of all tiles together."""
     need: float
@@ -82,20 +88,22 @@ class Choice(NamedTuple):
 
 
 def descent(
-    space: Shape, cuts: Sequence[Cut], cost: Callable[[Box], float], *, in_order: bool
-) -> Iterator[tuple[Shape, Box, float]]:
-    """Ever smaller shapes, each with a typical tile and the cost of all. Each halves the cheapest axis to cut."""
+    space: Shape, cuts: Sequence[Cut], cost: Callable[[Box], tuple[float, float]], *, in_order: bool
+) -> Iterator[tuple[Box, float]]:
+    """Ever smaller typical tiles, each with the cost of all. `cost` gives that of one, and a weight for comparing it.
 
-    def costed(shape: Shape) -> tuple[Shape, Box, float]:
-        starts = [cut.phase * (cut.phase + size <= whole) for cut, size, whole in zip(cuts, shape, space, strict=True)]
-        box = tuple(range(start, start + size) for start, size in zip(starts, shape, strict=True))
-        return shape, box, cost(box) * math.prod(space) / math.prod(shape)
+    Each step halves the axis that is cheapest to cut.
+    """
+
+    def costed(shape: Shape) -> tuple[Box, float, float]:
+        each, weight = cost(box := tuple(map(_typical, space, shape, cuts)))
+        return box, (total := each * math.prod(space) / math.prod(shape)), total * weight
 
     best = costed(space)
     while True:
-        yield best
-        shape, axes = best[0], [axis for axis, size in enumerate(best[0]) if size > 1]
-        if not axes:
+        yield best[:2]
+        shape = box_shape(best[0])
+        if not (axes := [axis for axis, size in enumerate(shape) if size > 1]):
             return
         options = [
             costed((*shape[:axis], _halved(shape[axis], cuts[axis].unit), *shape[axis + 1 :]))
@@ -127,6 +135,11 @@ def cheapest(choices: Sequence[Choice], memory: int) -> Choice | None:
 def is_worthwhile(cost: float, other: float) -> bool:
     """Whether one cost is enough below another to be worth some memory."""
     return _WORTHWHILE * cost < other
+
+
+def _typical(whole: int, size: int, cut: Cut) -> range:
+    first = cut.phase if cut.phase + size <= whole else 0
+    return range(start := first + int((whole - first) // size * _TYPICAL) * size, start + size)
 
 
 def _halved(size: int, unit: int) -> int:

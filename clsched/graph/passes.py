@@ -1,6 +1,6 @@
 """A pass goes over one space, tile by tile: a value on its way to a target, or the operand of a reduction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from clsched.boxes import within
 from clsched.compute import FLOAT32, FLOAT64, Reduction, is_integer
 from clsched.graph.cropping import GATHER_SPLITS, Cropper, Leaf, picks_of
 from clsched.graph.expression import Expression, apply, flatten
+from clsched.graph.grain import Cut
 from clsched.graph.lowering import joined, reshaped
 from clsched.ops.lowered import Reduce
 from clsched.tensor import DTYPES, DType, Shape, TensorInfo
@@ -31,12 +32,24 @@ Destination = int | Temporary
 """A number stands for that sink."""
 
 
+class Portion(NamedTuple):
+    """A value, and the box of a target that it goes to."""
+
+    value: Expression
+    target: Destination
+    place: Box
+
+
 class Pass(NamedTuple):
     operand: Expression
     """The value whose positions make up the space."""
-    target: Destination
-    tile: Callable[[Box], tuple[Expression, Box]]
-    """Gives what a box of the space yields, and the box of the target that this goes to."""
+    target: Destination | None
+    """It is None for several passes together."""
+    tile: Callable[[Box], list[Portion]]
+    """Gives what a box of the space yields."""
+    accumulates: bool = False
+    """Whether a tile builds on those before it. Their shape then decides how a sum is rounded."""
+    cuts: Sequence[Cut] = ()
 
     @property
     def space(self) -> Shape:
@@ -50,11 +63,8 @@ class Pass(NamedTuple):
 
 def copying(value: Expression, target: Destination, place: Box | None = None) -> Pass:
     """By default the value is all of the target."""
-
-    def tile(box: Box) -> tuple[Expression, Box]:
-        return Cropper().crop(value, box), within(place, box) if place else box
-
-    return Pass(value, target, tile)
+    place = place or whole_box(value.info.shape)
+    return Pass(value, target, lambda box: [Portion(Cropper().crop(value, box), target, within(place, box))])
 
 
 def computed_once(value: Expression) -> tuple[Pass, Expression]:
@@ -72,14 +82,14 @@ def computed_early(value: Expression, *, float64: bool) -> tuple[Pass, Expressio
     return None
 
 
-def replaced(value: Expression, stand_ins: dict[Expression, Expression]) -> Expression:
-    """The same value, computed from the stand-ins of some of its parts."""
+def replaced(outputs: Sequence[Expression], stand_ins: dict[Expression, Expression]) -> list[Expression]:
+    """The same values, computed from the stand-ins of some of their parts."""
     values = dict(stand_ins)
-    for step in flatten([value]).steps if stand_ins else ():
+    for step in flatten(outputs).steps if stand_ins else ():
         if step not in values and any(operand in values for operand in step.operands):
             assert step.op
             values[step] = apply(step.op, [values.get(operand, operand) for operand in step.operands])
-    return values.get(value, value)
+    return [values.get(output, output) for output in outputs]
 
 
 def _sorted(value: Expression, op: ops.Take | ops.Patches) -> tuple[Pass, Expression] | None:
@@ -109,22 +119,22 @@ def _accumulated(value: Expression, *, float64: bool) -> tuple[Pass, Expression]
     each = last._replace(method="sum" if last.method == "mean" else last.method, result=dtype, members=0)
     sums = Temporary(TensorInfo((1, *shape), total))
 
-    def tile(box: Box) -> tuple[Expression, Box]:
+    def tile(box: Box) -> list[Portion]:
         part, cropper = Cropper().crop(source, box), Cropper()
         partial = apply(Reduce(reduced, each) if isinstance(op, Reduce) else op, [part])
         partial = _cast(reshaped(partial, (1, *partial.info.shape)), total)
         kept = [range(1) if a in reduced else span for a, span in enumerate(box)]
         place = range(1), *(kept if isinstance(op, Reduce) else whole_box(shape))
-        if not any(box[axis].start for axis in reduced):
-            return partial, place
-        both = joined([cropper.crop(sums.value, place), partial])
-        return apply(Reduce([0], each._replace(source=total, result=total)), [both]), place
+        if any(box[axis].start for axis in reduced):
+            both = joined([cropper.crop(sums.value, place), partial])
+            partial = apply(Reduce([0], each._replace(source=total, result=total)), [both])
+        return [Portion(partial, sums, place)]
 
     result = sums.value
     if last.method == "mean":
         mean = last._replace(source=total, result=last.result if is_integer(total) else total)
         result = apply(Reduce([0], mean._replace(members=last.members or members)), [result])
-    return Pass(source, sums, tile), reshaped(_cast(result, last.result), shape)
+    return Pass(source, sums, tile, accumulates=True), reshaped(_cast(result, last.result), shape)
 
 
 def _cast(value: Expression, dtype: DType) -> Expression:

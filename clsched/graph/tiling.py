@@ -1,19 +1,22 @@
 """Cuts a job into tiles that fit in a given memory. They are made one by one, so a larger job takes no longer to start.
 
 A job is some passes. First come those that fill temporaries: an input that can only be read whole or would be read
-again and again, and each reduction whose result fits. Then each output has its own. A tile that still does not fit is
-halved, or else is treated as a job of its own, whose temporaries last only as long as it does.
+again and again, and each reduction whose result fits. Then each output has its own. Passes that would each read the
+same source go over it together. A tile that still does not fit is halved, or else is treated as a job of its own, whose
+temporaries last only as long as it does.
 
 Tiles must compute in the order in which they come. They may read sources and write sinks in any order.
 """
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from clsched import ops
-from clsched.boxes import box_size, first_multiple, run_count
+from clsched.boxes import box_size, run_count
 from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Cropper, Leaf, TooScattered
 from clsched.graph.expression import Expression, apply, flatten
@@ -21,18 +24,21 @@ from clsched.graph.form import Form
 from clsched.graph.grain import Access, Choice, Cut, Grain, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
 from clsched.graph.lowering import lowered
-from clsched.graph.passes import Destination, Pass, Temporary, computed_early, computed_once, copying, replaced
+from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying, replaced
+from clsched.graph.reading import Reading, only_source, unplaced
 from clsched.limits import KIB, MIB, footprint, format_size
 from clsched.ops.lowered import Reduce
-from clsched.tensor import Shape, TensorInfo
-from clsched.view import Box, whole_box
+from clsched.tensor import TensorInfo
+from clsched.view import Box, box_shape, whole_box
 
 IN_FLIGHT = 3
 
 _MOST_REDUCED_BYTES = 1 << 36  # A plan lists all of its windows, so one tile reduces no more, even of a broadcast.
 _TILE_SHARE, _MOST_TILE_BYTES = 32, 256 * MIB  # Of an ordinary tile. The share is of the device's memory.
-_TILE_COST = 256 * KIB  # Starting a tile takes about as long as reading this much.
+_TILE_COST, _VALUES_PER_TILE = 256 * KIB, 4  # A tile, or so many more values in it, take as long as reading this much.
+_HOPELESS = 4  # Smaller tiles are not tried once they cost this many times as much as some that fit.
 _REDUCING = Reduce, ops.Reducer, ops.Downsample, ops.Histogram
+_MADE_FIRST = *_REDUCING, ops.Take, ops.Patches
 
 
 class Memory(NamedTuple):
@@ -44,10 +50,12 @@ class Memory(NamedTuple):
     largest: int
     """Of one buffer."""
     float64: bool = True
+    busy: int = 0
+    """What other jobs have now. Larger tiles are not worth waiting for that."""
 
     @staticmethod
-    def of(capacity: int, available: int, largest: int, float64: bool = True) -> "Memory":
-        return Memory(available, min(capacity // _TILE_SHARE, _MOST_TILE_BYTES), largest, float64)
+    def of(capacity: int, available: int, largest: int, float64: bool = True, busy: int = 0) -> "Memory":
+        return Memory(available, min(capacity // _TILE_SHARE, _MOST_TILE_BYTES), largest, float64, busy)
 
 
 class Tile(NamedTuple):
@@ -71,8 +79,8 @@ class _Route(NamedTuple):
     choice: Choice
     cuts: Sequence[Cut]
     read_bytes: float
-    nests: bool = False
-    """Whether each tile is a job of its own."""
+    nested: int = 0
+    """If each tile is a job of its own, the memory for its temporaries."""
 
 
 def reduces_too_much(nodes: Iterable[Node], values: Sequence[TensorInfo]) -> bool:
@@ -90,9 +98,9 @@ class Tiling:
     ) -> None:
         """Blocks. Only those inputs and outputs take part that have a grain. `workspace` tells what a plan needs."""
         self._sources, self._sinks, self._memory, self._workspace = sources, sinks, memory, workspace
-        self._infos = {n: _stored(graph.inputs[n], grain.order) for n, grain in sources.items()}
+        self._reading = Reading(graph.inputs, sources, memory.tile)
         self._results, self._workspaces = graph.results, dict[Form, float]()
-        self._whole = {n: Temporary(self._infos[n]) for n in sources if sources[n].access is Access.WHOLE}
+        self._whole = {n: Temporary(self._reading.infos[n]) for n in sources if sources[n].access is Access.WHOLE}
         self._endings: dict[int, Temporary] = {}  # The outputs that are handed over whole, when all tiles are done.
         self._routes: list[_Route] = []
         self._only: Tile | None = None
@@ -116,11 +124,10 @@ class Tiling:
         if self._held > memory.available:
             raise self._shortage(0)
         if not self._fits_one_tile(outputs, kept):
-            for number, value in outputs.items():
-                if number in taken.values():
-                    self._endings[number] = value.source.holder
-                else:
-                    self._add_output(number, value)
+            self._endings = {n: value.source.holder for value, n in taken.items()}
+            routes = [route for n in outputs if n not in self._endings for route in self._routes_to(n, outputs[n])]
+            self._routes = self._shared(routes)
+            self.read_bytes = sum(route.read_bytes for route in self._routes)
         self.need = self._held + self._nested + self.budget
         self.work = sum(route.over.nbytes for route in self._routes) or 1
 
@@ -146,6 +153,11 @@ class Tiling:
         return (self._memory.available - self._held - self._nested) * 3 // 4
 
     @property
+    def _idle(self) -> int:
+        """As much of that as it can have without waiting, or else enough for ordinary tiles."""
+        return max(self._spare - self._memory.busy * 3 // 4, IN_FLIGHT * self._ordinary)
+
+    @property
     def _ordinary(self) -> int:
         return min(self._memory.tile, self._spare // IN_FLIGHT)
 
@@ -154,24 +166,24 @@ class Tiling:
         if number in self._whole:
             value = self._whole[number].value
         else:
-            shape = _stored(info, grain.order).shape
+            shape = self._reading.infos.get(number, info).shape
             value = Leaf(number, whole_box(shape), grain.access is Access.IN_PLACE).of(info.dtype)
         return apply(ops.Permute([grain.order.index(a) for a in range(info.ndim)]), [value]) if grain.order else value
 
     def _fits_one_tile(self, outputs: dict[int, Expression], kept: Sequence[int]) -> bool:
         cropper, most = Cropper(), min(self._memory.tile, self._memory.available - self._held)
         try:
-            values = [cropper.crop(value, whole_box(value.info.shape)) for value in outputs.values()]
+            values = self._reading.merged([cropper.crop(each, whole_box(each.info.shape)) for each in outputs.values()])
         except TooScattered:
             return False
         if (need := self._need(values, most, [number in kept for number in outputs])) > most:
             return False
-        self.budget, self.read_bytes = int(need), self._read_cost(values, overheads=False)
+        self.budget, self.read_bytes = int(need), self._reading.cost(values, overheads=False)
         targets = [(number, whole_box(value.info.shape)) for number, value in outputs.items()]
         self._only = _tile(values, targets)._replace(need=self.budget, work=1)
         return True
 
-    def _add_output(self, number: int, value: Expression) -> None:
+    def _routes_to(self, number: int, value: Expression) -> list[_Route]:
         target: Destination = number
         if self._sinks[number].access is Access.WHOLE:
             target = self._endings[number] = Temporary(value.info)
@@ -182,141 +194,166 @@ class Tiling:
         steps = flatten([value, *(each.operand for each in passes)]).steps
         if not self._nested and any(isinstance(step.op, _REDUCING) for step in steps):
             self._nested = min(self._memory.tile, (self._spare - self.budget) // 3)
-        for each in passes:
-            self._add(self._route(each))
-        route, leaves = self._route(copying(value, target), may_nest=True), _unplaced(flatten([value]).leaves)
+        routes = [self._booked(self._route(each)) for each in passes]
+        route, leaves = self._route(copying(value, target), may_nest=True), unplaced(flatten([value]).leaves)
         # An input that the tiles would read again and again is read once instead, if there is room for it.
         nbytes = sum(footprint(leaf.info.nbytes) for leaf in leaves)
-        is_reread = is_worthwhile(self._read_cost(leaves, overheads=False), route.read_bytes)
-        if is_reread and nbytes <= min((self._spare - self.budget) // 2, self._memory.largest):
+        is_reread = is_worthwhile(self._reading.cost(leaves, overheads=False), route.read_bytes)
+        if is_reread and nbytes <= min(self._idle - max(self.budget, self._idle // 3), self._memory.largest):
             copies = {leaf: computed_once(leaf) for leaf in leaves}
             self._held += nbytes
-            for each, _ in copies.values():
-                self._add(self._route(each))
-            route = self._route(copying(replaced(value, {leaf: copies[leaf][1] for leaf in leaves}), target))
-        self._add(route)
+            routes += [self._booked(self._route(each)) for each, _ in copies.values()]
+            route = self._route(copying(replaced([value], {leaf: copies[leaf][1] for leaf in leaves})[0], target))
+        return [*routes, self._booked(route)]
 
-    def _add(self, route: _Route) -> None:
-        self._routes.append(route)
-        self.read_bytes += route.read_bytes
-        need = self._ordinary if route.nests else max(int(route.choice.need * 9 / 8), min(self._ordinary, 64 * KIB))
-        self.budget = max(self.budget, min(IN_FLIGHT * need, self._spare))
+    def _shared(self, routes: list[_Route]) -> list[_Route]:
+        """Some passes together take the place of their routes, if that reads less, or reads a stream in its order."""
+        groups: dict[int, dict[int, _Route]] = defaultdict(dict)
+        for route in routes:
+            if self._sink(route.over).access is not Access.IN_ORDER and (source := only_source(route.over)) is not None:
+                groups[source][id(route.over)] = route
+        for source, group in groups.items():
+            in_order = self._sources[source].access is Access.IN_ORDER
+            read_bytes = sum(route.read_bytes for route in group.values())
+            if not in_order and (len(group) < 2 or read_bytes <= self._memory.tile):
+                continue
+            if found := self._reading.together([route.over for route in group.values()]):
+                with contextlib.suppress(ResourceExhausted):
+                    joint, done = self._route(found[0]), {id(each) for each in found[1]}
+                    apart, cost = sum(group[each].choice.cost for each in done), joint.choice.cost
+                    if not joint.nested and (
+                        not is_worthwhile(apart, cost) if in_order else is_worthwhile(cost, apart)
+                    ):
+                        routes = [self._booked(joint), *(route for route in routes if id(route.over) not in done)]
+        return routes
+
+    def _booked(self, route: _Route) -> _Route:
+        self._nested = max(self._nested, route.nested)
+        need = self._ordinary if route.nested else max(int(route.choice.need * 9 / 8), min(self._ordinary, 64 * KIB))
+        self.budget = max(self.budget, min(IN_FLIGHT * need, self._spare if need * 3 > self._idle * 2 else self._idle))
+        return route
 
     def _made_first(self, value: Expression, room: int) -> tuple[list[Pass], Expression]:
         """The passes for the parts of a value that are made before its tiles, and the value over their temporaries."""
         passes: list[Pass] = []
         stand_ins: dict[Expression, Expression] = {}
         for step in flatten([value]).steps:
-            if step.info.nbytes > room or not isinstance(step.op, (*_REDUCING, ops.Take, ops.Patches)):
+            if step.info.nbytes > room or not isinstance(step.op, _MADE_FIRST):
                 continue
-            if step.info.nbytes > self._memory.tile and not _unplaced(flatten([step]).leaves):
+            if step.info.nbytes > self._memory.tile and not unplaced(flatten([step]).leaves):
                 continue
-            found = computed_early(replaced(step, stand_ins), float64=self._memory.float64)
+            found = computed_early(replaced([step], stand_ins)[0], float64=self._memory.float64)
             if found and (nbytes := _temporary_bytes([found[0]])) <= min(room, self._memory.largest):
                 passes.append(found[0])
                 stand_ins[step], room = found[1], room - nbytes
-        return passes, replaced(value, stand_ins)
+        return passes, replaced([value], stand_ins)[0]
+
+    def _sink(self, over: Pass) -> Grain:
+        return self._sinks[over.target] if isinstance(over.target, int) else Grain()
 
     def _route(self, over: Pass, most: int | None = None, *, may_nest: bool = False) -> _Route:
-        cuts, most = self._cuts(over), self._spare if most is None else most
-        sink = self._sinks[over.target] if isinstance(over.target, int) else Grain()
+        sink, most = self._sink(over), self._spare if most is None else most
+        # The shape of an accumulation's tiles must not depend on what else runs.
+        now, start_cost = (most, 0) if over.accumulates else (min(most, self._idle), _TILE_COST)
+        cuts, found = [Cut(unit) for unit in sink.chunk or (1,) * len(over.space)], self._reading.cuts(over)
+        cuts = list(over.cuts) or [found.get(axis, cut) for axis, cut in enumerate(cuts)]
         if 0 in over.space:
-            return _Route(over, Choice(over.space, 0, 0), cuts, 0)
+            return _Route(over, Choice(whole_box(over.space), 0, 0), cuts, 0)
 
-        def cost(box: Box) -> float:
-            try:
-                part, place = over.tile(box)
-            except TooScattered:
-                return math.inf
-            written = sink.cost(self._results[over.target], place) if isinstance(over.target, int) else 0
-            return _TILE_COST + self._read_cost([part]) + written
+        portions = lru_cache(32)(partial(self._portions, over))
 
-        choices, nested, typical = list[Choice](), list[Choice](), dict[Shape, Box]()
-        for shape, box, total in descent(over.space, cuts, cost, in_order=sink.access is Access.IN_ORDER):
-            choices.append(Choice(shape, total, self._need_of(over, box, most)[0]))
-            typical[shape] = box
-            if may_nest and self._nested and total < math.inf:  # Its accumulators may have 8 bytes for each element.
-                nested.append(Choice(shape, total, 16 * box_size(box)))
-            if choices[-1].need <= min(self._ordinary, most // IN_FLIGHT):
+        def cost(box: Box, by_size: bool) -> tuple[float, float]:
+            if not (parts := portions(box)):
+                return math.inf, 1
+            flat = flatten(values := [part.value for part in parts])
+            written = sum(self._sinks[n].cost(self._results[n], at) for _, n, at in parts if isinstance(n, int))
+            total = start_cost * -(-len(flat.numbers) // _VALUES_PER_TILE) + self._reading.cost(values) + written
+            return total, sum(value.info.nbytes for value in unplaced(flat.leaves) + values) ** 2 if by_size else 1
+
+        def whole(box: Box) -> Expression:
+            return Cropper(splits=0).crop(over.operand, box)
+
+        def best() -> Choice | None:
+            plain = cheapest(choices, now * 4 // 9) or cheapest(choices, now) or cheapest(choices, most)
+            nesting = cheapest(nested, room)
+            return nesting if nesting and (not plain or is_worthwhile(nesting.cost, plain.cost)) else plain
+
+        choices, nested, room = list[Choice](), list[Choice](), max(self._nested, (self._idle - self.budget) // 2)
+        # The cheapest cuts may leave what a tile reads as large as it was. Then those are tried that shrink it.
+        for by_size in (False, True):
+            in_order = sink.access is Access.IN_ORDER
+            for box, total in descent(over.space, cuts, partial(cost, by_size=by_size), in_order=in_order):
+                if (choice := best()) and total > _HOPELESS * choice.cost:
+                    break
+                choices.append(Choice(box, total, self._need_of(portions(box), most)[0]))
+                if may_nest and total < math.inf and (passes := self._made_first(whole(box), room)[0]):
+                    nested.append(Choice(box, total, _temporary_bytes(passes) * 9 // 8))
+                is_falling = is_worthwhile(total, choices[-2:][0].cost)
+                if choices[-1].need <= min(self._ordinary, most // IN_FLIGHT) and not is_falling:
+                    break
+            if (choice := best()) and choice.cost <= _HOPELESS * choices[0].cost:
                 break
-        choice, nesting = cheapest(choices, most * 4 // 9) or cheapest(choices, most), cheapest(nested, self._nested)
-        nests = bool(nesting and (not choice or is_worthwhile(nesting.cost, choice.cost)))
-        if not (choice := nesting if nests else choice):
-            if not self._nested:
-                raise self._shortage(choices[-1].need)
-            choice, nests = choices[-1], True
-        box = typical[choice.shape]
-        read_bytes = self._read_cost([over.tile(box)[0]], overheads=False) * math.prod(over.space) / box_size(box)
-        return _Route(over, choice, cuts, read_bytes, nests)
-
-    def _cuts(self, over: Pass) -> list[Cut]:
-        """Finds where the chunks of the dearest source begin, by how its box moves when a tile of one element does."""
-        sink = self._sinks[over.target].chunk if isinstance(over.target, int) else ()
-        cuts = [Cut(unit) for unit in sink or (1,) * len(over.space)]
-
-        def read(axis: int) -> Leaf | None:
-            box = tuple(range(a == axis, (a == axis) + 1) for a in range(len(over.space)))
-            leaves = [leaf.source for leaf in _unplaced(flatten([over.tile(box)[0]]).leaves)]
-            return max(leaves, key=lambda leaf: math.prod(self._sources[leaf.holder].chunk), default=None)
-
-        try:
-            if 0 in over.space or not (first := read(-1)) or not (chunk := self._sources[first.holder].chunk):  # type: ignore[index]
-                return cuts
-            for axis in (axis for axis, size in enumerate(over.space) if size > 1):
-                if (second := read(axis)) and second.holder == first.holder:
-                    for old, new, size in zip(first.box, second.box, chunk, strict=True):
-                        if (step := new.start - old.start) and (unit := size // math.gcd(size, step)) > 1:
-                            cuts[axis] = Cut(unit, first_multiple(old.start if step > 0 else old.stop, step, size) or 0)
-        except TooScattered:
-            pass
-        return cuts
+        if not choice and not self._nested:
+            raise self._shortage(choices[-1].need)
+        nested_bytes = self._nested if not choice else int(choice.need) * any(choice is each for each in nested)
+        box = (choice := choice or choices[-1]).box
+        read_bytes = self._reading.cost([part.value for part in portions(box) or ()], overheads=False)
+        return _Route(over, choice, cuts, read_bytes * math.prod(over.space) / box_size(box), nested_bytes)
 
     def _tiles(self, route: _Route, room: int, weight: float) -> Iterator[Tile]:
         over = route.over
         weight *= over.nbytes / max(math.prod(over.space), 1)
-        for cell in [whole_box(over.space)] if 0 in over.space else boxes(over.space, route.choice.shape, route.cuts):
-            parts = [cell]
-            while parts:
-                need, tile = (math.inf, None) if route.nests else self._need_of(over, parts[-1], self.budget)
-                box = parts.pop()
+        for cell in (
+            [whole_box(over.space)] if 0 in over.space else boxes(over.space, box_shape(route.choice.box), route.cuts)
+        ):
+            left = [cell]
+            while left:
+                need, tile = (
+                    (math.inf, None) if route.nested else self._need_of(self._portions(over, left[-1]), self.budget)
+                )
+                box = left.pop()
                 if tile and need <= self.budget:
                     yield tile._replace(need=int(need), work=weight * box_size(box))
-                elif route.nests or box_size(box) == 1:
-                    yield from self._as_job(over, box, room, weight * box_size(box))
+                elif route.nested or box_size(box) == 1:
+                    for part in (parts := over.tile(box)):
+                        yield from self._as_job(part, room, weight * box_size(box) / len(parts))
                 else:
                     axis = next(axis for axis, span in enumerate(box) if len(span) > 1)
                     halves = box[axis][len(box[axis]) // 2 :], box[axis][: len(box[axis]) // 2]
-                    parts += [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
+                    left += [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
 
-    def _as_job(self, over: Pass, box: Box, room: int, work: float) -> Iterator[Tile]:
-        value, place = over.tile(box)
-        passes, value = self._made_first(value, room)
-        if not passes and box_size(box) == 1 and (need := self._need([value], self.budget)) > self.budget:
+    def _as_job(self, part: Portion, room: int, work: float) -> Iterator[Tile]:
+        passes, value = self._made_first(part.value, room)
+        if not passes and value.info.size == 1 and (need := self._need([value], self.budget)) > self.budget:
             raise self._shortage(need)
         spent = [each.target for each in passes if isinstance(each.target, Temporary)]
-        passes.append(copying(value, over.target, place))
-        room -= _temporary_bytes(passes[:-1])
+        room -= _temporary_bytes(passes)
+        passes.append(copying(value, part.target, part.place))
         for each in passes:
             route = self._route(each, most=self.budget)
             yield from self._tiles(route, room, work / max(sum(each.nbytes for each in passes), 1))
         yield _tile([], [])._replace(direct=True, spent=spent)
 
-    def _need_of(self, over: Pass, box: Box, most: int) -> tuple[float, Tile | None]:
+    def _portions(self, over: Pass, box: Box) -> list[Portion] | None:
+        """It is None if they would be too scattered."""
         try:
-            value, place = over.tile(box)
+            return self._reading.portions(over, box)
         except TooScattered:
+            return None
+
+    def _need_of(self, portions: list[Portion] | None, most: int) -> tuple[float, Tile | None]:
+        if portions is None:
             return math.inf, None
-        tile = _tile([value], [(over.target, place)])
-        is_read = _unplaced([value]) and value.info.nbytes <= _MOST_TILE_BYTES
-        if is_read and isinstance(over.target, Temporary) and run_count(place, over.target.info.shape) == 1:
+        tile = _tile(values := [each.value for each in portions], [each[1:] for each in portions])
+        if len(portions) < 2 and all(map(_is_direct, portions)):
             return 0, tile._replace(direct=True)
-        return self._need([value], most), tile
+        return self._need(values, most, [False] * len(values)), tile
 
     def _need(self, values: Sequence[Expression], most: float, held: Sequence[bool] = (False,)) -> float:
         """It is exact only if it is at most `most`."""
         flat = flatten(values)
         made = [value for value, is_held in zip(values, held, strict=True) if value.op and not is_held]
-        sizes = [footprint(value.info.nbytes) for value in _unplaced(flat.leaves) + made]
+        sizes = [footprint(value.info.nbytes) for value in unplaced(flat.leaves) + made]
         if max(sizes, default=0) > self._memory.largest:
             return math.inf
         if sum(sizes) > most:
@@ -329,15 +366,9 @@ class Tiling:
             self._workspaces[form] = self._workspace(form)
         return sum(sizes) + self._workspaces[form]
 
-    def _read_cost(self, values: Sequence[Expression], *, overheads: bool = True) -> float:
-        total = 0
-        for holder, box, _ in (leaf.source for leaf in _unplaced(flatten(values).leaves)):
-            grain = self._sources[holder]
-            total += (grain if overheads else grain._replace(run_bytes=0, decodes=False)).cost(self._infos[holder], box)
-        return total
-
     def _shortage(self, more: float) -> ResourceExhausted:
-        need = "more memory than there is" if more == math.inf else f"{format_size(self._held + more)} of memory"
+        nbytes = self._held + self._nested + more * 4 / 3  # With the share of other jobs.
+        need = f"{format_size(nbytes)} of memory" if self._memory.available < nbytes < math.inf else "more memory"
         message = f"the job needs {need}, and resident tensors and quotas leave {format_size(self._memory.available)}"
         return ResourceExhausted(message, "OUT_OF_MEMORY")
 
@@ -349,13 +380,10 @@ def _tile(values: Sequence[Expression], targets: Sequence[tuple[Destination, Box
     return Tile(form, [leaf.source for leaf in leaves], targets)
 
 
-def _unplaced(values: Sequence[Expression]) -> list[Expression]:
-    """Those that are boxes which have to be read from a source."""
-    return [each for each in values if not each.op and not each.source.in_place and each.source.holder is not None]
-
-
-def _stored(info: TensorInfo, order: Sequence[int]) -> TensorInfo:
-    return TensorInfo([info.shape[axis] for axis in order or range(info.ndim)], info.dtype)
+def _is_direct(part: Portion) -> bool:
+    value, target, place = part
+    is_read = bool(unplaced([value])) and value.info.nbytes <= _MOST_TILE_BYTES
+    return is_read and isinstance(target, Temporary) and run_count(place, target.info.shape) == 1
 
 
 def _temporary_bytes(passes: Sequence[Pass]) -> int:

@@ -158,7 +158,7 @@ class _Endpoints:
             case "shared":
                 return self._places.sink(core.shared_memory().find(client, given.shared.region), given.shared.offset)
             case "streamed" if mode & (Mode.DOWNLOADS | Mode.VALIDATE):
-                return self._streams().sink(number, in_order=mode is Mode.DOWNLOADS)
+                return self._streams().sink(number, in_order=mode is Mode.DOWNLOADS, boxes=given.streamed.boxes)
         raise InvalidArgument("a job with streamed outputs goes in a Download or a Pipeline call")
 
     def _info(self, message: pb.TensorInfo) -> TensorInfo:

@@ -50,5 +50,6 @@ def encode_tensor(tensor: Resident, message: pb.Tensor, info: TensorInfo | None 
     if backing := tensor.contents.backing:
         grain = backing.grain
         message.storage.CopyFrom(pb.Storage(chunk=grain.chunk, run_bytes=grain.run_bytes, decodes=grain.decodes))
+        message.storage.MergeFrom(pb.Storage(layout=grain.layout, sequential=backing.sequential))
     if tensor.expires is not None:
         message.ttl_seconds = max(0.0, tensor.expires - time.time())

@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager
 
 from clsched.boxes import run_shape_in
 from clsched.errors import Error
-from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES
 from clsched.graph.grain import Access, Grain
 from clsched.limits import KIB
 from clsched.tensor import Array, Shape, TensorInfo
@@ -36,16 +35,14 @@ class Backing(ABC):
 
     @property
     def grain(self) -> Grain:
-        # A grain counts runs only in row-major order. In another, larger chunks stand for them.
-        run_bytes = _RUN_BYTES if list(self.order) == sorted(self.order) else 0
-        least = SEQUENTIAL_CHUNK_BYTES if self.sequential else _GAP_BYTES + _RUN_BYTES - run_bytes
-        chunk = run_shape_in(self.order, self.info.shape, least // self.info.dtype.itemsize, self.chunk)
-        access = Access.IN_ORDER if self.sequential else Access.ANY
-        return Grain(access, chunk, run_bytes=run_bytes, decodes=self.decodes)
+        if self.sequential:
+            return Grain(Access.IN_ORDER, decodes=True, layout=self.order)
+        chunk = run_shape_in(self.order, self.info.shape, _GAP_BYTES // self.info.dtype.itemsize, self.chunk)
+        return Grain(Access.ANY, chunk, run_bytes=_RUN_BYTES, decodes=self.decodes, layout=self.order)
 
     @property
     def decodes(self) -> bool:
-        return self.sequential or self.chunk_bytes >= KIB
+        return self.chunk_bytes >= KIB
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:

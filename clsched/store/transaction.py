@@ -14,7 +14,7 @@ from clsched.queue.device_job import visiting
 from clsched.queue.fairness import Flow
 from clsched.queue.worker import Worker
 from clsched.store.backing import Backing
-from clsched.store.changes import Change
+from clsched.store.changes import Append, Change
 from clsched.store.clients import SHARED_PREFIX, Client
 from clsched.store.contents import Contents
 from clsched.store.grid import Grid, fits
@@ -160,8 +160,8 @@ class Transaction:
         self._count(len(new), memory, disk)
 
     async def begin(self) -> None:
-        """A spilled change is written to its place, which is settled first. The caller has all its memory by now."""
-        if any(change.spilled_to for change in self.changes):
+        """A spilled append is written to its place, which is settled first. The caller has all its memory by now."""
+        if any(change.spilled_to and isinstance(change, Append) for change in self.changes):
             await self._settle()
 
     async def save(self, flow: Flow, label: str) -> None:

@@ -92,14 +92,18 @@ class Tensor(_message.Message):
     def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ..., storage: _Optional[_Union[Storage, _Mapping]] = ...) -> None: ...
 
 class Storage(_message.Message):
-    __slots__ = ("chunk", "run_bytes", "decodes")
+    __slots__ = ("chunk", "run_bytes", "decodes", "layout", "sequential")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     RUN_BYTES_FIELD_NUMBER: _ClassVar[int]
     DECODES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENTIAL_FIELD_NUMBER: _ClassVar[int]
     chunk: _containers.RepeatedScalarFieldContainer[int]
     run_bytes: int
     decodes: bool
-    def __init__(self, chunk: _Optional[_Iterable[int]] = ..., run_bytes: _Optional[int] = ..., decodes: bool = ...) -> None: ...
+    layout: _containers.RepeatedScalarFieldContainer[int]
+    sequential: bool
+    def __init__(self, chunk: _Optional[_Iterable[int]] = ..., run_bytes: _Optional[int] = ..., decodes: bool = ..., layout: _Optional[_Iterable[int]] = ..., sequential: bool = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "inputs", "nodes", "outputs", "priority", "timeout_seconds", "device", "direct", "traceparent", "progress")
@@ -228,8 +232,10 @@ class Write(_message.Message):
     def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Streamed(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("boxes",)
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    boxes: bool
+    def __init__(self, boxes: bool = ...) -> None: ...
 
 class Keep(_message.Message):
     __slots__ = ("id", "name", "replace", "ttl_seconds", "labels")

@@ -2,9 +2,11 @@
 
 import asyncio
 import collections
+import itertools
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,8 @@ from clsched.formats import Reader
 from clsched.graph.cropping import Cropper
 from clsched.limits import MIB
 from clsched.wire import clsched_pb2 as pb
-from clsched_client import Chunked, InvalidArgument, ResourceExhausted, connect
+from clsched_client import Chunked, InvalidArgument, ResourceExhausted, concatenate, connect, stack
+from tests.support import oracles
 from tests.support.arrays import assert_same, noise
 from tests.support.servers import as_client, eventually
 
@@ -93,29 +96,109 @@ async def test_a_checkpoint_larger_than_the_device(server, root, clsched):
             assert_same(results[key], array)
 
 
+@pytest.fixture
+def reads(monkeypatch):
+    """The boxes that are read from files."""
+    boxes, read = [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda reader, box, out: boxes.append(box) or read(reader, box, out))
+    return boxes
+
+
+def times_decoded(reads):
+    cells = (itertools.product(*({at // 32 for at in span} for span in box)) for box in reads)
+    return collections.Counter(itertools.chain(*cells))
+
+
 @pytest.mark.parametrize(
     "call",
     [lambda t: t[:], lambda t: t.T, lambda t: t[7:, 5:].max(0), lambda t: t.max(1), lambda t: t.sum(2), np.mean],
 )
-async def test_each_chunk_is_decoded_once(server, monkeypatch, call):
-    scan, decoded, read = await (await server.client()).open("scan.zarr"), collections.Counter(), Reader.read
-
-    def counted(reader, box, out):
-        cells = np.meshgrid(*(np.unique(np.array(span) // 32) for span in box))
-        decoded.update(zip(*(each.ravel().tolist() for each in cells), strict=True))
-        return read(reader, box, out)
-
-    monkeypatch.setattr(Reader, "read", counted)
+async def test_each_chunk_is_decoded_once(server, reads, call):
+    scan = await (await server.client()).open("scan.zarr")
     tensor = scan.mean() if call is np.mean else call(scan)
     np.testing.assert_allclose(await tensor.read(), call(VOLUME), rtol=1e-12)
-    assert (len(decoded), max(decoded.values())) == (11 * 12 * 11, 1)
+    assert (len(decoded := times_decoded(reads)), max(decoded.values())) == (11 * 12 * 11, 1)
     assert times_read(tensor) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        lambda t, stack: [t.min(), t.max(), t.sum(1)],
+        lambda t, stack: [t[::-1, :, ::2], t[3:].max(0)],
+        lambda t, stack: list(t[:40]),
+        lambda t, stack: [stack(list(t[:40])[::-1], -1)],
+    ],
+)
+async def test_so_it_is_for_all_the_outputs_and_operands_of_a_job(server, reads, calls):
+    client = await server.client()
+    results = await client.read(calls(await client.open("scan.zarr"), stack))
+    for result, expected in zip(results, calls(VOLUME, np.stack), strict=True):
+        assert_same(result, np.asarray(expected))
+    assert max(times_decoded(reads).values()) == 1
+
+
+@pytest.mark.parametrize(
+    "call", [lambda t: t[:], lambda t: t[:, :, ::-1].T, lambda t: t.max(0), lambda t: t.max(2), None]
+)
+async def test_a_compressed_stream_is_read_once_from_front_to_back(server, root, reads, call):
+    volume = np.asfortranarray(VOLUME[:201, :203] >> 14)
+    np.savez_compressed(root / "stream.npz", volume)
+    scan = await (await server.client()).open("stream.npz")
+    if call:
+        assert_same(await call(scan).read(), call(volume))
+    else:
+        oracles.assert_downsampled(await scan.downsample(8).read(), volume, (8, 8, 8), "mean")
+    corners = [[span[end] for span in box[::-1]] for box in reads for end in (0, -1)]
+    assert corners == sorted(corners)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t: t.reshape(2, -1).max(0),
+        lambda t: t.reshape(10, -1).T,
+        lambda t: t.reshape(10, -1)[:, 7:-4].max(0),
+        lambda t: t.T.reshape(1000, -1).T,
+        lambda t: t.reshape(-1, 350).take(np.random.default_rng(0).permutation(40 * 370), 0),
+    ],
+)
+async def test_a_reshape_across_axes_and_a_shuffle_have_few_tiles(server, root, call):
+    np.save(root / "small.npy", VOLUME[:40])
+    scan = await (client := await server.client()).open("small.npy")
+    assert_same(await call(scan).read(), call(VOLUME[:40]))
+    assert (await client.devices())[0].launches < 2000
+
+
+async def test_a_float_sum_does_not_depend_on_what_else_is_resident(start, root):
+    np.save(root / "floats.npy", VOLUME[:200].astype("f4") / 7)
+    client = await (await start(memory=64 * MIB, data_root=root)).client()
+    total = (await client.open("floats.npy")).sum(0)
+    alone, other = await total.read(), await client.zeros(52 * MIB, "u1")
+    assert_same(await total.read(), alone)
+    await other.delete()
+
+
+async def test_a_stalled_job_in_large_tiles_holds_up_no_other_job_or_write(server):
+    client, other, release = await server.client(), await server.client(), threading.Event()
+    target, scan = await client.zeros(VOLUME.T.shape, "u2", name="target"), await other.open("scan.npy")
+    planes = Chunked(VOLUME.shape, "u2", lambda index: release.wait() and VOLUME[index], chunks=(1, 370, 350))
+    writing = asyncio.create_task(target[1:].write(client.tensor(planes).T[1:]))
+    try:
+        await eventually(lambda: server.worker.policy.memory.reserved > MEMORY // 2)
+        assert_same(await scan.max(0).read(), VOLUME.max(0))
+        assert_same(await (await scan[:40].T.keep("turned")).read(), VOLUME[:40].T)
+        await (await other.get("target"))[0].write(VOLUME.T[0])
+    finally:
+        release.set()
+    await writing
+    assert_same(await target.read(), VOLUME.T)
 
 
 async def test_explain_tells_how_often_a_file_is_read_where_the_grains_cross(server, root):
     zarr.create_array(root / "planes.zarr", data=VOLUME, chunks=(1, *VOLUME.shape[1:]), compressors=None)
     planes = await (await server.client()).open("planes.zarr")
-    assert times_read(planes.max(0)) == 1 < times_read(planes.T)
+    assert times_read(planes.max(0)) == times_read(planes.T) == 1 < times_read(concatenate([planes, planes[::-1]], 1))
 
 
 async def test_progress_comes_as_tiles_finish_though_the_result_is_small(server):

@@ -12,6 +12,7 @@ import pyopencl as cl
 import pytest
 
 from clsched.device import selftest
+from clsched.engine import planner, schedule
 from clsched.limits import MIB
 from clsched.queue.policy import Lane
 from clsched_client import DeadlineExceeded, Internal, NotFound, ResourceExhausted, Unavailable, concatenate, connect
@@ -61,7 +62,7 @@ async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, bl
 async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
-    for large in (False, True):
+    for large in (False, True) * planner.THREADS:
         server.engine.planner.threads[False, large].submit(release.wait)
     try:
         backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))
@@ -71,6 +72,21 @@ async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     finally:
         release.set()
     await backlog
+
+
+async def test_a_long_plan_holds_up_only_its_own_client(start, monkeypatch):
+    server, release, begun, tiling = await start(memory=MIB), threading.Event(), threading.Event(), schedule.Tiling
+    monkeypatch.setattr(
+        schedule, "Tiling", lambda *given: (begun.is_set() or begun.set() or release.wait()) and tiling(*given)
+    )
+    slow = asyncio.ensure_future((await server.client()).tensor(LARGE).max(0).read())
+    try:
+        await eventually(begun.is_set)
+        assert_same(await (await server.client()).tensor(LARGE).min(0).read(), LARGE.min(0))
+        assert not slow.done()
+    finally:
+        release.set()
+    assert_same(await slow, LARGE.max(0))
 
 
 async def test_a_later_job_of_higher_priority_finishes_first(start):

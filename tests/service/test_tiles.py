@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as hnp
 from clsched import TensorInfo
 from clsched.device import open_devices
 from clsched.engine import execution
-from clsched.graph import tiling
+from clsched.graph import cropping, tiling
 from clsched.graph.expression import Expression
 from clsched.limits import MIB
 from clsched.service import server
@@ -50,6 +50,7 @@ class Bench:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(tiling.Memory, "of", lambda *_: tiling.Memory(available, tile, MIB)))
             stack.enter_context(mock.patch.object(tiling, "_TILE_COST", 0))
+            stack.enter_context(mock.patch.object(cropping, "_GAP_BYTES", 2))
             if spills:
                 stack.enter_context(mock.patch.object(execution, "_KEPT_SHARE", 0))
             stack.enter_context(mock.patch("clsched.engine.job.CHUNK_BYTES", -1))  # Nothing is a row of a batch.
@@ -247,6 +248,9 @@ def test_random_graphs_equal_numpy(bench, data, shape, dtype, sources, sink, til
     tensor, expected = values[-1]
     available = MIB if sink not in ("read", "read_shared") else data.draw(st.sampled_from([24 * 1024, MIB]))
     assert_same(through(bench, sink, tensor, tile, available, streams=streams, spills=spills), expected)
+    with bench.small(tile, streams=streams):  # The values have sources in common.
+        for result, (_, expected) in zip(bench.client.read([each for each, _ in values]), values, strict=True):
+            assert_same(result, expected)
     bench.clear()
 
 

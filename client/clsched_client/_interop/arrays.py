@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from clsched.errors import Internal, InvalidArgument, ResourceExhausted, brief
+from clsched.errors import InvalidArgument, ResourceExhausted, brief
 from clsched.limits import format_size
 from clsched.tensor import DTYPE_NAMES, DTYPES, MAX_BYTES, Array, TensorInfo, is_masked, native_dtype, raw_bytes
 from clsched_client._interop.cuda_array import CudaArray
@@ -135,18 +135,11 @@ def write_bytes(array: AnyArray, offset: int, data: memoryview) -> None:
         raw_bytes(array)[offset : offset + len(data)] = data
 
 
-class Landing:
-    """Host memory to receive some of a `destination` in: its own, if it is on the host. Then call `finish`."""
-
-    def __init__(self, array: AnyArray, offset: int, size: int) -> None:
-        if offset + size > array.nbytes:
-            raise Internal(f"the server sent bytes up to {offset + size} of a result that has {array.nbytes}")
-        self._array, self._offset = array, offset
-        self.memory = np.empty(size, "u1").data if isinstance(array, CudaArray) else raw_bytes(array)[offset:][:size]
-
-    def finish(self) -> None:
-        if isinstance(self._array, CudaArray):
-            self._array._write(self._offset, self.memory)
+def write_box(array: Array, offset: int, data: memoryview) -> None:
+    """The box's first element lies at the offset, and the data ends with the offset of its last."""
+    corners = np.unravel_index(np.array([offset, int.from_bytes(data[-8:], "little")]) // array.itemsize, array.shape)
+    place = array.view(f"V{array.itemsize}")[tuple(slice(first, last + 1) for first, last in corners)]
+    place[...] = np.frombuffer(data[:-8], place.dtype).reshape(place.shape)
 
 
 def slabs(array: AnyArray, most_bytes: int) -> Iterator[AnyArray]:

@@ -168,7 +168,7 @@ class Encoded:
             self.inline.append((number, sink))
             return sink.nbytes
         else:
-            message.streamed.SetInParent()
+            message.streamed.CopyFrom(pb.Streamed(boxes=isinstance(sink, np.ndarray)))
             self._streams().add_output(number, sink)
         return 0
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clsched.graph.expression import Expression, apply
-from clsched.graph.grain import Grain
+from clsched.graph.grain import Access, Grain
 from clsched.limits import CHUNK_BYTES
 from clsched.ops import Permute, Restride, Selection
 from clsched.tensor import Quantization, TensorInfo
@@ -98,7 +98,8 @@ class Handles:
             handle.heard_of(tensor.revision)
             handle.generation, storage = tensor.generation, tensor.storage
             if tensor.HasField("storage"):
-                handle.grain = Grain(chunk=tuple(storage.chunk), run_bytes=storage.run_bytes, decodes=storage.decodes)
+                access, chunk = Access.IN_ORDER if storage.sequential else Access.ANY, tuple(storage.chunk)
+                handle.grain = Grain(access, chunk, None, storage.run_bytes, (), storage.decodes, tuple(storage.layout))
         return Expression(decode_info(tensor.info), source=handle, labels=axes)
 
     def holds(self, server: Server, tensor: pb.Tensor) -> bool:

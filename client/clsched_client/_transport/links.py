@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from clsched.errors import Unavailable
 from clsched.tasks import first, together
 from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire.link import Frame, Link, Threads, lost, piece_bytes
 from clsched.wire.pacer import Pacer
-from clsched_client._interop.arrays import Landing
 from clsched_client._transport.pipeline import Pending
 from clsched_client._transport.transfer import Transfer
 
@@ -97,15 +98,16 @@ class Links:
         transfer = expected.transfer
         try:
             await self._pacer.turn(transfer.priority, frame.size)
-            landing = Landing(transfer.outputs[frame.number], frame.offset, frame.size)
+            memory = (own := transfer.landing(frame.number, frame.offset, frame.size)) or np.empty(
+                frame.size, "u1"
+            ).data
             while link.unread:
                 await link.ready()
                 if frame.job_id not in self._expected:
                     return
-                await link.receive_into(landing.memory[frame.size - link.unread :])
+                await link.receive_into(memory[frame.size - link.unread :])
             if frame.job_id in self._expected:
-                landing.finish()
-                transfer.received(frame.size)
+                transfer.received(frame.number, frame.offset, memory, in_place=bool(own))
                 if not transfer.missing:
                     _settle(expected, None)
         except Exception as error:

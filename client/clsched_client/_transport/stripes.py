@@ -11,7 +11,7 @@ from clsched.tasks import first, together, wait_out
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import decode_chunk, encode_chunk
 from clsched.wire.link import lost
-from clsched_client._interop.arrays import AnyArray, write_bytes
+from clsched_client._interop.arrays import AnyArray
 from clsched_client._interop.chunked import Chunked
 from clsched_client._transport.connection import WRITE_ERRORS, Connection
 from clsched_client._transport.heartbeat import Heartbeats
@@ -69,8 +69,7 @@ class Stripes:
         async def read() -> None:
             while isinstance(raw := await call.read(), bytes):
                 message, data = decode_chunk(pb.DownloadResponse, raw)
-                write_bytes(transfer.outputs[message.output], message.offset, data)
-                transfer.received(len(data))
+                transfer.received(message.output, message.offset, data)
                 del raw, data  # So gRPC reuses their memory for the next chunk, while it is in the cache.
                 await self._connection.pacer.turn(transfer.priority)
 

@@ -6,12 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from clsched.boxes import part_at
+from clsched.boxes import BOX_NUMBERS, part_at
+from clsched.errors import Internal
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import in_thread
+from clsched.tensor import raw_bytes
 from clsched.view import Box
 from clsched.wire import clsched_pb2 as pb
-from clsched_client._interop.arrays import AnyArray, is_wire_ready, slabs, wire_bytes
+from clsched_client._interop.arrays import AnyArray, is_wire_ready, slabs, wire_bytes, write_box, write_bytes
 from clsched_client._interop.chunked import Chunked
 from clsched_client._transport.values import Priority, call_back
 
@@ -84,8 +86,19 @@ class Transfer:
         self._unsent -= counted
         self._progress.moved(counted)
 
-    def received(self, size: int) -> None:
-        self.missing -= size
+    def landing(self, number: int, offset: int, size: int) -> memoryview | None:
+        """The output's own memory for a chunk, if that can be received in place."""
+        array = self.outputs.get(number)
+        if array is not None and offset + size > array.nbytes:
+            raise Internal(f"the server sent bytes up to {offset + size} of a result that has {array.nbytes}")
+        return raw_bytes(array)[offset:][:size] if isinstance(array, np.ndarray) else None
+
+    def received(self, number: int, offset: int, data: memoryview, *, in_place: bool = False) -> None:
+        if is_box := number >= BOX_NUMBERS:
+            write_box(np.asarray(self.outputs[number - BOX_NUMBERS]), offset, data)
+        elif not in_place:
+            write_bytes(self.outputs[number], offset, data)
+        self.missing -= (size := len(data) - 8 * is_box)
         self._progress.moved(size)
 
     async def _next_array(self) -> AnyArray:
