@@ -6,10 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType
 
 from clsched.tensor import Array, Shape
-from clsched.view import Box, View, box_shape, coalesce, whole_box
+from clsched.view import View, coalesce
 
+Box = tuple[range, ...]
+"""Some positions along each axis of a tensor, in rising order."""
 BOX_NUMBERS = 1 << 31
 """From this number on, a stream is a box of a job's input or output."""
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(map(len, box))
 
 
 def box_size(box: Box) -> int:

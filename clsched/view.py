@@ -239,15 +239,3 @@ def coalesce(*views: View) -> tuple[View, ...]:
         return views
     sizes = tuple(shape)
     return tuple(View(sizes, tuple([column[n] for column in columns]), view.offset) for n, view in enumerate(views))
-
-
-Box = tuple[range, ...]
-"""Some positions along each axis of a tensor, in rising order."""
-
-
-def whole_box(shape: Shape) -> Box:
-    return tuple(map(range, shape))
-
-
-def box_shape(box: Box) -> Shape:
-    return tuple(map(len, box))

@@ -11,53 +11,33 @@ and `clsched_client.dask` and `clsched_client.xarray` work with those libraries.
 underscore are private.
 """
 
-from clsched.errors import (
-    AlreadyExists,
-    Cancelled,
-    DeadlineExceeded,
-    Error,
-    Internal,
-    InvalidArgument,
-    NotFound,
-    PermissionDenied,
-    ResourceExhausted,
-    Unauthenticated,
-    Unavailable,
-)
-from clsched.labels import Axis
-from clsched.tensor import Quantization, TensorInfo
-from clsched_client import acl
-from clsched_client._client import Client, Tensor, connect
-from clsched_client._interop.arrays import to_torch
-from clsched_client._interop.chunked import Chunked
-from clsched_client._lazy import concatenate, stack
-from clsched_client._transport.connection import TLS
-from clsched_client._transport.values import DeviceStatus, JobTimes
+import typing
 
-__all__ = [
-    "TLS",
-    "AlreadyExists",
-    "Axis",
-    "Cancelled",
-    "Chunked",
-    "Client",
-    "DeadlineExceeded",
-    "DeviceStatus",
-    "Error",
-    "Internal",
-    "InvalidArgument",
-    "JobTimes",
-    "NotFound",
-    "PermissionDenied",
-    "Quantization",
-    "ResourceExhausted",
-    "Tensor",
-    "TensorInfo",
-    "Unauthenticated",
-    "Unavailable",
-    "acl",
-    "concatenate",
-    "connect",
-    "stack",
-    "to_torch",
-]
+from clsched.errors import AlreadyExists as AlreadyExists
+from clsched.errors import Cancelled as Cancelled
+from clsched.errors import DeadlineExceeded as DeadlineExceeded
+from clsched.errors import Error as Error
+from clsched.errors import Internal as Internal
+from clsched.errors import InvalidArgument as InvalidArgument
+from clsched.errors import NotFound as NotFound
+from clsched.errors import PermissionDenied as PermissionDenied
+from clsched.errors import ResourceExhausted as ResourceExhausted
+from clsched.errors import Unauthenticated as Unauthenticated
+from clsched.errors import Unavailable as Unavailable
+from clsched.labels import Axis as Axis
+from clsched.tensor import Quantization as Quantization
+from clsched.tensor import TensorInfo as TensorInfo
+from clsched_client import acl as acl
+from clsched_client._client import Client as Client
+from clsched_client._client import Tensor as Tensor
+from clsched_client._client import connect as connect
+from clsched_client._interop.arrays import to_torch as to_torch
+from clsched_client._interop.chunked import Chunked as Chunked
+from clsched_client._lazy import concatenate as concatenate
+from clsched_client._lazy import stack as stack
+from clsched_client._transport.connection import TLS as TLS
+from clsched_client._transport.values import DeviceStatus as DeviceStatus
+from clsched_client._transport.values import JobTimes as JobTimes
+
+if not typing.TYPE_CHECKING:  # Type checkers find the same names in the imports above.
+    __all__ = [name for name in dir() if name[0] != "_" and name != "typing"]

@@ -17,22 +17,7 @@ from clsched.tensor import Quantization, integer, integers, native_dtype
 from clsched_client import _lazy
 from clsched_client._lazy import L, Lazy
 
-__all__ = [
-    "cast",
-    "concatenate",
-    "dequantize",
-    "gather",
-    "pad",
-    "permute",
-    "quantize",
-    "reduce",
-    "reshape",
-    "reverse",
-    "slice",
-    "split",
-    "strided_slice",
-    "tile",
-]
+__all__: list[str] = []
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,6 +47,7 @@ def _in_acl_order(function: Callable[P, R]) -> Callable[P, R]:
             cause = re.sub(r"^\w+: ", "", _AXIS_OR_SHAPE.sub(mirrored, str(error)))
             raise type(error)(f"{function.__name__}: {cause}", error.reason) from None
 
+    __all__.append(function.__name__)
     return ported
 
 

@@ -100,17 +100,15 @@ class Device:
         planned = plan(graph, values, form)
         self.pool.check(planned.workspace_bytes, "the graph's workspace")  # Before a window is listed for all of it.
         viewed = [graph.inputs[graph.nodes[v - len(graph.inputs)].operands[0]] for v in (form.views if form else ())]
-        return self.configure_plan(planned, (*graph.inputs, *viewed), tuple(graph.values[value] for value in values))
+        results = tuple(graph.values[value] for value in values)
+        return ConfiguredOperator((*graph.inputs, *viewed), results, planned, self.program, self.pool, self.window_cost)
 
     def _configure_copy(self, src: View, dst: View) -> ConfiguredOperator:
         source, result = (TensorInfo([view.extent().stop], np.uint8) for view in (src, dst))
         move = Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), Copy(src, dst, 1))
-        return self.configure_plan(Plan((move,), 0, b""), (source,), (result,))
-
-    def configure_plan(
-        self, planned: Plan, sources: tuple[TensorInfo, ...], results: tuple[TensorInfo, ...]
-    ) -> ConfiguredOperator:
-        return ConfiguredOperator(sources, results, planned, self.program, self.pool, self.window_cost)
+        return ConfiguredOperator(
+            (source,), (result,), Plan((move,), 0, b""), self.program, self.pool, self.window_cost
+        )
 
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer from the pool. Release it when no command uses it any more."""

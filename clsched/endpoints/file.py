@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AbstractAsyncContextManager
 
-from clsched.boxes import run_shape_in
+from clsched.boxes import Box, run_shape_in
 from clsched.device import Buffer
 from clsched.engine.endpoint import Source
 from clsched.errors import InvalidArgument
@@ -19,7 +19,6 @@ from clsched.store.files import DataRoot
 from clsched.store.loading import fetch
 from clsched.store.opened import SHORTEST_ROW_BYTES
 from clsched.tensor import Array, TensorInfo
-from clsched.view import Box
 
 
 class JobFiles:

@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from clsched.boxes import part_at
+from clsched.boxes import Box, part_at
 from clsched.device import Buffer
 from clsched.engine.endpoint import Sink, Source
 from clsched.graph.grain import Access, Grain
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import download_array, upload_array
 from clsched.queue.worker import Worker
-from clsched.store.transaction import Transaction
 from clsched.tensor import Array, TensorInfo, raw_bytes
-from clsched.view import Box
 
 
 class InlineSource(Source):
@@ -32,15 +30,8 @@ class InlineSink(Sink):
     inline = True
     _array: Array | None = None
 
-    def grain(self, worker: Worker) -> Grain:
-        return Grain()
-
-    def prepare(self, info: TensorInfo, worker: Worker, transaction: Transaction, origin: Source | None) -> bool:
-        self._info = info
-        return True
-
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         if self._array is None:
-            self._array = np.empty(self._info.shape, self._info.dtype)
+            self._array = np.empty(self.info.shape, self.info.dtype)
             self.data = raw_bytes(self._array)
         await download_array(device_job, buffer, part_at(self._array, box))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from clsched.boxes import Box
 from clsched.device import Buffer
 from clsched.engine.endpoint import Sink, Source
 from clsched.graph.grain import Grain
@@ -12,7 +13,6 @@ from clsched.store.changes import Change
 from clsched.store.tensors import Resident, Terms
 from clsched.store.transaction import Claim, Transaction
 from clsched.tensor import TensorInfo
-from clsched.view import Box
 
 
 class _StoreSink(Sink):

@@ -3,7 +3,7 @@
 import asyncio
 from itertools import islice
 
-from clsched.boxes import box_size, cell_count, cells, overlap, run_count, view_of
+from clsched.boxes import Box, box_shape, box_size, cell_count, cells, overlap, run_count, view_of, whole_box
 from clsched.device import Buffer
 from clsched.engine.endpoint import Source
 from clsched.errors import Error
@@ -22,7 +22,6 @@ from clsched.store.grid import Grid, fits
 from clsched.store.loading import Wanted, fetch, load
 from clsched.store.opened import Opened
 from clsched.store.tensors import Resident
-from clsched.view import Box, box_shape, whole_box
 
 _IN_PLACE, _CACHED, _SCATTERED = Grain(Access.IN_PLACE), Grain(Access.CACHED), Grain(run_bytes=128)
 _PINNED_SHARE, _MOST_PINNED_BYTES = 16, GIB  # Of the small blocks that one read has at a time.
@@ -85,10 +84,10 @@ class ContentsSource(Source):
         """Fills in all but the patches. Gives False if the cache has no room for it, or is better off without it."""
         parts = [(grid, part) for grid, own in contents.parts() if (part := overlap(target.box, own)) is not None]
         touched = sum(cell_count(grid.space, grid.block_shape, part) * self._block_bytes(grid) for grid, part in parts)
-        is_there = all(grid.whole for grid, _ in parts)
-        if device_job.worker is not self.home or (
-            not is_there and (device_job.scans or not fits(touched, self.home, 1))
-        ):
+        is_worth_it = all(grid.whole for grid, _ in parts) or (
+            not device_job.scans and fits(touched, contents.worker, 1)
+        )
+        if device_job.worker is not self.home or not is_worth_it:
             return False
         most = min(self.home.pool.capacity // _PINNED_SHARE, _MOST_PINNED_BYTES)
         for grid, part in parts:

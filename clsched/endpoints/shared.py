@@ -4,7 +4,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from clsched.boxes import box_size, part_at, run_count, view_of
+from clsched.boxes import Box, box_size, part_at, run_count, view_of, whole_box
 from clsched.device import Buffer
 from clsched.engine.endpoint import Endpoint, Sink, Source
 from clsched.graph.form import ALIGNMENT
@@ -16,7 +16,6 @@ from clsched.queue.worker import Worker
 from clsched.store.shared import CardRegion, HostRegion, Region
 from clsched.store.transaction import Transaction
 from clsched.tensor import Array, TensorInfo
-from clsched.view import Box, whole_box
 
 R = TypeVar("R", bound=Region)
 
@@ -41,8 +40,6 @@ class SharedPlaces:
 
 
 class _Place(Endpoint, Generic[R]):
-    info: TensorInfo
-
     def __init__(self, places: SharedPlaces, region: R, offset: int) -> None:
         self.region, self.offset, self._outputs = region, offset, places.outputs
         self.home = region.workers[0] if isinstance(region, CardRegion) else None

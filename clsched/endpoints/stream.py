@@ -16,9 +16,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from functools import partial
 from typing import Protocol, TypeVar
 
-from clsched.boxes import BOX_NUMBERS, box_size, pieces, runs, view_of
+from clsched.boxes import BOX_NUMBERS, Box, box_size, pieces, runs, view_of, whole_box
 from clsched.device import Buffer
-from clsched.engine.endpoint import Sink, Source
+from clsched.engine.endpoint import Endpoint, Sink, Source
 from clsched.errors import InvalidArgument
 from clsched.graph.grain import STREAMED, WHOLE, Access, Grain
 from clsched.limits import CHUNK_BYTES
@@ -26,9 +26,7 @@ from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import Worker
 from clsched.store.clients import Client
 from clsched.store.stall import StallTimeout
-from clsched.store.transaction import Transaction
 from clsched.tensor import TensorInfo
-from clsched.view import Box, whole_box
 
 T = TypeVar("T")
 
@@ -121,7 +119,8 @@ class Streams:
         """With a grain, the listener is asked for its boxes. With none, it comes whole and unasked."""
         if grain is None:
             self.inputs[number] = _Input(number, info.nbytes)
-        return _StreamedSource(self, number, info, grain or WHOLE)
+        (source := _StreamedSource(self, number, grain or WHOLE)).info = info
+        return source
 
     def sink(self, number: int, *, in_order: bool, boxes: bool) -> Sink:
         self.outputs.add(number)
@@ -172,14 +171,14 @@ class Streams:
         def copy(data: memoryview) -> T:
             return copy_out(number, offset, memoryview(b"".join([data, trailer])) if trailer else data)
 
-        return await self._move(loan, buffer.nbytes, loan.device_job.download(buffer, 0, buffer.nbytes, copy))
+        return await self._move(loan, buffer.nbytes, loan.device_job.download(buffer, copy))
 
     async def pull_staged(self, most: int, send: Callable[[int, int, memoryview], Awaitable[None]]) -> None:
         """Awaits send(output, offset, data) for a chunk that is ready now, if any. It reads pinned memory."""
         if self._ready:
             loan, buffer, number, offset, trailer = self._claim(most)
             async with self._staging(loan.device_job) as memory:
-                await self._move(loan, buffer.nbytes, loan.device_job.download_into(buffer, 0, memory[: buffer.nbytes]))
+                await self._move(loan, buffer.nbytes, loan.device_job.download(buffer, memory))
                 memory[buffer.nbytes : (size := buffer.nbytes + len(trailer))] = trailer
                 await send(number, offset, memory[:size])
 
@@ -282,21 +281,7 @@ class Streams:
         return step
 
 
-class _StreamedSource(Source):
-    def __init__(self, streams: Streams, number: int, info: TensorInfo, grain: Grain) -> None:
-        self._streams, self._number, self.info, self._grain = streams, number, info, grain
-
-    def close(self) -> None:
-        self._streams.close()
-
-    def grain(self, worker: Worker) -> Grain:
-        return self._grain
-
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
-        await self._streams.receive(device_job, self._number, box, buffer)
-
-
-class _StreamedSink(Sink):
+class _Streamed(Endpoint):
     def __init__(self, streams: Streams, number: int, grain: Grain) -> None:
         self._streams, self._number, self._grain = streams, number, grain
 
@@ -306,16 +291,19 @@ class _StreamedSink(Sink):
     def grain(self, worker: Worker) -> Grain:
         return self._grain
 
-    def prepare(self, info: TensorInfo, worker: Worker, transaction: Transaction, origin: Source | None) -> bool:
-        self._info = info
-        return True
 
+class _StreamedSource(_Streamed, Source):
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        await self._streams.receive(device_job, self._number, box, buffer)
+
+
+class _StreamedSink(_Streamed, Sink):
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         loan = _Output(self._number, buffer.nbytes, self._parts(box))
-        await self._streams.send(device_job, loan, self._info.nbytes, buffer)
+        await self._streams.send(device_job, loan, self.info.nbytes, buffer)
 
     def _parts(self, box: Box) -> Iterator[tuple[int, int, bytes]]:
-        shape, itemsize = self._info.shape, self._info.dtype.itemsize
+        shape, itemsize = self.info.shape, self.info.dtype.itemsize
         length, starts = runs(box, shape)
         if self._grain is not STREAMED or length * itemsize >= _IN_RUNS.run_bytes or length == box_size(box):
             yield from ((length * itemsize, start * itemsize, b"") for start in starts)

@@ -1,24 +1,20 @@
 """Zeros, which need no upload."""
 
+from clsched.boxes import Box
 from clsched.device import Buffer
 from clsched.endpoints.resident import ContentsSource
 from clsched.engine.endpoint import Source
-from clsched.graph.grain import Grain
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import Worker
 from clsched.store.contents import Contents
 from clsched.store.segments import SegmentFolder
 from clsched.store.stored import Stored
 from clsched.tensor import TensorInfo
-from clsched.view import Box
 
 
 class ZerosSource(Source):
     def __init__(self, info: TensorInfo) -> None:
         self.info = info
-
-    def grain(self, worker: Worker) -> Grain:
-        return Grain()
 
     async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         await device_job.copy(None, buffer)

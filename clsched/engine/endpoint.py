@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from clsched.boxes import Box
 from clsched.device import Buffer
 from clsched.graph.grain import Grain
 from clsched.labels import NO_LABELS, Labels
@@ -11,12 +12,13 @@ from clsched.store.contents import Contents
 from clsched.store.tensors import Resident
 from clsched.store.transaction import Transaction
 from clsched.tensor import TensorInfo
-from clsched.view import Box
 
 
-class Endpoint(ABC):
+class Endpoint:
     """A source or a sink. It serves one job, and reaches a device only through that job's steps."""
 
+    info: TensorInfo
+    """It is known once a source's `inspect`, or a sink's `prepare`, has returned."""
     home: Worker | None = None
     """The device that its memory is on, if any."""
 
@@ -28,20 +30,18 @@ class Endpoint(ABC):
         """Lets go of that. It is called once, when no device works for the job any more."""
         return
 
-    @abstractmethod
     def grain(self, worker: Worker) -> Grain:
         """Which boxes it can take, and which are cheap, for a job on that device."""
+        return Grain()
 
     def lend(self, device_job: DeviceJob, box: Box | None = None) -> Buffer | None:
         """Its own memory of a box, or of all of it, if kernels can use that in place of a copy."""
         return None
 
 
-class Source(Endpoint):
+class Source(Endpoint, ABC):
     """Where an input comes from."""
 
-    info: TensorInfo
-    """It is known once `inspect` has returned. So are the `labels`."""
     labels: Labels = NO_LABELS
     contents: Contents | None = None
     """The input, if the store has it. A sink may share that."""
@@ -59,7 +59,7 @@ class Source(Endpoint):
         """Writes every byte of the buffer. Several boxes may be read at once, and one more than once."""
 
 
-class Sink(Endpoint):
+class Sink(Endpoint, ABC):
     """Where an output goes."""
 
     resident = False
@@ -73,12 +73,13 @@ class Sink(Endpoint):
         """What a job that has succeeded left resident or changed, with its metadata as the job left it."""
         return None
 
-    @abstractmethod
     def prepare(self, info: TensorInfo, worker: Worker, transaction: Transaction, origin: Source | None) -> bool:
         """Checks that it can take this output, before the job has any memory. Gives whether that has to be written.
 
         `origin` is the input that the output is, if no operator comes between them.
         """
+        self.info = info
+        return True
 
     @abstractmethod
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:

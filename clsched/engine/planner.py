@@ -14,11 +14,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
-from clsched.engine.budget import Budget
 from clsched.engine.plans import BYTES_PER_VALUE, FormPlan, Plans
 from clsched.engine.spec import JobSpec
 from clsched.graph.form import Form
 from clsched.limits import KIB, MIB
+from clsched.tasks import Budget
 
 T = TypeVar("T")
 

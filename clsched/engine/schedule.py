@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from clsched.boxes import whole_box
 from clsched.engine.plans import FormPlan, Plans, Run
 from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Leaf
@@ -13,7 +14,6 @@ from clsched.graph.grain import LENDING, WHOLE, Access, Grain
 from clsched.graph.tiling import Memory, Tile, Tiling
 from clsched.limits import footprint
 from clsched.queue.worker import Worker
-from clsched.view import whole_box
 
 Planned = tuple[Tile, Run | None]
 """A tile that is only read has no run."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from clsched.engine.endpoint import Sink, Source
-from clsched.graph.graph import Graph, Node
+from clsched.graph.graph import Node
 from clsched.queue.fairness import Priority
 from clsched.store.clients import Client
 
@@ -20,10 +20,6 @@ class Recipe(NamedTuple):
     """The size of the nodes' arguments, at a byte or more for each index."""
     key: Hashable = None
     """If it has one, that is equal only for recipes whose nodes are equal."""
-
-    @staticmethod
-    def of(graph: Graph) -> "Recipe":
-        return Recipe(lambda: graph.nodes, graph.outputs, len(graph.nodes), 0)
 
 
 class JobSpec(NamedTuple):

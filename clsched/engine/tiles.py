@@ -5,9 +5,8 @@ import contextlib
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from functools import partial
 
-from clsched.boxes import box_size, run_count, view_of
+from clsched.boxes import Box, box_size, run_count, view_of, whole_box
 from clsched.device import Buffer
-from clsched.engine.budget import Budget
 from clsched.engine.plans import Run
 from clsched.engine.schedule import Planned, Schedule
 from clsched.engine.spec import JobSpec
@@ -20,8 +19,7 @@ from clsched.limits import CHUNK_BYTES, footprint
 from clsched.queue.device_job import DeviceJob, Invocation, succeeded
 from clsched.queue.policy import Lane
 from clsched.queue.transfers import Layer, paste
-from clsched.tasks import together
-from clsched.view import Box, whole_box
+from clsched.tasks import Budget, together
 
 OnThread = Callable[[Callable[[], Planned | None]], Awaitable[Planned | None]]
 _Write = tuple[int, Box, Buffer]

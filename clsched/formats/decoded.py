@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
+from clsched.boxes import Box
 from clsched.formats.disk import digest
 from clsched.formats.reader import Reader, Unsupported
 from clsched.netcdf import PACKING_ATTRS, Packing, packing_of
 from clsched.tensor import Array, TensorInfo
-from clsched.view import Box
 
 
 class Decoded(Reader):

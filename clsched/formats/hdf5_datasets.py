@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from clsched.boxes import box_size, common, index_of, slices
+from clsched.boxes import Box, box_shape, box_size, common, index_of, slices, whole_box
 from clsched.errors import Error, NotFound, brief
 from clsched.formats.disk import File
 from clsched.formats.inflate import inflate, stored_limit
@@ -23,7 +23,6 @@ from clsched.formats.raw import Raw
 from clsched.formats.reader import MAX_MEMBERS, Reader, Unsupported, chunks_of, tensor_info
 from clsched.labels import warnings_in
 from clsched.tensor import Array, Shape
-from clsched.view import Box, box_shape, whole_box
 
 _MAX_LINKS = 16  # On the way to one object, as in the library.
 _MAX_NESTING = 4  # Of virtual data sets.

@@ -3,12 +3,11 @@
 import numpy as np
 from PIL import Image, ImageMode
 
-from clsched.boxes import slices
+from clsched.boxes import Box, slices
 from clsched.formats.disk import File
 from clsched.formats.raw import head
 from clsched.formats.reader import MAX_HEADER_BYTES, Reader, Unsupported, label, tensor_info
 from clsched.tensor import Array
-from clsched.view import Box
 
 _FORMATS = "PNG", "JPEG", "BMP", "GIF"  # Some of Pillow's others start programs.
 _PNG_DEPTH_AT = 24

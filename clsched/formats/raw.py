@@ -12,11 +12,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from clsched.boxes import Box
 from clsched.formats.disk import File
 from clsched.formats.reader import Reader, tensor_info
 from clsched.limits import KIB, MIB
 from clsched.tensor import Array, DType, Shape, raw_bytes
-from clsched.view import Box, View
+from clsched.view import View
 
 _SPAN_BYTES = MIB  # Scattered elements are picked from reads of at most this size.
 _GAP_BYTES = 16 * KIB  # Reading across a smaller gap is quicker than another call.

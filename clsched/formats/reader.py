@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from clsched.boxes import cells_of, index_of, pieces
+from clsched.boxes import Box, box_shape, cells_of, index_of, pieces, whole_box
 from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
 from clsched.formats.disk import Disk, File
 from clsched.labels import WARNINGS, Attrs, Axes, Axis, fitting_attrs, warnings_in
 from clsched.limits import MIB
 from clsched.netcdf import MISSING_ATTRS, decoded_fill
 from clsched.tensor import Array, DType, Shape, TensorInfo
-from clsched.view import Box, box_shape, whole_box
 
 MAX_HEADER_BYTES = 16 * MIB
 MAX_MEMBERS = 1 << 17

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from clsched.boxes import Box
 from clsched.errors import brief
 from clsched.formats.numbering import in_natural_order, oddity, parsed_names
 from clsched.formats.reader import UNLIKE_PALETTES, FileTensors, Format, Reader, reading, unplaced
 from clsched.labels import warnings_in
 from clsched.tensor import Array, TensorInfo
-from clsched.view import Box
 
 _EXTRA = re.compile("(?i)mask(?!ed)|thumb")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clsched.boxes import slices
+from clsched.boxes import Box, slices
 from clsched.formats.disk import File
 from clsched.formats.raw import Raw
 from clsched.formats.reader import Reader, Unsupported, chunks_of, tensor_info
@@ -18,7 +18,7 @@ from clsched.formats.tiff_pictures import PICTURE_CODECS, decode_picture
 from clsched.labels import Attrs
 from clsched.netcdf import decoded_fill
 from clsched.tensor import Array, Shape
-from clsched.view import Box, View
+from clsched.view import View
 
 MAX_PAGES = 1 << 20
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from clsched.boxes import cells, run_shape, slices
+from clsched.boxes import cells, run_shape, slices, whole_box
 from clsched.errors import Error, InvalidArgument, brief
 from clsched.formats import npy, safetensors
 from clsched.formats.disk import Disk
@@ -36,7 +36,6 @@ from clsched.limits import GIB, MIB, format_size
 from clsched.netcdf import MISSING_ATTRS, SCALE_ATTRS, for_xarray
 from clsched.tensor import Array, Shape, TensorInfo
 from clsched.units import KINDS, SYMBOLS, kind_of, kinds_of, ome_unit
-from clsched.view import whole_box
 
 Fill = Callable[[dict[str, Any], dict[str, Array], Callable[[int, int], None]], object]
 """Puts the tensors' values in the arrays, and tells the callback as it goes of the bytes done and in all."""

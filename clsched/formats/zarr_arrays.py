@@ -16,14 +16,13 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.registry import register_codec
 from zarr.storage import StorePath
 
-from clsched.boxes import slices
+from clsched.boxes import Box, slices, whole_box
 from clsched.errors import brief
 from clsched.formats.disk import digest
 from clsched.formats.inflate import COMPRESSORS, inflate, stored_limit
 from clsched.formats.reader import Reader, Unsupported, chunks_of, reading, tensor_info
 from clsched.formats.zarr_trees import Tree, joined
 from clsched.tensor import DTYPES, Array, DType, Shape
-from clsched.view import Box, whole_box
 
 _BOUNDED = "clsched.bounded"
 _INDEX_ENTRY_BYTES = 16

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from clsched import ops
-from clsched.boxes import box_size, hull, overlap, view_of, within
+from clsched.boxes import Box, box_shape, box_size, hull, overlap, view_of, whole_box, within
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.lowering import joined, reshaped, viewed
 from clsched.limits import KIB
 from clsched.ops.lowered import Convert, Reduce
 from clsched.tensor import Array, Shape, TensorInfo
-from clsched.view import Box, Leg, View, Walk, box_shape, coalesce, whole_box
+from clsched.view import Leg, View, Walk, coalesce
 
 _Steps = Generator[tuple[Expression, Box], Expression, Expression]
 """It asks for boxes of operands, and gives its result. A graph may be too deep for recursion."""

@@ -107,6 +107,16 @@ def flatten(outputs: Sequence[Expression]) -> Flattened:
     return Flattened(leaves, steps, {expression: n for n, expression in enumerate(leaves + steps)})
 
 
+def replaced(outputs: Sequence[Expression], stand_ins: dict[Expression, Expression]) -> list[Expression]:
+    """The same values, computed from the stand-ins of some of their parts."""
+    values = dict(stand_ins)
+    for step in flatten(outputs).steps if stand_ins else ():
+        if step not in values and any(operand in values for operand in step.operands):
+            assert step.op
+            values[step] = apply(step.op, [values.get(operand, operand) for operand in step.operands], step.name)
+    return [values.get(output, output) for output in outputs]
+
+
 def substitute(graph: Graph, inputs: Sequence[Expression]) -> list[Expression]:
     """The graph's outputs as expressions over other inputs."""
     values = list(inputs)

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from clsched.boxes import box_size, cell_count, run_count, view_of
+from clsched.boxes import Box, box_shape, box_size, cell_count, run_count, view_of, whole_box
 from clsched.tensor import Shape, TensorInfo
-from clsched.view import Box, box_shape, whole_box
 
 _WORTHWHILE = 1.25  # Larger tiles are taken only if smaller ones would cost this many times as much.
 _DECODING_COST = 16  # Of a byte that is decoded in vain.

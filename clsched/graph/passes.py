@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clsched import ops
-from clsched.boxes import within
+from clsched.boxes import Box, whole_box, within
 from clsched.compute import FLOAT32, FLOAT64, Reduction, is_integer
 from clsched.graph.cropping import GATHER_SPLITS, Cropper, Leaf, picks_of
 from clsched.graph.expression import Expression, apply, flatten
@@ -15,7 +15,6 @@ from clsched.graph.grain import Cut
 from clsched.graph.lowering import joined, reshaped
 from clsched.ops.lowered import Reduce
 from clsched.tensor import DTYPES, DType, Shape, TensorInfo
-from clsched.view import Box, whole_box
 
 
 @dataclass(eq=False)
@@ -80,16 +79,6 @@ def computed_early(value: Expression, *, float64: bool) -> tuple[Pass, Expressio
         case ops.Take() | ops.Patches() if value.info.size and value.operands[0].info.ndim:
             return _sorted(value, value.op)
     return None
-
-
-def replaced(outputs: Sequence[Expression], stand_ins: dict[Expression, Expression]) -> list[Expression]:
-    """The same values, computed from the stand-ins of some of their parts."""
-    values = dict(stand_ins)
-    for step in flatten(outputs).steps if stand_ins else ():
-        if step not in values and any(operand in values for operand in step.operands):
-            assert step.op
-            values[step] = apply(step.op, [values.get(operand, operand) for operand in step.operands])
-    return [values.get(output, output) for output in outputs]
 
 
 def _sorted(value: Expression, op: ops.Take | ops.Patches) -> tuple[Pass, Expression] | None:

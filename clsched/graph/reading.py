@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from clsched.boxes import first_multiple, hull, view_of, within
+from clsched.boxes import Box, box_shape, first_multiple, hull, view_of, whole_box, within
 from clsched.graph.cropping import Leaf, TooScattered
-from clsched.graph.expression import Expression, flatten
+from clsched.graph.expression import Expression, flatten, replaced
 from clsched.graph.grain import Cut, Grain
 from clsched.graph.lowering import viewed
-from clsched.graph.passes import Pass, Portion, Temporary, replaced
+from clsched.graph.passes import Pass, Portion, Temporary
 from clsched.tensor import TensorInfo
-from clsched.view import Box, box_shape, whole_box
 
 _THIN = 64  # A pass that reads no more positions along an axis need not be cut there.
 

@@ -16,20 +16,19 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from clsched import ops
-from clsched.boxes import box_size, run_count
+from clsched.boxes import Box, box_shape, box_size, run_count, whole_box
 from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Cropper, Leaf, TooScattered
-from clsched.graph.expression import Expression, apply, flatten
+from clsched.graph.expression import Expression, apply, flatten, replaced
 from clsched.graph.form import Form
 from clsched.graph.grain import Access, Choice, Cut, Grain, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
 from clsched.graph.lowering import lowered
-from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying, replaced
+from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying
 from clsched.graph.reading import Reading, only_source, unplaced
 from clsched.limits import KIB, MIB, footprint, format_size
 from clsched.ops.lowered import Reduce
 from clsched.tensor import TensorInfo
-from clsched.view import Box, box_shape, whole_box
 
 IN_FLIGHT = 3
 

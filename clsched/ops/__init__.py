@@ -3,7 +3,7 @@
 # mypy: implicit-reexport
 # ruff: noqa: F401
 from clsched.ops.assembly import Concatenate, Pad, Patches, Take
-from clsched.ops.base import Operator, Part
+from clsched.ops.base import Operator, Part, TensorPack
 from clsched.ops.conversion import AsType, Converter, Dequantize, Quantize, Rescale, ViewAs
 from clsched.ops.layout import (
     Broadcast,
@@ -17,7 +17,6 @@ from clsched.ops.layout import (
     Squeeze,
     Tile,
 )
-from clsched.ops.pack import TensorPack
 from clsched.ops.reduction import Downsample, Histogram, Max, Mean, Min, Reducer, Sum
 from clsched.ops.selection import Restride, Selection, ViewOperator
 from clsched.ops.slicing import Flip, Index, Slice, StridedSlice

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from clsched.compute import Compute
 from clsched.errors import Error, InvalidArgument, brief
@@ -93,6 +93,20 @@ class Operator(ABC):
     def table_entries(self, sources: Sequence[TensorInfo]) -> int:
         """About how many numbers its plan holds that its arguments do not. A graph bounds their sum."""
         return 0
+
+
+B = TypeVar("B")
+
+
+class TensorPack(Generic[B]):
+    """Maps an operator's slots to buffers. `src` and `dst` are each one buffer, or a list for a graph."""
+
+    __slots__ = ("dst", "src", "workspace")
+
+    def __init__(self, src: B | Sequence[B], dst: B | Sequence[B], workspace: B | None = None) -> None:
+        self.src: Sequence[B] = src if isinstance(src, list | tuple) else (src,)
+        self.dst: Sequence[B] = dst if isinstance(dst, list | tuple) else (dst,)
+        self.workspace = workspace
 
 
 def check_real(dtype: DType) -> None:

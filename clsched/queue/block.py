@@ -19,7 +19,7 @@ class Block:
         self.worker, self.buffer, self.nbytes = worker, buffer, buffer.nbytes
         self._tensors, self._jobs = 0, 1
         self._deleted = True
-        worker.policy.deleted(footprint(self.nbytes))
+        worker.policy.memory.deleted += footprint(self.nbytes)
 
     @staticmethod
     def allocate(worker: Worker, nbytes: int) -> "Block | None":
@@ -30,7 +30,7 @@ class Block:
             buffer = worker.pool.allocate(nbytes)
         except ResourceExhausted:
             return None
-        worker.policy.taken(footprint(nbytes))
+        worker.policy.memory.resident += footprint(nbytes)
         return Block(worker, buffer)
 
     def hold(self) -> None:
@@ -59,7 +59,7 @@ class Block:
         # A job that uses a deleted block may keep it again, so deletion can be taken back.
         size, policy = footprint(self.nbytes), self.worker.policy
         was_deleted, self._deleted = self._deleted, not self._tensors
-        policy.deleted(size * (self._deleted - was_deleted))
+        policy.memory.deleted += size * (self._deleted - was_deleted)
         if self._deleted and not self._jobs:
             self.buffer.release()
             policy.freed(size)

@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from itertools import chain
 
+from clsched.boxes import Box
 from clsched.device import Buffer
 from clsched.device.memory import Pool
 from clsched.errors import ResourceExhausted
@@ -16,7 +17,6 @@ from clsched.limits import footprint
 from clsched.queue.admission import Booking, State
 from clsched.queue.policy import Policy
 from clsched.tensor import Array
-from clsched.view import Box
 
 
 class CachedBlock:

@@ -141,7 +141,7 @@ class DeviceJob:
     def keep(self, buffer: Buffer) -> Block:
         """Makes one of its finished buffers resident. The caller gets one hold on the block."""
         del self._buffers[buffer]
-        self.worker.policy.kept(self.booking, footprint(buffer.nbytes))
+        self.worker.policy.memory.keep(self.booking, footprint(buffer.nbytes))
         return Block(self.worker, buffer)
 
     def upload(
@@ -166,23 +166,15 @@ class DeviceJob:
 
         return self.step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
 
-    def download(
-        self, buffer: Buffer, offset: int, size: int, copy_out: Callable[[memoryview], T]
-    ) -> "asyncio.Future[T]":
-        """Reads up to one chunk into a staging slot, and gives what `copy_out` makes of it before its reuse."""
+    def download(self, buffer: Buffer, into: Callable[[memoryview], T] | memoryview) -> "asyncio.Future[T]":
+        """Reads into pinned memory that outlives the job, or else one chunk into a staging slot, for a function."""
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            self._read(queue, buffer, offset, slot[:size], stages)
+            stages[2].append(queue.read(buffer, 0, (slot if callable(into) else into)[: buffer.nbytes]))
+            self.worker.bytes_downloaded += buffer.nbytes
 
-        return self.step(Lane.DOWNLOAD, LAUNCH_COST + size, enqueue, lambda slot: copy_out(slot[:size]))
-
-    def download_into(self, buffer: Buffer, offset: int, pinned: memoryview) -> "asyncio.Future[None]":
-        """Reads into pinned memory that outlives the job."""
-
-        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            self._read(queue, buffer, offset, pinned, stages)
-
-        return self.step(Lane.DOWNLOAD, LAUNCH_COST + len(pinned), enqueue)
+        result = (lambda slot: into(slot[: buffer.nbytes])) if callable(into) else None
+        return self.step(Lane.DOWNLOAD, LAUNCH_COST + buffer.nbytes, enqueue, result)
 
     async def copy(self, source: Buffer | None, target: Buffer) -> None:
         """Fills the target from a buffer on the same device, or with zeros."""
@@ -285,10 +277,6 @@ class DeviceJob:
                 operator.enqueue(window, pack, queue, stages[1], tables)
 
         return [self.step(Lane.COMPUTE, sum(w.cost for _, w in group), partial(enqueue, group)) for group in groups]
-
-    def _read(self, queue: CommandQueue, buffer: Buffer, offset: int, host: memoryview, stages: Stages) -> None:
-        stages[2].append(queue.read(buffer, offset, host))
-        self.worker.bytes_downloaded += len(host)
 
     def step(
         self, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None = None

@@ -51,8 +51,18 @@ def place(
     inputs, outputs = tuple(range(len(graph.inputs))), tuple(range(len(graph.outputs)))
     left = {worker: worker.policy.memory.projected_room for worker in workers}
     spread = may_spread and sum(footprint(info.nbytes) for info in graph.results) > max(left.values())
+
+    def best(own: Sequence[int], made: Sequence[int]) -> Worker:
+        resident: Counter[Worker] = Counter()
+        for n in own:
+            if (home := homes[n]) and home in workers:
+                resident[home] += graph.inputs[n].nbytes
+        computed = [graph.values[graph.outputs[n]].nbytes for n in made if graph.outputs[n] >= len(graph.inputs)]
+        sent = [graph.inputs[n].nbytes for n in own]
+        return resident.most_common(1)[0][0] if resident else _soonest(workers, sent, computed, keeping=keeping)
+
     if len({*homes}) == 1 and (homes[0] or not spread):
-        return [Share(_best(graph, inputs, outputs, homes, workers, keeping), inputs, outputs)]
+        return [Share(best(inputs, outputs), inputs, outputs)]
 
     labels = graph.components()
     together = {labels[n] for n in inputs if homes[n] is None and not spread}
@@ -63,30 +73,14 @@ def place(
     shares: dict[Worker, Share] = {}
     for own, made in parts.values():
         free = spread and not any(homes[n] for n in own)
-        worker = max(left, key=left.__getitem__) if free else _best(graph, own, made, homes, workers, keeping)
+        worker = max(left, key=left.__getitem__) if free else best(own, made)
         left[worker] -= sum(footprint(graph.values[graph.outputs[n]].nbytes) for n in made)
         share = shares.get(worker, Share(worker, (), ()))
         shares[worker] = Share(worker, (*share.inputs, *own), (*share.outputs, *made))
     return list(shares.values())
 
 
-def _best(
-    graph: Graph,
-    inputs: Sequence[int],
-    outputs: Sequence[int],
-    homes: Sequence[Worker | None],
-    workers: Sequence[Worker],
-    keeping: bool,
-) -> Worker:
-    resident: Counter[Worker] = Counter()
-    for n in inputs:
-        if (home := homes[n]) and home in workers:
-            resident[home] += graph.inputs[n].nbytes
-    if resident:
-        return resident.most_common(1)[0][0]
-
-    sent = [graph.inputs[n].nbytes for n in inputs]
-    made = [graph.values[graph.outputs[n]].nbytes for n in outputs if graph.outputs[n] >= len(graph.inputs)]
+def _soonest(workers: Sequence[Worker], sent: list[int], made: list[int], *, keeping: bool) -> Worker:
     need, largest = sum(map(footprint, sent + made)), max(sent + made, default=0)
     roomy = [w for w in workers if need <= w.policy.memory.projected_room and largest <= w.pool.largest]
     if not roomy:

@@ -108,22 +108,10 @@ class Policy:
         self._refuse(booking)
         self._admit()
 
-    def kept(self, booking: Booking, nbytes: int) -> None:
-        """That much of a running booking's memory is now resident."""
-        self.memory.keep(booking, nbytes)
-
     def unpinned(self, nbytes: int) -> None:
         """No job uses that much of the cached blocks any more."""
         self.memory.unpin(nbytes)
         self._admit()
-
-    def taken(self, nbytes: int) -> None:
-        """That much of the free memory is now resident."""
-        self.memory.resident += nbytes
-
-    def deleted(self, nbytes: int) -> None:
-        """That much resident memory has been deleted, but jobs still use it. A negative amount takes that back."""
-        self.memory.deleted += nbytes
 
     def freed(self, nbytes: int) -> None:
         """That much deleted memory is free."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.boxes import cells, common, index_of, run_shape, runs, view_of, within
+from clsched.boxes import Box, box_shape, cells, common, index_of, run_shape, runs, view_of, whole_box, within
 from clsched.device import Buffer
 from clsched.graph.form import ALIGNMENT
 from clsched.limits import CHUNK_BYTES, PIECE_BYTES
@@ -14,7 +14,7 @@ from clsched.ops import TensorPack
 from clsched.queue.device_job import DeviceJob, Invocation, succeeded, visiting
 from clsched.queue.worker import Worker
 from clsched.tensor import Array, DType, Shape, raw_bytes
-from clsched.view import Box, box_shape, coalesce, whole_box
+from clsched.view import coalesce
 
 
 class Layer(NamedTuple):
@@ -43,7 +43,7 @@ async def download_array(job: DeviceJob, buffer: Buffer, array: Array, *, pinned
     def move(part: Box) -> Awaitable[None]:
         out = array[index_of(part, whole)]
         if pinned:
-            return job.download_into(buffer, view_of(part, whole).offset * array.itemsize, raw_bytes(out))
+            return job.download(buffer.part(view_of(part, whole).offset * array.itemsize, out.nbytes), raw_bytes(out))
         return _pick(job, Layer(whole, buffer), part, out)
 
     await job.in_pieces(_parts(whole := whole_box(array.shape), array.itemsize, pinned=pinned), move)
@@ -123,4 +123,4 @@ async def _pick(job: DeviceJob, layer: Layer, box: Box, out: Array) -> None:
     def copy_out(memory: memoryview) -> None:
         out[...] = np.ndarray(view.shape, out.dtype, memory, strides=[step * itemsize for step in view.strides])
 
-    await job.download(job.use(layer.buffer), view.offset * itemsize, nbytes, copy_out)
+    await job.download(job.use(layer.buffer).part(view.offset * itemsize, nbytes), copy_out)

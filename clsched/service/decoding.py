@@ -105,6 +105,7 @@ class _Endpoints:
     def __init__(self, core: Core, client: Client, job: pb.Job, mode: Mode, updates: Updates | None) -> None:
         self._core, self._client, self._job, self._mode, self._updates = core, client, job, mode, updates
         self.streams: Streams | None = None
+        self._places = SharedPlaces()
 
     def _streams(self) -> Streams:
         self.streams = self.streams or Streams(self._client, self._updates)
@@ -113,10 +114,6 @@ class _Endpoints:
     @cached_property
     def _files(self) -> JobFiles:
         return JobFiles(self._core.files, self._client.tenant)
-
-    @cached_property
-    def _places(self) -> SharedPlaces:
-        return SharedPlaces()
 
     def source(self, number: int, given: pb.Input) -> Source:
         core, client = self._core, self._client
@@ -186,9 +183,8 @@ class _Endpoints:
         if zeros.stored and not state:
             raise PermissionDenied("this server stores nothing; start it with --state-dir", "NO_STATE_DIR")
         worker = roomiest(eligible(self._core.engine.workers, self._job.device))
-        if state and (
-            zeros.stored or any(each.keep.name for each in self._job.outputs) or not fits(info.nbytes, worker)
-        ):
+        is_named = any(each.keep.name for each in self._job.outputs)
+        if state and (zeros.stored or is_named or not fits(info.nbytes, worker)):
             return StoredZerosSource(info, state.folder, worker)
         return ZerosSource(info)
 

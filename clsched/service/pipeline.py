@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from clsched.boxes import Box
 from clsched.engine.job import Job
 from clsched.errors import Cancelled, Error, InvalidArgument, Unauthenticated, Unavailable, typed
 from clsched.limits import CHUNK_BYTES
@@ -14,7 +15,6 @@ from clsched.service.encoding import encode_result
 from clsched.service.submitting import submit
 from clsched.store.stall import StallTimeout
 from clsched.tasks import together
-from clsched.view import Box
 from clsched.wire import MAX_JOBS_PER_MESSAGE
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field

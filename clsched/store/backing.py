@@ -5,12 +5,11 @@ import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 
-from clsched.boxes import run_shape_in
+from clsched.boxes import Box, run_shape_in
 from clsched.errors import Error
 from clsched.graph.grain import Access, Grain
 from clsched.limits import KIB
 from clsched.tensor import Array, Shape, TensorInfo
-from clsched.view import Box
 
 _GAP_BYTES = 16 * KIB  # A smaller gap is read across.
 _RUN_BYTES = 48 * KIB  # Starting to read somewhere else takes about as long as reading this much.

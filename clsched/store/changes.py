@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from clsched.boxes import box_size
+from clsched.boxes import Box, box_size, whole_box
 from clsched.errors import BadIndex, InvalidArgument, ResourceExhausted, brief
 from clsched.limits import MIB
 from clsched.ops import Concatenate, Index
@@ -16,7 +16,6 @@ from clsched.store.opened import Opened
 from clsched.store.saving import Draft
 from clsched.store.tensors import Resident
 from clsched.tensor import Quantization, TensorInfo
-from clsched.view import Box, whole_box
 
 MAX_PATCHES = 1024
 

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from clsched.boxes import overlap
+from clsched.boxes import Box, overlap, whole_box
 from clsched.queue.block import Block
 from clsched.queue.transfers import Layer
 from clsched.queue.worker import Worker
@@ -16,7 +16,6 @@ from clsched.store.backing import Backing
 from clsched.store.grid import Grid, fits
 from clsched.store.stored import Stored
 from clsched.tensor import TensorInfo
-from clsched.view import Box, whole_box
 
 
 @dataclass(eq=False)
@@ -50,28 +49,24 @@ class Lineage:
                 waiter.set_result(None)
 
 
+@dataclass(eq=False, repr=False)
 class Contents:
     """Tensors and jobs hold it, and its maker must do so at once. When the last lets go, it frees what only it had."""
 
-    __slots__ = ("_jobs", "backing", "blocks", "grids", "info", "lineage", "patches", "tensors", "worker")
+    info: TensorInfo
+    worker: Worker
+    grids: Sequence[Grid]
+    """They follow each other along the first axis. With a backing, all of them are cached."""
+    patches: Sequence[Patch] = ()
+    backing: Backing | None = None
+    lineage: Lineage = field(default_factory=Lineage)
 
-    def __init__(
-        self,
-        info: TensorInfo,
-        worker: Worker,
-        grids: Sequence[Grid],
-        patches: Sequence[Patch] = (),
-        backing: Backing | None = None,
-        lineage: Lineage | None = None,
-    ) -> None:
-        """The grids follow each other along the first axis. With a backing, all of them are cached."""
-        self.info, self.worker, self.grids, self.patches = info, worker, tuple(grids), tuple(patches)
-        self.backing, self.lineage = backing, lineage or Lineage()
-        self.blocks = (*(grid.block for grid in grids if grid.block), *(patch.block for patch in patches))
+    def __post_init__(self) -> None:
+        self.blocks = (*(grid.block for grid in self.grids if grid.block), *(patch.block for patch in self.patches))
         """Its resident ones."""
         self.tensors = self._jobs = 0
         self.lineage.versions.add(self)
-        for grid in grids:
+        for grid in self.grids:
             grid.users += 1
 
     @staticmethod
@@ -132,8 +127,7 @@ class Contents:
         self._jobs -= 1
         for block in self.blocks:
             block.release()
-        if not self._jobs and not self.tensors:
-            self._end()
+        self._end_if_unused()
 
     def add_tensor(self) -> None:
         """A patch is only held, so its memory counts as deleted: jobs wait for it to be folded, and are not refused."""
@@ -152,10 +146,11 @@ class Contents:
         for patch in self.patches:
             patch.block.release()
         self.lineage.wake()
-        if not self._jobs and not self.tensors:
-            self._end()
+        self._end_if_unused()
 
-    def _end(self) -> None:
+    def _end_if_unused(self) -> None:
+        if self._jobs or self.tensors:
+            return
         for grid in self.grids:
             grid.users -= 1
             if not grid.users:

@@ -4,14 +4,13 @@ import math
 import operator
 from functools import cached_property
 
-from clsched.boxes import box_size, run_shape, run_shape_in
+from clsched.boxes import Box, box_shape, box_size, run_shape, run_shape_in
 from clsched.limits import KIB, MIB, footprint
 from clsched.queue.block import Block
 from clsched.queue.cache import CachedBlock
 from clsched.queue.worker import Worker
 from clsched.store.backing import Backing
 from clsched.tensor import Shape
-from clsched.view import Box, box_shape
 
 _BLOCK_SHARE, _MOST_BLOCK_BYTES = 128, 64 * MIB  # Of a fine grid's block. The share is of the device's memory.
 _CHUNK_SHARE = 8  # Only a chunk over this share is cut, and so decoded more than once.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.boxes import box_size, cells, index_of, overlap, part_at, pieces, view_of
+from clsched.boxes import Box, box_shape, box_size, cells, index_of, overlap, part_at, pieces, view_of, whole_box
 from clsched.device import Buffer
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.cache import CachedBlock
@@ -20,7 +20,6 @@ from clsched.store.backing import Backing
 from clsched.store.grid import Grid
 from clsched.tasks import for_each, in_thread
 from clsched.tensor import Array
-from clsched.view import Box, box_shape, whole_box
 
 _LEAST_PIECE_BYTES = MIB  # A smaller one is not worth another thread.
 _READERS = DISK_THREADS + 2  # So the threads read on while some pieces cross the bus.

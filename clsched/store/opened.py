@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import NamedTuple
 
-from clsched.boxes import run_shape_in
+from clsched.boxes import Box, run_shape_in
 from clsched.errors import Error, InvalidArgument, NotFound, brief
 from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES, Reader
 from clsched.store import format_1
@@ -16,7 +16,6 @@ from clsched.store.backing import Backing
 from clsched.store.clients import Tenant
 from clsched.store.files import LARGE_CHUNK_BYTES, DataRoot
 from clsched.tensor import Array, Shape, TensorInfo
-from clsched.view import Box
 
 SHORTEST_ROW_BYTES = 128  # The bus is slow for shorter rows.
 _FEWEST_ROWS = 8

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
-from clsched.boxes import overlap, view_of, within
+from clsched.boxes import Box, overlap, view_of, within
 from clsched.device import Buffer
 from clsched.errors import Error
 from clsched.graph.grain import WHOLE, Grain
@@ -20,7 +20,6 @@ from clsched.store.segments import Segment, SegmentFolder
 from clsched.store.stored import Stored
 from clsched.tasks import for_each, in_thread, outcome
 from clsched.tensor import TensorInfo
-from clsched.view import Box
 
 Visit = Callable[[Worker], AbstractAsyncContextManager[DeviceJob]]
 """Gives a job on that device, in the flow of whoever asked for the change."""
@@ -97,7 +96,8 @@ class _Writer:
             start, segment = view_of(part, box).offset * itemsize, Segment(stored.folder, part, itemsize)
             for offset in range(0, segment.nbytes, PIECE_BYTES):
                 async with device_job.disk_thread() as thread, device_job.staging() as pinned:
-                    await device_job.download_into(buffer, start + offset, memory := pinned[: segment.nbytes - offset])
+                    memory = pinned[: segment.nbytes - offset]
+                    await device_job.download(buffer.part(start + offset, len(memory)), memory)
                     await in_thread(partial(segment.extend, memory), thread)
             self._segments.append(segment)
             self._sealing.append(asyncio.create_task(seal(segment)))

@@ -22,11 +22,10 @@ from queue import Empty, SimpleQueue
 import numpy as np
 import xxhash
 
-from clsched.boxes import box_size
+from clsched.boxes import Box, box_size
 from clsched.errors import Error, Internal, ResourceExhausted, exhaustion
 from clsched.limits import KIB
 from clsched.tensor import Array, raw_bytes
-from clsched.view import Box
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,23 @@ from functools import lru_cache
 
 import numpy as np
 
-from clsched.boxes import box_size, cells, common, covers, index_of, overlap, run_shape, view_of
+from clsched.boxes import (
+    Box,
+    box_shape,
+    box_size,
+    cells,
+    common,
+    covers,
+    index_of,
+    overlap,
+    run_shape,
+    view_of,
+    whole_box,
+)
 from clsched.limits import KIB, MIB
 from clsched.store.backing import Backing
 from clsched.store.segments import SPAN_BYTES, Segment, SegmentFolder
 from clsched.tensor import MAX_BYTES, Array, Shape, TensorInfo, raw_bytes
-from clsched.view import Box, box_shape, whole_box
 
 _SLAB_BYTES = 16 * MIB  # It is part of the format.
 _FILE_COST_BYTES = 64 * KIB  # Opening a file takes about as long as reading this much.

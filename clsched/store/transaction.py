@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from clsched.boxes import whole_box
 from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief, name_taken
 from clsched.labels import Labels, checked_axes
 from clsched.queue.block import Block
@@ -27,7 +28,6 @@ from clsched.store.tensors import Resident, Store, Terms, rows_of
 from clsched.store.usage import stored_of
 from clsched.tasks import for_each, outcome
 from clsched.tensor import MAX_BYTES, TensorInfo
-from clsched.view import whole_box
 
 _MAX_ID_LENGTH = 64
 _SAVED_AT_ONCE = 8

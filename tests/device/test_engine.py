@@ -30,6 +30,10 @@ from tests.support.servers import eventually, held
 ARRAY, LARGE = noise((30, 20)), noise((1024, 1024))
 
 
+def recipe_of(graph):
+    return Recipe(lambda: graph.nodes, graph.outputs, len(graph.nodes), 0)
+
+
 class Rig:
     def __init__(self, device):
         self.device, self.engine, self.ended = device, Engine([device], Limits(), 1000), []
@@ -44,7 +48,7 @@ class Rig:
             if isinstance(source, np.ndarray)
             else source
         )
-        recipe = recipe or Recipe.of(Graph.of(op, [source.info]))
+        recipe = recipe or recipe_of(Graph.of(op, [source.info]))
         return self.engine.submit(
             JobSpec(client or self.client, recipe, [source], [sink], **options), self.ended.append
         )
@@ -187,7 +191,7 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
             [InlineSource(info, array.tobytes()) for _ in "ab"],
             [KeepSink(Terms(n, replace=True)) for n in "ab"],
         )
-        spec = JobSpec(rig.client, Recipe.of(Graph((info, info), (), (0, 1))), sources, sinks)
+        spec = JobSpec(rig.client, recipe_of(Graph((info, info), (), (0, 1))), sources, sinks)
         return rig.engine.submit(spec, rig.ended.append)
 
     jobs, reads = [replace() for _ in range(6)], []

@@ -31,7 +31,7 @@ def orders(policy):
 def finish(policy, booking):
     policy.end(booking)
     assert orders(policy) == [(Order.RETIRE, booking)]
-    policy.kept(booking, booking.keeps)
+    policy.memory.keep(booking, booking.keeps)
     policy.release(booking)
 
 
@@ -62,7 +62,7 @@ class Machine(RuleBasedStateMachine):
                 self.holding = [other for other in self.holding if other is not subject]
                 self.residents += [kept] * bool(kept)
                 if kept:
-                    self.policy.kept(subject, kept)
+                    self.policy.memory.keep(subject, kept)
                 while any(owner is subject for owner, _ in self.pins):
                     self.policy.unpinned(self.pins.pop([owner for owner, _ in self.pins].index(subject))[1])
                 self.policy.release(subject)
@@ -123,7 +123,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def delete(self):
         self.deleted.append(self.residents.pop())
-        self.policy.deleted(self.deleted[-1])
+        self.policy.memory.deleted += self.deleted[-1]
 
     @precondition(lambda self: self.deleted)
     @rule()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from clsched.errors import Unavailable, name_taken
-from clsched.graph.expression import Expression, flatten
+from clsched.graph.expression import Expression, flatten, replaced
 from clsched.labels import NO_LABELS
 from clsched.tasks import Background, together
 from clsched.wire import clsched_pb2 as pb
@@ -112,15 +112,10 @@ class Groups:
     @contextlib.asynccontextmanager
     async def _frozen(self, outputs: Sequence[Expression], jobs: int) -> AsyncIterator[Sequence[Expression]]:
         """The same outputs. For several jobs they read copies, which cost nothing, so that no write comes between."""
-        flat = flatten(outputs)
-        resident = [leaf for leaf in flat.leaves if isinstance(leaf.source, Handle) and jobs > 1]
+        resident = [leaf for leaf in flatten(outputs).leaves if isinstance(leaf.source, Handle) and jobs > 1]
         sinks = [Keep.new("", NO_LABELS) for _ in resident]
         try:
-            values = dict(zip(resident, await self._name(resident, sinks, Options()), strict=True))
-            for step in flat.steps if values else ():
-                operands = tuple(values.get(operand, operand) for operand in step.operands)
-                values[step] = Expression(step.info, step.op, operands, step.name)
-            yield [values.get(output, output) for output in outputs]
+            yield replaced(outputs, dict(zip(resident, await self._name(resident, sinks, Options()), strict=True)))
         finally:
             for leaf, sink in zip(resident, sinks, strict=True):
                 leaf.source.server.lease.drop(sink.id)

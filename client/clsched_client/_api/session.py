@@ -48,6 +48,7 @@ from clsched_client._transport.values import (
 T = TypeVar("T")
 K = TypeVar("K")
 
+Path = str | os.PathLike[str]
 Address = str | Sequence[str] | EllipsisType
 
 _UNKNOWN = TensorInfo((), np.uint8)  # of a file, until the server has read it
@@ -196,7 +197,7 @@ class Session(Generic[L]):
 
     async def open(
         self,
-        path: str | os.PathLike[str],
+        path: Path,
         key: str | None = None,
         *,
         raw: bool = False,
@@ -208,7 +209,7 @@ class Session(Generic[L]):
 
     async def load(
         self,
-        path: str | os.PathLike[str],
+        path: Path,
         key: str | None = None,
         *,
         raw: bool = False,
@@ -220,7 +221,7 @@ class Session(Generic[L]):
 
     async def load_all(
         self,
-        path: str | os.PathLike[str],
+        path: Path,
         prefix: str | None = "",
         *,
         raw: bool = False,
@@ -235,7 +236,7 @@ class Session(Generic[L]):
         sinks, checked = keep_sinks(outputs, prefixed(prefix, keys), options)
         return self._by_key(keys, await self._groups.keep(outputs, sinks, start, checked) if outputs else [])
 
-    async def inspect(self, path: str | os.PathLike[str], *, raw: bool = False) -> dict[str, LabelledInfo]:
+    async def inspect(self, path: Path, *, raw: bool = False) -> dict[str, LabelledInfo]:
         """The tensors of a file under the server's data root, with their labels, by key. A .npy file's key is empty."""
         servers, file = self._ready().servers, file_of(path, None, raw=raw)
         found = await retry(lambda: inspect_file(servers.next(), file))

@@ -1,6 +1,7 @@
 """Arrays on their way in and out, on the host or on a CUDA card."""
 
 import contextlib
+import mmap
 import os
 import sys
 from bisect import bisect_left
@@ -133,6 +134,14 @@ def write_bytes(array: AnyArray, offset: int, data: memoryview) -> None:
         array._write(offset, data)
     else:
         raw_bytes(array)[offset : offset + len(data)] = data
+
+
+def takes_boxes(array: object) -> bool:
+    """Short runs would touch a mapped file's pages again and again."""
+    owner = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(array, np.ndarray) and not isinstance(owner, mmap.mmap)
 
 
 def write_box(array: Array, offset: int, data: memoryview) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from clsched.boxes import box_size, pieces, slices
+from clsched.boxes import Box, box_shape, box_size, pieces, slices
 from clsched.errors import InvalidArgument
 from clsched.labels import attrs_json
 from clsched.limits import MIB
 from clsched.tensor import Array, TensorInfo, integers
-from clsched.view import Box, box_shape
 from clsched_client._interop.arrays import as_array
 
 _PART_BYTES = 16 * MIB

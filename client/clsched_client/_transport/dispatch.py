@@ -8,11 +8,11 @@ from functools import partial
 from typing import TypeVar
 
 from clsched.errors import DeadlineExceeded, Error, NotFound
-from clsched.graph.expression import Expression, Flattened, flatten
+from clsched.graph.expression import Expression, Flattened, flatten, replaced
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.arrays import destination
-from clsched_client._transport.encoding import Edit, Keep, Sink
+from clsched_client._transport.encoding import Edit, Keep, Sink, Work
 from clsched_client._transport.gather import Gatherer
 from clsched_client._transport.jobs import Job, sparing_inputs
 from clsched_client._transport.leaves import Handle, Handles, in_use
@@ -32,15 +32,15 @@ class Dispatcher:
 
     async def run(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> list[Expression]:
         """Fills the sinks that are arrays. Gives a leaf for each of the others; a job has only one kind."""
-        flat = flatten(outputs)
+        work = Work(flat := flatten(outputs), outputs, sinks, options)
         # The count spans every wait and every attempt, or a deletion that was started later could overtake the job.
         in_use(flat.leaves, 1)
         try:
             if options.timeout is not None:
-                return await within(options.timeout, self._route(flat, outputs, sinks, options))
-            if (key := self._gatherer.key(outputs, sinks, options)) and await self._gatherer.read(key, outputs, sinks):
+                return await within(options.timeout, self._route(work))
+            if (key := self._gatherer.key(work)) and await self._gatherer.read(key, work):
                 return []
-            return await self._route(flat, outputs, sinks, options)
+            return await self._route(work)
         except CallbackFailed as failure:
             raise failure.error from failure.error.__cause__
         finally:
@@ -104,18 +104,16 @@ class Dispatcher:
                 return server, tensor
         raise min(errors.values(), key=lambda error: error.reason == "SERVER_RESTARTED")
 
-    async def _route(
-        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
-    ) -> list[Expression]:
+    async def _route(self, work: Work) -> list[Expression]:
         if self.servers.only:
-            return await self._run_on(self.servers.only, flat, outputs, sinks, options)
-        sources = [*(leaf.source for leaf in flat.leaves), *(sink.tensor for sink in sinks if isinstance(sink, Edit))]
-        return await self._following(sources, partial(self._spread, flat, outputs, sinks, options))
+            return await self._run_on(self.servers.only, work)
+        sources = [leaf.source for leaf in work.flat.leaves] + [
+            each.tensor for each in work.sinks if isinstance(each, Edit)
+        ]
+        return await self._following(sources, partial(self._spread, work))
 
-    async def _spread(
-        self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options
-    ) -> list[Expression]:
-        homes = _homes(flat)
+    async def _spread(self, work: Work) -> list[Expression]:
+        (_, outputs, sinks, options), homes = work, _homes(work.flat)
         groups: dict[Server | None, list[int]] = defaultdict(list)
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
             if isinstance(sink, Edit):
@@ -128,25 +126,19 @@ class Dispatcher:
                 groups[max(homes[output], key=homes[output].__getitem__, default=None)].append(number)
 
         async def run_group(server: Server | None, numbers: list[int]) -> dict[int, Expression]:
-            local = await self._localized([outputs[n] for n in numbers], homes, server, options)
-            own = [targets[n] for n in numbers]
-            return dict(zip(numbers, await self._run_on(server, flatten(local), local, own, options), strict=False))
+            foreign = {value for value, holders in homes.items() if len(holders) == 1 and server not in holders}
+            local = await self._localized([outputs[n] for n in numbers], foreign, options)
+            own = Work(flatten(local), local, [targets[n] for n in numbers], options)
+            return dict(zip(numbers, await self._run_on(server, own), strict=False))
 
         with sparing_inputs(outputs, sinks, len(groups)) as targets:
             parts = await together(run_group(*group) for group in groups.items())
         kept = {n: leaf for part in parts for n, leaf in part.items()}
         return [kept[number] for number in sorted(kept)]
 
-    async def _run_on(
-        self,
-        server: Server | None,
-        flat: Flattened,
-        outputs: Sequence[Expression],
-        sinks: Sequence[Sink],
-        options: Options,
-    ) -> list[Expression]:
-        server, result = await Job(flat, outputs, sinks, options).run(self.servers, server)
-        resident = isinstance(sinks[0], Keep | Edit)
+    async def _run_on(self, server: Server | None, work: Work) -> list[Expression]:
+        server, result = await Job(work).run(self.servers, server)
+        resident = isinstance(work.sinks[0], Keep | Edit)
         return [self.handles.leaf(server, output.kept) for output in result.outputs] if resident else []
 
     async def server_for(self, name: str) -> Server:
@@ -157,25 +149,15 @@ class Dispatcher:
             return self.servers.home(name)
 
     async def _localized(
-        self,
-        outputs: list[Expression],
-        homes: dict[Expression, dict[Server, int]],
-        server: Server | None,
-        options: Options,
+        self, outputs: list[Expression], foreign: set[Expression], options: Options
     ) -> list[Expression]:
         """The same outputs, with each largest part that lies on one other server read from there first."""
-        flat = flatten(outputs)
-        foreign = {value for value in flat.numbers if len(homes[value]) == 1 and server not in homes[value]}
-        if not foreign:
+        if foreign.isdisjoint((flat := flatten(outputs)).numbers):
             return outputs
         wanted = [*outputs, *(operand for step in flat.steps if step not in foreign for operand in step.operands)]
         fetched = {value: destination(None, value.info) for value in wanted if value in foreign}
         await self.run(list(fetched), list(fetched.values()), Options(priority=options.priority))
-        local = {value: Expression(value.info, source=array) for value, array in fetched.items()}
-        for step in flat.steps:
-            if step not in foreign:
-                local[step] = Expression(step.info, step.op, tuple(local.get(o, o) for o in step.operands), step.name)
-        return [local.get(output, output) for output in outputs]
+        return replaced(outputs, {value: Expression(value.info, source=array) for value, array in fetched.items()})
 
 
 async def within(seconds: float | None, job: Awaitable[T]) -> T:

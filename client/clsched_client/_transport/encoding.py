@@ -15,7 +15,7 @@ from clsched.limits import CHUNK_BYTES
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.operators import encode_op
 from clsched.wire.tensors import encode_info, encode_labels
-from clsched_client._interop.arrays import AnyArray, overlapping, wire_bytes
+from clsched_client._interop.arrays import AnyArray, overlapping, takes_boxes, wire_bytes
 from clsched_client._interop.chunked import Chunked
 from clsched_client._interop.cuda_array import CudaArray
 from clsched_client._transport.leaves import File, Handle, Zeros
@@ -61,18 +61,20 @@ class Edit(NamedTuple):
 Sink = AnyArray | Keep | Edit
 
 
+class Work(NamedTuple):
+    """What one job is to do."""
+
+    flat: Flattened
+    outputs: Sequence[Expression]
+    sinks: Sequence[Sink]
+    options: Options
+
+
 class Encoded:
     """It serves one attempt, on one server."""
 
-    def __init__(
-        self,
-        server: Server,
-        flat: Flattened,
-        outputs: Sequence[Expression],
-        sinks: Sequence[Sink],
-        options: Options,
-        stand_ins: Lent,
-    ) -> None:
+    def __init__(self, server: Server, work: Work, stand_ins: Lent) -> None:
+        flat, outputs, sinks, options = work
         self._stand_ins, self._arrays = stand_ins, (flat.leaves, sinks)
         self.progress = Progress(options.progress)
         self.transfer: Transfer | None = None
@@ -168,7 +170,7 @@ class Encoded:
             self.inline.append((number, sink))
             return sink.nbytes
         else:
-            message.streamed.CopyFrom(pb.Streamed(boxes=isinstance(sink, np.ndarray)))
+            message.streamed.CopyFrom(pb.Streamed(boxes=takes_boxes(sink)))
             self._streams().add_output(number, sink)
         return 0
 

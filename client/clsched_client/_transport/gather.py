@@ -4,22 +4,21 @@ Its graph depends only on the reads' shape and number. Their offsets are its par
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from clsched.errors import Error
-from clsched.graph.expression import Expression, Flattened, flatten
+from clsched.graph.expression import Expression, flatten
 from clsched.limits import KIB
 from clsched.ops import Restride, Selection, Take
 from clsched.tensor import Array, TensorInfo
 from clsched.view import View, coalesce
-from clsched_client._transport.encoding import Sink
+from clsched_client._transport.encoding import Work
 from clsched_client._transport.leaves import Handle
 from clsched_client._transport.values import Options, Priority
 
-Route = Callable[[Flattened, list[Expression], list[Array], Options], Awaitable[Any]]
 _Key = tuple[Priority, Handle, Hashable]
 
 _MAX_READ_BYTES = 16 * KIB
@@ -36,14 +35,14 @@ class _Group:
 
 
 class Gatherer:
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Callable[[Work], Awaitable[object]]) -> None:
         self._route = route
         self._open: dict[_Key, _Group | None] = {}  # for this turn of the event loop
 
-    def key(self, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> _Key | None:
+    def key(self, work: Work) -> _Key | None:
         """The key of a read's group, unless it is the first of its kind in this turn. That one is never delayed."""
-        read = outputs[0]
-        if len(outputs) > 1 or not isinstance(sinks[0], np.ndarray) or options.on_times or options.progress:
+        _, (read, *others), sinks, options = work
+        if others or not isinstance(sinks[0], np.ndarray) or options.on_times or options.progress:
             return None
         if options.device is not None or options.traceparent:
             return None
@@ -58,9 +57,9 @@ class Gatherer:
         self._open[key] = None
         return None
 
-    async def read(self, key: _Key, outputs: Sequence[Expression], sinks: Sequence[Any]) -> bool:
+    async def read(self, key: _Key, work: Any) -> bool:
         """Fills the one sink, or gives False if too few others came."""
-        (source,), view, (out,) = outputs[0].operands, outputs[0].op.selection.view, sinks  # type: ignore[union-attr]
+        (source,), view, (out,) = work.outputs[0].operands, work.outputs[0].op.selection.view, work.sinks
         group = self._open[key] = self._open[key] or _Group(source, view, key[0])
         group.offsets.append(view.offset)
         group.rows.append(future := asyncio.get_running_loop().create_future())
@@ -98,7 +97,7 @@ class Gatherer:
         rows = np.empty((len(group.offsets), *view.shape), dtype)
         picked = Expression(TensorInfo(rows.shape, dtype), Take(np.subtract(group.offsets, first)), (windows,))
         try:
-            await self._route(flatten([picked]), [picked], [rows], Options(priority=group.priority))
+            await self._route(Work(flatten([picked]), [picked], [rows], Options(priority=group.priority)))
             _give(group, rows.reshape(len(rows), -1))
         except Error:  # each read then gets the error that is its own, or succeeds after all
             pass

@@ -16,14 +16,14 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import lost
 from clsched_client._interop.arrays import AnyArray, destination, overlapping, wire_bytes, write_bytes
 from clsched_client._interop.cuda_array import CudaArray
-from clsched_client._transport.encoding import Edit, Encoded, Keep, Sink
+from clsched_client._transport.encoding import Edit, Encoded, Keep, Sink, Work
 from clsched_client._transport.links import Links
 from clsched_client._transport.pipeline import Pending, Pipeline
 from clsched_client._transport.retry import is_outage, outage_patience, retry
 from clsched_client._transport.servers import Server, Servers
 from clsched_client._transport.stand_ins import Lent
 from clsched_client._transport.transfer import Transfer
-from clsched_client._transport.values import JobTimes, Options, call_back
+from clsched_client._transport.values import JobTimes, call_back
 
 _QUEUE_LIMITS = ("LIMIT_CLIENT_JOBS", "LIMIT_CLIENT_BUFFER_BYTES", "LIMIT_SERVER_JOBS", "LIMIT_SERVER_BUFFER_BYTES")
 _AVOID_SECONDS = 2  # A server that turned a job away gets no one-shot jobs for this long.
@@ -52,10 +52,10 @@ def sparing_inputs(outputs: Sequence[Expression], sinks: Sequence[Sink], jobs: i
 class Job:
     """Safe to cancel: when `run` has returned or raised, nothing reads its arrays or writes to them."""
 
-    def __init__(self, flat: Flattened, outputs: Sequence[Expression], sinks: Sequence[Sink], options: Options) -> None:
-        self._flat, self._outputs, self._sinks, self._options = flat, outputs, sinks, options
+    def __init__(self, work: Work) -> None:
+        self._flat, self._outputs, self._sinks, self._options = work
         self._fits_in_queue, self._broken_transfers = True, 0
-        self._array_bytes = sum([leaf.info.nbytes for leaf in flat.leaves if isinstance(leaf.source, _ARRAYS)])
+        self._array_bytes = sum([leaf.info.nbytes for leaf in work.flat.leaves if isinstance(leaf.source, _ARRAYS)])
 
     async def run(self, servers: Servers, server: Server | None) -> tuple[Server, pb.JobResult]:
         cuda_inputs = [leaf.source for leaf in self._flat.leaves if isinstance(leaf.source, CudaArray)]
@@ -84,7 +84,7 @@ class Job:
             await server.free_dropped()
         if self._array_bytes > server.device_memory // _WHOLE_SHARE:
             self._flat = await in_thread(partial(self._with_host_copies, server, stand_ins))
-        encoded, links = Encoded(server, self._flat, self._outputs, self._sinks, self._options, stand_ins), None
+        encoded, links = Encoded(server, Work(self._flat, self._outputs, self._sinks, self._options), stand_ins), None
         if encoded.transfer and self._broken_transfers < _TRANSFER_ATTEMPTS - 1:
             links = await server.direct.links(self._options.priority)
         pipeline, limits = server.pipeline(self._options.priority), server.limits

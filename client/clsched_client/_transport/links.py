@@ -11,7 +11,6 @@ import numpy as np
 
 from clsched.errors import Unavailable
 from clsched.tasks import first, together
-from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire.link import Frame, Link, Threads, lost, piece_bytes
 from clsched.wire.pacer import Pacer
 from clsched_client._transport.pipeline import Pending
@@ -30,9 +29,7 @@ class _Expected(NamedTuple):
 class Links:
     """The route that one priority's transfers share. Once `broken`, it takes no more."""
 
-    def __init__(
-        self, connections: Sequence[socket.socket], pacer: Pacer, beat_seconds: float = HEARTBEAT_SECONDS
-    ) -> None:
+    def __init__(self, connections: Sequence[socket.socket], pacer: Pacer, beat_seconds: float) -> None:
         self.broken = False
         self._pacer, self._pool = pacer, ThreadPoolExecutor(2 * len(connections), "clsched-link")
         threads = Threads(self._pool, self._pool)
@@ -98,9 +95,8 @@ class Links:
         transfer = expected.transfer
         try:
             await self._pacer.turn(transfer.priority, frame.size)
-            memory = (own := transfer.landing(frame.number, frame.offset, frame.size)) or np.empty(
-                frame.size, "u1"
-            ).data
+            own = transfer.landing(frame.number, frame.offset, frame.size)
+            memory = own or np.empty(frame.size, "u1").data
             while link.unread:
                 await link.ready()
                 if frame.job_id not in self._expected:

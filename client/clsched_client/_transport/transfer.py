@@ -6,12 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from clsched.boxes import BOX_NUMBERS, part_at
+from clsched.boxes import BOX_NUMBERS, Box, part_at
 from clsched.errors import Internal
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import in_thread
 from clsched.tensor import raw_bytes
-from clsched.view import Box
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.arrays import AnyArray, is_wire_ready, slabs, wire_bytes, write_box, write_bytes
 from clsched_client._interop.chunked import Chunked
