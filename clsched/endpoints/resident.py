@@ -84,10 +84,8 @@ class ContentsSource(Source):
         """Fills in all but the patches. Gives False if the cache has no room for it, or is better off without it."""
         parts = [(grid, part) for grid, own in contents.parts() if (part := overlap(target.box, own)) is not None]
         touched = sum(cell_count(grid.space, grid.block_shape, part) * self._block_bytes(grid) for grid, part in parts)
-        is_worth_it = all(grid.whole for grid, _ in parts) or (
-            not device_job.scans and fits(touched, contents.worker, 1)
-        )
-        if device_job.worker is not self.home or not is_worth_it:
+        has_room = not device_job.scans and fits(touched, contents.worker, 1)
+        if device_job.worker is not self.home or not (has_room or all(grid.whole for grid, _ in parts)):
             return False
         most = min(self.home.pool.capacity // _PINNED_SHARE, _MOST_PINNED_BYTES)
         for grid, part in parts:

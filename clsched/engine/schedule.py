@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clsched.boxes import whole_box
@@ -10,7 +10,7 @@ from clsched.engine.plans import FormPlan, Plans, Run
 from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Leaf
 from clsched.graph.form import Form
-from clsched.graph.grain import LENDING, WHOLE, Access, Grain
+from clsched.graph.grain import LENDING, WHOLE, Access, Grain, Grains
 from clsched.graph.tiling import Memory, Tile, Tiling
 from clsched.limits import footprint
 from clsched.queue.worker import Worker
@@ -24,8 +24,8 @@ class Demand(NamedTuple):
 
     form: Form
     plan: FormPlan
-    sources: Mapping[int, Grain]
-    sinks: Mapping[int, Grain]
+    sources: Grains
+    sinks: Grains
     memory: Memory
     worker: Worker
 
@@ -88,7 +88,7 @@ def scheduled(plans: Plans, demand: Demand, *, at_once: bool = False) -> Schedul
     return schedule._replace(cost=max(tiling.work, memory.tile))
 
 
-def _taken(plan: FormPlan, sinks: Mapping[int, Grain]) -> set[int]:
+def _taken(plan: FormPlan, sinks: Grains) -> set[int]:
     """The inputs that become resident as they are."""
     kept = (number for number, grain in enumerate(sinks.values()) if grain.access is Access.WHOLE)
     inputs, passed = plan.graph.inputs, plan.passed

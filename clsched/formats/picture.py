@@ -7,7 +7,7 @@ from clsched.boxes import Box, slices
 from clsched.formats.disk import File
 from clsched.formats.raw import head
 from clsched.formats.reader import MAX_HEADER_BYTES, Reader, Unsupported, label, tensor_info
-from clsched.tensor import Array
+from clsched.tensor import Array, Shape
 
 _FORMATS = "PNG", "JPEG", "BMP", "GIF"  # Some of Pillow's others start programs.
 _PNG_DEPTH_AT = 24
@@ -61,6 +61,13 @@ class Picture(Reader):
             for place, frame in enumerate(box[0]):
                 image.seek(frame)
                 out[place] = np.asarray(image.convert(self._colours) if self._colours else image)[slices(box[1:])]
+
+
+def picture_shape(shape: Shape) -> Shape:
+    """Without the axes of size 1 that a slice such as 90:91 leaves."""
+    while len(shape) > 2 and 1 in shape and not (len(shape) == 3 and shape[2] in (3, 4) and shape[0] != 1):
+        shape = shape[: shape.index(1)] + shape[shape.index(1) + 1 :]
+    return shape
 
 
 def to_bytes(values: Array, low: float | None = None, high: float | None = None) -> Array:

@@ -27,7 +27,7 @@ from clsched.formats import npy, safetensors
 from clsched.formats.disk import Disk
 from clsched.formats.ome_tiff import NAMESPACE
 from clsched.formats.ome_zarr import RANKS, arrangement, image_metadata
-from clsched.formats.picture import to_bytes
+from clsched.formats.picture import picture_shape, to_bytes
 from clsched.formats.raw import Raw
 from clsched.formats.reader import Reader
 from clsched.formats.zarr import AXES_ATTRIBUTE, MARKERS
@@ -81,7 +81,7 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
             raise InvalidArgument(f"a {suffix} file cannot say that it holds {info.dtype}; write a .safetensors file")
         if kind == "safetensors" and info.dtype == np.complex128:
             raise InvalidArgument("a .safetensors file cannot hold complex128; write a .npy file")
-        if kind == "png" and (not info.size or info.ndim < 2 or _picture_shape(info.shape)[2:] not in ((), (3,), (4,))):
+        if kind == "png" and (not info.size or info.ndim < 2 or picture_shape(info.shape)[2:] not in ((), (3,), (4,))):
             raise InvalidArgument(f"a .png holds one plane, and the result is {info}; pick one with --index")
         if kind == "tiff":
             _check_tiff(info)
@@ -206,7 +206,7 @@ def _write_npz(path: Path, readers: Mapping[str, Reader]) -> None:
 
 
 def _picture(values: Array, attrs: Attrs, note: Note) -> Image.Image:
-    plane = values.reshape(_picture_shape(values.shape))
+    plane = values.reshape(picture_shape(values.shape))
     photometric, palette = attrs.get("photometric"), np.asarray(attrs.get("palette", []), object)
     indexed = plane.ndim == 2 and plane.dtype.kind in "biu" and palette.shape[1:] in ((3,), (4,))
     if indexed and 0 <= plane.min() <= plane.max() < len(palette):
@@ -222,13 +222,6 @@ def _picture(values: Array, attrs: Attrs, note: Note) -> Image.Image:
 def _note_colours(attrs: Attrs, note: Note) -> None:
     if photometric := attrs.get("photometric"):
         note(f"the values are as stored, and the output cannot say that their colours are {brief(photometric)}")
-
-
-def _picture_shape(shape: Shape) -> Shape:
-    """Without the axes of size 1 that a slice such as 90:91 leaves."""
-    while len(shape) > 2 and 1 in shape and not (len(shape) == 3 and shape[2] in (3, 4) and shape[0] != 1):
-        shape = shape[: shape.index(1)] + shape[shape.index(1) + 1 :]
-    return shape
 
 
 def _publish(partial: Path, path: Path) -> None:

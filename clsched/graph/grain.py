@@ -1,7 +1,7 @@
 """Which boxes are cheap for a source or a sink, and the shape of the tiles that follows from that."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from clsched.tensor import Shape, TensorInfo
 
 _WORTHWHILE = 1.25  # Larger tiles are taken only if smaller ones would cost this many times as much.
 _DECODING_COST = 16  # Of a byte that is decoded in vain.
+_Cost = Callable[[Box], tuple[float, float]]  # That of one tile, and a weight for comparing it with others.
 _TYPICAL = 0.618  # The first tile is often special, and so are those at simple fractions of the way.
 
 
@@ -64,6 +65,8 @@ class Grain(NamedTuple):
         return nbytes + self.run_bytes * run_count(box, shape)
 
 
+Grains = Mapping[int, Grain]
+"""By the positions of a job's inputs, or of its outputs."""
 WHOLE = Grain(Access.WHOLE)
 STREAMED = Grain(run_bytes=64)
 """That of a result on its way to a client, which puts each box in its place."""
@@ -86,13 +89,8 @@ class Choice(NamedTuple):
     """The memory of one tile."""
 
 
-def descent(
-    space: Shape, cuts: Sequence[Cut], cost: Callable[[Box], tuple[float, float]], *, in_order: bool
-) -> Iterator[tuple[Box, float]]:
-    """Ever smaller typical tiles, each with the cost of all. `cost` gives that of one, and a weight for comparing it.
-
-    Each step halves the axis that is cheapest to cut.
-    """
+def descent(space: Shape, cuts: Sequence[Cut], cost: _Cost, sink: Grain) -> Iterator[tuple[Box, float]]:
+    """Ever smaller typical tiles, each with the cost of all. Each step halves the axis that is cheapest to cut."""
 
     def costed(shape: Shape) -> tuple[Box, float, float]:
         each, weight = cost(box := tuple(map(_typical, space, shape, cuts)))
@@ -104,10 +102,8 @@ def descent(
         shape = box_shape(best[0])
         if not (axes := [axis for axis, size in enumerate(shape) if size > 1]):
             return
-        options = [
-            costed((*shape[:axis], _halved(shape[axis], cuts[axis].unit), *shape[axis + 1 :]))
-            for axis in (axes[:1] if in_order else axes)
-        ]
+        axes = axes[:1] if sink.access is Access.IN_ORDER else axes
+        options = [costed((*shape[:a], _halved(shape[a], cuts[a].unit), *shape[a + 1 :])) for a in axes]
         least = min(option[2] for option in options)
         best = next(option for option in options if option[2] <= 1.01 * least)  # Earlier axes keep tiles contiguous.
 

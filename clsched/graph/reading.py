@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clsched.boxes import Box, box_shape, first_multiple, hull, view_of, whole_box, within
 from clsched.graph.cropping import Leaf, TooScattered
 from clsched.graph.expression import Expression, flatten, replaced
-from clsched.graph.grain import Cut, Grain
+from clsched.graph.grain import Cut, Grains
 from clsched.graph.lowering import viewed
 from clsched.graph.passes import Pass, Portion, Temporary
 from clsched.tensor import TensorInfo
@@ -41,7 +41,7 @@ class _Trace(NamedTuple):
 
 
 class Reading:
-    def __init__(self, inputs: Sequence[TensorInfo], grains: Mapping[int, Grain], merged_bytes: int) -> None:
+    def __init__(self, inputs: Sequence[TensorInfo], grains: Grains, merged_bytes: int) -> None:
         """Boxes are merged into one of up to `merged_bytes`, or of a few times their own size."""
         self.grains, self._merged_bytes = grains, merged_bytes
         shapes = {n: [inputs[n].shape[a] for a in grain.order or range(inputs[n].ndim)] for n, grain in grains.items()}

@@ -11,7 +11,7 @@ Tiles must compute in the order in which they come. They may read sources and wr
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from clsched.errors import ResourceExhausted
 from clsched.graph.cropping import Cropper, Leaf, TooScattered
 from clsched.graph.expression import Expression, apply, flatten, replaced
 from clsched.graph.form import Form
-from clsched.graph.grain import Access, Choice, Cut, Grain, boxes, cheapest, descent, is_worthwhile
+from clsched.graph.grain import Access, Choice, Cut, Grain, Grains, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
 from clsched.graph.lowering import lowered
 from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying
@@ -38,6 +38,7 @@ _TILE_COST, _VALUES_PER_TILE = 256 * KIB, 4  # A tile, or so many more values in
 _HOPELESS = 4  # Smaller tiles are not tried once they cost this many times as much as some that fit.
 _REDUCING = Reduce, ops.Reducer, ops.Downsample, ops.Histogram
 _MADE_FIRST = *_REDUCING, ops.Take, ops.Patches
+_Workspace = Callable[[Form], float]  # It tells how much memory a plan needs.
 
 
 class Memory(NamedTuple):
@@ -87,18 +88,11 @@ def reduces_too_much(nodes: Iterable[Node], values: Sequence[TensorInfo]) -> boo
 
 
 class Tiling:
-    def __init__(
-        self,
-        graph: Graph,
-        sources: Mapping[int, Grain],
-        sinks: Mapping[int, Grain],
-        memory: Memory,
-        workspace: Callable[[Form], float],
-    ) -> None:
-        """Blocks. Only those inputs and outputs take part that have a grain. `workspace` tells what a plan needs."""
-        self._sources, self._sinks, self._memory, self._workspace = sources, sinks, memory, workspace
+    def __init__(self, graph: Graph, sources: Grains, sinks: Grains, memory: Memory, workspace: _Workspace) -> None:
+        """Blocks. Only those inputs and outputs take part that have a grain."""
+        self._sources, self._sinks, self._memory, self._workspace = sources, sinks, memory, lru_cache(64)(workspace)
         self._reading = Reading(graph.inputs, sources, memory.tile)
-        self._results, self._workspaces = graph.results, dict[Form, float]()
+        self._results = graph.results
         self._whole = {n: Temporary(self._reading.infos[n]) for n in sources if sources[n].access is Access.WHOLE}
         self._endings: dict[int, Temporary] = {}  # The outputs that are handed over whole, when all tiles are done.
         self._routes: list[_Route] = []
@@ -220,9 +214,8 @@ class Tiling:
                 with contextlib.suppress(ResourceExhausted):
                     joint, done = self._route(found[0]), {id(each) for each in found[1]}
                     apart, cost = sum(group[each].choice.cost for each in done), joint.choice.cost
-                    if not joint.nested and (
-                        not is_worthwhile(apart, cost) if in_order else is_worthwhile(cost, apart)
-                    ):
+                    is_better = not is_worthwhile(apart, cost) if in_order else is_worthwhile(cost, apart)
+                    if is_better and not joint.nested:
                         routes = [self._booked(joint), *(route for route in routes if id(route.over) not in done)]
         return routes
 
@@ -269,9 +262,6 @@ class Tiling:
             total = start_cost * -(-len(flat.numbers) // _VALUES_PER_TILE) + self._reading.cost(values) + written
             return total, sum(value.info.nbytes for value in unplaced(flat.leaves) + values) ** 2 if by_size else 1
 
-        def whole(box: Box) -> Expression:
-            return Cropper(splits=0).crop(over.operand, box)
-
         def best() -> Choice | None:
             plain = cheapest(choices, now * 4 // 9) or cheapest(choices, now) or cheapest(choices, most)
             nesting = cheapest(nested, room)
@@ -280,12 +270,12 @@ class Tiling:
         choices, nested, room = list[Choice](), list[Choice](), max(self._nested, (self._idle - self.budget) // 2)
         # The cheapest cuts may leave what a tile reads as large as it was. Then those are tried that shrink it.
         for by_size in (False, True):
-            in_order = sink.access is Access.IN_ORDER
-            for box, total in descent(over.space, cuts, partial(cost, by_size=by_size), in_order=in_order):
+            for box, total in descent(over.space, cuts, partial(cost, by_size=by_size), sink):
                 if (choice := best()) and total > _HOPELESS * choice.cost:
                     break
                 choices.append(Choice(box, total, self._need_of(portions(box), most)[0]))
-                if may_nest and total < math.inf and (passes := self._made_first(whole(box), room)[0]):
+                part = may_nest and total < math.inf and Cropper(splits=0).crop(over.operand, box)
+                if part and (passes := self._made_first(part, room)[0]):
                     nested.append(Choice(box, total, _temporary_bytes(passes) * 9 // 8))
                 is_falling = is_worthwhile(total, choices[-2:][0].cost)
                 if choices[-1].need <= min(self._ordinary, most // IN_FLIGHT) and not is_falling:
@@ -302,15 +292,12 @@ class Tiling:
     def _tiles(self, route: _Route, room: int, weight: float) -> Iterator[Tile]:
         over = route.over
         weight *= over.nbytes / max(math.prod(over.space), 1)
-        for cell in (
-            [whole_box(over.space)] if 0 in over.space else boxes(over.space, box_shape(route.choice.box), route.cuts)
-        ):
+        shape = box_shape(route.choice.box)
+        for cell in [route.choice.box] if 0 in shape else boxes(over.space, shape, route.cuts):
             left = [cell]
             while left:
-                need, tile = (
-                    (math.inf, None) if route.nested else self._need_of(self._portions(over, left[-1]), self.budget)
-                )
                 box = left.pop()
+                need, tile = self._need_of(None if route.nested else self._portions(over, box), self.budget)
                 if tile and need <= self.budget:
                     yield tile._replace(need=int(need), work=weight * box_size(box))
                 elif route.nested or box_size(box) == 1:
@@ -360,10 +347,7 @@ class Tiling:
         form = _tile(values, []).form
         if reduces_too_much(form.nodes, [value.info for value in flat.numbers]):
             return math.inf
-        if form not in self._workspaces:
-            self._workspaces = self._workspaces if len(self._workspaces) < 64 else {}
-            self._workspaces[form] = self._workspace(form)
-        return sum(sizes) + self._workspaces[form]
+        return sum(sizes) + self._workspace(form)
 
     def _shortage(self, more: float) -> ResourceExhausted:
         nbytes = self._held + self._nested + more * 4 / 3  # With the share of other jobs.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from clsched import Index
 from clsched.errors import InvalidArgument, brief
-from clsched.formats.picture import to_bytes
+from clsched.formats.picture import picture_shape, to_bytes
 from clsched.limits import MIB, format_size
 from clsched.web.image import Image, real_values, widened
 from clsched.web.replies import Encode, Replies
@@ -99,18 +99,13 @@ def _limit(request: web.Request, key: str) -> float | None:
 
 
 def _as_picture(values: Tensor) -> Tensor:
-    """Drops the axes of size 1 that a slice such as 90:91 or a projection leaves."""
-    shape = values.shape
-    while values.ndim > 2 and 1 in values.shape:
-        values = values.squeeze(values.shape.index(1))
-    if values.ndim < 2 or values.shape[2:] not in ((), (3,), (4,)) or not values.size or values.dtype.kind == "c":
-        raise InvalidArgument(
-            "a picture needs real values on two axes, and perhaps a third of 3 or 4 colours, "
-            f"but the selection is {values.dtype}{list(shape)}"
-        )
+    shape = picture_shape(values.shape)
+    if len(shape) < 2 or shape[2:] not in ((), (3,), (4,)) or not values.size or values.dtype.kind == "c":
+        needs = "a picture needs real values on two axes, and perhaps a third of 3 or 4 colours"
+        raise InvalidArgument(f"{needs}, but the selection is {values.dtype}{list(values.shape)}")
     if values.size > _MOST_PICTURE_VALUES:
         raise _too_large(f"{values.size} values are over a picture's limit of {_MOST_PICTURE_VALUES}")
-    return values
+    return values.reshape(shape)
 
 
 def _npy(values: NDArray[Any]) -> bytes:
