@@ -21,6 +21,7 @@ __all__: list[str] = []
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Ints = Sequence[int]
 
 _REDUCTIONS = {"sum": "sum", "mean_sum": "mean", "mean": "mean", "min": "min", "max": "max"}
 _AXIS_OR_SHAPE = re.compile(r"\b(?:axis|position) (-?\d+)|\b(shape|from|to|has) \(([-\d, ]*)\)")
@@ -52,7 +53,7 @@ def _in_acl_order(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @_in_acl_order
-def slice(t: L, starts: Sequence[int], ends: Sequence[int]) -> L:
+def slice(t: L, starts: Ints, ends: Ints) -> L:
     """Unlike in NumPy, a negative end is inclusive: -1 runs through the last element."""
     if min(integers("starts", starts), default=0) < 0:
         raise InvalidArgument(f"starts {brief(starts)} must be 0 or more")
@@ -61,13 +62,7 @@ def slice(t: L, starts: Sequence[int], ends: Sequence[int]) -> L:
 
 @_in_acl_order
 def strided_slice(
-    t: L,
-    starts: Sequence[int],
-    ends: Sequence[int],
-    strides: Sequence[int],
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    t: L, starts: Ints, ends: Ints, strides: Ints, begin_mask: int = 0, end_mask: int = 0, shrink_axis_mask: int = 0
 ) -> L:
     """Whatever the stride's sign, a missing start is 0 and a missing end the size. A shrunk axis is removed."""
     starts = _filled("starts", starts, [0] * t.ndim)
@@ -85,7 +80,7 @@ def strided_slice(
 
 
 @_in_acl_order
-def permute(t: L, perm: Sequence[int]) -> L:
+def permute(t: L, perm: Ints) -> L:
     """Dimension i of the result is dimension `perm[i]` of the source. A longer `perm` adds outer sizes of 1."""
     perm = integers("perm", perm)
     rank = max(t.ndim, len(perm))
@@ -95,7 +90,7 @@ def permute(t: L, perm: Sequence[int]) -> L:
 
 
 @_in_acl_order
-def reshape(t: L, shape: Sequence[int]) -> L:
+def reshape(t: L, shape: Ints) -> L:
     return t.reshape(integers("the sizes", shape)[::-1])
 
 
@@ -126,7 +121,7 @@ def dequantize(t: L, dtype: DTypeLike = "float32") -> L:
 
 
 @_in_acl_order
-def reduce(t: L, axis: int | Sequence[int], op: str, keep_dims: bool = True) -> L:
+def reduce(t: L, axis: int | Ints, op: str, keep_dims: bool = True) -> L:
     """`op` is "sum", "mean_sum" (or "mean"), "min" or "max". The result's dtype is NumPy's."""
     if (method := _REDUCTIONS.get(str(op).lower())) is None:
         raise InvalidArgument(f"the operation must be one of {', '.join(_REDUCTIONS)}, not {brief(op)}")
@@ -147,7 +142,7 @@ def concatenate(tensors: Sequence[L], axis: int) -> L:
 
 
 @_in_acl_order
-def pad(t: L, padding: Sequence[Sequence[int]], constant_value: Any = 0) -> L:
+def pad(t: L, padding: Sequence[Ints], constant_value: Any = 0) -> L:
     """`padding` has a (before, after) pair for each dimension."""
     listed = isinstance(padding, Sequence | np.ndarray)
     pairs = [integers("a pair of widths", pair) for pair in padding] if listed else [()]
@@ -163,21 +158,21 @@ def gather(t: L, indices: ArrayLike, axis: int = 0) -> L:
 
 
 @_in_acl_order
-def reverse(t: L, axes: int | Sequence[int], use_inverted_axis: bool = False) -> L:
+def reverse(t: L, axes: int | Ints, use_inverted_axis: bool = False) -> L:
     """With `use_inverted_axis`, axes count from the outermost."""
     chosen = _axes(t, axes)
     return t.flip([t.ndim - 1 - axis for axis in chosen] if use_inverted_axis else chosen)
 
 
 @_in_acl_order
-def tile(t: L, multiples: Sequence[int]) -> L:
+def tile(t: L, multiples: Ints) -> L:
     if min(integers("multiples", multiples), default=1) < 0:
         raise InvalidArgument(f"multiples {brief(multiples)} must be 0 or more")
     return t.tile(integers("multiples", multiples)[::-1])
 
 
 @_in_acl_order
-def split(t: L, sections: int | Sequence[int], axis: int = 0) -> list[L]:
+def split(t: L, sections: int | Ints, axis: int = 0) -> list[L]:
     """`sections` is a number of equal parts, or each part's size."""
     along = _axis(t, axis)
     if isinstance(sections, Integral):
@@ -193,14 +188,14 @@ def _axis(t: Lazy, dimension: int) -> int:
     return t.ndim - 1 - int(dimension) % t.ndim
 
 
-def _axes(t: Lazy, dimensions: int | Sequence[int]) -> list[int]:
+def _axes(t: Lazy, dimensions: int | Ints) -> list[int]:
     axes = [_axis(t, dimension) for dimension in integers("the dimensions", dimensions)]
     if len(set(axes)) < len(axes):
         raise InvalidArgument(f"dimensions {brief(dimensions)} repeat one")
     return axes
 
 
-def _filled(what: str, values: Sequence[int], defaults: Sequence[int]) -> list[int]:
+def _filled(what: str, values: Ints, defaults: Ints) -> list[int]:
     """One value for each axis, in NumPy's order."""
     if len(values := integers(what, values)) > len(defaults):
         raise InvalidArgument(f"{what} {brief(values)} are too many for rank {len(defaults)}")

@@ -21,7 +21,7 @@ from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, apply
 from clsched.ops import Index, Permute
 from clsched.ops.slicing import spelled_out
-from clsched.tensor import Array, TensorInfo, normal_axes
+from clsched.tensor import Array, Shape, TensorInfo, normal_axes
 from clsched_client import sync
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
@@ -125,9 +125,7 @@ def _cut(item: int | slice, sizes: Sequence[int]) -> list[_Cut]:
     return pieces[::direction]
 
 
-def _relayout_block(
-    block: Array, *positions: Array, items: Sequence[Any], cuts: Sequence[list[_Cut]], axes: tuple[int, ...]
-) -> Array:
+def _relayout_block(block: Array, *positions: Array, items: Any, cuts: Sequence[list[_Cut]], axes: Shape) -> Array:
     """`positions` tells which block this is along each axis."""
     local = (cut[position.item()][1] for cut, position in zip(cuts, positions, strict=True))
     index = tuple(None if item is None else next(local) for item in items)

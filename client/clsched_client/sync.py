@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from clsched.graph.graph import Graph
 from clsched.tensor import Array, Quantization
+from clsched_client._api.arguments import AxesLike, Names
 from clsched_client._api.background import block_on, submit
 from clsched_client._api.changes import appending, checked_data, writing
 from clsched_client._api.session import Address, Session
@@ -21,7 +22,7 @@ from clsched_client._interop.cuda_array import CudaArray
 from clsched_client._interop.labelled import with_labels_of
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
-from clsched_client._transport.values import AxesLike, KeepOptions, Names, RunOptions, options_of
+from clsched_client._transport.values import KeepOptions, RunOptions, options_of
 
 __all__ = ["Client", "Tensor", "connect"]
 

@@ -20,10 +20,8 @@ Raw = Annotated[bool, Option("--raw", help="The stored numbers, with no scale or
 def with_options(defaults: dict[str, Any] | None = None, **group: Callable[..., Any]) -> Callable[[Command], Command]:
     """Gives a command the parameters of a function as options. One of its arguments gets what the function makes."""
     ((argument, make),) = group.items()
-    added = [
-        parameter.replace(default=(defaults or {}).get(name, parameter.default))
-        for name, parameter in inspect.signature(make).parameters.items()
-    ]
+    own = inspect.signature(make).parameters
+    added = [each.replace(default=(defaults or {}).get(name, each.default)) for name, each in own.items()]
 
     def decorate(command: Command) -> Command:
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != argument] + added
@@ -51,9 +49,7 @@ class Remote(NamedTuple):
 
 def _remote(
     server: Annotated[_Text, Option(envvar="CLSCHED_SERVER", help="HOST:PORT or unix:PATH; or several, with commas.")],
-    token: Annotated[
-        _Text, Option(envvar="CLSCHED_TOKEN", help="Prefer the variable: others can see arguments.")
-    ] = None,
+    token: Annotated[_Text, Option(envvar="CLSCHED_TOKEN", help="The variable hides it from other users.")] = None,
     tls: Annotated[bool, Option("--tls", help="Use TLS. Any of the next four implies it. Or CLSCHED_TLS.")] = False,
     tls_ca: Annotated[Path | None, Option(help="The authority of the server's certificate. Or CLSCHED_TLS_CA.")] = None,
     client_cert: Annotated[Path | None, Option(help="For mutual TLS. Or CLSCHED_CLIENT_CERT.")] = None,

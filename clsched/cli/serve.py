@@ -25,6 +25,11 @@ DEFAULTS = Settings()
 _Text = str | None
 _Path = Path | None
 _LISTEN_HELP = f"HOST:PORT or unix:PATH, by default {DEFAULTS.listen[0]}. May repeat. Port 0 picks one."
+_LEASE_HELP = "How long a silent client keeps its jobs and unnamed tensors."
+_GRACE_HELP = "How long accepted jobs get after SIGTERM."
+_LIMIT_HELP = f"May repeat. The names: {', '.join(vars(Limits()))}."
+_INSECURE_HELP = "Allows listening beyond loopback without TLS and credentials."
+_Level = Literal["debug", "info", "warning", "error"]
 _DIRECT_HELP = "Where unencrypted connections for bulk data arrive. By default a free port, unless TLS."
 
 
@@ -37,38 +42,22 @@ def serve(
     direct: Annotated[_Text, option("direct", _DIRECT_HELP, "ADDR|off")] = None,
     device: Annotated[_Text, option("device", "gpu, cpu or part of a name; or several, with commas.", "NAME")] = None,
     memory: Annotated[_Text, option("memory", "For each device, such as 2GiB.", "SIZE")] = None,
-    lease: Annotated[
-        float, option("lease", "How long a silent client keeps its jobs and unnamed tensors.", "SECONDS")
-    ] = DEFAULTS.lease_seconds,
-    grace: Annotated[
-        float, option("grace", "How long accepted jobs get after SIGTERM.", "SECONDS")
-    ] = DEFAULTS.grace_seconds,
-    limit: Annotated[
-        list[str] | None, option("limit", f"May repeat. The names: {', '.join(vars(Limits()))}.", "NAME=VALUE")
-    ] = None,
+    lease: Annotated[float, option("lease", _LEASE_HELP, "SECONDS")] = DEFAULTS.lease_seconds,
+    grace: Annotated[float, option("grace", _GRACE_HELP, "SECONDS")] = DEFAULTS.grace_seconds,
+    limit: Annotated[list[str] | None, option("limit", _LIMIT_HELP, "NAME=VALUE")] = None,
     data_root: Annotated[_Path, option("data-root", "Lets clients load files from here.", "DIR")] = None,
-    state_dir: Annotated[
-        _Path, option("state-dir", "Keeps named tensors here, so that they outlive the server.", "DIR")
-    ] = None,
+    state_dir: Annotated[_Path, option("state-dir", "Saves named tensors here, across restarts.", "DIR")] = None,
     shared_memory: Annotated[bool, option("shared-memory", "Lets clients on this host share memory.")] = False,
     token_file: Annotated[_Path, option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")] = None,
     tls_cert: Annotated[_Path, option("tls-cert", "The server's certificate chain, as PEM.", "FILE")] = None,
     tls_key: Annotated[_Path, option("tls-key", "Its private key.", "FILE")] = None,
-    tls_client_ca: Annotated[
-        _Path, option("tls-client-ca", "Admits only certificates from this authority.", "FILE")
-    ] = None,
-    insecure: Annotated[
-        bool, option("insecure", "Allows listening beyond loopback without TLS and credentials.")
-    ] = False,
+    tls_client_ca: Annotated[_Path, option("tls-client-ca", "The authority for mutual TLS.", "FILE")] = None,
+    insecure: Annotated[bool, option("insecure", _INSECURE_HELP)] = False,
     health: Annotated[_Text, option("health", "A plaintext port that serves only gRPC health.", "ADDR")] = None,
     metrics: Annotated[_Text, option("metrics", "An HTTP port with Prometheus metrics.", "ADDR")] = None,
     trace: Annotated[_Path, option("trace", "Writes a timeline for Perfetto on exit.", "FILE")] = None,
-    spin: Annotated[
-        bool, option("spin", "Stays awake for 2 ms after a quick client's answer, at the cost of a core.")
-    ] = False,
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], option("log-level", "debug logs every job.")
-    ] = "info",
+    spin: Annotated[bool, option("spin", "Spends a core on staying awake 2 ms after a quick answer.")] = False,
+    log_level: Annotated[_Level, option("log-level", "debug logs every job.")] = "info",
 ) -> None:
     """Serve the devices over gRPC, until SIGTERM or Ctrl-C."""
     given = {name: value for name, value in locals().items() if name in vars(DEFAULTS)}  # Most are named as settings.

@@ -21,12 +21,10 @@ from clsched.limits import format_size
 from clsched.tensor import Array, TensorInfo, native_dtype
 from clsched_client import sync
 
-Input = Annotated[
-    Path, Argument(help=".npy, .npz, safetensors or a picture; with the formats extra, NIfTI, TIFF, Zarr, HDF5 or MRC.")
-]
-Output = Annotated[
-    Path, Option("--output", "-o", help=".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or, for a plane, .png.")
-]
+_READ = ".npy, .npz, safetensors or a picture; with the formats extra, NIfTI, TIFF, Zarr, HDF5 or MRC."
+_WRITTEN = ".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or, for a plane, .png."
+Input = Annotated[Path, Argument(help=_READ)]
+Output = Annotated[Path, Option("--output", "-o", help=_WRITTEN)]
 _NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and mod* for all that begin so."
 Name = Annotated[str, Argument(help=_NAME_HELP)]
 Group = dict[str, sync.Tensor]
@@ -56,9 +54,7 @@ def put(
     replace: Annotated[bool, Option("--replace", help="Take the name from a tensor that has it.")] = False,
     ttl: Annotated[float | None, Option(help="Seconds until it is deleted.")] = None,
     device: Annotated[str | None, Option(help="A device's number, kind or name.")] = None,
-    open_: Annotated[
-        bool, Option("--open", help="The path is under the server's data root. The tensor stays there, at any size.")
-    ] = False,
+    open_: Annotated[bool, Option("--open", help="The tensor stays in this file under the data root.")] = False,
     raw: Raw = False,
 ) -> None:
     """Make a file's tensor resident. Without --key, a file's several tensors are named NAME/KEY."""
@@ -103,21 +99,18 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
                 raise (error.within(brief(key)) if sources is found else error) from None
         if any(tensor.quantization for tensor in results.values()):
             note("the values are as stored, and the file cannot say that they are quantized; --dtype gives real ones")
-        labelled = {
-            key: Labelled(result, result.axes, still_true(sources[key].attrs, sources[key], result, steps))
-            for key, result in results.items()
-        }
-        _save(client, output, labelled)
+        attrs = {key: still_true(source.attrs, source, results[key], steps) for key, source in sources.items()}
+        _save(client, output, {key: Labelled(result, result.axes, attrs[key]) for key, result in results.items()})
 
 
 @with_remote(embedded=False)
 def ls(remote: Remote, prefix: Annotated[str, Argument(help="Only those whose names begin so.")] = "") -> None:
     """List the named tensors."""
     with remote.connect() as client:
-        rows = [
-            (t.name, t.dtype, list(t.shape), format_size(t.nbytes), t.server, t.device, describe_axes(t.axes))
-            for t in client.tensors(prefix.removesuffix("*"))
-        ]
+        held = client.tensors(prefix.removesuffix("*"))
+    rows = [
+        (t.name, t.dtype, [*t.shape], format_size(t.nbytes), t.server, t.device, describe_axes(t.axes)) for t in held
+    ]
     show(table(("name", "dtype", "shape", "size", "server", "device", "axes"), rows))
 
 

@@ -59,9 +59,8 @@ def _site(
         raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
     tls = HttpsCertificates(tls_cert, tls_key) if tls_cert and tls_key else None
     if not (is_local(listen) or tls or insecure):
-        raise InvalidArgument(
-            f"listening on {listen} is open to other hosts. That needs TLS (--tls-cert, --tls-key); or pass --insecure"
-        )
+        cure = "That needs TLS (--tls-cert, --tls-key); or pass --insecure"
+        raise InvalidArgument(f"listening on {listen} is open to other hosts. {cure}")
     if secret is None and hide_secret:
         raise InvalidArgument("--hide-secret needs --secret or CLSCHED_WEB_SECRET, since nobody knows a random one")
     secret = secrets.token_hex(16) if secret is None else secret.strip()

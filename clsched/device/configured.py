@@ -22,6 +22,8 @@ LAUNCH_COST = 32 << 10
 
 WINDOW_LAUNCHES = 16  # enqueueing them holds the event loop for a few hundred microseconds
 
+_Infos = tuple[TensorInfo, ...]
+
 
 class Dispatch(NamedTuple):
     """Some of one launch's units of work."""
@@ -43,13 +45,7 @@ class ConfiguredOperator:
     """Made by `Device.configure`."""
 
     def __init__(
-        self,
-        sources: tuple[TensorInfo, ...],
-        results: tuple[TensorInfo, ...],
-        plan: Plan,
-        program: Program,
-        pool: Pool,
-        window_cost: int,
+        self, sources: _Infos, results: _Infos, plan: Plan, program: Program, pool: Pool, window_cost: int
     ) -> None:
         self.sources, self.results = sources, results
         self._program, self._pool, self._workspace_bytes = program, pool, plan.workspace_bytes
@@ -93,7 +89,7 @@ class ConfiguredOperator:
         events: list[Event] = []
         try:
             for window in self.windows:
-                self.enqueue(window, pack, queue, events)
+                self.enqueue(window, pack, queue, events, None)
         except cl.Error as error:
             raise failure(error.code, "a launch") from error
         finally:
@@ -103,12 +99,7 @@ class ConfiguredOperator:
                 borrowed.release()
 
     def enqueue(
-        self,
-        window: Window,
-        pack: TensorPack[Buffer],
-        queue: CommandQueue,
-        events: list[Event],
-        tables: Buffer | None = None,
+        self, window: Window, pack: TensorPack[Buffer], queue: CommandQueue, events: list[Event], tables: Buffer | None
     ) -> None:
         """Appends each launch's event as it is made, so that the caller has them even if a later launch fails.
 
@@ -135,11 +126,8 @@ class ConfiguredOperator:
 
     def _check(self, pack: TensorPack[Buffer]) -> None:
         workspace = [pack.workspace] if pack.workspace else []
-        for slot, buffers, sizes in (
-            ("src", pack.src, self._src_bytes),
-            ("dst", pack.dst, self._dst_bytes),
-            ("workspace", workspace, [self._workspace_bytes] * len(workspace)),
-        ):
+        wanted = {"src": self._src_bytes, "dst": self._dst_bytes, "workspace": [self._workspace_bytes] * len(workspace)}
+        for (slot, sizes), buffers in zip(wanted.items(), (pack.src, pack.dst, workspace), strict=True):
             if (count := len(buffers)) != len(sizes):
                 raise InvalidArgument(f"the pack has {count} buffers in {slot}, and the operator needs {len(sizes)}")
             what = f"the pack's {slot}"

@@ -41,10 +41,8 @@ class Importer:
         self._create.argtypes = c_void_p, c_void_p, c_uint64, c_size_t, c_void_p, POINTER(c_int32)
         self._create.restype = find.restype = c_void_p
         find.argtypes = c_void_p, c_char_p
-        self._acquire, self._release = (
-            _Handover(find(device.platform.int_ptr, b"clEnqueue%sExternalMemObjectsKHR" % verb))
-            for verb in (b"Acquire", b"Release")
-        )
+        names = b"clEnqueueAcquireExternalMemObjectsKHR", b"clEnqueueReleaseExternalMemObjectsKHR"
+        self._acquire, self._release = (_Handover(find(device.platform.int_ptr, name)) for name in names)
 
     def open(self, descriptor: int, nbytes: int) -> cl.Buffer:
         """Blocks. The descriptor stays the caller's, and the memory outlives both it and its exporter."""

@@ -82,10 +82,8 @@ class Program:
     ) -> Event:
         kernel, group = self.kernels[launch.kernel], self.target.group_size
         scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
-        kernel.set_args(
-            src, launch.src_start + src_shift, dst, launch.dst_start + dst_shift, tables or src,
-            units.start, units.stop, launch.grid, launch.fields, *scratch,
-        )  # fmt: skip
+        places = src, launch.src_start + src_shift, dst, launch.dst_start + dst_shift, tables or src
+        kernel.set_args(*places, units.start, units.stop, launch.grid, launch.fields, *scratch)
         self.launches += 1
         groups = min(len(units), self._max_groups)
         return cl.enqueue_nd_range_kernel(queue.raw, kernel, (groups * group,), (group,))

@@ -29,6 +29,8 @@ from clsched.store.stall import StallTimeout
 from clsched.tensor import TensorInfo
 
 T = TypeVar("T")
+_Announce = Callable[[], None] | None
+_Steps = Sequence[asyncio.Future[None]]
 
 _MAX_GAPS = 4096
 _BOX_BYTES = CHUNK_BYTES // 2  # No chunk is smaller for being one of several.
@@ -203,9 +205,7 @@ class Streams:
             self.outputs.remove(loan.number)
         await self._lend(loan, device_job, buffer)
 
-    async def _lend(
-        self, loan: _Loan, device_job: DeviceJob, buffer: Buffer, announce: Callable[[], None] | None = None
-    ) -> None:
+    async def _lend(self, loan: _Loan, device_job: DeviceJob, buffer: Buffer, announce: _Announce = None) -> None:
         """Returns when all of the buffer's bytes have passed, and raises if a step fails or the client stalls."""
         loan.device_job, loan.buffer = device_job, buffer
         if self._listener and not self._started:
@@ -231,9 +231,7 @@ class Streams:
         return stream.device_job, stream.buffer
 
     @contextlib.asynccontextmanager
-    async def _staging(
-        self, device_job: DeviceJob, unawaited: Sequence["asyncio.Future[None]"] = ()
-    ) -> AsyncIterator[memoryview]:
+    async def _staging(self, device_job: DeviceJob, unawaited: _Steps = ()) -> AsyncIterator[memoryview]:
         """Other jobs' uploads may hold every piece, and the wait for one is not the client's stall."""
         async with contextlib.AsyncExitStack() as stack:
             self._on_device += 1

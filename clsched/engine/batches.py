@@ -24,6 +24,7 @@ from clsched.queue.worker import Account, Stages, Worker
 SHORT_BYTES = 32 * MIB
 """A job that moves more takes the ordinary queues even at high priority, or it would block the urgent one."""
 
+_OnEnd = Callable[[Account | None, Error | None], None]
 _ROWS = 64
 _PADDING = 64  # Each tensor of a batch starts at a multiple of this.
 _BUS_COST = 32  # The bus is about this many times slower than the device's memory.
@@ -32,9 +33,7 @@ _BUS_COST = 32  # The bus is about this many times slower than the device's memo
 class Row:
     __slots__ = ("cost", "inputs", "label", "on_end", "received", "run", "sent", "spec")
 
-    def __init__(
-        self, spec: JobSpec, label: str, run: Run, on_end: Callable[[Account | None, Error | None], None]
-    ) -> None:
+    def __init__(self, spec: JobSpec, label: str, run: Run, on_end: _OnEnd) -> None:
         """`on_end` gets no account if the job has left the batch without an outcome."""
         self.spec, self.label, self.run, self.on_end = spec, label, run, on_end
         self.inputs: list[Buffer] = []

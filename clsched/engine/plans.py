@@ -70,11 +70,8 @@ class FormPlan:
             return True
         values, nodes = self.graph.values, enumerate(form.nodes, len(form.inputs))
         try:
-            return all(
-                op == self.form.node(value).op or op.validate(values[operands[0]]) == values[value]
-                for value, (op, operands, _) in nodes
-                if op in form.arguments
-            )
+            changed = [(n, node) for n, node in nodes if node.op in form.arguments and node.op != self.form.node(n).op]
+            return all(node.op.validate(values[node.operands[0]]) == values[n] for n, node in changed)
         except Error:
             return False
 

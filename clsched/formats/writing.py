@@ -284,10 +284,8 @@ def _as_image(tensor: Labelled, note: Note) -> Labelled:
     index, order, axes = arrangement(values.shape, labels, kinds_of(labels))
     names, before = [axis.name for axis in axes], tuple(labels[number] for number in order)
     if not _as_ome(axes):
-        raise InvalidArgument(
-            "OME-Zarr needs two or three axes of space, and at most one of time and one other, "
-            f"but the axes are {names}; write a plain .zarr"
-        )
+        needs = "OME-Zarr needs two or three axes of space, and at most one of time and one other"
+        raise InvalidArgument(f"{needs}, but the axes are {names}; write a plain .zarr")
     if before != given:
         note(f"OME-Zarr has named axes in the order time, channel, space, so these are {', '.join(names)}")
     if any(part.step for part in index):

@@ -53,10 +53,8 @@ class Plan:
         lines = [f"launches: {len(self.moves)}, bytes moved: {written:,}, workspace: {self.workspace_bytes:,}"]
         for number, (source, target, copy) in enumerate(self.moves, 1):
             times = "" if copy.origins is None else f"{len(copy.origins)} x "
-            lines.append(
-                f"{number:3}. {source} -> {target}: {times}{list(copy.src.shape)} with strides "
-                f"{list(copy.src.strides)} -> {list(copy.dst.strides)}, {format_size(copy.nbytes)}{_computed(copy)}"
-            )
+            layout = f"{times}{list(copy.src.shape)} with strides {list(copy.src.strides)} -> {list(copy.dst.strides)}"
+            lines.append(f"{number:3}. {source} -> {target}: {layout}, {format_size(copy.nbytes)}{_computed(copy)}")
         return "\n".join(lines)
 
 

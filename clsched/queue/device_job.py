@@ -18,7 +18,7 @@ from clsched.queue.block import Block
 from clsched.queue.cache import CachedBlock
 from clsched.queue.fairness import Flow
 from clsched.queue.policy import Lane
-from clsched.queue.worker import Account, Enqueue, Stages, Worker
+from clsched.queue.worker import Account, Enqueue, Result, Stages, Worker
 from clsched.tasks import for_each, wait_out
 from clsched.view import View
 
@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _PIECES_IN_FLIGHT = 4
 _COPY_STEP_BYTES = 256 * MIB
+_Group = list[tuple["Invocation", Window]]
 
 
 class Invocation(NamedTuple):
@@ -260,7 +261,7 @@ class DeviceJob:
 
     def compute(self, calls: Iterable[Invocation]) -> "list[asyncio.Future[None]]":
         """Runs their kernels in order, after any earlier steps in that lane. Small windows share a step."""
-        groups: list[list[tuple[Invocation, Window]]] = []
+        groups: list[_Group] = []
         cost = launches = 0
         for call in calls:
             for window in call.operator.windows:
@@ -270,17 +271,13 @@ class DeviceJob:
                     cost, launches = window.cost, len(window.dispatches)
                 groups[-1].append((call, window))
 
-        def enqueue(
-            group: list[tuple[Invocation, Window]], queue: CommandQueue, slot: memoryview, stages: Stages
-        ) -> None:
+        def enqueue(group: _Group, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             for (operator, pack, tables), window in group:
                 operator.enqueue(window, pack, queue, stages[1], tables)
 
         return [self.step(Lane.COMPUTE, sum(w.cost for _, w in group), partial(enqueue, group)) for group in groups]
 
-    def step(
-        self, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None = None
-    ) -> "asyncio.Future[Any]":
+    def step(self, lane: Lane, cost: int, enqueue: Enqueue, result: Result = None) -> asyncio.Future[Any]:
         """Offers commands that are enqueued together. The future gets what `result` makes of their staging slot."""
         if self.account.error:
             raise self.account.error

@@ -29,6 +29,8 @@ Stages = tuple[list[Event], list[Event], list[Event]]
 Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
 """Enqueues a step's work, with a staging slot to use, and appends each event to its stage."""
 
+Result = Callable[[memoryview], Any] | None
+
 DISK_THREADS = 8
 
 _KERNEL_STAGE = 1
@@ -61,7 +63,7 @@ class _Command(Step):
     """A step with its work. It owns one staging slot from `enqueue` until `result` has returned."""
 
     enqueue: Enqueue
-    result: Callable[[memoryview], Any] | None
+    result: Result
     future: "asyncio.Future[Any]"
 
 
@@ -103,9 +105,7 @@ class Worker:
             self.stop(booking, self.loss())
         self.obey()
 
-    def run(
-        self, booking: Booking, lane: Lane, cost: int, enqueue: Enqueue, result: Callable[[memoryview], Any] | None
-    ) -> "asyncio.Future[Any]":
+    def run(self, booking: Booking, lane: Lane, cost: int, enqueue: Enqueue, result: Result) -> asyncio.Future[Any]:
         """Schedules a step of a running booking. The future gets what `result` makes of the slot, or its error.
 
         Cancelling the future does not stop the step.

@@ -37,10 +37,8 @@ class _Certificates:
             if self._checks_clients:
                 context.load_verify_locations(self.files[2])
         except ssl.SSLError as error:
-            raise InvalidArgument(
-                f"cannot use {' and '.join(map(str, self.files))}. The TLS files must be PEM, "
-                f"and the key unencrypted and the certificate's own: {error}"
-            ) from None
+            needs = "The TLS files must be PEM, and the key unencrypted and the certificate's own"
+            raise InvalidArgument(f"cannot use {' and '.join(map(str, self.files))}. {needs}: {error}") from None
         if flaw := self._flaw(contents[0]):
             if self._latest and not self._flaw(self._latest[0]):
                 raise InvalidArgument(flaw)

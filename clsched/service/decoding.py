@@ -28,12 +28,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
 from clsched.wire.tensors import decode_info, decode_new_labels, short
 
-PRIORITIES: dict[int, Priority] = {
-    pb.PRIORITY_UNSPECIFIED: "normal",
-    pb.PRIORITY_LOW: "low",
-    pb.PRIORITY_NORMAL: "normal",
-    pb.PRIORITY_HIGH: "high",
-}
+PRIORITIES: dict[int, Priority] = {pb.PRIORITY_LOW: "low", pb.PRIORITY_NORMAL: "normal", pb.PRIORITY_HIGH: "high"}
 _OPERANDS_PER_NODE = 4  # On average.
 _SMALL_BYTES = 512  # A message's nodes are decoded at once if they take no more.
 _CLIENT_RUN_BYTES = 4 * KIB  # What a client spends on each contiguous run of a box, as bytes moved.
@@ -78,7 +73,7 @@ def decode_job(
 
 
 def decode_priority(number: int) -> Priority:
-    if (priority := PRIORITIES.get(number)) is None:
+    if (priority := PRIORITIES.get(number or pb.PRIORITY_NORMAL)) is None:
         raise InvalidArgument(f"there is no priority {number}")
     return priority
 

@@ -4,8 +4,8 @@ Each drops its request once the job is submitted. The limits count a request's b
 """
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from clsched.endpoints.stream import StreamClosed, Streams
 from clsched.engine.job import Job
@@ -23,7 +23,7 @@ from clsched.wire.tensors import encode_info
 async def run(call: Call, request: pb.RunRequest) -> pb.RunResponse:
     job, _ = submit(call, request.job, Mode.UNARY)
     del request
-    async with _owning(job):
+    async with _carrying(job):
         await job.succeeded()
         return pb.RunResponse(result=result_message(job))
 
@@ -31,7 +31,7 @@ async def run(call: Call, request: pb.RunRequest) -> pb.RunResponse:
 async def validate(call: Call, request: pb.ValidateRequest) -> pb.ValidateResponse:
     job, _ = submit(call, request.job, Mode.VALIDATE)
     del request
-    async with _owning(job):
+    async with _carrying(job):
         await job.succeeded()
     response = pb.ValidateResponse(memory_bytes=job.need)
     for info in job.results:
@@ -43,7 +43,7 @@ async def upload(call: Call) -> pb.UploadResponse:
     first, data = decode_chunk(pb.UploadRequest, await call.in_time(call.read()) or b"")
     if not first.HasField("job"):
         job, joined = _streaming_job(call, first)
-        async with _ending_on_error(job, job.abort):
+        async with _carrying(job, owns=False):
             await _receive(call, job, joined, first, data)
         return pb.UploadResponse()
 
@@ -58,7 +58,7 @@ async def upload(call: Call) -> pb.UploadResponse:
         elif data:
             raise InvalidArgument("the call has a chunk, but its job streams no input")
 
-    async with _owning(job):
+    async with _carrying(job):
         await together([job.succeeded(), receive()])  # The job may end, as on a stall, while the call awaits a chunk.
         return pb.UploadResponse(result=result_message(job))
 
@@ -66,13 +66,13 @@ async def upload(call: Call) -> pb.UploadResponse:
 async def download(call: Call, request: pb.DownloadRequest) -> None:
     if not request.HasField("job"):
         job, joined = _streaming_job(call, request)
-        async with _ending_on_error(job, job.abort):
+        async with _carrying(job, owns=False):
             await _send(call, job, joined)
         return
 
     job, streams = submit(call, request.job, Mode.DOWNLOADS)
     del request
-    async with _owning(job):
+    async with _carrying(job):
         await (streams.started() if streams else job.succeeded())
         first = pb.DownloadResponse()
         for info in job.results:
@@ -84,16 +84,12 @@ async def download(call: Call, request: pb.DownloadRequest) -> None:
         await call.write(pb.DownloadResponse(result=result_message(job)).SerializeToString())
 
 
-def _owning(job: Job) -> AbstractAsyncContextManager[None]:
-    """A job that lasts no longer than the call that brought it."""
-    return _ending_on_error(job, job.close, job.close)
-
-
 @asynccontextmanager
-async def _ending_on_error(
-    job: Job, on_error: Callable[[Error], None], on_success: Callable[[], None] = lambda: None
-) -> AsyncIterator[None]:
-    """If a call breaks, some of its job's bytes are lost, so the job fails. A job that fails fails its calls."""
+async def _carrying(job: Job, *, owns: bool = True) -> AsyncIterator[None]:
+    """If a call breaks, some of its job's bytes are lost, so the job fails. A job that fails fails its calls.
+
+    A job lasts no longer than a call that `owns` it.
+    """
     try:
         try:
             yield
@@ -102,9 +98,10 @@ async def _ending_on_error(
             raise
     except BaseException as error:
         broke = Cancelled("the job's call was cancelled or broke off", "CONNECTION_LOST")
-        on_error(error if isinstance(error, Error) else broke)
+        (job.close if owns else job.abort)(error if isinstance(error, Error) else broke)
         raise
-    on_success()
+    if owns:
+        job.close()
 
 
 def _streaming_job(call: Call, request: pb.UploadRequest | pb.DownloadRequest) -> tuple[Job, Streams]:

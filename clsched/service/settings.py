@@ -38,10 +38,8 @@ class Settings:
         guarded = self.tls_cert and (self.token_file or self.tls_client_ca)
         for address in self.listen:
             if not is_local(address) and not guarded and not self.insecure:
-                raise InvalidArgument(
-                    f"listening on {address} is open to other hosts. That needs TLS (--tls-cert, --tls-key) "
-                    "with --token-file or --tls-client-ca; or pass --insecure"
-                )
+                needs = "TLS (--tls-cert, --tls-key) with --token-file or --tls-client-ca; or pass --insecure"
+                raise InvalidArgument(f"listening on {address} is open to other hosts. That needs {needs}")
         for address in filter(None, (self.health, self.metrics)):
             host_and_port(address)
         if self.direct is not None and self.direct != "off" and not unix_path(self.direct):

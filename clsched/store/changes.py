@@ -70,11 +70,8 @@ class Change(Draft, ABC):
         async with self.tensor.contents.lineage.folding:
             pass
         if len(self.tensor.contents.patches) >= MAX_PATCHES:
-            raise ResourceExhausted(
-                f"{self.tensor} has had {MAX_PATCHES} changes since a snapshot, and there is no memory for a copy of "
-                "its own; delete the snapshot",
-                "OUT_OF_MEMORY",
-            )
+            cause = f"{self.tensor} has had {MAX_PATCHES} changes since a snapshot, and there is no memory for a copy"
+            raise ResourceExhausted(f"{cause} of its own; delete the snapshot", "OUT_OF_MEMORY")
 
     def _patched(self, old: Contents, grids: Sequence[Grid]) -> Contents:
         assert self.block

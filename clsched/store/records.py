@@ -33,14 +33,9 @@ class Record(NamedTuple):
     def encode(self) -> str:
         fields, info = self._asdict(), self.info
         del fields["info"], fields["labels"]
-        fields |= {
-            "shape": info.shape,
-            "dtype": DTYPE_NAMES[info.dtype],
-            "quantization": info.quantization and vars(info.quantization),
-            "axes": axes_json(self.labels.axes),
-            "attrs": self.labels.attrs,
-            "file": self.file and self.file._asdict(),
-        }
+        fields |= {"shape": info.shape, "dtype": DTYPE_NAMES[info.dtype]}
+        fields |= {"quantization": info.quantization and vars(info.quantization), "axes": axes_json(self.labels.axes)}
+        fields |= {"attrs": self.labels.attrs, "file": self.file and self.file._asdict()}
         return json.dumps(fields, separators=(",", ":"))
 
     @staticmethod

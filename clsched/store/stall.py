@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from types import TracebackType
+from typing import Any
 
 from clsched.errors import DeadlineExceeded
 from clsched.limits import KIB
@@ -35,12 +35,10 @@ class StallTimeout:
         await self._timeout.__aenter__()
         self._schedule()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, *exception: Any) -> None:
         self._timer.cancel()
         try:
-            await self._timeout.__aexit__(kind, error, traceback)
+            await self._timeout.__aexit__(*exception)
         except TimeoutError:
             message = f"the transfer made no progress, and passed the limit stall_seconds={self._seconds}"
             raise DeadlineExceeded(message, "STALLED") from None

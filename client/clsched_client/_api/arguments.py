@@ -4,12 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clsched.graph.expression import Expression
-from clsched.labels import METADATA, Labels, attrs_json, checked_axes, parsed_attrs
+from clsched.labels import METADATA, Axis, Labels, attrs_json, checked_axes, parsed_attrs
 from clsched_client._interop.chunked import Chunked
 from clsched_client._lazy import Lazy
 from clsched_client._transport.encoding import Keep
 from clsched_client._transport.leaves import File, Handle
 from clsched_client._transport.values import KeepOptions, Options, options_of, text
+
+Names = str | Sequence[str | None] | None
+AxesLike = Sequence[Axis | str | None] | None
 
 
 def members(tensors: Any) -> Iterable[Any]:

@@ -1,6 +1,7 @@
 """From the arguments of `write` and `append` to a job's output, and the place that it goes to."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from clsched_client._transport.encoding import Edit
 from clsched_client._transport.leaves import Handle, borrowed
 
 Data = Expression | AnyArray
+Editing = Callable[[Expression, Data], tuple[Expression, Edit]]
 
 
 def as_data(data: Any, dtype: DType) -> AnyArray:
@@ -71,9 +73,8 @@ def appending(target: Expression, data: Data) -> tuple[Expression, Edit]:
     _check_dtype(value.info.dtype, target.info.dtype)
     if not shape or value.info.ndim != len(shape) or value.info.shape[1:] != shape[1:]:
         cure = "; for one row, append data[None]" if shape and value.info.shape == shape[1:] else ""
-        raise InvalidArgument(
-            f"data of shape {value.info.shape} cannot be joined to shape {shape} along axis 0{cure}", "BAD_SHAPE"
-        )
+        joined = f"data of shape {value.info.shape} cannot be joined to shape {shape} along axis 0"
+        raise InvalidArgument(joined + cure, "BAD_SHAPE")
     return value, Edit(target.source, appends=True)
 
 

@@ -54,11 +54,9 @@ class Groups:
 
         async def ask(server: Server, request: pb.SnapshotRequest) -> dict[str, Expression]:
             await server.free_dropped()
-            return {
-                key: self._handles.leaf(server, tensor)
-                for page in await server.stream("Snapshot", request)
-                for key, tensor in zip(page.keys, page.tensors, strict=True)
-            }
+            pages = await server.stream("Snapshot", request)
+            pairs = (pair for page in pages for pair in zip(page.keys, page.tensors, strict=True))
+            return {key: self._handles.leaf(server, tensor) for key, tensor in pairs}
 
         requests = {server: pb.SnapshotRequest(prefix=prefix, id=os.urandom(12).hex()) for server in self._servers.all}
         # A cancelled caller leaves the calls running, so that each tensor gets the handle whose dropping frees it.

@@ -17,8 +17,8 @@ from clsched.graph.graph import Graph
 from clsched.labels import checked_axes
 from clsched.tensor import Array, Quantization, TensorInfo, integers
 from clsched.wire import clsched_pb2 as pb
-from clsched_client._api.arguments import checked_prefix, keep_sinks, members, prefixed
-from clsched_client._api.changes import Data, checked_data
+from clsched_client._api.arguments import AxesLike, Names, checked_prefix, keep_sinks, members, prefixed
+from clsched_client._api.changes import Editing, checked_data
 from clsched_client._api.files import LabelledInfo, file_leaves, file_of, inspect_file, warn_of
 from clsched_client._api.groups import Groups
 from clsched_client._interop.arrays import AnyArray, as_array, destination
@@ -30,24 +30,16 @@ from clsched_client._lazy import L, Lazy
 from clsched_client._transport.connection import TLS, Dialer, closed
 from clsched_client._transport.dispatch import Dispatcher
 from clsched_client._transport.embedded import embedded_server
-from clsched_client._transport.encoding import Edit
 from clsched_client._transport.leaves import File, Handle, Zeros, borrowed
 from clsched_client._transport.retry import retry
 from clsched_client._transport.servers import Server, Servers
-from clsched_client._transport.values import (
-    AxesLike,
-    DeviceStatus,
-    KeepOptions,
-    Names,
-    Options,
-    RunOptions,
-    options_of,
-    text,
-)
+from clsched_client._transport.values import DeviceStatus, KeepOptions, Options, RunOptions, options_of, text
 
 T = TypeVar("T")
 K = TypeVar("K")
 
+_Text = str | None
+Sizes = int | Sequence[int]
 Path = str | os.PathLike[str]
 Address = str | Sequence[str] | EllipsisType
 
@@ -154,7 +146,7 @@ class Session(Generic[L]):
         self, tensors: Mapping[K, Lazy], *, prefix: str | None = None, **options: Unpack[KeepOptions]
     ) -> dict[K, L]: ...
     async def keep(
-        self, tensors: Any, name: Names = None, *, prefix: str | None = None, **options: Unpack[KeepOptions]
+        self, tensors: Any, name: Names = None, *, prefix: _Text = None, **options: Unpack[KeepOptions]
     ) -> Any:
         """Computes several tensors in one job, and leaves them resident.
 
@@ -181,51 +173,32 @@ class Session(Generic[L]):
         array: Any,
         *,
         quantization: Quantization | None = None,
-        name: str | None = None,
+        name: _Text = None,
         **options: Unpack[KeepOptions],
     ) -> L:
         """Uploads a snapshot of anything with `__array__` or DLPack, in any layout or byte order."""
         source = borrowed(as_array(array), quantization)
         return (await self._keep([source], [name], with_labels_of(array, options)))[0]
 
-    async def zeros(
-        self, shape: int | Sequence[int], dtype: DTypeLike, *, name: str | None = None, **options: Unpack[KeepOptions]
-    ) -> L:
+    async def zeros(self, shape: Sizes, dtype: DTypeLike, *, name: _Text = None, **options: Unpack[KeepOptions]) -> L:
         """A resident tensor, with no upload. With a state directory it may be larger than the device."""
         info = TensorInfo(integers("a shape's sizes", shape), dtype)
         return (await self._keep([Expression(info, source=Zeros())], [name], options))[0]
 
     async def open(
-        self,
-        path: Path,
-        key: str | None = None,
-        *,
-        raw: bool = False,
-        name: str | None = None,
-        **options: Unpack[KeepOptions],
+        self, path: Path, key: _Text = None, *, raw: bool = False, name: _Text = None, **options: Unpack[KeepOptions]
     ) -> L:
         """A read-only tensor of any size that stays in a file under the server's data root. No data is read yet."""
         return await self._keep_file(file_of(path, key, raw=raw, opened=True), name, options)
 
     async def load(
-        self,
-        path: Path,
-        key: str | None = None,
-        *,
-        raw: bool = False,
-        name: str | None = None,
-        **options: Unpack[KeepOptions],
+        self, path: Path, key: _Text = None, *, raw: bool = False, name: _Text = None, **options: Unpack[KeepOptions]
     ) -> L:
         """Has the server read a file under its data root, with its labels. `key` picks one of several tensors."""
         return await self._keep_file(file_of(path, key, raw=raw), name, options)
 
     async def load_all(
-        self,
-        path: Path,
-        prefix: str | None = "",
-        *,
-        raw: bool = False,
-        **options: Unpack[KeepOptions],
+        self, path: Path, prefix: _Text = "", *, raw: bool = False, **options: Unpack[KeepOptions]
     ) -> dict[str, L]:
         """Loads every tensor of a file, a sharded checkpoint or a group, or none. Each is named `prefix + key`."""
         file, start = file_of(path, None, raw=raw), "" if prefix is None else checked_prefix(prefix)
@@ -278,26 +251,24 @@ class Session(Generic[L]):
             await server.free_dropped()
             devices = (await server.call("ListDevices")).devices
             names = [field.name for field in pb.Device.DESCRIPTOR.fields]
-            return [
-                DeviceStatus(server=server.address, number=number, **{name: getattr(device, name) for name in names})
-                for number, device in enumerate(devices)
-            ]
+            fields = [{name: getattr(device, name) for name in names} for device in devices]
+            return [DeviceStatus(server=server.address, number=number, **each) for number, each in enumerate(fields)]
 
         return [device for devices in (await retry(lambda: servers.ask_all(listed))).values() for device in devices]
 
-    async def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+    async def shared_array(self, shape: Sizes, dtype: DTypeLike) -> Array:
         """An array of zeros in memory shared with a server on this host. It is freed with its last view."""
         info, servers = TensorInfo(integers("a shape's sizes", shape), dtype), self._ready().servers
         return await _first_to_share([partial(server.regions.allocate, info) for server in servers.all])
 
-    async def cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, *, device: int | None = None) -> CudaArray:
+    async def cuda_array(self, shape: Sizes, dtype: DTypeLike, *, device: int | None = None) -> CudaArray:
         """An array of zeros in GPU memory shared with a server on the same card. It is freed with its last view.
 
         `device` is CUDA's number for the card. By default it is the current one, or else any that a server has.
         """
         return await self._cuda_array(shape, dtype, cards_for(device))
 
-    async def _cuda_array(self, shape: int | Sequence[int], dtype: DTypeLike, cards: list[Card]) -> CudaArray:
+    async def _cuda_array(self, shape: Sizes, dtype: DTypeLike, cards: list[Card]) -> CudaArray:
         info, servers = TensorInfo(integers("a shape's sizes", shape), dtype), self._ready().servers
         offers = [partial(server.regions.allocate_on, card, info) for card in cards for server in servers.all]
         return await _first_to_share(offers)
@@ -307,9 +278,7 @@ class Session(Generic[L]):
         await dispatcher.run([output], [array := destination(out, output.info)], options)
         return _result(out, array)
 
-    async def _change(
-        self, kind: Callable[[Expression, Data], tuple[Expression, Edit]], target: Lazy, data: Any, options: Options
-    ) -> L:
+    async def _change(self, kind: Editing, target: Lazy, data: Any, options: Options) -> L:
         expression, dispatcher = self._own(target), self._ready()
         data = self._own(data) if isinstance(data, Lazy) else checked_data(data, expression, kind)
         value, sink = kind(expression, data)
@@ -342,11 +311,11 @@ class Session(Generic[L]):
 
     def _check_process(self) -> None:
         if self._first_pid != os.getpid():
-            raise InvalidArgument(
-                "this process was forked from one that had connected, and gRPC's threads do not survive a fork. "
-                "Start workers with spawn, as in DataLoader(..., multiprocessing_context='spawn'), and connect in each",
-                "FORKED",
+            cause = "this process was forked from one that had connected, and gRPC's threads do not survive a fork"
+            cure = (
+                "Start workers with spawn, as in DataLoader(..., multiprocessing_context='spawn'), and connect in each"
             )
+            raise InvalidArgument(f"{cause}. {cure}", "FORKED")
 
     def _ready(self) -> Dispatcher:
         self._check_process()

@@ -40,10 +40,8 @@ def as_array(data: Any) -> AnyArray:
             return np.from_dlpack(data)
         array = np.asanyarray(data := _unwrapped(data))
         if is_masked(array) or (array is not data and is_masked(data)):
-            raise InvalidArgument(
-                "a tensor has no mask, so the masked values would become data; "
-                "give array.filled(VALUE) or array.data, or for dask, dask.array.ma.filled(array, VALUE)"
-            )
+            cure = "give array.filled(VALUE) or array.data, or for dask, dask.array.ma.filled(array, VALUE)"
+            raise InvalidArgument(f"a tensor has no mask, so the masked values would become data; {cure}")
         return np.asarray(array)
     except InvalidArgument:
         raise
@@ -59,10 +57,8 @@ def _unwrapped(data: Any) -> Any:
     if (dask := sys.modules.get("dask.array")) and isinstance(data, dask.Array):
         return data.compute()
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(data, pillow.Image) and data.mode in ("P", "PA"):
-        raise InvalidArgument(
-            "a tensor has no palette, so the picture's colours would be lost; "
-            'give image.convert("RGB") for the colours, or np.asarray(image) for the indices'
-        )
+        cure = 'give image.convert("RGB") for the colours, or np.asarray(image) for the indices'
+        raise InvalidArgument(f"a tensor has no palette, so the picture's colours would be lost; {cure}")
     return data
 
 

@@ -25,9 +25,7 @@ class CudaArray:
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
 
-    def __dlpack__(
-        self, *, stream: object = None, max_version: object = None, dl_device: object = None, copy: bool | None = None
-    ) -> object:
+    def __dlpack__(self, *, dl_device: object = None, copy: bool | None = None, **ignored: object) -> object:
         """No stream needs to wait, since a call that wrote to the array has finished doing so when it returns."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a CUDA array can be wrapped where it is, but not copied; the wrapper can copy it")

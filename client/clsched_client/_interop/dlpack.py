@@ -14,14 +14,8 @@ CUDA, CUDA_MANAGED = 2, 13
 """DLPack's numbers for these kinds of device."""
 
 _KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_OTHERS = {
-    "bfloat16": 4,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
+_FLOAT8S = {"e4m3fn": 10, "e4m3fnuz": 11, "e5m2": 12, "e5m2fnuz": 13, "e8m0fnu": 14}
+_OTHERS = {"bfloat16": 4} | {f"float8_{name}": code for name, code in _FLOAT8S.items()}
 _CODES = {name: _OTHERS.get(name) or _KINDS[dtype.kind] for name, dtype in DTYPES.items()}
 _BY_CODE = {(_CODES[name], 8 * dtype.itemsize, 1): dtype for name, dtype in DTYPES.items()}
 

@@ -35,11 +35,8 @@ def check_labels(data: Any, axes: Axes, start: int) -> None:
             found = data.coords[own.name].values
             wanted = axis.sampled(0 if number else start).positions(len(found))
             if found.dtype.kind in "iuf" and not np.allclose(found, wanted, rtol=0, atol=abs(axis.spacing) / 10):
-                raise InvalidArgument(
-                    f"the data lies at {brief(found)} along {brief(own.name)}, and would land at {brief(wanted)}; "
-                    "give its .values if that is meant",
-                    "BAD_AXES",
-                )
+                places = f"the data lies at {brief(found)} along {brief(own.name)}, and would land at {brief(wanted)}"
+                raise InvalidArgument(f"{places}; give its .values if that is meant", "BAD_AXES")
 
 
 def _axis(data: Any, name: object) -> Axis | None:

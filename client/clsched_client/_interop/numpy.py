@@ -35,18 +35,14 @@ class ArrayFunction:
         return _call
 
 
-def _call(
-    tensor: Any, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _call(tensor: Any, function: Callable[..., Any], types: object, args: Any, kwargs: dict[str, Any]) -> Any:
     if handler := _HANDLERS.get(function):
         try:
             _check_arguments(handler, args, kwargs)
             return handler(*args, **kwargs)
         except (_OnHost, InvalidArgument, ResourceExhausted):
             # NumPy gives the answer, or its own error. It must get arrays, or it would call the tensor's methods.
-            arrays = [
-                np.asarray(each) if isinstance(each, type(tensor)) else each for each in (*args, *kwargs.values())
-            ]
+            arrays = [np.asarray(x) if isinstance(x, type(tensor)) else x for x in (*args, *kwargs.values())]
             args, kwargs = tuple(arrays[: len(args)]), dict(zip(kwargs, arrays[len(args) :], strict=True))
     return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
 

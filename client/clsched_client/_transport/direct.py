@@ -1,11 +1,11 @@
 """Opening direct connections to a server, and knowing when not to try."""
 
 import asyncio
-import contextlib
 import math
 import os
 import socket
 import time
+from contextlib import ExitStack, suppress
 
 from clsched.errors import Error, ResourceExhausted
 from clsched.tasks import together
@@ -62,7 +62,7 @@ class Direct:
         refused_for_now = False
         try:
             offer = await connection.call("OpenDirect", request)
-            with contextlib.ExitStack() as on_failure:
+            with ExitStack() as on_failure:
                 if sockets := await together(self._attach(offer, ticket, host, on_failure) for ticket in offer.tickets):
                     connection.check_open()
                     beat_seconds = min(HEARTBEAT_SECONDS, connection.limits.stall_seconds / 4)
@@ -81,9 +81,7 @@ class Direct:
         self._avoided, self._avoid_until = connection.server_run, time.monotonic() + pause
         return None
 
-    async def _attach(
-        self, offer: pb.OpenDirectResponse, ticket: bytes, host: str, owner: contextlib.ExitStack
-    ) -> socket.socket:
+    async def _attach(self, offer: pb.OpenDirectResponse, ticket: bytes, host: str, owner: ExitStack) -> socket.socket:
         """The ticket goes only to what has greeted as this server. A heartbeat says that the ticket was good."""
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(_CONNECT_SECONDS):
@@ -96,7 +94,7 @@ class Direct:
         return connection
 
 
-async def _connect(address: str, dialled_host: str, owner: contextlib.ExitStack) -> socket.socket:
+async def _connect(address: str, dialled_host: str, owner: ExitStack) -> socket.socket:
     loop = asyncio.get_running_loop()
     places: list[tuple[int, object]] = [(socket.AF_UNIX, address.removeprefix("unix:"))]
     if not address.startswith("unix:"):
@@ -104,7 +102,7 @@ async def _connect(address: str, dialled_host: str, owner: contextlib.ExitStack)
         records = await loop.getaddrinfo(host or dialled_host, port, type=socket.SOCK_STREAM)
         places = [(record[0], record[4]) for record in records]
     for family, place in places:
-        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+        with suppress(OSError), ExitStack() as attempt:
             connection = attempt.enter_context(socket.socket(family))
             connection.setblocking(False)
             await loop.sock_connect(connection, place)  # type: ignore[arg-type]

@@ -107,10 +107,8 @@ class Dispatcher:
     async def _route(self, work: Work) -> list[Expression]:
         if self.servers.only:
             return await self._run_on(self.servers.only, work)
-        sources = [leaf.source for leaf in work.flat.leaves] + [
-            each.tensor for each in work.sinks if isinstance(each, Edit)
-        ]
-        return await self._following(sources, partial(self._spread, work))
+        edited = [sink.tensor for sink in work.sinks if isinstance(sink, Edit)]
+        return await self._following([leaf.source for leaf in work.flat.leaves] + edited, partial(self._spread, work))
 
     async def _spread(self, work: Work) -> list[Expression]:
         (_, outputs, sinks, options), homes = work, _homes(work.flat)
@@ -127,7 +125,7 @@ class Dispatcher:
 
         async def run_group(server: Server | None, numbers: list[int]) -> dict[int, Expression]:
             foreign = {value for value, holders in homes.items() if len(holders) == 1 and server not in holders}
-            local = await self._localized([outputs[n] for n in numbers], foreign, options)
+            local = await self._local([outputs[n] for n in numbers], foreign, options)
             own = Work(flatten(local), local, [targets[n] for n in numbers], options)
             return dict(zip(numbers, await self._run_on(server, own), strict=False))
 
@@ -148,9 +146,7 @@ class Dispatcher:
         except NotFound:
             return self.servers.home(name)
 
-    async def _localized(
-        self, outputs: list[Expression], foreign: set[Expression], options: Options
-    ) -> list[Expression]:
+    async def _local(self, outputs: list[Expression], foreign: set[Expression], options: Options) -> list[Expression]:
         """The same outputs, with each largest part that lies on one other server read from there first."""
         if foreign.isdisjoint((flat := flatten(outputs)).numbers):
             return outputs

@@ -19,12 +19,9 @@ _FOREVER = 10**9  # the server shares the client's loop, so a pause says nothing
 async def embedded_server() -> AsyncIterator[str]:
     """Gives its address. It heeds CLSCHED_DEVICE, CLSCHED_MEMORY and CLSCHED_DATA_ROOT."""
     if not find_spec("clsched.service"):
-        raise Unavailable(
-            "an embedded server needs the full clsched package, and this is the client alone. "
-            "Give connect a server's address, or run `pip uninstall clsched-client` and then `pip install .` "
-            "at the root of clsched's repository",
-            "NO_SERVER_PACKAGE",
-        )
+        cause = "an embedded server needs the full clsched package, and this is the client alone"
+        cure = "run `pip uninstall clsched-client` and then `pip install .` at the root of clsched's repository"
+        raise Unavailable(f"{cause}. Give connect a server's address, or {cure}", "NO_SERVER_PACKAGE")
     from clsched.service.server import serve
     from clsched.service.settings import Settings
 

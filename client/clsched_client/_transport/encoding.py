@@ -116,7 +116,7 @@ class Encoded:
         if len(raw) + _FRAMING_BYTES > limits.request_bytes:  # gRPC would refuse it by ending the whole Pipeline call.
             limits.check("graph_nodes", len(message.nodes), "the graph's nodes")
             limits.check("request_bytes", len(raw) + _FRAMING_BYTES, "the bytes of the job's graph and indices")
-        return Pending(message.id, raw, self._reply_bytes, self.transfer, self.progress)
+        return Pending(message.id, raw, len(raw) + self._reply_bytes, self.transfer, self.progress)
 
     def _input(self, number: int, leaf: Expression, message: pb.Input, room: int) -> int:
         """Gives the bytes that it put inline."""

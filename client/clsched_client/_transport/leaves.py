@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,35 +20,32 @@ from clsched_client._interop.cuda_array import CudaArray
 from clsched_client._transport.servers import Server
 
 
+@dataclass(eq=False, repr=False)
 class Handle:
     """A resident tensor, with the rows that it had. A client has one handle for each, and so sees it dropped.
 
     The handles from after appends keep the `first` one alive, which stands for the tensor itself.
     """
 
-    def __init__(
-        self,
-        server: Server | None,
-        ref: pb.TensorRef,
-        device: int,
-        address: str,
-        attrs: str = "",
-        first: "Handle | None" = None,
-    ) -> None:
-        """A handle that was unpickled has no server until it is attached."""
-        self.server, self.device, self.address = server, device, address
-        self.attrs = attrs
-        """As JSON."""
-        self.ref = pb.TensorRef(id=ref.id, name=ref.name, server_run=ref.server_run)  # `ref` would pin its whole reply
-        self.first, self._revision, self.generation = first, 0, 0
+    server: Server | None
+    """A handle that was unpickled has none until it is attached."""
+    ref: pb.TensorRef
+    device: int
+    address: str
+    attrs: str = ""
+    """As JSON."""
+    first: "Handle | None" = None
+
+    def __post_init__(self) -> None:
+        self._revision = self.generation = 0
         self.grain: Grain | None = None
         """That of its files, if it lies in some."""
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
         self._on_drop = None
-        if server and not ref.name and not first:
-            self._on_drop = weakref.finalize(self, server.lease.drop, self.ref.id)
+        if self.server and not self.ref.name and not self.first:
+            self._on_drop = weakref.finalize(self, self.server.lease.drop, self.ref.id)
             self._on_drop.atexit = False
 
     @property

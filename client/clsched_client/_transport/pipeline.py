@@ -27,10 +27,8 @@ _HEAVY_BYTES = 128 * KIB  # On a slow link, more than this could hold up a ping 
 class Pending:
     __slots__ = ("answered", "id", "message", "outcome", "progress", "sent", "transfer", "weight")
 
-    def __init__(
-        self, job_id: int, message: bytes, reply_bytes: int, transfer: Transfer | None, progress: Progress
-    ) -> None:
-        self.id, self.message, self.weight = job_id, message, len(message) + reply_bytes
+    def __init__(self, job_id: int, message: bytes, weight: int, transfer: Transfer | None, progress: Progress) -> None:
+        self.id, self.message, self.weight = job_id, message, weight
         self.transfer, self.progress = transfer, progress
         self.sent = self.answered = False
         self.outcome: asyncio.Future[pb.JobResult | Error] = asyncio.get_running_loop().create_future()

@@ -10,7 +10,6 @@ from clsched.labels import Axis
 from clsched.wire import clsched_pb2 as pb
 
 Priority = Literal["high", "normal", "low"]
-AxesLike = Sequence[Axis | str | None] | None
 
 PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_NORMAL, "low": pb.PRIORITY_LOW}
 
@@ -69,11 +68,8 @@ class KeepOptions(RunOptions, total=False):
     replace: bool
     ttl: float | None
     device: int | str | None
-    axes: AxesLike
+    axes: Sequence[Axis | str | None] | None
     attrs: Mapping[str, Any] | None
-
-
-Names = str | Sequence[str | None] | None
 
 
 @dataclass(slots=True)
