@@ -1,4 +1,4 @@
-"""A job's work on one device, as tiles. A job that fits is one tile, with the graph as it came."""
+"""A job's work on one device, as tiles. A small job is one tile, with the graph as it came."""
 
 import contextlib
 import math

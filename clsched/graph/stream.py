@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
 
@@ -184,3 +184,6 @@ SumLayer = _layer(ops.Sum)
 MeanLayer = _layer(ops.Mean)
 DownsampleLayer = _layer(ops.Downsample)
 HistogramLayer = _layer(ops.Histogram)
+
+if not TYPE_CHECKING:  # Type checkers export every name that this module defines.
+    __all__ = ["Stream", *(name for name in dir() if name[0] != "_" and name[1:].endswith("Layer"))]

@@ -80,7 +80,7 @@ class Max(Reducer):
 
 
 class Sum(Reducer):
-    """NumPy's sum. That of floats is the same on every run, and within 1e-6 of the sum of their magnitudes."""
+    """NumPy's sum. That of floats is within 1e-6 of the sum of their magnitudes."""
 
     method = "sum"
 

@@ -154,7 +154,7 @@ def test_after_ctrl_c_at_any_moment_nothing_writes_to_out(blocking, call):
         out, events = np.zeros(MIB, "u4"), iter(range(moment))
 
         def interrupt(frame, event, argument, events=events):
-            in_doorway = frame.f_code.co_filename.endswith(("_background.py", "base_events.py", "selector_events.py"))
+            in_doorway = frame.f_code.co_filename.endswith(("background.py", "base_events.py", "selector_events.py"))
             if in_doorway and event in ("call", "c_return") and next(events, None) is None:
                 sys.setprofile(None)
                 raise KeyboardInterrupt

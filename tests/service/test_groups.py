@@ -100,9 +100,9 @@ async def test_a_snapshot_that_is_repeated_or_cancelled_leaves_nothing(start):
         assert [list(page.keys) async for page in call] == [[".weight"]]
     assert len(server.engine.store) == len(WEIGHTS) + 1
     await server.stub.EndLease(pb.EndLeaseRequest(), metadata=as_client("raw"))
-    for turns in range(0, 60, 3):
-        taking = asyncio.create_task(client.snapshot("model/"))
-        for _ in range(turns):
+    for made in (0, len(WEIGHTS)):  # Before the server has made the copies, and after.
+        taking, before = asyncio.create_task(client.snapshot("model/")), len(server.engine.store)
+        while len(server.engine.store) < before + made:
             await asyncio.sleep(0)
         taking.cancel()
         await asyncio.wait([taking])
