@@ -26,8 +26,8 @@ class Tickets(Generic[T]):
 
     def issue(self, value: T) -> bytes:
         ticket = secrets.token_bytes(TICKET_BYTES)
-        expiry = asyncio.get_running_loop().call_later(_TICKET_SECONDS, self._expire, ticket)
-        self._unused[hashlib.sha256(ticket).digest()] = value, expiry
+        digest = hashlib.sha256(ticket).digest()
+        self._unused[digest] = value, asyncio.get_running_loop().call_later(_TICKET_SECONDS, self._expire, digest)
         return ticket
 
     def redeem(self, ticket: bytes) -> T | None:
@@ -36,9 +36,8 @@ class Tickets(Generic[T]):
         found[1].cancel()
         return found[0]
 
-    def _expire(self, ticket: bytes) -> None:
-        if (value := self.redeem(ticket)) is not None:
-            self._on_expiry(value)
+    def _expire(self, digest: bytes) -> None:
+        self._on_expiry(self._unused.pop(digest)[0])
 
 
 class Acceptor:

@@ -1,5 +1,6 @@
 """The transactions that need no job: new tensors that share the contents of others, and deletions."""
 
+import contextlib
 import itertools
 import secrets
 from collections.abc import Sequence
@@ -15,14 +16,11 @@ _MAX_SNAPSHOT_ID_LENGTH = 48
 
 async def share(store: Store, client: Client, wanted: Sequence[tuple[Resident, TensorInfo, Terms]]) -> list[Resident]:
     """Each new tensor has the rows of its source that the info says, as they are when this is called."""
-    transaction = Transaction(store, client)
-    try:
+    with contextlib.closing(Transaction(store, client)) as transaction:
         for source, info, terms in wanted:
             claim = transaction.claim(terms, info, source.contents.worker, source.labels, source.known_as)
             claim.share(source.contents)
         await transaction.finish()
-    finally:
-        transaction.close()
     return [claim.tensor for claim in transaction.claims if claim.tensor]
 
 

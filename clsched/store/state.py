@@ -95,7 +95,9 @@ class StateDirectory:
         stack.callback(commits.top_up)  # Closing the catalog frees the space of its log.
         stack.callback(catalog.close)
         if version != FORMAT:  # Format 1 lacks only what the first commit adds.
-            _mark(marker)
+            # The line is written over the old one, which takes no space.
+            os.pwrite(marker, f"{_FORMAT_LINE}{FORMAT}\n".encode(), 0)
+            os.fsync(marker)
         sync_folder(path)
 
         unlisted = self.folder.unlisted(listed)
@@ -170,9 +172,3 @@ def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
         message = f"its FORMAT file says {brief(line)}, and this server knows formats up to {FORMAT}"
         raise InvalidArgument(f"{message}; use a newer clsched", "STATE_FORMAT")
     return marker, known.get(line)
-
-
-def _mark(marker: int) -> None:
-    """The line is written over the old one, which takes no space."""
-    os.pwrite(marker, f"{_FORMAT_LINE}{FORMAT}\n".encode(), 0)
-    os.fsync(marker)

@@ -135,7 +135,7 @@ class Transaction:
         memory = disk = 0
         shared: list[Contents] = []
         for claim in new:
-            if claim.spilled_to or (self._is_durable(claim.terms) and not (claim.shares and claim.shares.backing)):
+            if claim.spilled_to or (store.state and claim.terms.name and not (claim.shares and claim.shares.backing)):
                 disk += claim.info.nbytes
             elif claim.shares:
                 shared.append(claim.shares)
@@ -206,9 +206,6 @@ class Transaction:
         self.reserve()
         await self.save(Flow("normal", self._client.tenant.name, self._client.id), self._client.id)
         await self.commit()
-
-    def _is_durable(self, terms: Terms) -> bool:
-        return bool(self._store.state and terms.name)
 
     async def _settle(self) -> None:
         unlocked = [change for change in self.changes if change.tensor not in self._locked]

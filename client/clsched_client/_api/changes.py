@@ -69,8 +69,7 @@ def writing(target: Expression, data: Data) -> tuple[Expression, Edit]:
 def appending(target: Expression, data: Data) -> tuple[Expression, Edit]:
     if not isinstance(target.source, Handle):
         raise InvalidArgument("only a resident tensor can be appended to, and this is an expression", "NOT_A_REGION")
-    value, shape = data if isinstance(data, Expression) else borrowed(data), target.info.shape
-    _check_dtype(value.info.dtype, target.info.dtype)
+    value, shape = _expression(data, target.info.dtype), target.info.shape
     if not shape or value.info.ndim != len(shape) or value.info.shape[1:] != shape[1:]:
         cure = "; for one row, append data[None]" if shape and value.info.shape == shape[1:] else ""
         joined = f"data of shape {value.info.shape} cannot be joined to shape {shape} along axis 0"
@@ -80,8 +79,7 @@ def appending(target: Expression, data: Data) -> tuple[Expression, Edit]:
 
 def _shaped(data: Data, dtype: DType, shape: Shape, region: Shape) -> Expression:
     """Broadcasts the data to one shape, and gives it under another, which differs only by axes of size 1."""
-    value = data if isinstance(data, Expression) else borrowed(data)
-    _check_dtype(value.info.dtype, dtype)
+    value = _expression(data, dtype)
     given = value.info.shape
     while len(given) > len(shape) and given[0] == 1:  # As in NumPy's assignment.
         given = given[1:]
@@ -94,6 +92,8 @@ def _shaped(data: Data, dtype: DType, shape: Shape, region: Shape) -> Expression
     return value if value.info.shape == region else apply(Reshape(region), [value])
 
 
-def _check_dtype(given: DType, dtype: DType) -> None:
-    if given != dtype:
+def _expression(data: Data, dtype: DType) -> Expression:
+    value = data if isinstance(data, Expression) else borrowed(data)
+    if (given := value.info.dtype) != dtype:
         raise InvalidArgument(f"the data is {given}, but the tensor is {dtype}; convert it with astype", "BAD_DTYPE")
+    return value

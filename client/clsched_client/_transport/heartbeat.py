@@ -32,15 +32,11 @@ class Heartbeat:
         await self._answered.wait()
 
     async def _run(self, connection: Connection, channel: str) -> None:
-        try:
-            with contextlib.suppress(Error, *WRITE_ERRORS):
-                call = connection.method("stream_stream", "Heartbeat", channel)(metadata=connection.metadata)
-                try:
-                    await first([self._listen(call), self._beat(call)])
-                finally:
-                    call.cancel()
-        finally:
-            self._answered.set()
+        with contextlib.suppress(Error, *WRITE_ERRORS), contextlib.ExitStack() as always:
+            always.callback(self._answered.set)
+            call = connection.method("stream_stream", "Heartbeat", channel)(metadata=connection.metadata)
+            always.callback(call.cancel)
+            await first([self._listen(call), self._beat(call)])
 
     async def _listen(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
         while isinstance(await call.read(), bytes):

@@ -25,6 +25,10 @@ class _Expected(NamedTuple):
     failure: "asyncio.Future[BaseException | None]"
     """It is None once every output has come."""
 
+    def settle(self, failure: BaseException | None) -> None:
+        if not self.failure.done():
+            self.failure.set_result(failure)
+
 
 class Links:
     """The route that one priority's transfers share. Once `broken`, it takes no more."""
@@ -75,7 +79,7 @@ class Links:
             self.close()
             self._pool.shutdown(wait=False)
             for expected in self._expected.values():
-                _settle(expected, error)
+                expected.settle(error)
 
     async def _read(self, link: Link) -> Unavailable:
         try:
@@ -105,9 +109,9 @@ class Links:
             if frame.job_id in self._expected:
                 transfer.received(frame.number, frame.offset, memory, in_place=bool(own))
                 if not transfer.missing:
-                    _settle(expected, None)
+                    expected.settle(None)
         except Exception as error:
-            _settle(expected, error)
+            expected.settle(error)
 
     async def _upload(self, link: Link, transfer: Transfer, job_id: int) -> None:
         while True:
@@ -116,8 +120,3 @@ class Links:
                 await self._pacer.turn(transfer.priority, len(piece[2]))
                 await link.send(job_id, *piece)
             transfer.sent(len(piece[2]))
-
-
-def _settle(expected: _Expected, failure: BaseException | None) -> None:
-    if not expected.failure.done():
-        expected.failure.set_result(failure)

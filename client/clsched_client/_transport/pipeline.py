@@ -50,9 +50,6 @@ class Pending:
         if self.transfer:
             self.transfer.started.set()
 
-    async def ended(self) -> None:
-        await asyncio.wait([self.outcome])
-
 
 class Pipeline:
     """Waits at the server's limits instead of passing them. Once `broken`, it has failed its jobs and takes no more."""

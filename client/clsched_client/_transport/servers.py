@@ -1,6 +1,7 @@
 """The servers of one client: which there are, and which gets a job."""
 
 import asyncio
+import contextlib
 import hashlib
 import ipaddress
 import itertools
@@ -150,11 +151,9 @@ async def _addresses(target: str, *, other_family: bool) -> dict[str, str]:
     servers once a second has appeared.
     """
     host, _, port = target.removeprefix("dns:///").rpartition(":")
-    try:
+    with contextlib.suppress(ValueError):
         if target.startswith("unix:") or host == "localhost" or ipaddress.ip_address(host.strip("[]")):
             return {}
-    except ValueError:
-        pass
     try:
         records = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

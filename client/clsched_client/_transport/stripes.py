@@ -36,7 +36,7 @@ class Stripes:
         sending, receiving = (_channels(transfer, side, pending.id) for side in (transfer.inputs, transfer.outputs))
         uploads = [self._upload(transfer, channel, pending.id) for channel in sending]
         stripes = [self._download(transfer, channel, pending.id) for channel in receiving]
-        await together([*stripes, first([pending.ended(), *uploads])] if uploads else stripes)
+        await together([*stripes, first([asyncio.wait([pending.outcome]), *uploads])] if uploads else stripes)
 
     async def _upload(self, transfer: Transfer, channel: str, job_id: int) -> None:
         """It goes on until it is cancelled, or the job has ended."""
