@@ -12,7 +12,7 @@ from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
 from clsched.formats.hdf5_datasets import Opener, dataset_reader
 from clsched.formats.hdf5_labels import label_imaris, label_nexus, label_scales, own_axes
-from clsched.formats.reader import FileTensors, Reader, Unsupported
+from clsched.formats.reader import FileTensors, Reader, Unsupported, joined
 from clsched.labels import MAX_ATTRS_BYTES, Attrs
 from clsched.netcdf import PACKING_ATTRS
 
@@ -42,7 +42,7 @@ def read_hdf5(contents: FileTensors, file: File) -> None:
                     groups[key] = _attrs(node)
                     for child in _children(contents, key, node):
                         queue = hard if isinstance(node.get(child, getlink=True), h5py.HardLink) else soft
-                        queue.append((f"{key}/{child}".lstrip("/"), home, f"{node.name}/{child}"))
+                        queue.append((joined(key, child), home, f"{node.name}/{child}"))
     for key, identities in scales.items():
         label_scales(contents, contents.readers[key], [seen.get(identity) for identity in identities])
     label_nexus(contents, groups)
@@ -55,7 +55,7 @@ def _children(contents: FileTensors, key: str, group: Any) -> Iterator[str]:
         if isinstance(name, str):
             yield name
             continue
-        with contents.member(f"{key}/{name.decode(errors='backslashreplace')}".lstrip("/")):
+        with contents.member(joined(key, name.decode(errors="backslashreplace"))):
             raise Unsupported("its name is not UTF-8", "BAD_FILE")
 
 

@@ -68,7 +68,7 @@ def _header(nibabel: Any, file: File) -> Any:
 
 def _partner(file: File, extension: str) -> File:
     """One file of a pair, given either. Each may be compressed, and have its extension in any case."""
-    stem = re.sub(r"(?i)(hdr|img)(\.gz|\.bz2)?$", "", file.path.name)
+    stem = _PAIRED.sub(".", file.path.name)
     pattern = re.compile(rf"{re.escape(stem)}(?i:{extension}(\.gz|\.bz2)?)")
     if pattern.fullmatch(file.path.name):
         return file

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clsched.formats.reader import FileTensors, label, unplaced
-from clsched.formats.zarr_trees import joined
+from clsched.formats.reader import FileTensors, joined, label, unplaced
 from clsched.labels import Axis
 from clsched.tensor import Shape
 from clsched.units import KINDS, Kind, kind_of, unit_name

@@ -70,6 +70,11 @@ def picture_shape(shape: Shape) -> Shape:
     return shape
 
 
+def is_picture(shape: Shape) -> bool:
+    """Whether it is one plane that is not empty, in grey or with 3 or 4 colours."""
+    return len(shape) >= 2 and 0 not in shape and picture_shape(shape)[2:] in ((), (3,), (4,))
+
+
 def to_bytes(values: Array, low: float | None = None, high: float | None = None) -> Array:
     """Scales `low` to 0 and `high` to 255. By default they are the extreme finite values, and bytes stay the same."""
     with np.errstate(all="ignore"):

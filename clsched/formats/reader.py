@@ -218,7 +218,7 @@ class FileTensors:
             return key
         found = ""
         for part in (part for part in key.split("/") if part not in ("", ".")):
-            found = f"{found}/{part}" if found else part
+            found = joined(found, part)
             found = self.aliases.get(found, found)
         return found
 
@@ -228,6 +228,10 @@ class FileTensors:
 
 Format = Callable[[FileTensors, File], set[Path] | None]
 """Adds the tensors of a file. If they may lie in further files, it gives all of those."""
+
+
+def joined(key: str, name: str) -> str:
+    return f"{key}/{name}" if key else name
 
 
 def _copy(error: Error) -> Error:

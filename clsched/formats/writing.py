@@ -27,7 +27,7 @@ from clsched.formats import npy, safetensors
 from clsched.formats.disk import Disk
 from clsched.formats.ome_tiff import NAMESPACE
 from clsched.formats.ome_zarr import RANKS, arrangement, image_metadata
-from clsched.formats.picture import picture_shape, to_bytes
+from clsched.formats.picture import is_picture, picture_shape, to_bytes
 from clsched.formats.raw import Raw
 from clsched.formats.reader import Reader
 from clsched.formats.zarr import AXES_ATTRIBUTE, MARKERS
@@ -81,7 +81,7 @@ def check_writable(path: Path, infos: Mapping[str, TensorInfo]) -> None:
             raise InvalidArgument(f"a {suffix} file cannot say that it holds {info.dtype}; write a .safetensors file")
         if kind == "safetensors" and info.dtype == np.complex128:
             raise InvalidArgument("a .safetensors file cannot hold complex128; write a .npy file")
-        if kind == "png" and (not info.size or info.ndim < 2 or picture_shape(info.shape)[2:] not in ((), (3,), (4,))):
+        if kind == "png" and not is_picture(info.shape):
             raise InvalidArgument(f"a .png holds one plane, and the result is {info}; pick one with --index")
         if kind == "tiff":
             _check_tiff(info)

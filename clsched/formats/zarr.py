@@ -13,8 +13,8 @@ from clsched.formats.coordinates import listed_axis
 from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
 from clsched.formats.ome_zarr import BAD_LABELS, label_levels
-from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, own_axis, unplaced
-from clsched.formats.zarr_trees import Folder, Tree, Zipped, joined
+from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, joined, own_axis, unplaced
+from clsched.formats.zarr_trees import Folder, Tree, Zipped
 from clsched.labels import Axis
 
 MARKERS = "zarr.json", ".zarray", ".zgroup"

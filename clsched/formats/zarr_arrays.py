@@ -13,9 +13,9 @@ from zarr.storage import MemoryStore, StorePath
 from clsched.boxes import Box, whole_box
 from clsched.errors import brief
 from clsched.formats.disk import digest
-from clsched.formats.reader import Reader, Unsupported, chunks_of, reading, tensor_info
+from clsched.formats.reader import Reader, Unsupported, chunks_of, joined, reading, tensor_info
 from clsched.formats.zarr_codecs import Codecs
-from clsched.formats.zarr_trees import Tree, joined
+from clsched.formats.zarr_trees import Tree
 from clsched.tensor import DTYPES, Array
 
 _LAYOUT = (

@@ -13,6 +13,7 @@ import xxhash
 
 from clsched.errors import Error
 from clsched.formats.disk import Disk, File, digest, wait_out_tick
+from clsched.formats.reader import joined
 
 _NAME = re.compile(r"c|(c\.)?[0-9]{1,19}(\.[0-9]{1,19})*")
 _WATCHED = 4  # So many chunks stand for all, in case their times have been set back.
@@ -68,7 +69,7 @@ class Inventory:
                 numbers = [int(part) for part in entry.name.split(".") if part != "c"]
                 if not all(n in span for n, span in zip(numbers, self._cells[depth:], strict=False)):
                     continue
-                key = f"{folder}/{entry.name}" if folder else entry.name
+                key = joined(folder, entry.name)
                 if (status := self._status(key, entry)) and not stat.S_ISDIR(status.st_mode):
                     yield key, status
                 elif status and depth + len(numbers) < len(self._cells) and (numbers or not depth):

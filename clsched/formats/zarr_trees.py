@@ -8,11 +8,8 @@ from pathlib import Path
 from clsched.errors import NotFound, brief
 from clsched.formats.archive import Archive
 from clsched.formats.disk import Disk
+from clsched.formats.reader import joined
 from clsched.formats.zarr_chunks import Inventory
-
-
-def joined(key: str, name: str) -> str:
-    return f"{key}/{name}" if key else name
 
 
 class Folder:

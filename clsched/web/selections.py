@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from clsched import Index
 from clsched.errors import InvalidArgument, brief
-from clsched.formats.picture import picture_shape, to_bytes
+from clsched.formats.picture import is_picture, picture_shape, to_bytes
 from clsched.limits import MIB, format_size
 from clsched.web.image import Image, real_values, widened
 from clsched.web.replies import Encode, Replies
@@ -99,13 +99,12 @@ def _limit(request: web.Request, key: str) -> float | None:
 
 
 def _as_picture(values: Tensor) -> Tensor:
-    shape = picture_shape(values.shape)
-    if len(shape) < 2 or shape[2:] not in ((), (3,), (4,)) or not values.size or values.dtype.kind == "c":
+    if not is_picture(values.shape) or values.dtype.kind == "c":
         needs = "a picture needs real values on two axes, and perhaps a third of 3 or 4 colours"
         raise InvalidArgument(f"{needs}, but the selection is {values.dtype}{list(values.shape)}")
     if values.size > _MOST_PICTURE_VALUES:
         raise _too_large(f"{values.size} values are over a picture's limit of {_MOST_PICTURE_VALUES}")
-    return values.reshape(shape)
+    return values.reshape(picture_shape(values.shape))
 
 
 def _npy(values: NDArray[Any]) -> bytes:
