@@ -2,7 +2,11 @@
 
 import errno
 import logging
+import re
 from typing import ClassVar, Self
+
+__all__ = ["AlreadyExists", "Cancelled", "DeadlineExceeded", "Error", "Internal", "InvalidArgument", "NotFound"]
+__all__ += ["PermissionDenied", "ResourceExhausted", "Unauthenticated", "Unavailable"]
 
 log = logging.getLogger(__name__)
 
@@ -11,7 +15,11 @@ class Error(Exception):
     """The base of every error that clsched raises."""
 
     code: ClassVar[str] = "UNKNOWN"
-    """The name of the gRPC status code."""
+    """The name of the gRPC status code, which each class here is named after."""
+
+    def __init_subclass__(cls) -> None:
+        if Error in cls.__bases__ and cls.__module__ == __name__:
+            cls.code = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).upper()
 
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
@@ -25,8 +33,6 @@ class Error(Exception):
 class InvalidArgument(Error, ValueError):
     """The request is wrong, whatever the server's state."""
 
-    code = "INVALID_ARGUMENT"
-
 
 class BadIndex(InvalidArgument, IndexError):
     """An index or an axis does not fit the tensor."""
@@ -38,55 +44,37 @@ class BadIndex(InvalidArgument, IndexError):
 class NotFound(Error):
     """The tensor, file or device does not exist, or no longer does."""
 
-    code = "NOT_FOUND"
-
 
 class AlreadyExists(Error):
     """The name is taken."""
-
-    code = "ALREADY_EXISTS"
 
 
 class ResourceExhausted(Error):
     """The request passes a limit or does not fit in memory."""
 
-    code = "RESOURCE_EXHAUSTED"
-
 
 class DeadlineExceeded(Error, TimeoutError):
     """The job's timeout passed, or its transfer stalled."""
-
-    code = "DEADLINE_EXCEEDED"
 
 
 class Unavailable(Error):
     """The server or its device cannot be reached, or is shutting down."""
 
-    code = "UNAVAILABLE"
-
 
 class Unauthenticated(Error):
     """The token is missing or unknown."""
-
-    code = "UNAUTHENTICATED"
 
 
 class PermissionDenied(Error):
     """The caller may not do this."""
 
-    code = "PERMISSION_DENIED"
-
 
 class Cancelled(Error):
     """The job was cancelled before it finished."""
 
-    code = "CANCELLED"
-
 
 class Internal(Error):
     """The server or the driver failed. The server's log has the details."""
-
-    code = "INTERNAL"
 
 
 def exhaustion(error: BaseException, who: str = "the server") -> ResourceExhausted | None:

@@ -33,10 +33,8 @@ DTYPE_NAMES: dict[DType, str] = {dtype: name for name, dtype in DTYPES.items()} 
 
 def native_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype that holds the same values, in native byte order."""
-    if isinstance(dtype, np.dtype) and dtype in DTYPE_NAMES:
-        return dtype
     try:
-        return DTYPES[np.dtype(dtype).name]
+        return DTYPES[DTYPE_NAMES.get(given := np.dtype(dtype)) or given.name]
     except (KeyError, TypeError, ValueError):
         supported = ", ".join(DTYPES)
         raise InvalidArgument(f"unsupported dtype {brief(dtype)}; use one of {supported}", "BAD_DTYPE") from None

@@ -45,13 +45,8 @@ def measure(path: Path, suites: list[str]) -> None:
         times = []
         for shape in gpu_shapes.ranked(layout, *gpu_tiles.limits(target)):
             if launch := gpu_tiles.launch_of(layout, shape, target, tables := Tables()):
-                on_device = device.pool.read_only(tables.data).raw
-                events = [
-                    device.program.enqueue(
-                        device.compute, launch, range(launch.units), rig.src.raw, 0, rig.dst.raw, 0, on_device
-                    )
-                    for _ in range(RUNS)
-                ]
+                buffers, units = (rig.src, rig.dst, device.pool.read_only(tables.data)), range(launch.units)
+                events = [device.program.enqueue(device.compute, launch, units, buffers) for _ in range(RUNS)]
                 cl.wait_for_events(events)
                 times.append((shape, (events[-1].profile.end - events[0].profile.end) / (RUNS - 1) / 1e9))
         copy = seconds_per_byte * layout.nbytes

@@ -13,17 +13,7 @@ underscore are private.
 
 import typing
 
-from clsched.errors import AlreadyExists as AlreadyExists
-from clsched.errors import Cancelled as Cancelled
-from clsched.errors import DeadlineExceeded as DeadlineExceeded
-from clsched.errors import Error as Error
-from clsched.errors import Internal as Internal
-from clsched.errors import InvalidArgument as InvalidArgument
-from clsched.errors import NotFound as NotFound
-from clsched.errors import PermissionDenied as PermissionDenied
-from clsched.errors import ResourceExhausted as ResourceExhausted
-from clsched.errors import Unauthenticated as Unauthenticated
-from clsched.errors import Unavailable as Unavailable
+from clsched.errors import *  # noqa: F403
 from clsched.labels import Axis as Axis
 from clsched.tensor import Quantization as Quantization
 from clsched.tensor import TensorInfo as TensorInfo

@@ -3,6 +3,7 @@
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -27,6 +28,10 @@ Axes = int | Sequence[int]
 _VALUES = numbers.Number, np.generic, np.ndarray, list, tuple
 
 
+def _from_info(name: str) -> Any:
+    return property(attrgetter(f"_expression.info.{name}"))
+
+
 class Lazy:
     """Operators check their arguments at once and run nothing. The arguments are NumPy's unless stated."""
 
@@ -34,32 +39,15 @@ class Lazy:
     __array_function__ = ArrayFunction()
     __hash__ = object.__hash__
 
+    shape: Shape = _from_info("shape")
+    dtype: DType = _from_info("dtype")
+    ndim: int = _from_info("ndim")
+    size: int = _from_info("size")
+    nbytes: int = _from_info("nbytes")
+    quantization: Quantization | None = _from_info("quantization")
+
     def __init__(self, session: Any, expression: Expression) -> None:
         self._session, self._expression = session, expression
-
-    @property
-    def shape(self) -> Shape:
-        return self._expression.info.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._expression.info.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._expression.info.ndim
-
-    @property
-    def size(self) -> int:
-        return self._expression.info.size
-
-    @property
-    def nbytes(self) -> int:
-        return self._expression.info.nbytes
-
-    @property
-    def quantization(self) -> Quantization | None:
-        return self._expression.info.quantization
 
     @property
     def axes(self) -> tuple[Axis | None, ...]:

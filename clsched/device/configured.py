@@ -109,8 +109,7 @@ class ConfiguredOperator:
         buffers: Any = (pack.src, pack.dst, (pack.workspace,), (own,))
         for launch, units, source, target in window.dispatches:
             src, dst = buffers[source.role][source.number], buffers[target.role][target.number]
-            event = self._program.enqueue(queue, launch, units, src.raw, src.offset, dst.raw, dst.offset, own.raw)
-            events.append(event)
+            events.append(self._program.enqueue(queue, launch, units, (src, dst, own)))
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch

@@ -9,10 +9,9 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike
 
-from clsched.device.capacity import default_capacity, shares_host_memory
 from clsched.device.configured import ConfiguredOperator
 from clsched.device.importing import Importer
-from clsched.device.memory import Buffer, Pinned, Pool
+from clsched.device.memory import Buffer, Pinned, Pool, default_capacity, shares_host_memory
 from clsched.device.program import Program
 from clsched.device.queues import STAGING_SLOTS, CommandQueue
 from clsched.errors import InvalidArgument
@@ -106,9 +105,7 @@ class Device:
     def _configure_copy(self, src: View, dst: View) -> ConfiguredOperator:
         source, result = (TensorInfo([view.extent().stop], np.uint8) for view in (src, dst))
         move = Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), Copy(src, dst, 1))
-        return ConfiguredOperator(
-            (source,), (result,), Plan((move,), 0, b""), self.program, self.pool, self.window_cost
-        )
+        return ConfiguredOperator((source,), (result,), Plan((move,)), self.program, self.pool, self.window_cost)
 
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer from the pool. Release it when no command uses it any more."""

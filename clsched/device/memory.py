@@ -3,7 +3,8 @@
 import contextlib
 import mmap
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from clsched.tensor import Array
 _MAX_IDLE_BLOCKS = 1024
 _HUGE_PAGE_FROM = 4 * MIB
 _HOST_RESERVE_BYTES = 160 * MIB  # Room for two more of glibc's heaps, and a few threads.
+_CARD_SHARE, _HOST_SHARE = 0.9, 0.6  # The host's memory is needed by others too, and by this process itself.
 
 
 class Buffer:
@@ -159,3 +161,28 @@ class Pinned:
         with contextlib.suppress(cl.Error):  # The device may be lost, or closed already.
             self.bytes.base.release(self._queue).wait()
             self._block.release()
+
+
+def shares_host_memory(device: cl.Device) -> bool:
+    """A CPU does, and so does an integrated GPU, which reports most of the host's memory as its own."""
+    return bool(device.type & cl.device_type.CPU or device.host_unified_memory)
+
+
+def default_capacity(device: cl.Device) -> int:
+    if not shares_host_memory(device):
+        return int(device.global_mem_size * _CARD_SHARE)
+    return int(min([device.global_mem_size, *container_limits()]) * _HOST_SHARE)
+
+
+def container_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The memory limits of this process's control group and of those above it, of which drivers know nothing."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            # Version 2 has one hierarchy, with no name. A container may see only the group's own part of it.
+            group, name = PurePosixPath(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # No limit reads as "max".
+                    yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())

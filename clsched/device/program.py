@@ -6,12 +6,13 @@ when a plan first needs it. The driver keeps what it has built on disk.
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from clsched.device.memory import Buffer
 from clsched.device.queues import CommandQueue, Event
 from clsched.kernels import Launch, Target, computing_kernels, computing_source, copying_source
 
@@ -69,20 +70,11 @@ class Program:
             kernel.set_scalar_arg_dtypes(_ARGUMENT_TYPES[: kernel.num_args])
         return kernels
 
-    def enqueue(
-        self,
-        queue: CommandQueue,
-        launch: Launch,
-        units: range,
-        src: cl.Buffer | None,
-        src_shift: int,
-        dst: cl.Buffer | None,
-        dst_shift: int,
-        tables: cl.Buffer | None,
-    ) -> Event:
-        kernel, group = self.kernels[launch.kernel], self.target.group_size
+    def enqueue(self, queue: CommandQueue, launch: Launch, units: range, buffers: Sequence[Buffer]) -> Event:
+        """The buffers are the source, the destination and the tables."""
+        (src, dst, tables), kernel, group = buffers, self.kernels[launch.kernel], self.target.group_size
         scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
-        places = src, launch.src_start + src_shift, dst, launch.dst_start + dst_shift, tables or src
+        places = src.raw, launch.src_start + src.offset, dst.raw, launch.dst_start + dst.offset, tables.raw or src.raw
         kernel.set_args(*places, units.start, units.stop, launch.grid, launch.fields, *scratch)
         self.launches += 1
         groups = min(len(units), self._max_groups)

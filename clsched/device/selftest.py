@@ -4,6 +4,7 @@ import numpy as np
 import pyopencl as cl
 
 from clsched.device.device import Device
+from clsched.device.memory import Buffer
 from clsched.errors import Internal
 from clsched.kernels import Tables, samples
 
@@ -16,12 +17,13 @@ def run(device: Device) -> None:
     tests = list(samples(program.target, tables))
     noise = np.random.default_rng().integers(0, 256, 1 << 15, np.uint8)
     src, dst, table_buffer = (cl.Buffer(context, _FLAGS, hostbuf=data) for data in (noise, noise, tables.data))
+    buffers = [Buffer(device.pool, raw, raw.size) for raw in (src, dst, table_buffer)]
     for copy, launch in tests:
         view, size = copy.src, copy.itemsize
         expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
         result = np.empty(expected.nbytes, np.uint8)
         cl.enqueue_fill_buffer(queue.raw, dst, bytes(1), 0, noise.nbytes)
-        program.enqueue(queue, launch, range(launch.units), src, 0, dst, 0, table_buffer)
+        program.enqueue(queue, launch, range(launch.units), buffers)
         cl.enqueue_copy(queue.raw, result, dst)
         if result.tobytes() != expected.tobytes():
             raise Internal(f"the kernel {launch.kernel} gave a wrong result")

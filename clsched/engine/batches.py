@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from clsched.device import Buffer, CommandQueue
 from clsched.device.configured import LAUNCH_COST, WINDOW_LAUNCHES
+from clsched.engine.endpoint import JobSpec
 from clsched.engine.plans import Run
 from clsched.engine.quota import Quotas
-from clsched.engine.spec import JobSpec
 from clsched.errors import Cancelled, Error, typed
 from clsched.limits import CHUNK_BYTES, MIB, footprint
 from clsched.queue.admission import Booking

@@ -1,13 +1,21 @@
-"""The two protocols by which data gets in and out. Every box may have steps, and its buffer is row-major."""
+"""What goes into the engine: a job's description, and the two protocols by which its data gets in and out.
+
+Every box may have steps, and its buffer is row-major.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from clsched.boxes import Box
 from clsched.device import Buffer
 from clsched.graph.grain import Grain
+from clsched.graph.graph import Node
 from clsched.labels import NO_LABELS, Labels
 from clsched.queue.device_job import DeviceJob
+from clsched.queue.fairness import Priority
 from clsched.queue.worker import Worker
+from clsched.store.clients import Client
 from clsched.store.contents import Contents
 from clsched.store.tensors import Resident
 from clsched.store.transaction import Transaction
@@ -87,3 +95,37 @@ class Sink(Endpoint, ABC):
 
         If the grain's access is WHOLE, the buffer is the job's own, and `device_job.keep` may take it over.
         """
+
+
+class Recipe(NamedTuple):
+    """A graph's nodes and outputs, not yet built. Building them can take far more time and memory than they came in."""
+
+    build: Callable[[], Sequence[Node]]
+    """It may be called on any thread, or not at all."""
+    outputs: tuple[int, ...]
+    node_count: int
+    argument_bytes: int
+    """The size of the nodes' arguments, at a byte or more for each index."""
+    key: Hashable = None
+    """If it has one, that is equal only for recipes whose nodes are equal."""
+
+
+class JobSpec(NamedTuple):
+    client: Client
+    recipe: Recipe
+    sources: Sequence[Source]
+    """One for each input of the graph."""
+    sinks: Sequence[Sink]
+    """One for each output."""
+    priority: Priority = "normal"
+    timeout_seconds: float | None = None
+    device: str = ""
+    """A device's position, kind or part of its name."""
+    id: int | None = None
+    """The client's own number for the job."""
+    request_bytes: int = 0
+    """The host memory that the recipe and the sources hold."""
+    dry_run: bool = False
+    """Whether the job ends once it has been checked and planned."""
+    on_progress: Callable[[int, int], None] | None = None
+    """It is called as tiles finish, with the work done and in all."""

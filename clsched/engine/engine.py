@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 
 from clsched.device import Device
 from clsched.engine.batches import Batches
+from clsched.engine.endpoint import JobSpec
 from clsched.engine.execution import Resources
 from clsched.engine.job import Job
 from clsched.engine.planner import Planner
 from clsched.engine.quota import Quotas
-from clsched.engine.spec import JobSpec
 from clsched.errors import AlreadyExists, Error, InvalidArgument, Unavailable
-from clsched.limits import Limits
 from clsched.queue.trace import Trace
 from clsched.queue.worker import Worker
 from clsched.store.clients import Clients
@@ -27,16 +26,10 @@ class Engine:
     """Owned by the event loop's thread."""
 
     def __init__(
-        self,
-        devices: Sequence[Device],
-        limits: Limits,
-        lease_seconds: float,
-        trace: Trace | None = None,
-        on_all_lost: Callable[[], None] = lambda: None,
-        state: StateDirectory | None = None,
+        self, devices: Sequence[Device], clients: Clients, trace: Trace | None, state: StateDirectory | None
     ) -> None:
         self.workers = [Worker(number, device, trace, self._device_lost) for number, device in enumerate(devices)]
-        self.clients, self.store = Clients(limits, lease_seconds), Store(self.workers, state)
+        self.clients, self.store = clients, Store(self.workers, state)
         self.planner = Planner()
         self.draining = False
         self.jobs: dict[Job, None] = {}
@@ -44,7 +37,7 @@ class Engine:
         quotas, folding = Quotas(len(devices)), PatchFolding(self.store)
         self._resources = Resources(self.clients, self.store, self.planner, quotas, Batches(quotas), folding)
         self._serials = itertools.count(1)
-        self._on_all_lost = on_all_lost
+        self.on_all_lost: Callable[[], None] = lambda: None
 
     def submit(self, spec: JobSpec, on_end: Callable[[Job], None] = lambda job: None) -> Job:
         """Accepts a job, or raises and holds nothing. Close the job when its reply has left, or never will."""
@@ -95,4 +88,4 @@ class Engine:
             if job.runs_on(worker):
                 job.abort(worker.loss())
         if all(worker.lost for worker in self.workers):
-            self._on_all_lost()
+            self.on_all_lost()

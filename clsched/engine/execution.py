@@ -5,11 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from clsched.engine.batches import SHORT_BYTES, Batches
+from clsched.engine.endpoint import JobSpec
 from clsched.engine.planner import Planner
 from clsched.engine.plans import FormPlan
 from clsched.engine.quota import Quotas
 from clsched.engine.schedule import Demand, scheduled
-from clsched.engine.spec import JobSpec
 from clsched.engine.tiles import TileLoop
 from clsched.errors import InvalidArgument, ResourceExhausted
 from clsched.graph.form import Form

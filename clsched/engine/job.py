@@ -24,10 +24,9 @@ from functools import partial
 from typing import NamedTuple
 
 from clsched.engine.batches import Batch, Row
-from clsched.engine.endpoint import Sink
+from clsched.engine.endpoint import JobSpec, Sink
 from clsched.engine.execution import Execution, Resources, shares_of
 from clsched.engine.plans import FormPlan, Run
-from clsched.engine.spec import JobSpec
 from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
 from clsched.graph.form import Form
 from clsched.graph.grain import LENDING

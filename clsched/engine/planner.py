@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
+from clsched.engine.endpoint import JobSpec
 from clsched.engine.plans import BYTES_PER_VALUE, FormPlan, Plans
-from clsched.engine.spec import JobSpec
 from clsched.graph.form import Form
 from clsched.limits import KIB, MIB
 from clsched.tasks import Budget

@@ -7,9 +7,9 @@ from functools import partial
 
 from clsched.boxes import Box, box_size, run_count, view_of, whole_box
 from clsched.device import Buffer
+from clsched.engine.endpoint import JobSpec
 from clsched.engine.plans import Run
 from clsched.engine.schedule import Planned, Schedule
-from clsched.engine.spec import JobSpec
 from clsched.graph.cropping import Leaf
 from clsched.graph.form import ALIGNMENT
 from clsched.graph.grain import Access

@@ -11,17 +11,15 @@ from clsched.formats.reader import Reader, Unsupported
 from clsched.netcdf import PACKING_ATTRS, Packing, packing_of
 from clsched.tensor import Array, TensorInfo
 
+_Convert = Callable[[Array], Array]
+_Keys = Collection[str]
+
 
 class Decoded(Reader):
     """A function of each stored element. The shape may be smaller than the stored one, which then has padding."""
 
     def __init__(
-        self,
-        stored: Reader,
-        info: TensorInfo,
-        convert: Callable[[Array], Array],
-        spent: Collection[str] = (),
-        packing: Packing | None = None,
+        self, stored: Reader, info: TensorInfo, convert: _Convert, spent: _Keys = (), packing: Packing | None = None
     ) -> None:
         """`spent` are the attrs that hold only for the stored numbers."""
         super().__init__(stored.disk, stored.name, info, stored.chunk)

@@ -9,9 +9,8 @@ import numpy as np
 from clsched import ops
 from clsched.boxes import Box, box_shape, box_size, hull, overlap, view_of, whole_box, within
 from clsched.graph.expression import Expression, apply, flatten
-from clsched.graph.lowering import joined, reshaped, viewed
+from clsched.graph.lowering import Convert, Reduce, joined, reshaped, viewed
 from clsched.limits import KIB
-from clsched.ops.lowered import Convert, Reduce
 from clsched.tensor import Array, Shape, TensorInfo
 from clsched.view import Leg, View, Walk, coalesce
 

@@ -35,7 +35,7 @@ class Form:
                 self.views[value] = view.offset
                 key += view_key, shape, quantization, view.offset * inputs[node.operands[0]].dtype.itemsize % ALIGNMENT
             elif isinstance(op, Take | Patches | Rescale):
-                rest = op.axis if isinstance(op, Take) else op.count if isinstance(op, Patches) else op.dtype.name
+                rest = op.axis if isinstance(op, Take) else op.count if isinstance(op, Patches) else op.dtype.num
                 key += op.name, op.shape, rest, self.arguments.setdefault(op, value), node.operands
             else:
                 key += op, node.operands

@@ -2,17 +2,43 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from clsched import ops
-from clsched.compute import Reduction
+from clsched.compute import Conversion, Reduction
 from clsched.graph.expression import Expression, apply
 from clsched.graph.graph import Graph
-from clsched.ops.conversion import Converter
-from clsched.ops.lowered import Convert, Reduce
-from clsched.tensor import TensorInfo
+from clsched.tensor import DType, TensorInfo
 from clsched.view import View
 
 _LARGE_BLOCK = 64  # A downsampling by more than this may have to take each block in parts, as a reduction does.
+
+
+@dataclass(frozen=True)
+class Convert(ops.Converter):
+    """Any conversion, spelled out. No client sends it. Its terms vary along `axis`, if it has one."""
+
+    given: Conversion
+    axis: int | None
+    dtype: DType
+
+    def conversion(self, source: TensorInfo) -> tuple[Conversion, int | None]:
+        return self.given, self.axis
+
+
+@dataclass(frozen=True)
+class Reduce(ops.Operator):
+    """Any reduction, spelled out. No client sends it. The reduced axes stay, with size 1."""
+
+    axes: Sequence[int]
+    reduction: Reduction
+
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        shape = [1 if axis in self.axes else size for axis, size in enumerate(sources[0].shape)]
+        return TensorInfo(shape, self.reduction.result)
+
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[ops.Part]:
+        return [ops.Part.reducing(sources[0].shape, self.axes, self.reduction)]
 
 
 def lowered(graph: Graph, inputs: Sequence[Expression]) -> list[Expression]:
@@ -48,7 +74,7 @@ def _lowered(op: ops.Operator, operands: list[Expression], source: TensorInfo, r
             return viewed(first, op.parts([source], result)[0].src, result.shape) if source.size else first
         case ops.Downsample() if source.size and math.prod(map(min, op.factors, source.shape)) > _LARGE_BLOCK:
             return _pooled(first, op, 0, [])
-        case Converter() if not isinstance(op, ops.AsType) and not (isinstance(op, ops.Rescale) and not op.shape):
+        case ops.Converter() if not isinstance(op, ops.AsType) and not (isinstance(op, ops.Rescale) and not op.shape):
             return apply(Convert(*op.conversion(source), op.dtype), operands)
         case ops.Reducer() if source.size:
             axes = range(source.ndim) if op.axis is None else [axis % source.ndim for axis in op.axis]

@@ -12,8 +12,7 @@ from clsched.compute import FLOAT32, FLOAT64, Reduction, is_integer
 from clsched.graph.cropping import GATHER_SPLITS, Cropper, Leaf, picks_of
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.grain import Cut
-from clsched.graph.lowering import joined, reshaped
-from clsched.ops.lowered import Reduce
+from clsched.graph.lowering import Reduce, joined, reshaped
 from clsched.tensor import DTYPES, DType, Shape, TensorInfo
 
 

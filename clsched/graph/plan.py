@@ -43,8 +43,8 @@ class Gather(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     moves: tuple[Move, ...]
-    workspace_bytes: int
-    constants: bytes
+    workspace_bytes: int = 0
+    constants: bytes = b""
     gathers: tuple[Gather, ...] = ()
     """Their picks are numbered from 1 on, one gather after another."""
 

@@ -23,11 +23,10 @@ from clsched.graph.expression import Expression, apply, flatten, replaced
 from clsched.graph.form import Form
 from clsched.graph.grain import Access, Choice, Cut, Grain, Grains, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
-from clsched.graph.lowering import lowered
+from clsched.graph.lowering import Reduce, lowered
 from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying
 from clsched.graph.reading import Reading, only_source, unplaced
 from clsched.limits import KIB, MIB, footprint, format_size
-from clsched.ops.lowered import Reduce
 from clsched.tensor import TensorInfo
 
 IN_FLIGHT = 3

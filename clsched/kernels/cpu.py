@@ -6,7 +6,7 @@ import numpy as np
 
 from clsched.kernels.box import Box, cover, destination_run, grow, tile_axes
 from clsched.kernels.formats import pack_conversion
-from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, round_up
+from clsched.kernels.layout import WIDEST, Field, Launch, Layout, Stride, Tables, Target, round_up
 from clsched.tensor import Array
 from clsched.view import offsets
 
@@ -16,8 +16,6 @@ _RUN_BYTES, _MAX_SOURCE_ROWS = 384, 256  # of a transposed tile; each source row
 _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
 _SHUFFLE_BYTES, _MAX_WINDOWS = 4 << 10, 4  # so that the masks stay there too
 _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for whoever reads it next
-
-_Fields = tuple[int | bytes | Array, ...]
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -131,7 +129,14 @@ def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
 
 
 def _launch(
-    kernel: str, layout: Layout, box: Box, tables: Tables, fields: _Fields, cost: int, *, source_first: bool = False
+    kernel: str,
+    layout: Layout,
+    box: Box,
+    tables: Tables,
+    fields: tuple[Field, ...],
+    cost: int,
+    *,
+    source_first: bool = False,
 ) -> Launch:
     grid = [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
     packed = tables.pack(grid, layout.origins, *fields, first_term=layout.first_term)

@@ -30,7 +30,7 @@ def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
 
 
 def elements(layout: Layout, target: Target, tables: Tables) -> Launch:
-    listed_at = None
+    listed_at = -1
     if layout.origins is not None and len(layout.origins) > 1:  # keep to the destination's order
         listed_at = sum(axis.dst < abs(layout.origins[1, 1] - layout.origins[0, 1]) for axis in layout.axes)
     strides = [Stride(axis) for axis in layout.axes]

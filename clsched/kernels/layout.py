@@ -15,6 +15,7 @@ WIDEST = 16
 """The bytes of the widest element. Buffers are a multiple of this long, so aligned loads may pass a tensor's end."""
 
 GRID_RANK = 8
+Field = int | bytes | Array
 
 _MAX_ELEMENTS = 1 << 30  # in one launch; leaves 31-bit indices room for the overlap of tiles
 
@@ -181,12 +182,7 @@ class Tables:
         """Where the terms lie that are parameters."""
 
     def pack(
-        self,
-        grid: Sequence[Stride],
-        origins: Array | None,
-        *fields: int | bytes | Array,
-        listed_at: int | None = None,
-        first_term: int = 0,
+        self, grid: Sequence[Stride], origins: Array | None, *fields: Field, listed_at: int = -1, first_term: int = 0
     ) -> tuple[bytes, bytes, int]:
         """A launch's Grid, its kernel's own struct, and how many places the grid has.
 
@@ -195,7 +191,7 @@ class Tables:
         """
         axes: list[Stride | Array] = [stride for stride in grid if stride.steps > 1]
         if origins is not None:
-            axes.insert(len(axes) if listed_at is None else listed_at, origins)
+            axes.insert(len(axes) if listed_at < 0 else listed_at, origins)
         if len(axes) > GRID_RANK:
             axes[GRID_RANK - 1 :] = [_listed(axes[GRID_RANK - 1 :])]
         rows = [

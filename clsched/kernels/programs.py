@@ -71,16 +71,9 @@ def _sized(variant: str, size: int, width: int) -> dict[str, object]:
 
 
 def _program(target: Target, sections: list[str]) -> str:
-    settings = {
-        "GROUP": target.group_size,
-        "LOADS": LOADS,
-        "POOLING_LOADS": POOLING_LOADS,
-        "REDUCE_LOADS": REDUCE_LOADS,
-        "SHORT_BATCH": SHORT_BATCH,
-        "GRID_RANK": GRID_RANK,
-        "PREFETCH_HINT": target.prefetch_hint,
-        "FLOAT64": target.float64,
-    }
+    settings = {"LOADS": LOADS, "POOLING_LOADS": POOLING_LOADS, "REDUCE_LOADS": REDUCE_LOADS}
+    settings |= {"SHORT_BATCH": SHORT_BATCH, "GRID_RANK": GRID_RANK}
+    settings |= {"GROUP": target.group_size, "PREFETCH_HINT": target.prefetch_hint, "FLOAT64": target.float64}
     header = [f"#define {name} {value:d}" for name, value in settings.items()]
     return "\n".join([*header, _section("grid.cl"), _section(f"{target.family}_words.cl"), *dict.fromkeys(sections)])
 

@@ -1,19 +1,28 @@
-"""What every call has in common: its client, its messages as bytes, and its errors."""
+"""What every call has in common: the server's parts, its client, its messages as bytes, and its errors."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from clsched.errors import InvalidArgument, typed
-from clsched.limits import KIB
+from clsched.endpoints.stream import Streams
+from clsched.engine.engine import Engine
+from clsched.engine.job import Job
+from clsched.errors import InvalidArgument, PermissionDenied, typed
+from clsched.limits import KIB, Limits
 from clsched.service.auth import Access
-from clsched.service.core import Core
+from clsched.service.direct_port import DirectPort
+from clsched.service.metrics import Metrics
+from clsched.service.shared_memory import SharedMemory
+from clsched.service.spin import Spinner
 from clsched.store.clients import Client
+from clsched.store.files import DataRoot
 from clsched.store.stall import StallTimeout
 from clsched.wire import CLIENT_HEADER, SERVICE
 from clsched.wire import clsched_pb2 as pb
+from clsched.wire.pacer import Pacer
 from clsched.wire.status import to_status
 
 M = TypeVar("M", bound=Message)
@@ -21,6 +30,27 @@ M = TypeVar("M", bound=Message)
 _HEAVY_MESSAGE_BYTES = 32 * KIB  # A longer one waits its turn before it is parsed.
 # These end at once, and are let past the limit on calls so that a full server costs no client its lease.
 _LEASE_CALLS = ("RenewLease", "EndLease")
+
+
+@dataclass
+class Core:
+    """What all of a server's calls share. Owned by the event loop's thread."""
+
+    engine: Engine
+    limits: Limits
+    files: DataRoot
+    spinner: Spinner
+    pacer: Pacer
+    direct: DirectPort
+    shared: SharedMemory | None = None
+    metrics: Metrics | None = None
+    streaming: dict[tuple[Client, int], tuple[Job, Streams]] = field(default_factory=dict)
+    """The unfinished jobs of Pipeline calls whose chunks come in other calls, by client and job id."""
+
+    def shared_memory(self) -> SharedMemory:
+        if self.shared is None:
+            raise PermissionDenied("this server shares no memory; start it with --shared-memory", "NO_SHARED_MEMORY")
+        return self.shared
 
 
 class Call:

@@ -1,7 +1,7 @@
 """From a job's message to the engine's description of it. The description refers to no message afterwards."""
 
 from enum import Flag, auto
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Protocol
 
 from clsched.endpoints.file import JobFiles
@@ -11,14 +11,13 @@ from clsched.endpoints.resident import OpenedSource, ResidentSource
 from clsched.endpoints.shared import SharedPlaces
 from clsched.endpoints.stream import Listener, Streams
 from clsched.endpoints.zeros import StoredZerosSource, ZerosSource
-from clsched.engine.endpoint import Sink, Source
-from clsched.engine.spec import JobSpec, Recipe
+from clsched.engine.endpoint import JobSpec, Recipe, Sink, Source
 from clsched.errors import InvalidArgument, PermissionDenied
 from clsched.graph.grain import Access, Grain
 from clsched.limits import KIB, Limits
 from clsched.queue.fairness import Priority
 from clsched.queue.placement import eligible, roomiest
-from clsched.service.core import Core
+from clsched.service.calls import Core
 from clsched.store.changes import Append, Write
 from clsched.store.clients import Client
 from clsched.store.grid import fits
@@ -33,6 +32,7 @@ _OPERANDS_PER_NODE = 4  # On average.
 _SMALL_BYTES = 512  # A message's nodes are decoded at once if they take no more.
 _CLIENT_RUN_BYTES = 4 * KIB  # What a client spends on each contiguous run of a box, as bytes moved.
 _DEFAULT_OUTPUTS = [pb.Output()]
+_decode_few = lru_cache(128)(decode_nodes)
 
 
 class Mode(Flag):
@@ -67,7 +67,7 @@ def decode_job(
     timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
     job_id, device = message.id if mode is Mode.PIPELINE else None, message.device
     on_progress = updates.progress if updates and message.progress else None
-    recipe, dry_run = _recipe(message, len(sources), size), mode is Mode.VALIDATE
+    recipe, dry_run = _recipe(message, len(sources)), mode is Mode.VALIDATE
     spec = JobSpec(client, recipe, sources, sinks, priority, timeout, device, job_id, size, dry_run, on_progress)
     return spec, endpoints.streams
 
@@ -188,12 +188,9 @@ def _key(file: pb.FileRef) -> str | None:
     return file.key if file.HasField("key") else None
 
 
-def _recipe(message: pb.Job, inputs: int, size: int) -> Recipe:
+def _recipe(message: pb.Job, inputs: int) -> Recipe:
     """Large nodes stay serialized until they are planned: parsed, a list of indices takes eight times the memory."""
-    nodes, outputs = message.nodes[:], output_values(message)
-    if size > _SMALL_BYTES:
-        serialized = tuple([node.SerializeToString() for node in nodes])
-        if (size := sum(map(len, serialized))) > _SMALL_BYTES:
-            parsed = partial(map, pb.Node.FromString, serialized)
-            return Recipe(lambda: decode_nodes(parsed(), inputs), outputs, len(nodes), size, serialized)
-    return Recipe(decode_nodes(nodes, inputs).copy, outputs, len(nodes), size)
+    nodes = tuple([node.SerializeToString() for node in message.nodes[:]])
+    size, outputs = sum(map(len, nodes)), output_values(message)
+    build = _decode_few(nodes, inputs).copy if size <= _SMALL_BYTES else partial(decode_nodes, nodes, inputs)
+    return Recipe(build, outputs, len(nodes), size, nodes)

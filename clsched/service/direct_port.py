@@ -14,7 +14,7 @@ from clsched.limits import Limits
 from clsched.queue.fairness import Priority
 from clsched.service import listeners
 from clsched.service.direct_links import LinkGroup
-from clsched.service.settings import Settings, host_and_port, unix_path
+from clsched.service.settings import Settings, address_of, host_and_port, unix_path
 from clsched.service.tickets import TICKET_BYTES, Acceptor, Tickets
 from clsched.store.clients import Client
 from clsched.tasks import Background, together
@@ -98,7 +98,7 @@ class DirectPort:
     def _bind(self, host: str, port: int) -> int:
         self._acceptor.add(listener := listeners.tcp_listener(host, port))
         port = int(listener.getsockname()[1])
-        self.addresses.append(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        self.addresses.append(address_of(host, port))
         return port
 
     def _admit(self, connection: socket.socket) -> None:

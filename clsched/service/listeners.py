@@ -9,7 +9,7 @@ import grpc
 
 from clsched.errors import Unavailable
 from clsched.service.certificates import GrpcCertificates
-from clsched.service.settings import host_and_port, unix_path
+from clsched.service.settings import address_of, host_and_port, unix_path
 
 
 def bind(server: grpc.aio.Server, address: str, tls: GrpcCertificates | None, cleanup: ExitStack) -> str:
@@ -30,7 +30,7 @@ def tcp_listener(host: str, port: int) -> socket.socket:
         family = min(found[0] for found in socket.getaddrinfo(host, port))  # IPv4, for a name that has both kinds.
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
-        raise _cannot_listen(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", error) from None
+        raise _cannot_listen(address_of(host, port), error) from None
 
 
 def unix_listener(path: str, cleanup: ExitStack) -> socket.socket:

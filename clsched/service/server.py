@@ -14,18 +14,18 @@ from clsched.errors import Unavailable
 from clsched.queue.trace import Trace
 from clsched.service import job_calls, listeners, route_calls, state_calls
 from clsched.service.auth import Access, Gate, Tokens
-from clsched.service.calls import Handler, service_handler
+from clsched.service.calls import Core, Handler, service_handler
 from clsched.service.certificates import GrpcCertificates
-from clsched.service.core import Core
 from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
 from clsched.service.metrics_port import MetricsPort
 from clsched.service.pipeline import Pipeline
 from clsched.service.reloading import Reloader, Watched
-from clsched.service.settings import Settings, host_and_port, unix_path
+from clsched.service.settings import Settings, address_of, host_and_port, unix_path
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
 from clsched.service.standard import HEALTH_REQUEST_BYTES, Health, reflection_handler
+from clsched.store.clients import Clients
 from clsched.store.files import DataRoot
 from clsched.store.state import StateDirectory
 from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS
@@ -113,7 +113,8 @@ class Server:
         timeline = Trace() if trace else None
         if trace and timeline:
             cleanup.callback(timeline.write, trace, [device.name for device in devices])
-        engine = Engine(devices, limits, settings.lease_seconds, timeline, self._on_failure, state)
+        engine = Engine(devices, Clients(limits, settings.lease_seconds), timeline, state)
+        engine.on_all_lost = self._on_failure
         engine.store.restore(tokens.tenant)
         direct = DirectPort(limits, pacer := Pacer())
         cleanup.push_async_callback(direct.close)
@@ -132,7 +133,7 @@ class Server:
             core.metrics = Metrics(engine, direct, tokens.tenants.values())
             listener = listeners.tcp_listener(host, port)
             cleanup.push_async_callback(asyncio.to_thread, MetricsPort(listener, core.metrics.registry).close)
-            log.info("serving metrics", extra={"address": f"{host}:{listener.getsockname()[1]}"})
+            log.info("serving metrics", extra={"address": address_of(host, listener.getsockname()[1])})
         if settings.shared_memory:
             paths = [f"{path}.shm" for path in map(unix_path, settings.listen) if path]
             core.shared = SharedMemory(engine.workers, paths)

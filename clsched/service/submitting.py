@@ -14,16 +14,13 @@ from clsched.wire import clsched_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+_OnEnd = Callable[[Job], None]
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _LOGGED_NAMES, _LOGGED_NAME_LENGTH = 8, 256
 
 
 def submit(
-    call: Call,
-    message: pb.Job,
-    mode: Mode,
-    on_end: Callable[[Job], None] = lambda job: None,
-    updates: Updates | None = None,
+    call: Call, message: pb.Job, mode: Mode, on_end: _OnEnd = lambda job: None, updates: Updates | None = None
 ) -> tuple[Job, Streams | None]:
     """Raises an Error if the job is refused at once."""
     core, client, trace = call.core, call.client, message.traceparent or call.traceparent

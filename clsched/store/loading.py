@@ -22,6 +22,7 @@ from clsched.tasks import for_each, in_thread
 from clsched.tensor import Array
 
 _LEAST_PIECE_BYTES = MIB  # A smaller one is not worth another thread.
+_BOXES_IN_A_TILE = 6  # The memory of a job that reads one box after another holds up to so many.
 _READERS = DISK_THREADS + 2  # So the threads read on while some pieces cross the bus.
 
 
@@ -35,7 +36,9 @@ class Wanted(NamedTuple):
 
 async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer) -> None:
     """Fills a buffer with a box, which may have steps."""
-    most = min(max(buffer.nbytes // (1 if backing.sequential else DISK_THREADS), _LEAST_PIECE_BYTES), PIECE_BYTES)
+    # A job that reads many boxes at once keeps the threads busy with larger pieces, which cost the loop less.
+    nbytes = max(buffer.nbytes, device_job.booking.need // _BOXES_IN_A_TILE)
+    most = min(max(nbytes // (1 if backing.sequential else DISK_THREADS), _LEAST_PIECE_BYTES), PIECE_BYTES)
     parts = pieces(box, backing.chunk, most // backing.chunk_bytes, backing.order)
 
     async def upload(piece: Box) -> None:

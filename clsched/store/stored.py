@@ -11,19 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from clsched.boxes import (
-    Box,
-    box_shape,
-    box_size,
-    cells,
-    common,
-    covers,
-    index_of,
-    overlap,
-    run_shape,
-    view_of,
-    whole_box,
-)
+from clsched import boxes
+from clsched.boxes import Box, box_shape, box_size, index_of, overlap, view_of, whole_box
 from clsched.limits import KIB, MIB
 from clsched.store.backing import Backing
 from clsched.store.segments import SPAN_BYTES, Segment, SegmentFolder
@@ -56,7 +45,7 @@ class Stored(Backing):
         return [segment for stack, old in changed for known in [set(old)] for segment in stack if segment not in known]
 
     def slabs(self, region: Box) -> Iterator[Box]:
-        return cells(whole_box(self.info.shape), self.slab, region)
+        return boxes.cells(whole_box(self.info.shape), self.slab, region)
 
     def resized(self, info: TensorInfo) -> "Stored":
         """With more or fewer rows. The rows that it gains must be written before anything reads them."""
@@ -79,7 +68,10 @@ class Stored(Backing):
             added[self._key(segment.box)].append(segment)
         stacks = dict(self._stacks)
         for key, new in added.items():
-            stacks[key] = (*(old for old in stacks.get(key, ()) if region is None or not covers(region, old.box)), *new)
+            stacks[key] = (
+                *(old for old in stacks.get(key, ()) if region is None or not boxes.covers(region, old.box)),
+                *new,
+            )
         return Stored(self.folder, self.info, stacks)
 
     def with_slab(self, segment: Segment) -> "Stored":
@@ -104,11 +96,11 @@ class Stored(Backing):
             part = overlap(box, slab)
             assert part is not None
             stack = self._stacks.get(self._key(slab), ())
-            hiding = [number for number, segment in enumerate(stack) if covers(segment.box, part)]
+            hiding = [number for number, segment in enumerate(stack) if boxes.covers(segment.box, part)]
             if not hiding:
                 out[index_of(part, box)].view(f"V{out.itemsize}")[...] = bytes(out.itemsize)
             for segment in stack[hiding[-1] if hiding else 0 :]:
-                if (shown := common(segment.box, part)) is not None:
+                if (shown := boxes.common(segment.box, part)) is not None:
                     _gather(segment, shown, out[index_of(shown, box)])
 
     def _key(self, box: Box) -> Shape:
@@ -117,7 +109,7 @@ class Stored(Backing):
 
 @lru_cache(256)
 def _span_and_slab(shape: Shape, itemsize: int) -> tuple[Shape, Shape]:
-    return run_shape(shape, SPAN_BYTES // itemsize), run_shape(shape, _SLAB_BYTES // itemsize)
+    return boxes.run_shape(shape, SPAN_BYTES // itemsize), boxes.run_shape(shape, _SLAB_BYTES // itemsize)
 
 
 def _gather(segment: Segment, box: Box, out: Array) -> None:

@@ -23,16 +23,8 @@ _SECRET = web.AppKey("secret", str)
 _GRACE_SECONDS = 2
 
 # neuroglancer draws a 403 as zeros, so a server that refuses this process's token counts as a bad gateway.
-_STATUSES = {
-    errors.InvalidArgument: 400,
-    errors.NotFound: 404,
-    errors.Unauthenticated: 502,
-    errors.PermissionDenied: 502,
-    errors.ResourceExhausted: 503,
-    errors.Unavailable: 503,
-    errors.Cancelled: 503,
-    errors.DeadlineExceeded: 504,
-}
+_STATUSES = {"INVALID_ARGUMENT": 400, "NOT_FOUND": 404, "UNAUTHENTICATED": 502, "PERMISSION_DENIED": 502}
+_STATUSES |= {"RESOURCE_EXHAUSTED": 503, "UNAVAILABLE": 503, "CANCELLED": 503, "DEADLINE_EXCEEDED": 504}
 _HEADERS = {
     "Cache-Control": "private, no-cache",
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'",
@@ -117,7 +109,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         status, text = error.status, error.text
     except Exception as error:
         cause = errors.typed(error)
-        status, text = next((_STATUSES[kind] for kind in _STATUSES if isinstance(cause, kind)), 500), f"{cause}\n"
+        status, text = _STATUSES.get(cause.code, 500), f"{cause}\n"
     request.pop(ETAG, None)
     headers = {"Allow": "GET, HEAD, OPTIONS"} if status == 405 else None
     return web.Response(status=409 if status == 404 and is_chunk(request) else status, text=text, headers=headers)

@@ -11,16 +11,15 @@ from clsched.device import Buffer, open_devices
 from clsched.endpoints.inline import InlineSink, InlineSource
 from clsched.endpoints.keep import KeepSink
 from clsched.endpoints.resident import ResidentSource
-from clsched.engine.endpoint import Source
+from clsched.engine.endpoint import JobSpec, Recipe, Source
 from clsched.engine.engine import Engine
 from clsched.engine.job import Phase
-from clsched.engine.spec import JobSpec, Recipe
 from clsched.errors import Cancelled, Internal, ResourceExhausted
 from clsched.graph.grain import Access, Grain
 from clsched.limits import MIB, Limits
 from clsched.queue import worker
 from clsched.queue.policy import Lane
-from clsched.store.clients import Tenant
+from clsched.store.clients import Clients, Tenant
 from clsched.store.tensors import Terms
 from clsched.store.transaction import Transaction
 from clsched.tasks import together
@@ -36,7 +35,7 @@ def recipe_of(graph):
 
 class Rig:
     def __init__(self, device):
-        self.device, self.engine, self.ended = device, Engine([device], Limits(), 1000), []
+        self.device, self.engine, self.ended = device, Engine([device], Clients(Limits(), 1000), None, None), []
         self.client = self.join("a")
 
     def join(self, name, tenant=None):

@@ -9,7 +9,7 @@ import pyopencl as cl
 import pytest
 
 from clsched import __version__
-from clsched.device import capacity, open_devices
+from clsched.device import memory, open_devices
 from clsched.errors import Unavailable
 from clsched.limits import GIB
 from tests.support.servers import command
@@ -27,11 +27,11 @@ def test_a_containers_limit_is_found(tmp_path, groups, files):
     for name, text in {"../../../proc/self/cgroup": groups, **files}.items():
         (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(str(text))
-    assert list(capacity.container_limits(tmp_path)) == [GIB]
+    assert list(memory.container_limits(tmp_path)) == [GIB]
 
 
 async def test_the_default_memory_heeds_it(monkeypatch):
-    monkeypatch.setattr(capacity, "container_limits", lambda: [GIB])
+    monkeypatch.setattr(memory, "container_limits", lambda: [GIB])
     (device, *_) = await open_devices("cpu")
     await device.close()
     assert device.pool.capacity == int(0.6 * GIB)
@@ -39,9 +39,9 @@ async def test_the_default_memory_heeds_it(monkeypatch):
 
 @pytest.mark.parametrize(("integrated", "expected"), [(True, 0.6 * GIB), (False, 0.9 * 8 * GIB)])
 def test_an_integrated_gpus_memory_counts_as_the_hosts(monkeypatch, integrated, expected):
-    monkeypatch.setattr(capacity, "container_limits", lambda: [GIB])
+    monkeypatch.setattr(memory, "container_limits", lambda: [GIB])
     gpu = SimpleNamespace(type=cl.device_type.GPU, host_unified_memory=integrated, global_mem_size=8 * GIB)
-    assert capacity.default_capacity(gpu) == int(expected)
+    assert memory.default_capacity(gpu) == int(expected)
 
 
 async def test_a_cpu_that_is_too_new_for_pocl_is_told_what_to_install(monkeypatch):

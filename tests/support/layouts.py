@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pyopencl as cl
 
-from clsched.device import open_devices
+from clsched.device import Buffer, open_devices
 from clsched.kernels import Tables, gpu, gpu_shapes, launches
 from clsched.view import Copy, View
 
@@ -63,9 +63,10 @@ def check_copy(device, copy, rng):
         planned = launches(copy, device.program.target, tables)
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     src, dst, table_buffer = (cl.Buffer(device.context, flags, hostbuf=data) for data in (source, result, tables.data))
+    buffers = [Buffer(device.pool, raw, 0) for raw in (src, dst, table_buffer)]
     for launch in planned:
         for units in filter(None, (range(launch.units // 3), range(launch.units // 3, launch.units))):
-            device.program.enqueue(device.compute, launch, units, src, 0, dst, 0, table_buffer)
+            device.program.enqueue(device.compute, launch, units, buffers)
     cl.enqueue_copy(device.compute.raw, result, dst)
     assert np.array_equal(result, expected), (planned[0].kernel, copy)
     return [launch.kernel for launch in planned]

@@ -312,10 +312,8 @@ class Session(Generic[L]):
     def _check_process(self) -> None:
         if self._first_pid != os.getpid():
             cause = "this process was forked from one that had connected, and gRPC's threads do not survive a fork"
-            cure = (
-                "Start workers with spawn, as in DataLoader(..., multiprocessing_context='spawn'), and connect in each"
-            )
-            raise InvalidArgument(f"{cause}. {cure}", "FORKED")
+            cure = "Start workers with spawn, as in DataLoader(..., multiprocessing_context='spawn')"
+            raise InvalidArgument(f"{cause}. {cure}, and connect in each", "FORKED")
 
     def _ready(self) -> Dispatcher:
         self._check_process()

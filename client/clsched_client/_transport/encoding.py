@@ -13,7 +13,7 @@ from clsched.graph.expression import Expression, Flattened
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.operators import encode_op
+from clsched.wire.graphs import encode_op
 from clsched.wire.tensors import encode_info, encode_labels
 from clsched_client._interop.arrays import AnyArray, overlapping, takes_boxes, wire_bytes
 from clsched_client._interop.chunked import Chunked
