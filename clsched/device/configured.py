@@ -69,7 +69,8 @@ class ConfiguredOperator:
                     self._workspace_bytes = max(self._workspace_bytes, scratch + launch.scratch_end)
         pool.check(self._workspace_bytes, "the graph's workspace")
         self._tables = pool.read_only(tables.data) if tables.data else pool.empty
-        self.host_bytes = 3 * len(tables.data) + 1024 * sum(len(window.dispatches) for window in self.windows)
+        self.launches = sum(len(window.dispatches) for window in self.windows)
+        self.host_bytes = 3 * len(tables.data) + 1024 * self.launches
         """About how much memory it holds, outside the pool."""
         self.cost = sum(window.cost for window in self.windows)
 

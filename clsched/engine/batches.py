@@ -46,10 +46,12 @@ class Row:
             self.received += _padded(info.nbytes)
         self.cost = run.operator.cost + LAUNCH_COST * len(run.plan.passed) + _BUS_COST * (self.sent + self.received)
 
-    @property
-    def is_small(self) -> bool:
-        operator, is_few = self.run.operator, len(self.run.plan.passed) <= WINDOW_LAUNCHES
-        is_short = len(operator.windows) <= 1 and operator.cost <= SHORT_BYTES
+    def is_small(self, worker: Worker) -> bool:
+        """Its one step holds no more than the compute queue would be given at once anyway."""
+        operator = self.run.operator
+        most = SHORT_BYTES if self.spec.priority == "high" else 2 * worker.device.window_cost
+        is_few = max(len(self.run.plan.passed), operator.launches) <= WINDOW_LAUNCHES
+        is_short = operator.cost <= most and operator.workspace() <= SHORT_BYTES
         return is_few and is_short and max(self.sent, self.received) <= CHUNK_BYTES
 
 

@@ -167,7 +167,7 @@ class Job:
         return worker
 
     def _join(self, worker: Worker, run: Run | None) -> bool:
-        if run and (row := Row(self._spec, self.label, run, self._left)).is_small:
+        if run and (row := Row(self._spec, self.label, run, self._left)).is_small(worker):
             self._row = self._resources.batches.add(worker, self._flow, row), row
         return self._row is not None
 

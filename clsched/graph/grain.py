@@ -88,6 +88,11 @@ class Choice(NamedTuple):
     need: float
     """The memory of one tile."""
 
+    @property
+    def density(self) -> float:
+        """The memory for each of a tile's positions."""
+        return self.need / box_size(self.box)
+
 
 def descent(space: Shape, cuts: Sequence[Cut], cost: _Cost, sink: Grain) -> Iterator[tuple[Box, float]]:
     """Ever smaller typical tiles, each with the cost of all. Each step halves the axis that is cheapest to cut."""

@@ -33,6 +33,7 @@ IN_FLIGHT = 3
 
 _MOST_REDUCED_BYTES = 1 << 36  # A plan lists all of its windows, so one tile reduces no more, even of a broadcast.
 _TILE_SHARE, _MOST_TILE_BYTES = 32, 256 * MIB  # Of an ordinary tile. The share is of the device's memory.
+_LEAST_TILE_BYTES = 16 * MIB  # A smaller one keeps few disk threads busy, so it may have up to twice its share.
 _TILE_COST, _VALUES_PER_TILE = 256 * KIB, 4  # A tile, or so many more values in it, take as long as reading this much.
 _HOPELESS = 4  # Smaller tiles are not tried once they cost this many times as much as some that fit.
 _REDUCING = Reduce, ops.Reducer, ops.Downsample, ops.Histogram
@@ -54,7 +55,8 @@ class Memory(NamedTuple):
 
     @staticmethod
     def of(capacity: int, available: int, largest: int, float64: bool = True, busy: int = 0) -> "Memory":
-        return Memory(available, min(capacity // _TILE_SHARE, _MOST_TILE_BYTES), largest, float64, busy)
+        tile = min(max(capacity // _TILE_SHARE, _LEAST_TILE_BYTES), 2 * capacity // _TILE_SHARE, _MOST_TILE_BYTES)
+        return Memory(available, tile, largest, float64, busy)
 
 
 class Tile(NamedTuple):
@@ -276,7 +278,9 @@ class Tiling:
                 part = may_nest and total < math.inf and Cropper(splits=0).crop(over.operand, box)
                 if part and (passes := self._made_first(part, room)[0]):
                     nested.append(Choice(box, total, _temporary_bytes(passes) * 9 // 8))
-                is_falling = is_worthwhile(total, choices[-2:][0].cost)
+                # A typical tile wastes less of its chunks than the outer ones, so only reading less is a true gain.
+                is_falling = is_worthwhile(choices[-1].density, choices[-2:][0].density)
+                is_falling = is_falling and is_worthwhile(total, choices[-2:][0].cost)
                 if choices[-1].need <= min(self._ordinary, most // IN_FLIGHT) and not is_falling:
                     break
             if (choice := best()) and choice.cost <= _HOPELESS * choices[0].cost:

@@ -22,7 +22,6 @@ from clsched.tasks import for_each, in_thread
 from clsched.tensor import Array
 
 _LEAST_PIECE_BYTES = MIB  # A smaller one is not worth another thread.
-_BOXES_IN_A_TILE = 6  # The memory of a job that reads one box after another holds up to so many.
 _READERS = DISK_THREADS + 2  # So the threads read on while some pieces cross the bus.
 
 
@@ -36,8 +35,8 @@ class Wanted(NamedTuple):
 
 async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer) -> None:
     """Fills a buffer with a box, which may have steps."""
-    # A job that reads many boxes at once keeps the threads busy with larger pieces, which cost the loop less.
-    nbytes = max(buffer.nbytes, device_job.booking.need // _BOXES_IN_A_TILE)
+    # About half of a job's memory is being filled at a time, and the threads share that. Each piece costs the loop.
+    nbytes = max(buffer.nbytes, device_job.booking.need // 2)
     most = min(max(nbytes // (1 if backing.sequential else DISK_THREADS), _LEAST_PIECE_BYTES), PIECE_BYTES)
     parts = pieces(box, backing.chunk, most // backing.chunk_bytes, backing.order)
 

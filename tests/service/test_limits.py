@@ -111,7 +111,7 @@ async def test_busy_clients_cannot_take_all_of_a_servers_limit(start):
     server = await start(server_jobs=12)
     with server.held():
         calls = [run(server, name) for name in "ab" * 8]
-        await eventually(lambda: sum(call.done() for call in calls) + len(server.worker.accounts) == len(calls))
+        await eventually(lambda: sum(call.done() for call in calls) + server.worker.queued == len(calls))
         assert (await run(server, "new", priority="PRIORITY_HIGH")).result.outputs
 
 
