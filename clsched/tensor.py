@@ -29,6 +29,30 @@ DTYPES: dict[str, DType] = {
     )
 }
 DTYPE_NAMES: dict[DType, str] = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow
+BOOL, INT64, UINT64, FLOAT32, FLOAT64 = (DTYPES[name] for name in ("bool", "int64", "uint64", "float32", "float64"))
+
+
+def is_integer(dtype: DType) -> bool:
+    """Bool counts as one. The kinds of ml_dtypes' floats vary, so all other real dtypes are floats."""
+    return dtype.kind in "biu"
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and not is_integer(dtype)
+
+
+def unsigned_like(dtype: DType) -> DType:
+    return DTYPES[f"uint{8 * dtype.itemsize}"]
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    rank = max(map(len, shapes))
+    sizes = [set(column) - {1} for column in zip(*[(1,) * (rank - len(each)) + each for each in shapes], strict=True)]
+    if any(len(each) > 1 for each in sizes):
+        raise InvalidArgument(f"shapes {' and '.join(map(str, shapes))} do not broadcast", "BAD_SHAPE")
+    return tuple(min(each, default=1) for each in sizes)
 
 
 def native_dtype(dtype: DTypeLike) -> DType:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.compute import Compute, Counting, Reduction
+from clsched.formula import Formula
+from clsched.reduction import Aggregate
 from clsched.tensor import Array, Shape
 
 
@@ -65,6 +66,10 @@ class View(NamedTuple):
 
     def permute(self, axes: Sequence[int]) -> "View":
         return View(tuple([self.shape[a] for a in axes]), tuple([self.strides[a] for a in axes]), self.offset)
+
+    def broadcast(self, shape: Shape) -> "View":
+        strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return View(shape, (0,) * (len(shape) - len(strides)) + tuple(strides), self.offset)
 
     def reshape(self, shape: Shape) -> "View | None":
         """The same elements in the same order under another shape, if strides can say that."""
@@ -176,33 +181,33 @@ def _steps(leg: Leg, low: int, high: int) -> range:
 
 
 class Copy(NamedTuple):
-    """The one thing that devices execute: dst[i] = compute(src[i]), for two views of one shape.
+    """The one thing that devices execute: dst[i] = formula(sources[0][i], ...), for views of one shape.
 
-    With `origins`, an array of n rows, the copy is repeated n times, with each row added to the offsets of `src`, `dst`
-    and, if it has one, `terms`. A fourth column has the number of the pick that a row follows from run to run, or 0.
+    With `origins`, an array of n rows, the copy is repeated n times, with each row added to the offsets of the sources
+    and of `dst`. Further columns have, for each source, the number of the pick that it follows from run to run, or 0.
     """
 
-    src: View
+    sources: tuple[View, ...]
     dst: View
     itemsize: int
     """That of the destination."""
     origins: Array | None = None
-    compute: Compute | None = None
-    """For a reduction, `src` has the first element of each block. For counting, its shape is ()."""
-    terms: View | None = None
-    """Which of a conversion's pairs of terms each element takes, if it has several."""
+    formula: Formula | None = None
+    """With none, the bits of the one source are copied."""
+    aggregate: Aggregate | None = None
+    """With one, the sources have the first element of each block."""
 
     @property
-    def src_itemsize(self) -> int:
-        return self.compute.source.itemsize if self.compute else self.itemsize
+    def source_itemsizes(self) -> list[int]:
+        return [dtype.itemsize for dtype in self.formula.operands] if self.formula else [self.itemsize]
 
     @property
-    def read(self) -> View:
-        """All that it reads, for one origin."""
-        if isinstance(self.compute, Reduction | Counting):
-            shape, strides = self.compute.stencil
-            return View(self.src.shape + shape, self.src.strides + strides, self.src.offset)
-        return self.src
+    def reads(self) -> Sequence[View]:
+        """All that it reads of each source, for one origin."""
+        if not self.aggregate:
+            return self.sources
+        shape, strides = self.aggregate.stencil
+        return [View(v.shape + shape, v.strides + own, v.offset) for v, own in zip(self.sources, strides, strict=True)]
 
     @property
     def nbytes(self) -> int:

@@ -87,7 +87,7 @@ def _block_counts(shape: tuple[int, ...], factors: list[int]) -> list[np.ndarray
     return [each.astype(np.float32) for each in np.ix_(*counts)]
 
 
-def _repeating(function: Callable[[], Any], wait: Callable[[Any], Any], fetch: Callable[[Any], np.ndarray]) -> Runner:
+def repeating(function: Callable[[], Any], wait: Callable[[Any], Any], fetch: Callable[[Any], np.ndarray]) -> Runner:
     results = [function()]
 
     def run() -> None:
@@ -105,13 +105,13 @@ def _eager(xp: Any, x: Any, call: Call) -> Callable[[], Any]:
 
 
 def _numpy(x: np.ndarray, call: Call, gpu: bool) -> Runner:
-    return _repeating(_eager(np, x, call), id, np.asarray)
+    return repeating(_eager(np, x, call), id, np.asarray)
 
 
 def _cupy(x: np.ndarray, call: Call, gpu: bool) -> Runner:
     import cupy
 
-    return _repeating(_eager(cupy, cupy.asarray(x), call), lambda _: cupy.cuda.Device().synchronize(), cupy.asnumpy)
+    return repeating(_eager(cupy, cupy.asarray(x), call), lambda _: cupy.cuda.Device().synchronize(), cupy.asnumpy)
 
 
 def _tensorstore(x: np.ndarray, call: Call, gpu: bool) -> Runner:
@@ -120,7 +120,7 @@ def _tensorstore(x: np.ndarray, call: Call, gpu: bool) -> Runner:
     if call.op != "downsample":
         raise NotImplementedError
     view = tensorstore.downsample(tensorstore.array(x, copy=False), call.args["factors"], call.args["method"])
-    return _repeating(lambda: view.read().result(), id, np.asarray)
+    return repeating(lambda: view.read().result(), id, np.asarray)
 
 
 def _xla(x: np.ndarray, call: Call, gpu: bool) -> Runner:
@@ -132,7 +132,7 @@ def _xla(x: np.ndarray, call: Call, gpu: bool) -> Runner:
         return array_program(jax.numpy, view, call.op, call.args) if call.op else view
 
     jax.config.update("jax_enable_x64", True)
-    return _repeating(partial(jax.jit(program), jax.device_put(x)), lambda y: y.block_until_ready(), np.asarray)
+    return repeating(partial(jax.jit(program), jax.device_put(x)), lambda y: y.block_until_ready(), np.asarray)
 
 
 def _torch(x: np.ndarray, call: Call, gpu: bool, compiled: bool = False) -> Runner:
@@ -154,7 +154,7 @@ def _torch(x: np.ndarray, call: Call, gpu: bool, compiled: bool = False) -> Runn
         program = torch.compile(program, dynamic=False)
     source = source.view(getattr(torch, x.dtype.name)) if call.op else source
     wait = (lambda _: torch.cuda.synchronize()) if gpu else id
-    return _repeating(partial(program, source), wait, lambda y: y.reshape(-1).view(torch.uint8).cpu().numpy())
+    return repeating(partial(program, source), wait, lambda y: y.reshape(-1).view(torch.uint8).cpu().numpy())
 
 
 def _torch_operator(torch: Any, source: np.ndarray, call: Call, device: Any) -> Callable[[Any], Any]:

@@ -12,8 +12,8 @@ import pyopencl as cl
 
 from benchmarks.kernels.cases import Case
 from benchmarks.kernels.peers import Peer, array_program
-from clsched import TensorPack
-from clsched.device import Device
+from clsched import TensorInfo, TensorPack
+from clsched.device import ConfiguredOperator, Device
 from clsched.tensor import DTYPES
 
 _PLAIN_COPY = "kernel void copy(global const T *src, global T *dst) { dst[get_global_id(0)] = src[get_global_id(0)]; }"
@@ -37,6 +37,7 @@ class Rig:
         self._threads = ThreadPoolExecutor(os.cpu_count())
         self._filled: Any = None
         self._expected: dict[str, list[np.ndarray]] = {}
+        self._values: dict[str, np.ndarray] = {}
         self.fill(None)
 
     def fill(self, kind: tuple[str, float] | None) -> None:
@@ -75,6 +76,18 @@ class Rig:
             self.seconds(lambda: self._copy(queue, (items,), (256,), src, dst), queue.finish),
         )
 
+    def start(self, configured: ConfiguredOperator, pack: TensorPack) -> None:
+        for window in configured.windows:
+            configured.enqueue(window, pack, self.device.compute, [], None)
+
+    def values(self, info: TensorInfo, start: int) -> np.ndarray:
+        """Finite noise on the host, from that byte on."""
+        if info.dtype.name not in self._values:
+            self.fill((info.dtype.name, 0) if info.dtype.name in _FINITE else None)
+            self._values[info.dtype.name] = self._filled[1]
+        data = self._values[info.dtype.name][start : start + info.nbytes]
+        return (data > 127 if info.dtype == bool else data.view(info.dtype)).reshape(info.shape)
+
     def own_seconds(self, case: Case, *, check: bool = True) -> float:
         """Enqueues the same windows as a server does. The result goes to a poisoned buffer, and is checked."""
         source = self._source(case)
@@ -83,11 +96,7 @@ class Rig:
         result = self._fetched[: case.graph.results[0].nbytes]
         cl.enqueue_fill_buffer(self.queue, self.dst.raw, np.uint8(0xA5), 0, result.nbytes)
 
-        def start() -> None:
-            for window in configured.windows:
-                configured.enqueue(window, pack, self.device.compute, [])
-
-        seconds = self.seconds(start, self.queue.finish)
+        seconds = self.seconds(lambda: self.start(configured, pack), self.queue.finish)
         pack.workspace.release()
         if check:
             cl.enqueue_copy(self.queue, result, self.dst.raw)

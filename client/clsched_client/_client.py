@@ -37,6 +37,9 @@ class Tensor(Lazy):
         """Frees a resident tensor, once the jobs that were started on it are done."""
         await self._attached.delete(self)
 
+    def __setitem__(self, index: Any, data: Any) -> NoReturn:
+        raise InvalidArgument("an assignment cannot be awaited; use `await tensor[index].write(data)`")
+
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise InvalidArgument("an asynchronous tensor is not an array; use `await tensor.read()`")
 

@@ -4,7 +4,7 @@ A list may be shorter than the rank. Only `perm` and `multiples` may be longer.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from numbers import Integral
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from clsched.errors import BadIndex, Error, InvalidArgument, brief
+from clsched.formula import COMPARISONS
 from clsched.tensor import Quantization, integer, integers, native_dtype
 from clsched_client import _lazy
 from clsched_client._lazy import L, Lazy
@@ -24,7 +25,31 @@ R = TypeVar("R")
 Ints = Sequence[int]
 
 _REDUCTIONS = {"sum": "sum", "mean_sum": "mean", "mean": "mean", "min": "min", "max": "max"}
-_AXIS_OR_SHAPE = re.compile(r"\b(?:axis|position) (-?\d+)|\b(shape|from|to|has) \(([-\d, ]*)\)")
+_REDUCTIONS |= {"arg_idx_min": "argmin", "arg_idx_max": "argmax"}
+_POLICIES = {"saturate": True, "wrap": False}
+_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "min": np.minimum,
+    "max": np.maximum,
+    "power": np.power,
+    "div": lambda a, b: a // b if a.dtype.kind in "iu" else a / b,
+    "squared_diff": lambda a, b: np.square(a - b),
+    "prelu": lambda a, b: np.where(a > 0, a, a * b),
+}
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    "exp": np.exp,
+    "neg": np.negative,
+    "log": np.log,
+    "abs": np.absolute,
+    "sin": np.sin,
+    "round": np.rint,
+    "floor": np.floor,
+    "rsqrt": lambda t: 1 / np.sqrt(t),
+}
+_COMPARISONS = {name: getattr(np, name) for name in sorted(COMPARISONS)}
+_BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
+_LOGICAL = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor, "not": np.logical_not}
+_AXIS_OR_SHAPE = re.compile(r"\b(?:axis|position) (-?\d+)|\b(shapes?|and|from|to|has) \(([-\d, ]*)\)")
 
 
 def _in_acl_order(function: Callable[P, R]) -> Callable[P, R]:
@@ -97,14 +122,11 @@ def reshape(t: L, shape: Ints) -> L:
 @_in_acl_order
 def cast(t: L, dtype: DTypeLike, policy: Literal["saturate", "wrap"] = "saturate") -> L:
     """The policy is for one integer to another. A float always truncates and saturates. Quantization is dropped."""
-    if (chosen := str(policy).lower()) not in ("saturate", "wrap"):
-        raise InvalidArgument(f"the policy must be 'saturate' or 'wrap', not {brief(policy)}")
+    saturates = _chosen(_POLICIES, policy, "policy")
     stored, result = t.view(t.dtype) if t.quantization else t, native_dtype(dtype)
-    if chosen == "wrap" or t.dtype.kind not in "iu" or result.kind not in "iu" or np.can_cast(t.dtype, result):
+    if not saturates or t.dtype.kind not in "iu" or result.kind not in "iu" or np.can_cast(t.dtype, result):
         return stored.astype(dtype)
-    if t.dtype.itemsize == result.itemsize == 8:
-        raise InvalidArgument(f"{t.dtype} cannot be saturated to {result} exactly; use the policy 'wrap'", "BAD_DTYPE")
-    return stored.rescale(1, dtype=dtype)
+    return stored.clip(np.iinfo(result).min, np.iinfo(result).max).astype(dtype)
 
 
 @_in_acl_order
@@ -122,10 +144,60 @@ def dequantize(t: L, dtype: DTypeLike = "float32") -> L:
 
 @_in_acl_order
 def reduce(t: L, axis: int | Ints, op: str, keep_dims: bool = True) -> L:
-    """`op` is "sum", "mean_sum" (or "mean"), "min" or "max". The result's dtype is NumPy's."""
-    if (method := _REDUCTIONS.get(str(op).lower())) is None:
-        raise InvalidArgument(f"the operation must be one of {', '.join(_REDUCTIONS)}, not {brief(op)}")
-    return getattr(t, method)(_axes(t, axis), keepdims=keep_dims)  # type: ignore[no-any-return]
+    """`op` is "sum", "mean_sum" (or "mean"), "min", "max", "arg_idx_min" or "arg_idx_max". The dtype is NumPy's."""
+    return getattr(t, _chosen(_REDUCTIONS, op))(_axes(t, axis), keepdims=keep_dims)  # type: ignore[no-any-return]
+
+
+@_in_acl_order
+def arithmetic(t: L, other: Any, op: str, policy: Literal["saturate", "wrap"] = "saturate") -> L:
+    """`op` is "add", "sub" or "mul". The policy is for integers, which saturate only if they have under 64 bits."""
+    function, saturates = _chosen(_ARITHMETIC, op), _chosen(_POLICIES, policy, "policy")
+    result: L = function(t, other)
+    if not saturates or result.dtype.kind not in "iu":
+        return result
+    if result.dtype.itemsize == 8:
+        raise InvalidArgument(f"{result.dtype} cannot be saturated; use the policy 'wrap'", "BAD_DTYPE")
+    limits, unsigned = np.iinfo(result.dtype), result.dtype.kind == "u" and function is np.multiply
+    wide = np.dtype(f"{'u' if unsigned else 'i'}{max(2 * result.dtype.itemsize, 4)}")
+    exact: L = function(t.astype(wide), other)
+    return exact.clip(limits.min, limits.max).astype(result.dtype)
+
+
+@_in_acl_order
+def elementwise(t: L, other: Any, op: str) -> L:
+    """`op` is "min", "max", "div", "squared_diff", "power" or "prelu". Integers divide to the floor."""
+    return _chosen(_BINARY, op)(t, other)  # type: ignore[no-any-return]
+
+
+@_in_acl_order
+def elementwise_unary(t: L, op: str) -> L:
+    """`op` is "rsqrt", "exp", "neg", "log", "abs", "sin", "round" or "floor"."""
+    return _chosen(_UNARY, op)(t)  # type: ignore[no-any-return]
+
+
+@_in_acl_order
+def comparison(t: L, other: Any, op: str) -> L:
+    """`op` is "Equal", "NotEqual", "Greater", "GreaterEqual", "Less" or "LessEqual". True is 255, in uint8."""
+    return _chosen(_COMPARISONS, op)(t, other).astype("uint8") * 255  # type: ignore[no-any-return]
+
+
+@_in_acl_order
+def bitwise(t: L, other: Any, op: str) -> L:
+    """`op` is "and", "or" or "xor", or "not" with None as the other."""
+    return _chosen(_BITWISE, op)(*(each for each in (t, other) if each is not None))  # type: ignore[no-any-return]
+
+
+@_in_acl_order
+def logical(t: L, other: Any, op: str) -> L:
+    """Likewise. True is 1, in uint8."""
+    operands = (each for each in (t, other) if each is not None)
+    return _chosen(_LOGICAL, op)(*operands).astype("uint8")  # type: ignore[no-any-return]
+
+
+@_in_acl_order
+def select(t: L, x: Any, y: Any) -> L:
+    """`x` where `t` is not zero, and `y` elsewhere. A condition of rank 1 goes along the outermost dimension."""
+    return t._elementwise("where", t.reshape(-1, *[1] * (np.ndim(x) - 1)) if t.ndim == 1 else t, x, y)
 
 
 @_in_acl_order
@@ -180,6 +252,14 @@ def split(t: L, sections: int | Ints, axis: int = 0) -> list[L]:
     if sum(sizes := integers("the sizes", sections)) != t.shape[along] or min(sizes, default=-1) < 0:
         raise InvalidArgument(f"sizes {brief(sections)} do not add up to {t.shape[along]}, the size of axis {along}")
     return t.split(np.cumsum(sizes)[:-1].tolist(), along)
+
+
+def _chosen(choices: Mapping[str, Any], name: str, what: str = "operation") -> Any:
+    """Case and underscores do not count, so ACL's own names serve."""
+    plain = {key.replace("_", ""): value for key, value in choices.items()}
+    if (found := plain.get(str(name).lower().replace("_", ""))) is None:
+        raise InvalidArgument(f"the {what} must be one of {', '.join(choices)}, not {brief(name)}")
+    return found
 
 
 def _axis(t: Lazy, dimension: int) -> int:

@@ -3,14 +3,18 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+from clsched.graph.expression import flatten
 from clsched.graph.graph import Graph
+from clsched.limits import MIB
 from clsched.tensor import Array, Quantization
 from clsched_client._api.arguments import AxesLike, Names
 from clsched_client._api.background import block_on, submit
@@ -20,8 +24,10 @@ from clsched_client._interop.arrays import as_array
 from clsched_client._interop.cuda import cards_for
 from clsched_client._interop.cuda_array import CudaArray
 from clsched_client._interop.labelled import with_labels_of
+from clsched_client._interop.numpy import announce
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
+from clsched_client._transport.leaves import Handle
 from clsched_client._transport.values import KeepOptions, RunOptions, options_of
 
 __all__ = ["Client", "Tensor", "connect"]
@@ -30,11 +36,15 @@ K = TypeVar("K")
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_LOOPED_BYTES = MIB  # A loop reads this much at a time.
+
 
 class Tensor(Lazy):
     """Made by a Client, and like `clsched_client.Tensor`. `np.asarray(tensor)` reads it."""
 
-    __slots__ = ()
+    __slots__ = ("_rows",)
+    _rows: Callable[[], Array]
+    """If a loop gave it, this has its values from one read of many rows."""
 
     def read(self, *, out: Any = None, **options: Unpack[RunOptions]) -> Array:
         return block_on(self._usable.read(self, out=out, **options))
@@ -55,16 +65,64 @@ class Tensor(Lazy):
     def delete(self) -> None:
         block_on(self._usable.delete(self))
 
+    def item(self) -> Any:
+        return np.asarray(self.reshape(())).item()
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        self[index].write(data)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a tensor on a server cannot become an array without a copy")
-        return self.read() if dtype is None else self.read().astype(dtype, copy=False)
+        announce(self.nbytes)
+        array = self._rows().copy() if hasattr(self, "_rows") else self.read()
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        """NumPy's numbers, or else lazy rows. Small rows that become arrays are read many at a time."""
+        count = max(_LOOPED_BYTES * len(self) // max(self.nbytes, 1), 1)
+        if self.ndim == 1:
+            blocks = [self] if len(self) <= count else (self[at : at + count] for at in range(0, len(self), count))
+            return itertools.chain.from_iterable(map(np.asarray, blocks))
+        return self._looped_rows(count) if count > 1 else super().__iter__()
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer tensor of rank 0 is an index, and this is {self._expression.info}")
+        return int(self)
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._number().item(), digits)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._number(), specification) if specification or not self.shape else repr(self)
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self._number())
 
     def __dlpack__(self, **options: Any) -> Any:
         """Reads it, which is how `torch.as_tensor` takes it."""
         if self.dtype.isbuiltin != 1:
             raise BufferError(f"NumPy cannot export {self.dtype}; use `to_torch(tensor.read())`")
         return self.read().__dlpack__(**options)
+
+    def _looped_rows(self, count: int) -> Iterator["Tensor"]:
+        """A block is read again once this client has written to what it is made of."""
+        handles = [leaf.source for leaf in flatten([self._expression]).leaves if isinstance(leaf.source, Handle)]
+        block = functools.lru_cache(1)(
+            lambda start, revisions: np.asarray(self[start : start + count] if len(self) > count else self)
+        )
+
+        def values(position: int) -> Array:
+            return block(position // count * count, tuple([each.revision for each in handles]))[position % count]  # type: ignore[no-any-return]
+
+        for position in range(len(self)):
+            row = self[position]
+            row._rows = functools.partial(values, position)
+            yield row
 
     def _data(self, data: Any, kind: object) -> Any:
         """A CUDA array is taken here, since the current card and stream are this thread's."""

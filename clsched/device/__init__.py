@@ -17,7 +17,8 @@ docs/api.md lists what programs may rely on. The scheduler also uses the followi
 | | `importer`, `import_memory` | Memory that a client has on the same card |
 | | `queues`, `window_cost`, `compute_units`, `program.launches` | Sizing and counting its steps |
 | | `configure_values`, `configure_copy` | Planning some of a graph's outputs, or a copy |
-| `ConfiguredOperator` | `windows`, `launches`, `cost`, `host_bytes`, `parameters`, `enqueue` | Running it a window at a time |
+| `ConfiguredOperator` | `generated`, `built` | Having its programs built before it runs |
+| | `windows`, `launches`, `cost`, `host_bytes`, `parameters`, `enqueue` | Running it a window at a time |
 | `CommandQueue` | `slots`, `write`, `read`, `copy`, `beacon`, `watch` | Transfers, and awaiting commands |
 | `selftest` | `responds` | Telling a failed command from a lost device |
 

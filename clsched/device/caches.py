@@ -1,11 +1,22 @@
-"""Makes a missing or read-only cache directory cost only time. Must be imported before pyopencl."""
+"""Where built programs lie on disk. It must be imported before pyopencl.
+
+The cache is bounded, and a missing or read-only folder costs only time. NVIDIA's driver has a bounded one of its own.
+"""
 
 import atexit
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
+
+MOST_BYTES = 256 << 20
+
+_NAME = "clsched-kernels"
+_IN_USE_SECONDS = 60  # A newer file may belong to a build that some process has not finished.
+_BUILDS_PER_TRIM = 16
 
 
 def _writable(directory: Path) -> bool:
@@ -17,14 +28,58 @@ def _writable(directory: Path) -> bool:
     return True
 
 
-def _redirect() -> None:
+def _redirect() -> Path | None:
+    """The folder is clsched's own, since other programs' files are not ours to delete."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path's may raise)
     if not _writable(home / "pytools"):
         os.environ["PYOPENCL_NO_CACHE"] = "1"  # or making a kernel raises OSError
-    if not _writable(Path(os.environ.get("POCL_CACHE_DIR") or home / "pocl")):  # or PoCL lists no device
+    given = Path(os.environ.get("POCL_CACHE_DIR") or home)
+    if not _writable(folder := given if given.name.startswith(_NAME) else given / _NAME):  # or PoCL lists no device
+        try:
+            folder = Path(tempfile.mkdtemp(prefix=f"{_NAME}-"))
+        except OSError:
+            return None
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    os.environ["POCL_CACHE_DIR"] = str(folder)
+    return folder
+
+
+FOLDER = _redirect()
+BINARIES = str(FOLDER / "binaries") if FOLDER else None
+"""For pyopencl, which keeps them for drivers that have no cache."""
+
+_builds = itertools.count()
+
+
+def trim() -> None:
+    """Call it after each build. Now and then it deletes what has been unused longest, until the rest fits."""
+    if FOLDER and next(_builds) % _BUILDS_PER_TRIM == 0:
+        trim_folder(FOLDER, MOST_BYTES, time.time() - _IN_USE_SECONDS)
+
+
+def trim_folder(folder: Path, most_bytes: int, before: float) -> None:
+    """Each folder that has files, with all that is in it, is one program. None goes that was used after `before`."""
+    entries = []
+    for parent, folders, names in os.walk(folder):
+        paths = [Path(parent, name) for name in names]
+        if paths and parent != str(folder):
+            folders.clear()
+            entries.append((*_use([Path(parent), *Path(parent).rglob("*")]), parent))
+        else:
+            entries += [(*_use([path]), str(path)) for path in paths]
+    excess = sum(nbytes for _, nbytes, _ in entries) - most_bytes
+    for used, nbytes, name in sorted(entries):
+        if excess > 0 and used < before:
+            excess -= nbytes
+            shutil.rmtree(name, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                Path(name).unlink()
+
+
+def _use(paths: list[Path]) -> tuple[float, int]:
+    """When they were last changed, and the room that they take."""
+    found = []
+    for path in paths:
         with contextlib.suppress(OSError):
-            os.environ["POCL_CACHE_DIR"] = scratch = tempfile.mkdtemp(prefix="clsched-pocl-")
-            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-
-
-_redirect()
+            found.append(path.lstat())
+    return max((each.st_mtime for each in found), default=0), sum(max(each.st_size, 4096) for each in found)

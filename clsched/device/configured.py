@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from clsched.compute import Conversion
 from clsched.device.memory import Buffer, Pool
-from clsched.device.program import Program
+from clsched.device.program import Kernels, Program
 from clsched.device.queues import CommandQueue, Event, failure
 from clsched.errors import Internal, InvalidArgument
 from clsched.graph.plan import Plan, Role, Slot
@@ -14,8 +13,9 @@ from clsched.kernels import Launch, Tables, launches
 from clsched.kernels.layout import ceil_div, round_up
 from clsched.kernels.parameters import Parameters
 from clsched.ops import TensorPack
+from clsched.reduction import Counting
 from clsched.tensor import TensorInfo
-from clsched.view import Copy
+from clsched.view import Copy, View
 
 LAUNCH_COST = 32 << 10
 """What a launch costs however little it moves, in bytes of a plain copy."""
@@ -30,8 +30,8 @@ class Dispatch(NamedTuple):
 
     launch: Launch
     units: range
-    source: Slot
-    target: Slot
+    slots: tuple[Slot, ...]
+    """Its sources, and then its target."""
 
 
 class Window(NamedTuple):
@@ -52,31 +52,42 @@ class ConfiguredOperator:
         self._src_bytes, self._dst_bytes = [info.nbytes for info in sources], [info.nbytes for info in results]
         sizes = self._src_bytes, self._dst_bytes, [plan.workspace_bytes], [len(plan.constants)]
         tables = Tables(plan.constants)
-        self.parameters = Parameters(plan.gathers, tables)
+        self.parameters = Parameters(plan, tables)
         self.windows: list[Window] = []
         """To be enqueued in this order, on one queue."""
         scratch = round_up(plan.workspace_bytes, 256)  # Each copy may use what lies after the plan's own workspace.
-        for source, target, copy in plan.moves:
-            _check_bounds(copy, sizes[source.role][source.number], sizes[target.role][target.number])
-            if copy.compute and copy.compute.needs_float64 and not program.target.float64:
-                raise InvalidArgument("the job works in float64, which this device does not have", "NO_FLOAT64")
+        programs: dict[str, Launch] = {}
+        for slots, target, copy in plan.moves:
+            _check_bounds(copy, [sizes[role][number] for role, number in (*slots, target)])
             planned = launches(copy, program.target, tables)
             self.parameters.follow(copy)
-            program.prepare(planned)
             for launch in planned:
-                self._add(_dispatch(launch, source, target, scratch), window_cost)
+                programs.setdefault(launch.source, launch)
+                self._add(_dispatch(launch, slots, target, scratch), window_cost)
                 if launch.scratch_end:
                     self._workspace_bytes = max(self._workspace_bytes, scratch + launch.scratch_end)
         pool.check(self._workspace_bytes, "the graph's workspace")
         self._tables = pool.read_only(tables.data) if tables.data else pool.empty
         self.launches = sum(len(window.dispatches) for window in self.windows)
-        self.host_bytes = 3 * len(tables.data) + 1024 * self.launches
+        self.generated = [launch for source, launch in programs.items() if source]
+        """A launch of each program that has to be built, and held, while it is enqueued."""
+        self._held: list[Kernels] = []
+        self.host_bytes = 3 * len(tables.data) + 1024 * self.launches + sum(map(len, programs))
         """About how much memory it holds, outside the pool."""
         self.cost = sum(window.cost for window in self.windows)
 
     def workspace(self) -> int:
         """The bytes of scratch memory that a run needs."""
         return self._workspace_bytes
+
+    def built(self) -> list[Kernels] | None:
+        """Its programs, unless one has yet to be built."""
+        found = [kernels for launch in self.generated if (kernels := self._program.built(launch))]
+        return found if len(found) == len(self.generated) else None
+
+    def build(self) -> None:
+        """Builds its programs, and holds them for as long as it lasts. Blocks."""
+        self._held = [self._program.build(launch) for launch in self.generated]
 
     async def run(self, pack: TensorPack[Buffer], queue: CommandQueue) -> None:
         """Enqueues the work without blocking, and awaits it. A pack with no workspace borrows one from the pool.
@@ -108,9 +119,9 @@ class ConfiguredOperator:
         """
         own = tables or self._tables  # The constants lie at the start of the tables.
         buffers: Any = (pack.src, pack.dst, (pack.workspace,), (own,))
-        for launch, units, source, target in window.dispatches:
-            src, dst = buffers[source.role][source.number], buffers[target.role][target.number]
-            events.append(self._program.enqueue(queue, launch, units, (src, dst, own)))
+        for launch, units, slots in window.dispatches:
+            places = [*[buffers[role][number] for role, number in slots], own]
+            events.append(self._program.enqueue(queue, launch, units, places))
 
     def _add(self, whole: Dispatch, window_cost: int) -> None:
         launch = whole.launch
@@ -141,22 +152,22 @@ class ConfiguredOperator:
             raise InvalidArgument("a buffer that the operator writes may stand in the pack only once")
 
 
-def _dispatch(launch: Launch, source: Slot, target: Slot, start: int) -> Dispatch:
+def _dispatch(launch: Launch, sources: tuple[Slot, ...], target: Slot, start: int) -> Dispatch:
     """All of a launch. The scratch memory that it may read or write is the workspace, from `start` on."""
     if launch.reads_scratch:
-        launch, source = launch._replace(src_start=start + launch.src_start), Slot(Role.WORKSPACE)
+        launch, sources = launch._replace(starts=[start + at for at in launch.starts]), (Slot(Role.WORKSPACE),)
     if launch.scratch_end:
         launch, target = launch._replace(dst_start=start + launch.dst_start), Slot(Role.WORKSPACE)
-    return Dispatch(launch, range(launch.units), source, target)
+    unread = sources[:1] * (len(launch.starts) - len(sources))
+    return Dispatch(launch, range(launch.units), (*sources, *unread, target))
 
 
-def _check_bounds(copy: Copy, src_bytes: int, dst_bytes: int) -> None:
+def _check_bounds(copy: Copy, buffer_bytes: list[int]) -> None:
     """The last line of defence: a kernel checks nothing, and on a CPU it runs inside this process."""
-    sides = [(copy.read, copy.src_itemsize, src_bytes), (copy.dst, copy.itemsize, dst_bytes)]
-    if copy.terms and isinstance(copy.compute, Conversion):
-        sides.append((copy.terms, 2 * copy.compute.precision.itemsize, len(copy.compute.terms)))
-    for side, (view, itemsize, nbytes) in enumerate(sides):
-        extent = view.extent()
+    bins = copy.aggregate.bins if isinstance(copy.aggregate, Counting) else 1
+    views = *copy.reads, View((*copy.dst.shape, bins), (*copy.dst.strides, 1), copy.dst.offset)
+    for side, (view, itemsize) in enumerate(zip(views, (*copy.source_itemsizes, copy.itemsize), strict=True)):
+        extent, nbytes = view.extent(), buffer_bytes[side]
         low, high = (0, 0) if copy.origins is None else (copy.origins[:, side].min(), copy.origins[:, side].max())
         if extent.start + low < 0 or (extent.stop + high) * itemsize > nbytes:
             raise Internal(f"a planned view reaches outside its buffer of {nbytes} bytes", "OUT_OF_BOUNDS")

@@ -84,16 +84,18 @@ class Device:
     def configure(self, op: Operator | Graph, src: TensorInfo | Sequence[TensorInfo] = ()) -> ConfiguredOperator:
         """Plans an operator for sources like `src`, or a whole graph. It may run on any thread.
 
-        On a GPU it compiles nothing. On a CPU, the first use of a kernel that computes takes a second to build it.
+        It builds the kernels of any formula that is new to the device, in some tenths of a second each.
         """
         sources = (src,) if isinstance(src, TensorInfo) else tuple(src)
         graph = op if isinstance(op, Graph) else Graph.of(op, sources)
         if sources and graph.inputs != sources:
             raise InvalidArgument("src differs from the graph's inputs; leave it out")
-        return self.configure_values(graph, graph.outputs)
+        configured = self.configure_values(graph, graph.outputs)
+        configured.build()
+        return configured
 
     def configure_values(self, graph: Graph, values: Sequence[int], form: Form | None = None) -> ConfiguredOperator:
-        """Plans the part of a graph that gives these values. With the graph's form, it serves any parameters."""
+        """Plans the part of a graph that gives these values, unbuilt. With its form, it serves any parameters."""
         for value in values:
             self.pool.check(graph.values[value].nbytes, f"{graph.label(value)}: a result")
         planned = plan(graph, values, form)
@@ -104,7 +106,7 @@ class Device:
 
     def _configure_copy(self, src: View, dst: View) -> ConfiguredOperator:
         source, result = (TensorInfo([view.extent().stop], np.uint8) for view in (src, dst))
-        move = Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), Copy(src, dst, 1))
+        move = Move((Slot(Role.SOURCE),), Slot(Role.DESTINATION), Copy((src,), dst, 1))
         return ConfiguredOperator((source,), (result,), Plan((move,)), self.program, self.pool, self.window_cost)
 
     def allocate(self, nbytes: int) -> Buffer:

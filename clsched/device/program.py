@@ -1,24 +1,37 @@
 """A device's kernels.
 
-A GPU builds all of them before it serves. A CPU takes far longer over each, so it builds a kernel that computes only
-when a plan first needs it. The driver keeps what it has built on disk.
+Those that only copy are built before the device serves. Each formula has a program of its own, which is built when a
+job first needs it. The latest of those stay in memory, and the driver keeps them on disk.
 """
 
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from cachetools import LRUCache
 
+from clsched.device import caches
 from clsched.device.memory import Buffer
 from clsched.device.queues import CommandQueue, Event
-from clsched.kernels import Launch, Target, computing_kernels, computing_source, copying_source
+from clsched.kernels import Launch, Target, copying_source
+
+KEPT_PROGRAMS = 128
+"""That many stay built when no job holds them."""
 
 # pyopencl sets typed arguments many times faster. The last is local memory, which only some kernels take.
-_ARGUMENT_TYPES = [None, np.int64, None, np.int64, None, np.uint32, np.uint32, np.void, np.void, None]
+_SOURCE_TYPES, _OTHER_TYPES = [None, np.int64], [None, np.int64, None, np.uint32, np.uint32, np.void, np.void, None]
 _CPU_GROUPS_PER_CORE = 8  # Enough to even out the cores. Each group walks its share of the tiles in order.
+
+# NVIDIA logs every build. Builds run on several threads at once, and no filter can be set for just one of those.
+warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+
+
+class Kernels(dict[str, cl.Kernel]):
+    """Those of one program, by name. It stays built for as long as something holds this."""
 
 
 class Program:
@@ -26,56 +39,72 @@ class Program:
 
     def __init__(self, context: cl.Context, target: Target) -> None:
         self.target = target
-        self.launches = 0
+        self.launches = self.builds = 0
         (self._device,) = context.devices
-        self._context, self._building = context, threading.Lock()
+        self._context, self._lock = context, threading.Lock()
         self._max_groups = _CPU_GROUPS_PER_CORE * self._device.max_compute_units if target.family == "cpu" else 1 << 31
-        self.kernels = self._build(copying_source(target))
-        if self._device.type & cl.device_type.GPU and not self._device.type & cl.device_type.CPU:
-            self.kernels |= self._build(computing_source(target, computing_kernels(target)))
+        self.kernels = self._build(copying_source(target), 1)
+        self._built = weakref.WeakValueDictionary({"": self.kernels})
+        self._kept: LRUCache[str, Kernels] = LRUCache(KEPT_PROGRAMS)
+        self._building = weakref.WeakValueDictionary[str, threading.Lock]()
 
     @property
     def largest_group(self) -> int:
-        """The work-group size that every kernel, as compiled, can run with."""
+        """The work-group size that every copying kernel, as compiled, can run with."""
         query = cl.kernel_work_group_info.WORK_GROUP_SIZE
         sizes: list[Any] = [kernel.get_work_group_info(query, self._device) for kernel in self.kernels.values()]
         return int(min(sizes))
 
-    def prepare(self, launches: Iterable[Launch]) -> None:
-        """Builds whichever of their kernels are missing. Blocks, and is safe from any thread."""
-        for launch in launches:
-            if launch.kernel not in self.kernels:
-                with self._building:
-                    if launch.kernel not in self.kernels:
-                        self.kernels[launch.kernel] = self._build_one(launch)
+    def built(self, launch: Launch) -> Kernels | None:
+        """Its program, if that needs no building. It is safe from any thread."""
+        with self._lock:
+            if (kernels := self._built.get(launch.source)) and launch.source:
+                self._kept[launch.source] = kernels
+            return kernels
 
-    def _build_one(self, launch: Launch) -> cl.Kernel:
-        kernel = self._build(computing_source(self.target, [launch.kernel]))[launch.kernel]
-        if self.target.family == "cpu":
-            # PoCL generates a kernel's code at its first launch, which would hold up a queue. This one does no work.
-            nothing = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 256)
-            scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
-            kernel.set_args(nothing, 0, nothing, 0, nothing, 0, 0, launch.grid, launch.fields, *scratch)
-            cl.enqueue_nd_range_kernel(cl.CommandQueue(self._context), kernel, (1,), (1,)).wait()
-        return kernel
+    def build(self, launch: Launch) -> Kernels:
+        """Its program. Blocks, and is safe from any thread."""
+        with self._lock:
+            turn = self._building.setdefault(launch.source, threading.Lock())
+        with turn:
+            if kernels := self.built(launch):
+                return kernels
+            kernels = self._build(launch.source, len(launch.starts))
+            if self.target.family == "cpu":
+                self._generate(kernels.values(), launch)
+            caches.trim()
+            with self._lock:
+                self._built[launch.source] = self._kept[launch.source] = kernels
+                self.builds += 1
+            return kernels
 
-    def _build(self, source: str) -> dict[str, cl.Kernel]:
+    def _generate(self, kernels: Iterable[cl.Kernel], launch: Launch) -> None:
+        """PoCL generates a kernel's code at its first launch, which would hold up a queue. These do no work."""
+        queue, nothing = cl.CommandQueue(self._context), cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 256)
+        scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
+        places: list[Any] = [nothing, 0] * (len(launch.starts) + 1)
+        for kernel in kernels:
+            kernel.set_args(*places, nothing, 0, 0, launch.grid, launch.fields, *scratch)
+            cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,)).wait()
+
+    def _build(self, source: str, sources: int) -> Kernels:
         options = ["-cl-std=CL1.2", "-w"]  # PoCL would print its count of warnings into the server's log.
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # NVIDIA logs every build.
-            program = cl.Program(self._context, source).build(options)
-        kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
+        program = cl.Program(self._context, source).build(options, cache_dir=caches.BINARIES)
+        kernels = Kernels({kernel.function_name: kernel for kernel in program.all_kernels()})
         for kernel in kernels.values():
-            kernel.set_scalar_arg_dtypes(_ARGUMENT_TYPES[: kernel.num_args])
+            kernel.set_scalar_arg_dtypes((_SOURCE_TYPES * sources + _OTHER_TYPES)[: kernel.num_args])
         return kernels
 
     def enqueue(self, queue: CommandQueue, launch: Launch, units: range, buffers: Sequence[Buffer]) -> Event:
-        """The buffers are the source, the destination and the tables."""
-        (src, dst, tables), kernel, group = buffers, self.kernels[launch.kernel], self.target.group_size
+        """The buffers are the sources, the destination and the tables. The caller holds the launch's Kernels."""
+        *sides, tables = buffers
+        kernel, group, places = self._built[launch.source][launch.kernel], self.target.group_size, list[Any]()
+        for buffer, start in zip(sides, (*launch.starts, launch.dst_start), strict=True):
+            places += buffer.raw, start + buffer.offset
         scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
-        places = src.raw, launch.src_start + src.offset, dst.raw, launch.dst_start + dst.offset, tables.raw or src.raw
-        kernel.set_args(*places, units.start, units.stop, launch.grid, launch.fields, *scratch)
+        kernel.set_args(*places, tables.raw or places[0], units.start, units.stop, launch.grid, launch.fields, *scratch)
         self.launches += 1
         groups = min(len(units), self._max_groups)
         return cl.enqueue_nd_range_kernel(queue.raw, kernel, (groups * group,), (group,))

@@ -19,7 +19,7 @@ def run(device: Device) -> None:
     src, dst, table_buffer = (cl.Buffer(context, _FLAGS, hostbuf=data) for data in (noise, noise, tables.data))
     buffers = [Buffer(device.pool, raw, raw.size) for raw in (src, dst, table_buffer)]
     for copy, launch in tests:
-        view, size = copy.src, copy.itemsize
+        (view,), size = copy.sources, copy.itemsize
         expected = np.ndarray(view.shape, f"V{size}", noise, view.offset * size, [s * size for s in view.strides])
         result = np.empty(expected.nbytes, np.uint8)
         cl.enqueue_fill_buffer(queue.raw, dst, bytes(1), 0, noise.nbytes)

@@ -31,11 +31,13 @@ _BUS_COST = 32  # The bus is about this many times slower than the device's memo
 
 
 class Row:
-    __slots__ = ("cost", "inputs", "label", "on_end", "received", "run", "sent", "spec")
+    __slots__ = ("cost", "inputs", "kernels", "label", "on_end", "received", "run", "sent", "spec")
 
     def __init__(self, spec: JobSpec, label: str, run: Run, on_end: _OnEnd) -> None:
         """`on_end` gets no account if the job has left the batch without an outcome."""
         self.spec, self.label, self.run, self.on_end = spec, label, run, on_end
+        self.kernels = run.operator.built()
+        """It cannot join a batch without them."""
         self.inputs: list[Buffer] = []
         self.sent, self.received = len(run.tables or b""), 0
         """The bytes that it takes of the staging slot, each way."""

@@ -120,7 +120,7 @@ class Execution:
                     cure = _CURE if kept and not self._resources.store.state else ""
                     raise ResourceExhausted(f"{first or error}{cure}", reason or error.reason) from None
         await transaction.begin()
-        await loop.run(partial(self._resources.planner.on_thread, spec))
+        await loop.run()
 
     def _demand(self, form: Form, plan: FormPlan, share: Share, available: int, *, lends: bool) -> Demand:
         """Unless the cache `lends` its blocks, they are read like any other source."""
@@ -143,6 +143,9 @@ class Execution:
         self.need += schedule.need
         if spec.dry_run:
             return None
+        # A job holds no memory while it waits for the builds that are known by now.
+        for run in schedule.typical:
+            await planner.built(spec, worker, run.operator)
         sent = [n for n, grain in demand.sinks.items() if grain.access not in (Access.WHOLE, Access.IN_PLACE)]
         moved = int(schedule.read_bytes) + sum([demand.plan.results[n].nbytes for n in sent])
         short = isinstance(schedule.tiles, list) and moved + schedule.cost <= SHORT_BYTES
@@ -154,4 +157,4 @@ class Execution:
         self.device_jobs.append(job := DeviceJob(worker, booking, account, urgent=short and flow.priority == "high"))
         job.scans = not fits(int(schedule.read_bytes), worker)
         await self._resources.quotas.admit(spec.client.tenant, job)
-        return TileLoop(job, spec, schedule)
+        return TileLoop(job, spec, schedule, planner)

@@ -167,7 +167,7 @@ class Job:
         return worker
 
     def _join(self, worker: Worker, run: Run | None) -> bool:
-        if run and (row := Row(self._spec, self.label, run, self._left)).is_small(worker):
+        if run and (row := Row(self._spec, self.label, run, self._left)).kernels is not None and row.is_small(worker):
             self._row = self._resources.batches.add(worker, self._flow, row), row
         return self._row is not None
 
@@ -209,8 +209,11 @@ class Job:
         form, plan = self._planned
         if worker := self._batch_worker(shares := self._accept(plan), plan):
             with contextlib.suppress(ResourceExhausted):  # Tiles may need less.
-                run = partial(planner.plans.run, form, plan, worker)
-                if self._join(worker, run(at_once=True) or await planner.on_thread(spec, run)):
+                make = partial(planner.plans.run, form, plan, worker)
+                run = make(at_once=True) or await planner.on_thread(spec, make)
+                assert run
+                self._cleanups.append((await planner.built(spec, worker, run.operator)).clear)
+                if self._join(worker, run):
                     return
         execution = self._execution = Execution(self._resources, spec, self._flow, self.label)
         self._cleanups.append(execution.transaction.close)

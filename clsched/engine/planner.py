@@ -14,10 +14,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
+from clsched.device import ConfiguredOperator
+from clsched.device.program import Kernels
 from clsched.engine.endpoint import JobSpec
 from clsched.engine.plans import BYTES_PER_VALUE, FormPlan, Plans
 from clsched.graph.form import Form
 from clsched.limits import KIB, MIB
+from clsched.queue.worker import Worker
 from clsched.tasks import Budget
 
 T = TypeVar("T")
@@ -38,9 +41,9 @@ class Planner:
 
     def __init__(self) -> None:
         self.plans = Plans()
-        kinds = [(high, slow) for high in (False, True) for slow in (False, True)]
+        kinds = [(high, sort) for high in (False, True) for sort in ("quick", "slow", "build")]
         self.threads = {kind: ThreadPoolExecutor(THREADS, "clsched-plan") for kind in kinds}
-        """By whether the priority is high and whether planning is slow, so that neither waits behind the other kind."""
+        """By whether the priority is high and by the sort of work, so that none waits behind another kind."""
         self.budgets: weakref.WeakValueDictionary[Hashable, Budget] = weakref.WeakValueDictionary()
         """Each lasts as long as a job holds it or waits for it."""
         self._turns: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -68,8 +71,19 @@ class Planner:
                 del planned
 
     async def on_thread(self, spec: JobSpec, work: Callable[[], T]) -> T:
+        return await self._in_turn(spec, "slow" if _is_slow(spec) else "quick", work)
+
+    async def built(self, spec: JobSpec, worker: Worker, operator: ConfiguredOperator) -> list[Kernels]:
+        """Hold these while the operator is enqueued. Each build takes a turn of its own."""
+        program = worker.device.program
+        return [
+            program.built(launch) or await self._in_turn(spec, "build", partial(program.build, launch))
+            for launch in operator.generated
+        ]
+
+    async def _in_turn(self, spec: JobSpec, sort: str, work: Callable[[], T]) -> T:
         """A tenant's clients take turns at one thread of each kind. Cancelled work keeps its turn until it ends."""
-        client, kind = spec.client, (spec.priority == "high", _is_slow(spec))
+        client, kind = spec.client, (spec.priority == "high", sort)
         owners = [client, client.tenant] if client.tenant.name else [client]
         with ExitStack() as turns:
             for owner in owners:

@@ -8,6 +8,7 @@ from cachetools import LRUCache
 
 from clsched.device import Buffer, ConfiguredOperator
 from clsched.errors import Error
+from clsched.formula import Formula
 from clsched.graph.cropping import picks_of
 from clsched.graph.form import Form
 from clsched.graph.graph import scale_count
@@ -15,7 +16,7 @@ from clsched.graph.planner import passed_through
 from clsched.graph.tiling import reduces_too_much
 from clsched.kernels.gpu_shapes import SEARCHED_BYTES
 from clsched.limits import KIB, MIB, footprint
-from clsched.ops import Histogram, Restride, TensorPack
+from clsched.ops import Histogram, Pointwise, Restride, TensorPack
 from clsched.queue.worker import Worker
 from clsched.tensor import Array
 
@@ -70,10 +71,15 @@ class FormPlan:
             return True
         values, nodes = self.graph.values, enumerate(form.nodes, len(form.inputs))
         try:
-            changed = [(n, node) for n, node in nodes if node.op in form.arguments and node.op != self.form.node(n).op]
-            return all(node.op.validate(values[node.operands[0]]) == values[n] for n, node in changed)
+            for value, (op, operands, _) in nodes:
+                if op.structure is not None and op != (own := self.form.node(value).op):
+                    if op.validate(sources := [values[n] for n in operands]) != values[value]:
+                        return False
+                    if isinstance(op, Pointwise) and op.formula(sources).steps != own.formula(sources).steps:  # type: ignore[attr-defined]
+                        return False
         except Error:
             return False
+        return True
 
     def run(self, form: Form, worker: Worker) -> "Run | None":
         """It is None if it is not configured for that device, or its kernels need origins that are better aligned."""
@@ -86,7 +92,12 @@ class FormPlan:
             op, operands, _ = form.node(value)
             return picks_of(op, self.graph.values[operands[0]])[1]  # type: ignore[arg-type]
 
-        tables = operator.parameters.tables(origins, lambda value: form.node(value).op.pairs)  # type: ignore[attr-defined]
+        def formula(value: int) -> Formula:
+            op, operands, _ = form.node(value)
+            assert isinstance(op, Pointwise)
+            return op.formula([self.graph.values[n] for n in operands])
+
+        tables = operator.parameters.tables(origins, formula)
         return None if tables is None else Run(self, form, operator, tables)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from clsched.boxes import whole_box
@@ -14,6 +15,8 @@ from clsched.graph.grain import LENDING, WHOLE, Access, Grain, Grains
 from clsched.graph.tiling import Memory, Tile, Tiling
 from clsched.limits import footprint
 from clsched.queue.worker import Worker
+
+_FIRST_TILES = 2  # The very first may only read.
 
 Planned = tuple[Tile, Run | None]
 """A tile that is only read has no run."""
@@ -49,6 +52,8 @@ class Schedule(NamedTuple):
     read_bytes: float
     cost: float
     """About what its kernels move."""
+    typical: Sequence[Run] = ()
+    """Those of its first tiles, or of all if they are a list."""
 
 
 def scheduled(plans: Plans, demand: Demand, *, at_once: bool = False) -> Schedule | None:
@@ -84,8 +89,11 @@ def scheduled(plans: Plans, demand: Demand, *, at_once: bool = False) -> Schedul
     schedule = Schedule(tiles, tiling.need, tiling.budget, lent, tiling.work, tiling.read_bytes, tiling.work)
     if tiling.is_one_tile:
         few = list(tiles)
-        return schedule._replace(tiles=few, cost=sum(run.operator.cost for _, run in few if run))
-    return schedule._replace(cost=max(tiling.work, memory.tile))
+        runs = [run for _, run in few if run]
+        return schedule._replace(tiles=few, cost=sum(run.operator.cost for run in runs), typical=runs)
+    first = list(islice(tiles, _FIRST_TILES))
+    runs = [run for _, run in first if run]
+    return schedule._replace(tiles=chain(first, tiles), cost=max(tiling.work, memory.tile), typical=runs)
 
 
 def _taken(plan: FormPlan, sinks: Grains) -> set[int]:
@@ -136,4 +144,4 @@ def _as_one_tile(plans: Plans, demand: Demand, *, at_once: bool) -> Schedule | N
     leaves = [Leaf(n if n in sources else None, box, in_place=n not in read) for n, box in enumerate(boxes)]
     targets = [(n, whole_box(info.shape)) for n, info in zip(sinks, plan.results, strict=True)]
     tile = Tile(form, leaves, targets, work=1)
-    return Schedule([(tile, run)], sum(held) + passing, passing, lent, 1, sum(read.values()), run.operator.cost)
+    return Schedule([(tile, run)], sum(held) + passing, passing, lent, 1, sum(read.values()), run.operator.cost, [run])

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 from clsched.boxes import Box, box_size, run_count, view_of, whole_box
 from clsched.device import Buffer
 from clsched.engine.endpoint import JobSpec
+from clsched.engine.planner import Planner
 from clsched.engine.plans import Run
 from clsched.engine.schedule import Planned, Schedule
 from clsched.graph.cropping import Leaf
@@ -21,15 +22,14 @@ from clsched.queue.policy import Lane
 from clsched.queue.transfers import Layer, paste
 from clsched.tasks import Budget, together
 
-OnThread = Callable[[Callable[[], Planned | None]], Awaitable[Planned | None]]
 _Write = tuple[int, Box, Buffer]
 
 
 class TileLoop:
     """If a tile fails, its buffers stay with the DeviceJob, which frees them when its steps have ended."""
 
-    def __init__(self, device_job: DeviceJob, spec: JobSpec, schedule: Schedule) -> None:
-        self._job, self._spec, self._schedule = device_job, spec, schedule
+    def __init__(self, device_job: DeviceJob, spec: JobSpec, schedule: Schedule, planner: Planner) -> None:
+        self._job, self._spec, self._schedule, self._planner = device_job, spec, schedule, planner
         self._in_place: dict[Hashable, Buffer] = {}  # What sources have lent, and the temporaries.
         self._in_order: dict[int, asyncio.Lock] = {}
         self._computed: asyncio.Event | None = None  # That of the latest tile.
@@ -43,21 +43,21 @@ class TileLoop:
             self._in_place[number] = buffer
         return True
 
-    async def run(self, on_thread: OnThread) -> None:
+    async def run(self) -> None:
         if isinstance(tiles := self._schedule.tiles, list):
             for tile, run in tiles:
                 await self._write(*await self._compute(tile, run, await self._read(tile)))
         else:
-            fly = partial(self._fly, tiles, on_thread, asyncio.Lock(), Budget(self._schedule.budget))
+            fly = partial(self._fly, tiles, asyncio.Lock(), Budget(self._schedule.budget))
             await together(fly() for _ in range(IN_FLIGHT))
             for buffer in self._in_place.values():
                 self._job.free(buffer)
 
-    async def _fly(self, tiles: Iterator[Planned], on_thread: OnThread, turn: asyncio.Lock, budget: Budget) -> None:
+    async def _fly(self, tiles: Iterator[Planned], turn: asyncio.Lock, budget: Budget) -> None:
         """Takes one tile after another from its reads to its writes. Tiles compute in the order in which they come."""
         while True:
             async with turn:
-                if (planned := await on_thread(partial(next, tiles, None))) is None:
+                if (planned := await self._planner.on_thread(self._spec, partial(next, tiles, None))) is None:
                     return
                 tile, run = planned
                 # Every tile holds something until it is written, so one that takes more than all waits for them all.
@@ -138,10 +138,12 @@ class TileLoop:
 
     async def _launch(self, run: Run, inputs: list[Buffer], results: list[Buffer]) -> None:
         job, data = self._job, memoryview(run.tables or b"")
+        kernels = await self._planner.built(self._spec, job.worker, run.operator)
         workspace, tables = job.allocate(run.operator.workspace()), job.allocate(len(data))
         starts, pack = range(0, len(data), CHUNK_BYTES), run.pack(inputs, results, workspace)
         steps = [job.upload(tables, at, data[at : at + CHUNK_BYTES], lane=Lane.COMPUTE) for at in starts]
         await succeeded(steps + job.compute([Invocation(run.operator, pack, tables if data else None)]))
+        del kernels  # They had to stay built until every window was enqueued.
         job.free(workspace)
         job.free(tables)
 

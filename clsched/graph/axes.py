@@ -29,13 +29,14 @@ def result_axes(op: ops.Operator, sources: Sequence[TensorInfo], labels: Sequenc
             whole: Any = _Labelled(shape, axes)
             moved: Any = op.select(whole)
             return tuple(moved.axes)
-        case ops.Converter():
-            return axes
+        case ops.Pointwise():
+            return axes if len(labels) == 1 else _common(sources, labels, rank)
         case ops.ViewAs():
             return axes if op.dtype.itemsize == sources[0].dtype.itemsize else _without(axes, [-1])
         case ops.Reducer():
             reduced = range(len(axes)) if op.axis is None else [a % len(axes) for a in op.axis]
-            return _without(axes, reduced) if op.keepdims else tuple(x for a, x in enumerate(axes) if a not in reduced)
+            left = _without(axes, reduced) if op.keepdims else [x for a, x in enumerate(axes) if a not in reduced]
+            return *[None] * (rank - len(left)), *left
         case ops.Downsample():  # A block's value lies at its centre, and a strided sample where it was.
             starts = [0 if op.method == "stride" else (factor - 1) / 2 for factor in op.factors]
             return tuple(map(_sampled, axes, starts, op.factors))
@@ -123,6 +124,16 @@ def _joined(sources: Sequence[TensorInfo], labels: Sequence[Axes], along: int) -
                 axes[a] = None
         start += source.shape[along]
     return tuple(axes)
+
+
+def _common(sources: Sequence[TensorInfo], labels: Sequence[Axes], rank: int) -> Axes:
+    """A label stays if all the operands agree that have one, and that are not stretched along its axis."""
+    axes = []
+    for a in range(-rank, 0):
+        present = [(each.shape[a], own[a]) for each, own in zip(sources, labels, strict=True) if each.ndim >= -a]
+        given = [axis for size, axis in present if axis and (size != 1 or all(other == 1 for other, _ in present))]
+        axes.append(given[0] if given and all(_agree(given[0], other) for other in given) else None)
+    return tuple(axes) if len(set(names := [axis.name for axis in axes if axis])) == len(names) else (None,) * rank
 
 
 def _agree(a: Axis | None, b: Axis | None) -> bool:

@@ -1,17 +1,18 @@
 """A box of a lowered value, as an expression that reads only the boxes of the inputs that it needs."""
 
 import math
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from clsched import ops
-from clsched.boxes import Box, box_shape, box_size, hull, overlap, view_of, whole_box, within
+from clsched.boxes import Box, box_shape, box_size, hull, overlap, slices, view_of, whole_box, within
+from clsched.formula import Constant
 from clsched.graph.expression import Expression, apply, flatten
-from clsched.graph.lowering import Convert, Reduce, joined, reshaped, viewed
+from clsched.graph.primitives import Evaluate, Reduce, joined, reshaped, viewed
 from clsched.limits import KIB
-from clsched.tensor import Array, Shape, TensorInfo
+from clsched.tensor import Array, Shape, TensorInfo, broadcast_shape
 from clsched.view import Leg, View, Walk, coalesce
 
 _Steps = Generator[tuple[Expression, Box], Expression, Expression]
@@ -81,14 +82,19 @@ class Cropper:
                 return (yield from _padded(source, op, box))
             case ops.Take() | ops.Patches() if source.info.ndim:
                 return (yield from self._gathered(source, op, info.shape, box))
-            case Convert(given, int(axis), dtype):
-                terms = np.frombuffer(given.terms, given.precision).reshape(-1, 2)[box[axis]].tobytes()
-                return apply(Convert(given._replace(terms=terms), axis, dtype), [(yield source, box)])
-            case Convert() | ops.AsType() | ops.Rescale():
-                return apply(op, [(yield source, box)])
+            case Evaluate(given) if not op.is_uniform:
+                parts = (np.asarray(each.array[slices(broadcast_box(box, each.shape))]) for each in given.constants)
+                constants = tuple(map(Constant.of, parts))
+                return (yield from _applied(Evaluate(given._replace(constants=constants)), value.operands, box))
+            case Evaluate():
+                return (yield from _applied(op, value.operands, box))
             case Reduce():
-                wanted = tuple(range(n) if a in op.axes else box[a] for a, n in enumerate(source.info.shape))
-                return apply(op, [(yield source, wanted)])
+                space = broadcast_shape([operand.info.shape for operand in value.operands])
+                wanted = tuple(range(n) if a in op.axes else box[a] for a, n in enumerate(space))
+                return (yield from _applied(op, value.operands, wanted))
+            case ops.Bincount():
+                counts = yield from _applied(op, value.operands, (*box[:-1], *whole_box(source.info.shape[op.kept :])))
+                return apply(ops.Index((..., *slices(box[-1:]))), [counts])
         wanted, around = _needed(op, source.info, info, hull([box]))
         return viewed(apply(op, [(yield source, wanted)]), view_of(box, around), shape)
 
@@ -139,6 +145,18 @@ def picks_of(op: ops.Take | ops.Patches, source: TensorInfo) -> tuple[int, Array
         return 0, op.origins, (op.count,)
     axis = op.axis % source.ndim
     return axis, (op.indices % source.shape[axis])[:, None], op.shape
+
+
+def broadcast_box(box: Box, shape: Shape) -> Box:
+    """The box of an operand of that shape that a box of a broadcast result reads."""
+    return tuple([range(1) if n == 1 else span for span, n in zip(box[len(box) - len(shape) :], shape, strict=True)])
+
+
+def _applied(op: ops.Operator, operands: Sequence[Expression], box: Box) -> _Steps:
+    parts = []
+    for operand in operands:
+        parts.append((yield operand, broadcast_box(box, operand.info.shape)))
+    return apply(op, parts)
 
 
 def _read_bytes(value: Expression) -> int:

@@ -8,10 +8,11 @@ from clsched.errors import Error
 from clsched.graph.axes import result_axes
 from clsched.graph.graph import Graph, Node
 from clsched.labels import Axes
-from clsched.ops import AsType, Operator, Rescale, Restride, Selection, ViewOperator
-from clsched.tensor import TensorInfo
+from clsched.ops import Operator, Pointwise, Restride, Selection, ViewOperator
+from clsched.tensor import TensorInfo, broadcast_shape
+from clsched.view import View
 
-_MAX_PASSED = 4  # So that a long chain of views and conversions is still built in linear time.
+_MAX_PASSED = 24  # So that a long chain of views and formulas is still built in linear time.
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -38,7 +39,7 @@ def apply(op: Operator, operands: Sequence[Expression], name: str = "") -> Expre
     """Validates `op` on the operands. A view of a view becomes one node."""
     result = _folded(op, operands, name)
     # Labels are worked out here because folding forgets the steps. An operator that joins keeps only common ones.
-    if operands[0].labels:
+    if operands[0].labels or (len(operands) > 1 and any(operand.labels for operand in operands)):
         axes = result_axes(op, [each.info for each in operands], [each.axes for each in operands], result.info.ndim)
         result.labels = axes if any(axes) else None
     return result
@@ -53,25 +54,51 @@ def _folded(op: Operator, operands: Sequence[Expression], name: str) -> Expressi
         info = TensorInfo(selection.shape, operand.info.dtype, selection.quantization)
     except Error as error:
         raise error.within(op.name) from None
-    # The view goes in front of conversions that treat all elements alike. Then only what it keeps is ever computed,
-    # even where the conversion cannot fuse with what comes before it, and one plan serves all of its offsets.
-    conversions: list[Expression] = []
-    passes = info.size <= operand.info.size and not info.quantization
-    while passes and len(conversions) < _MAX_PASSED and _is_uniform(operand):
-        conversions.append(operand)
-        (operand,) = operand.operands
-    viewed = TensorInfo(info.shape, operand.info.dtype) if conversions else info
+    # The view goes in front of formulas that treat all elements alike. Then only what it keeps is ever computed,
+    # even where a formula cannot fuse with what comes before it, and one plan serves all of its offsets.
+    may_pass = _is_uniform(operand) and 0 < info.size <= operand.info.size and not info.quantization
+    return (may_pass and _passed(operand, selection, name)) or _restrided(operand, selection, info, name)
+
+
+def _restrided(operand: Expression, selection: Selection, info: TensorInfo, name: str) -> Expression:
     if isinstance(operand.op, Restride) and (folded := operand.op.then(selection)):
-        result = Expression(viewed, folded, operand.operands, name or operand.name)
-    else:
-        result = Expression(viewed, Restride(selection), (operand,), name)
-    for step in reversed(conversions):
-        result = Expression(TensorInfo(info.shape, step.info.dtype), step.op, (result,), step.name)
-    return result
+        return Expression(info, folded, operand.operands, name or operand.name)
+    return Expression(info, Restride(selection), (operand,), name)
+
+
+def _passed(value: Expression, selection: Selection, name: str) -> Expression | None:
+    """The same formula of a selection from each of its operands."""
+    done: dict[Expression, Expression | None] = {}
+
+    def select(step: Expression) -> Expression | None:
+        if step not in done and len(done) < _MAX_PASSED:
+            done[step] = None
+            done[step] = inside(step) if _is_uniform(step) else from_operand(step)
+        return done.get(step)
+
+    def inside(step: Expression) -> Expression | None:
+        if len(operands := [found for each in step.operands if (found := select(each))]) < len(step.operands):
+            return None
+        info = TensorInfo(broadcast_shape([each.info.shape for each in operands]), step.info.dtype)
+        return Expression(info, step.op, tuple(operands), step.name)
+
+    def from_operand(step: Expression) -> Expression | None:
+        own: Selection | None = selection
+        if step.info.shape != value.info.shape:
+            spread = View.contiguous(step.info.shape).broadcast(value.info.shape)
+            folded = Restride(Selection(spread, value.info.shape, None)).then(selection)
+            own = folded.selection if folded else None
+            if own and (view := own.view.reshape(own.shape)):  # What is only broadcast stays as small as it is.
+                shape = tuple([size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True)])
+                own = Selection(view._replace(shape=shape), shape, None)
+        return own and _restrided(step, own, TensorInfo(own.shape, step.info.dtype), name)
+
+    result = select(value)
+    return result if result and result.info.shape == selection.shape else None
 
 
 def _is_uniform(step: Expression) -> bool:
-    return isinstance(step.op, AsType) or (isinstance(step.op, Rescale) and not step.op.shape)
+    return isinstance(step.op, Pointwise) and step.op.is_uniform
 
 
 class Flattened(NamedTuple):

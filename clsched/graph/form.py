@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from clsched.graph.graph import Graph, Node
-from clsched.ops import Operator, Patches, Rescale, Restride, Take
+from clsched.ops import Operator, Restride
 from clsched.tensor import TensorInfo
 
 ALIGNMENT = 16
@@ -24,7 +24,7 @@ class Form:
         self.views: dict[int, int] = {}
         """The offset of each value that is a view of an input. Several that are alike are one launch, and not here."""
         self.arguments: dict[Operator, int] = {}
-        """The first value of each different operator that has indices, origins or scales."""
+        """The first value of each different operator that has indices, origins or numbers."""
         alike = Counter(_view_key(node, inputs) for node in nodes) if len(nodes) > 1 else None
         key: list[Hashable] = [inputs, outputs]
         for value, node in enumerate(nodes, len(inputs)):
@@ -34,9 +34,8 @@ class Form:
                 view, shape, quantization = op.selection
                 self.views[value] = view.offset
                 key += view_key, shape, quantization, view.offset * inputs[node.operands[0]].dtype.itemsize % ALIGNMENT
-            elif isinstance(op, Take | Patches | Rescale):
-                rest = op.axis if isinstance(op, Take) else op.count if isinstance(op, Patches) else op.dtype.num
-                key += op.name, op.shape, rest, self.arguments.setdefault(op, value), node.operands
+            elif (structure := op.structure) is not None:
+                key += op.name, structure, self.arguments.setdefault(op, value), node.operands
             else:
                 key += op, node.operands
         self._key = tuple(key)

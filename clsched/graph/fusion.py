@@ -1,9 +1,9 @@
 """Values that exist only as a recipe, and how operators are pushed through them.
 
-A value that has not been written anywhere is a list of pieces. Each says which elements of some buffer belong at which
-positions of the value, and what is computed on the way. An operator's part is fused in two moves: one of the functions
-here keeps what the part reads, and `place` sends it where the part writes. All give None where a piece cannot express
-the result; the planner then writes the operand out, after which they always succeed.
+A value that has not been written anywhere is a list of pieces. Each says which elements of some buffers make up which
+positions of the value, and by what formula. An operator's part is fused in two moves: one of the functions here keeps
+what the part reads, and `place` sends it where the part writes. All give None where a piece cannot express the result;
+the planner then writes operands out, after which they always succeed.
 """
 
 import math
@@ -13,41 +13,53 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clsched.compute import Compute, Conversion, Counting, Reduction, Stencil
+from clsched.formula import Formula
+from clsched.reduction import Aggregate, Stencil
 from clsched.tensor import Array, Shape
 from clsched.view import Span, View, Walk, coalesce, spans_inside
 
-_MAX_FRAGMENTS = 8  # That a view may cut one piece into. Past this, one more pass is the cheaper way.
+MAX_FRAGMENTS = 8
+"""That a view may cut one piece into. Past this, one more pass is the cheaper way."""
 
 
-class Piece(NamedTuple):
-    """value[dst[i]] = compute(buffer[src[i] + table[lookup[i]]]). The strides of `dst` are positive and descend."""
+class Read(NamedTuple):
+    """Element i is buffer[view[i] + table[lookup[i]]]."""
 
     buffer: int
-    dst: View
-    src: View
-    lookup: View
+    view: View
+    lookup: View | None = None
     table: Array | None = None
-    compute: Compute | None = None
-    terms: View | None = None
-    """Which of a conversion's pairs of terms each element takes, if it has several."""
     first_pick: int = 0
     """The number of the pick that the table begins with, if that may differ from run to run."""
 
+
+class Piece(NamedTuple):
+    """value[dst[i]] = formula(reads[0][i], ...). The strides of `dst` are positive and descend."""
+
+    dst: View
+    reads: tuple[Read, ...]
+    formula: Formula | None = None
+    aggregate: Aggregate | None = None
+
     @staticmethod
-    def of(buffer: int, src: View, compute: Compute | None = None) -> "Piece":
+    def of(buffer: int, src: View) -> "Piece":
         """A whole value that is one view of a buffer."""
         (src,) = coalesce(src)
-        return Piece(buffer, View.contiguous(src.shape), src, View(src.shape, (0,) * len(src.shape)), None, compute)
+        return Piece(View.contiguous(src.shape), (Read(buffer, src),))
 
     @property
-    def views(self) -> tuple[View, ...]:
+    def views(self) -> list[View]:
         """All have one shape, and whatever is done to the axes of one is done to all."""
-        return (self.dst, self.src, self.lookup, self.terms) if self.terms else (self.dst, self.src, self.lookup)
+        return [self.dst, *[view for read in self.reads for view in (read.view, read.lookup) if view]]
+
+    @property
+    def gathers(self) -> bool:
+        return any(read.lookup for read in self.reads)
 
     def with_views(self, views: Sequence[View]) -> "Piece":
-        terms = views[3] if self.terms else None
-        return Piece(self.buffer, views[0], views[1], views[2], self.table, self.compute, terms, self.first_pick)
+        rest = iter(views[1:])
+        reads = [Read(each.buffer, next(rest), each.lookup and next(rest), *each[3:]) for each in self.reads]
+        return Piece(views[0], tuple(reads), self.formula, self.aggregate)
 
     def coalesced(self) -> "Piece":
         return self.with_views(coalesce(*self.views))
@@ -64,8 +76,12 @@ def pull(pieces: list[Piece], size: int, view: View) -> list[Piece] | None:
     (view,) = coalesce(view)
     if view.strides == (1,) and view.size == size:
         return pieces
-    if len(pieces) == 1 and (flat := pieces[0]).table is None and not flat.terms and flat.src.strides == (1,):
-        return [Piece.of(flat.buffer, View(view.shape, view.strides, flat.src.offset + view.offset), flat.compute)]
+    if len(pieces) == 1 and len((flat := pieces[0]).dst.shape) <= 1 and not flat.gathers:
+        steps = [(sum(each.strides), each.offset) for each in flat.views[1:]]
+        views = [
+            View(view.shape, tuple([s * step for s in view.strides]), at + view.offset * step) for step, at in steps
+        ]
+        return [flat.with_views([View.contiguous(view.shape), *views])]
     pulled = []
     for piece in pieces:
         if (fragments := _pull_piece(piece, size, view)) is None:
@@ -84,77 +100,52 @@ def place(pieces: list[Piece], view: View) -> list[Piece] | None:
     return placed
 
 
-def pick(pieces: list[Piece], shape: Shape, axis: int, origins: Array, box: Shape) -> tuple[Piece, Array] | None:
+def pick(pieces: list[Piece], shape: Shape, axis: int, origins: Array, box: Shape) -> tuple[Piece, list[Array]] | None:
     """Boxes of a value of this shape, stacked along a new axis at position `axis`. Each row of `origins` starts one.
 
     `origins` has columns only for the axes from `axis` on that it needs. The boxes start at 0 on the others.
-    With the piece come the strides of those axes in its buffer.
+    With the piece come the strides of those axes in each of its buffers.
     """
-    if len(pieces) != 1 or (piece := pieces[0]).table is not None:
+    if len(pieces) != 1 or (piece := pieces[0]).gathers:
         return None
-    src, terms = piece.src.reshape(shape), piece.terms and piece.terms.reshape(shape)
-    if src is None or (piece.terms and terms is None):
-        return None
-    stacked, moved = (*box[:axis], len(origins), *box[axis:]), slice(axis, axis + origins.shape[1])
-
-    def repeated(view: View) -> View:
-        return View(stacked, (*view.strides[:axis], 0, *view.strides[axis:]), view.offset)
-
-    if terms and any(terms.strides[a] and box[a] < shape[a] for a in range(len(shape))[moved]):
-        return None
+    stacked, reads, strides = (*box[:axis], len(origins), *box[axis:]), [], []
     lookup = View(stacked, tuple(int(a == axis) for a in range(len(stacked))))
-    steps, dst = np.array(src.strides[moved], np.int64), View.contiguous(stacked)
-    picked = Piece(piece.buffer, dst, repeated(src), lookup, origins @ steps, piece.compute, terms and repeated(terms))
-    return picked.coalesced(), steps
-
-
-def convert(pieces: list[Piece], conversion: Conversion, terms: View | None) -> list[Piece] | None:
-    """`terms` says which pair of terms each element of the value takes."""
-    converted = []
-    for piece in pieces:
-        earlier = piece.compute
-        merged = earlier.then(conversion) if isinstance(earlier, Conversion) else None if earlier else conversion
-        if merged is None:
+    for read in piece.reads:
+        if (view := read.view.reshape(shape)) is None:
             return None
-        if terms:
-            if (own := piece.dst.through(terms)) is None:
-                return None
-            piece = piece.split(own.shape)._replace(terms=own)
-        converted.append(piece._replace(compute=merged))
-    return converted
+        strides.append(steps := np.array(view.strides[axis : axis + origins.shape[1]], np.int64))
+        repeated = View(stacked, (*view.strides[:axis], 0, *view.strides[axis:]), view.offset)
+        reads.append(Read(read.buffer, repeated, *((lookup, origins @ steps) if steps.any() else ())))
+    return Piece(View.contiguous(stacked), tuple(reads), piece.formula).coalesced(), strides
 
 
-def reduce(pieces: list[Piece], view: View, reduced: int, compute: Reduction | Counting) -> list[Piece] | None:
+def reduce(pieces: list[Piece], view: View, reduced: int, aggregate: Aggregate) -> list[Piece] | None:
     """The piece in which each element comes from one block: the last `reduced` axes of `view` of the value."""
-    if len(pieces) != 1 or (piece := pieces[0]).table is not None:
+    if len(pieces) != 1 or (piece := pieces[0]).gathers:
         return None
-    if piece.compute:
-        fuses = isinstance(piece.compute, Conversion) and isinstance(compute, Reduction)
-        if not fuses or (merged := compute.after(piece.compute)) is None:  # type: ignore[union-attr,arg-type]
-            return None
-        compute = merged
-    if (src := view.through(piece.src)) is None:
+    if (views := in_one_shape([view.through(read.view) for read in piece.reads])) is None:
         return None
-    # `through` may split axes but never merges them, so the block is still some last axes.
-    results, kept = math.prod(view.shape[: len(view.shape) - reduced]), 0
-    while math.prod(src.shape[:kept]) < results:
+    # Axes may have been split but never merged, so the block is still some last axes.
+    results, kept, shape = math.prod(view.shape[: len(view.shape) - reduced]), 0, views[0].shape
+    while math.prod(shape[:kept]) < results:
         kept += 1
-    compute = compute._replace(stencil=Stencil(src.shape[kept:], src.strides[kept:]))
-    return [Piece.of(piece.buffer, View(src.shape[:kept], src.strides[:kept], src.offset), compute)]
+    firsts = coalesce(*[View(shape[:kept], each.strides[:kept], each.offset) for each in views])
+    aggregate = aggregate._replace(stencil=Stencil(shape[kept:], tuple([each.strides[kept:] for each in views])))
+    return [piece.with_views([View.contiguous(firsts[0].shape), *firsts])._replace(aggregate=aggregate)]
 
 
 def resize(pieces: list[Piece], old_bytes: int, new_bytes: int) -> list[Piece] | None:
     """The same bytes, counted in elements of another size."""
     resized = []
     for piece in pieces:
-        if piece.compute:
+        if piece.formula:
             return None
-        dst, src, lookup = piece.views
-        table = None if piece.table is None else piece.table * old_bytes
-        in_bytes = dst.in_bytes(old_bytes), src.in_bytes(old_bytes)
-        dst, src, lookup = coalesce(*in_bytes, View((*lookup.shape, old_bytes), (*lookup.strides, 0), lookup.offset))
+        (read,) = piece.reads
+        table = None if read.table is None else read.table * old_bytes
+        lookups = [View((*view.shape, old_bytes), (*view.strides, 0), view.offset) for view in piece.views[2:]]
+        dst, src, *lookups = coalesce(piece.dst.in_bytes(old_bytes), read.view.in_bytes(old_bytes), *lookups)
         if new_bytes > 1:
-            if (dst.strides[-1:], src.strides[-1:], lookup.strides[-1:]) != ((1,), (1,), (0,)):
+            if (dst.strides[-1:], src.strides[-1:]) != ((1,), (1,)) or any(view.strides[-1] for view in lookups):
                 return None
             steps = dst.shape[-1], dst.offset, src.offset, *dst.strides[:-1], *src.strides[:-1]
             if math.gcd(*steps) % new_bytes or (table is not None and (table % new_bytes).any()):
@@ -163,10 +154,22 @@ def resize(pieces: list[Piece], old_bytes: int, new_bytes: int) -> list[Piece] |
             dst, src = (
                 View(shape, (*(s // new_bytes for s in v.strides[:-1]), 1), v.offset // new_bytes) for v in (dst, src)
             )
-            lookup = lookup._replace(shape=shape)
-        table = None if table is None else table // new_bytes
-        resized.append(piece._replace(dst=dst, src=src, lookup=lookup, table=table).coalesced())
+            lookups = [view._replace(shape=shape) for view in lookups]
+        piece = piece._replace(reads=(read._replace(table=None if table is None else table // new_bytes),))
+        resized.append(piece.with_views(coalesce(dst, src, *lookups)))
     return resized
+
+
+def in_one_shape(given: Sequence[View | None]) -> list[View] | None:
+    """Views of as many elements each, with their axes split until all have one shape."""
+    if len(views := [view for view in given if view]) < len(given):
+        return None
+    if len({view.shape for view in views}) == 1:
+        return views
+    cuts = sorted({1, *(math.prod(view.shape[a:]) for view in views for a in range(len(view.shape)))}, reverse=True)
+    if any(outer % inner for outer, inner in pairwise(cuts)):
+        return None
+    return in_one_shape([view.reshape(tuple([outer // inner for outer, inner in pairwise(cuts)])) for view in views])
 
 
 def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
@@ -188,12 +191,12 @@ def _pull_piece(piece: Piece, size: int, view: View) -> list[Piece] | None:
         numbers.sort(key=lambda n: -abs(walk.legs[n].step))
         boxes: list[tuple[Span, ...]] = []
         for box in spans_inside([walk.legs[n] for n in numbers], walk.start[axis] - first, extent):
-            if box is None or len(boxes) == _MAX_FRAGMENTS:
+            if box is None or len(boxes) == MAX_FRAGMENTS:
                 return None
             boxes.append(box)
         order += numbers
         choices.append(boxes)
-    if math.prod(map(len, choices)) > _MAX_FRAGMENTS:
+    if math.prod(map(len, choices)) > MAX_FRAGMENTS:
         return None
 
     relative = Walk(tuple(start - first for start, first in zip(walk.start, corner, strict=True)), walk.legs)

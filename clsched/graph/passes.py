@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from clsched import ops
-from clsched.boxes import Box, whole_box, within
-from clsched.compute import FLOAT32, FLOAT64, Reduction, is_integer
-from clsched.graph.cropping import GATHER_SPLITS, Cropper, Leaf, picks_of
+from clsched.boxes import Box, box_shape, whole_box, within
+from clsched.graph.cropping import GATHER_SPLITS, Cropper, Leaf, broadcast_box, picks_of
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.grain import Cut
-from clsched.graph.lowering import Reduce, joined, reshaped
-from clsched.tensor import DTYPES, DType, Shape, TensorInfo
+from clsched.graph.partials import partials_of
+from clsched.graph.primitives import Reduce, joined, reshaped
+from clsched.reduction import Reduction
+from clsched.tensor import Shape, TensorInfo
 
 
 @dataclass(eq=False)
@@ -73,7 +74,9 @@ def computed_once(value: Expression) -> tuple[Pass, Expression]:
 def computed_early(value: Expression, *, float64: bool) -> tuple[Pass, Expression] | None:
     """Likewise for a value that is far smaller than what it reads, and so is best made in the order of its operand."""
     match value.op:
-        case Reduce() | ops.Histogram() if value.operands[0].info.size:
+        case Reduce(reduction=Reduction(method="select")):
+            return computed_once(value) if value.info.size > 1 else None
+        case Reduce() | ops.Histogram() | ops.Bincount() if value.info.size and value.operands[0].info.size:
             return _accumulated(value, float64=float64)
         case ops.Take() | ops.Patches() if value.info.size and value.operands[0].info.ndim:
             return _sorted(value, value.op)
@@ -95,48 +98,23 @@ def _sorted(value: Expression, op: ops.Take | ops.Patches) -> tuple[Pass, Expres
 
 def _accumulated(value: Expression, *, float64: bool) -> tuple[Pass, Expression] | None:
     """Each tile of the operand gives a partial result, which is combined with those of the tiles before it."""
-    op, (source,), shape = value.op, value.operands, value.info.shape
-    assert op
-    last = op.reduction if isinstance(op, Reduce) else Reduction("sum", value.info.dtype, value.info.dtype)
-    reduced = op.axes if isinstance(op, Reduce) else range(source.info.ndim)
-    members = source.info.size // value.info.size
-    if (dtype := _partial_dtype(last, members)) is None:
+    if (partials := partials_of(value, float64=float64)) is None:
         return None
-    # A float32 sum would lose a rounding with each tile.
-    total = FLOAT64 if float64 and last.method in ("sum", "mean") and not is_integer(dtype) else dtype
-    each = last._replace(method="sum" if last.method == "mean" else last.method, result=dtype, members=0)
-    sums = Temporary(TensorInfo((1, *shape), total))
+    shape, count = value.info.shape, partials.count
+    totals = Temporary(TensorInfo((count, *shape), partials.dtype))
+
+    def each_of(box: Box) -> list[Expression]:
+        return [reshaped(Cropper().crop(totals.value, (range(n, n + 1), *box)), box_shape(box)) for n in range(count)]
 
     def tile(box: Box) -> list[Portion]:
-        part, cropper = Cropper().crop(source, box), Cropper()
-        partial = apply(Reduce(reduced, each) if isinstance(op, Reduce) else op, [part])
-        partial = _cast(reshaped(partial, (1, *partial.info.shape)), total)
-        kept = [range(1) if a in reduced else span for a, span in enumerate(box)]
-        place = range(1), *(kept if isinstance(op, Reduce) else whole_box(shape))
-        if any(box[axis].start for axis in reduced):
-            both = joined([cropper.crop(sums.value, place), partial])
-            partial = apply(Reduce([0], each._replace(source=total, result=total)), [both])
-        return [Portion(partial, sums, place)]
+        cropper = Cropper()
+        new = partials.of(box, *[cropper.crop(each, broadcast_box(box, each.info.shape)) for each in value.operands])
+        kept = [range(1) if axis in partials.axes else span for axis, span in enumerate(box)]
+        place = tuple(kept) if isinstance(value.op, Reduce) else (*box[: len(shape) - 1], range(shape[-1]))
+        if any(box[axis].start for axis in partials.axes):
+            new = partials.merged(each_of(place), new)
+        return [
+            Portion(joined([reshaped(each, (1, *each.info.shape)) for each in new]), totals, (range(count), *place))
+        ]
 
-    result = sums.value
-    if last.method == "mean":
-        mean = last._replace(source=total, result=last.result if is_integer(total) else total)
-        result = apply(Reduce([0], mean._replace(members=last.members or members)), [result])
-    return Pass(source, sums, tile, accumulates=True), reshaped(_cast(result, last.result), shape)
-
-
-def _cast(value: Expression, dtype: DType) -> Expression:
-    return value if value.info.dtype == dtype else apply(ops.AsType(dtype), [value])
-
-
-def _partial_dtype(reduction: Reduction, members: int) -> DType | None:
-    """It is None for an exact mean whose sum may not fit 64 bits."""
-    source = reduction.source
-    if reduction.method in ("min", "max"):
-        return source
-    if not is_integer(source):
-        return FLOAT64 if source == FLOAT64 else FLOAT32
-    wraps = reduction.method == "sum" and is_integer(reduction.result)
-    if wraps or 8 * source.itemsize + members.bit_length() <= 63:
-        return DTYPES["int64" if source.kind == "i" else "uint64"]
-    return None if is_integer(reduction.result) else reduction.result
+    return Pass(value.operands[0], totals, tile, accumulates=True), partials.result(*each_of(whole_box(shape)))

@@ -1,11 +1,13 @@
 """What the planner gives: copies between the slots of a tensor pack, in the order in which they must run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from clsched.compute import Conversion, Counting, Formula, Reduction
+from clsched.formula import LEAVES
 from clsched.limits import format_size
+from clsched.reduction import Reduction
 from clsched.tensor import Array
 from clsched.view import Copy
 
@@ -26,13 +28,13 @@ class Slot(NamedTuple):
 
 
 class Move(NamedTuple):
-    source: Slot
+    sources: tuple[Slot, ...]
     target: Slot
     copy: Copy
 
 
 class Gather(NamedTuple):
-    """A take or some patches, whose origins may differ from run to run."""
+    """What a take or some patches read of one buffer, at origins that may differ from run to run."""
 
     value: int
     origins: Array
@@ -47,23 +49,25 @@ class Plan:
     constants: bytes = b""
     gathers: tuple[Gather, ...] = ()
     """Their picks are numbered from 1 on, one gather after another."""
+    parameters: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """Each value whose formula's constants may differ from run to run, with where each of those lies."""
 
     def __str__(self) -> str:
         written = sum(move.copy.nbytes for move in self.moves)
         lines = [f"launches: {len(self.moves)}, bytes moved: {written:,}, workspace: {self.workspace_bytes:,}"]
-        for number, (source, target, copy) in enumerate(self.moves, 1):
+        for number, (sources, target, copy) in enumerate(self.moves, 1):
             times = "" if copy.origins is None else f"{len(copy.origins)} x "
-            layout = f"{times}{list(copy.src.shape)} with strides {list(copy.src.strides)} -> {list(copy.dst.strides)}"
-            lines.append(f"{number:3}. {source} -> {target}: {layout}, {format_size(copy.nbytes)}{_computed(copy)}")
+            strides = ", ".join(str(list(view.strides)) for view in copy.sources)
+            layout = f"{times}{list(copy.dst.shape)} with strides {strides} -> {list(copy.dst.strides)}"
+            ends = f"{', '.join(map(str, sources))} -> {target}"
+            lines.append(f"{number:3}. {ends}: {layout}, {', '.join([format_size(copy.nbytes), *_computed(copy)])}")
         return "\n".join(lines)
 
 
-def _computed(copy: Copy) -> str:
-    match copy.compute:
-        case Conversion(source, result, formula):
-            return f", {'cast' if formula is Formula.NONE else formula.name.lower()} {source} to {result}"
-        case Reduction(method, source, _, _, block):
-            return f", {method} of {source}{list(block.shape)}"
-        case Counting(source, _, _, block):
-            return f", histogram of {source}{list(block.shape)}"
-    return ""
+def _computed(copy: Copy) -> Iterator[str]:
+    for function, dtype, _ in copy.formula.steps if copy.formula else ():
+        if function not in LEAVES:
+            yield f"cast to {dtype}" if function == "cast" else function
+    if (aggregate := copy.aggregate) and copy.formula:
+        name = aggregate.method if isinstance(aggregate, Reduction) else "histogram"
+        yield f"{name} of {copy.formula.dtype}{list(aggregate.stencil.shape)}"

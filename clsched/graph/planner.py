@@ -1,20 +1,25 @@
 """Turns a graph into a plan, in time that grows linearly with the graph."""
 
 import math
-from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress
+from itertools import compress
 
 import numpy as np
 
-from clsched.compute import Compute, Conversion, Counting, Reduction
+from clsched.formula import Formula, Step
+from clsched.graph.combining import Operand, combine
+from clsched.graph.expression import Expression, flatten
 from clsched.graph.form import Form
-from clsched.graph.fusion import Piece, convert, pick, place, pull, reduce, resize
+from clsched.graph.fusion import Piece, pick, place, pull, reduce, resize
 from clsched.graph.graph import Graph, Node
 from clsched.graph.plan import Gather, Move, Plan, Role, Slot
-from clsched.ops import Part, Rescale, Restride
+from clsched.graph.quantiles import selected
+from clsched.graph.workspace import lay_out
+from clsched.ops import Part, Restride, Selector
+from clsched.ops.base import formula_shape
+from clsched.reduction import Counting
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Copy, View, coalesce, offsets
 
@@ -23,7 +28,6 @@ from clsched.view import Copy, View, coalesce, offsets
 _FUSION_BUDGET = 16
 _MAX_AGE = 4
 
-_ALIGNMENT = 256  # of each temporary in the workspace
 _CONSTANT_BYTES = 16  # a constant fills the widest word that a kernel loads
 
 
@@ -42,9 +46,8 @@ def plan(graph: Graph, outputs: Sequence[int] | None = None, form: Form | None =
     after the graph's inputs, which is its input moved by the change of its offset.
     """
     planner = _Planner(graph, graph.outputs if outputs is None else outputs, form)
-    moves, workspace_bytes = _lay_out(planner.plan(), [info.nbytes for info in planner.temporaries])
-    constants = b"".join(bits * (_CONSTANT_BYTES // len(bits)) for bits in planner.constants)
-    return Plan(moves, workspace_bytes, constants, tuple(planner.gathers))
+    moves, workspace_bytes = lay_out(planner.plan(), [info.nbytes for info in planner.temporaries])
+    return Plan(moves, workspace_bytes, bytes(planner.constants), tuple(planner.gathers), tuple(planner.parameters))
 
 
 def passed_through(graph: Graph) -> dict[int, int]:
@@ -62,17 +65,22 @@ def passed_through(graph: Graph) -> dict[int, int]:
 
 class _Planner:
     def __init__(self, graph: Graph, outputs: Sequence[int], form: Form | None) -> None:
-        self.nodes, self.outputs = _live_and_shared(graph, outputs)
-        self.graph, self.form = graph, form
+        nodes, self.outputs = _live_and_shared(graph, outputs)
+        self.infos = list(graph.values)
+        self.nodes = dict(_spelled_out(nodes, self.infos))
         self.aliases = {value: n for n, value in enumerate(form.views if form else (), len(graph.inputs))}
+        self.varying = {value for value, node in nodes.items() if form and node.op in form.arguments}
         self.gathers: list[Gather] = []
+        self.parameters: list[tuple[int, tuple[int, ...]]] = []
         self.picks = 1
-        self.slots: list[Slot] = []  # by Piece.buffer; a temporary's number is its own until `_lay_out`
+        self.slots: list[Slot] = [
+            Slot(Role.CONSTANTS)
+        ]  # by Read.buffer; a temporary's number is its own until `lay_out`
         self.temporaries: list[TensorInfo] = []
-        self.constants: dict[bytes, int] = {}  # bits -> position among the constants
+        self.constants = bytearray()
+        self.fills: dict[bytes, int] = {}  # bits -> where they lie among the constants
         self.moves: list[Move] = []
         self.values = {n: _Value(info, self._whole(Slot(Role.SOURCE, n), info)) for n, info in enumerate(graph.inputs)}
-        self.slots.append(Slot(Role.CONSTANTS))
         self.unwritten: dict[int, list[int]] = defaultdict(list)  # value -> the outputs that still await it
         for number, value in enumerate(self.outputs):
             self.unwritten[value].append(number)
@@ -81,7 +89,8 @@ class _Planner:
         uses = Counter(operand for node in self.nodes.values() for operand in node.operands)
         for number, node in self.nodes.items():
             value = self._fuse(number, node)
-            weight = sum(1 if piece.table is None else 1 + len(piece.table) // 1024 for piece in value.pieces)
+            tables = [read.table for piece in value.pieces for read in piece.reads if read.table is not None]
+            weight = len(value.pieces) + sum(len(table) // 1024 for table in tables)
             readers = uses[number] + len(self.unwritten[number])
             costly = weight > 1 and weight * readers > _FUSION_BUDGET and (readers > 1 or value.age > _MAX_AGE)
             if costly or (readers > 1 and _reduces(value.pieces)):
@@ -92,31 +101,29 @@ class _Planner:
         return self.moves
 
     def _fuse(self, number: int, node: Node) -> _Value:
-        info = self.graph.values[number]
+        info = self.infos[number]
         value = self.values[number] = _Value(info, [])
-        for part in node.op.parts([self.values[n].info for n in node.operands], info) if info.size else ():
+        for part in node.op.parts([self.infos[n] for n in node.operands], info) if info.size else ():
             if 0 in part.src.shape:
                 continue
             if isinstance(part.source, bytes):
-                position = self.constants.setdefault(part.source, len(self.constants))
-                source = View((), (), position * _CONSTANT_BYTES // len(part.source))
-                constant = _Value(TensorInfo((), info.dtype), [Piece.of(len(self.graph.inputs), source)])
-                pieces = self._through(part, constant, number)
+                fill = _Value(TensorInfo((), info.dtype), [Piece.of(0, View((), (), self._fill(part.source)))])
+                pieces, operands = self._through(part, fill, number), []
+            elif isinstance(part.source, Formula):
+                pieces = self._computed(part, part.source, number, operands := list(node.operands))
             else:
-                operand = self.values[origin := node.operands[part.source]]
+                operand, operands = self.values[origin := node.operands[part.source]], [origin]
                 if number in self.aliases:
                     operand = _Value(operand.info, self._whole(Slot(Role.SOURCE, self.aliases[number]), operand.info))
-                elif self.form and isinstance(node.op, Rescale) and isinstance(part.compute, Conversion):
-                    part = part._replace(compute=part.compute._replace(parameter=self.form.arguments[node.op]))
                 if (pieces := self._through(part, operand, number)) is None:
                     self._write(origin)
                     pieces = self._through(part, operand, number)
-                value.age = max(value.age, operand.age + 1 if len(operand.pieces) > 1 else 0)
-            assert pieces is not None, "every part fuses with a value that is written out"
-            if isinstance(part.compute, Counting):  # It adds to the zeros of the parts before it.
-                (piece,), target = pieces, self._write(number)
-                copy = Copy(piece.src, View.contiguous(info.shape), info.dtype.itemsize, compute=piece.compute)
-                self.moves.append(Move(self.slots[piece.buffer], target, copy))
+            assert pieces is not None, "every part fuses with values that are written out"
+            ages = [self.values[n].age + 1 for n in operands if len(self.values[n].pieces) > 1]
+            value.age = max([value.age, *ages])
+            if isinstance(part.aggregate, Counting):  # It adds to the zeros of the parts before it.
+                rows = place(pieces, View((info.size // part.aggregate.bins,), (part.aggregate.bins,)))
+                self._move(rows or [], self._write(number), info)
             else:
                 value.pieces += pieces
         return value
@@ -129,50 +136,126 @@ class _Planner:
         else:
             target = Slot(Role.WORKSPACE, len(self.temporaries))
             self.temporaries.append(value.info)
-        self.moves += [Move(self.slots[b], target, copy) for b, copy in _batch(value.pieces, value.info.dtype.itemsize)]
+        self._move(value.pieces, target, value.info)
         value.pieces, value.age = self._whole(target, value.info), 0
         return target
+
+    def _move(self, pieces: list[Piece], target: Slot, info: TensorInfo) -> None:
+        for buffers, copy in _batch(pieces, info.dtype.itemsize):
+            self.moves.append(Move(tuple([self.slots[buffer] for buffer in buffers]), target, copy))
 
     def _whole(self, slot: Slot, info: TensorInfo) -> list[Piece]:
         self.slots.append(slot)
         return [Piece.of(len(self.slots) - 1, View((info.size,), (1,)))] if info.size else []
 
+    def _constant(self, data: bytes) -> int:
+        """Gives where it lies, in bytes."""
+        start = len(self.constants)
+        self.constants += data + bytes(-len(data) % _CONSTANT_BYTES)
+        return start
+
+    def _fill(self, bits: bytes) -> int:
+        """Gives where it lies, in elements."""
+        if bits not in self.fills:
+            self.fills[bits] = self._constant(bits * (_CONSTANT_BYTES // len(bits)))
+        return self.fills[bits] // len(bits)
+
     def _through(self, part: Part, operand: _Value, number: int) -> list[Piece] | None:
         """The pieces of a value that a part gives, or None if its operand must be written out first."""
-        itemsize = self.graph.values[number].dtype.itemsize
+        pieces, itemsize = operand.pieces, self.infos[number].dtype.itemsize
         if not part.picks:
-            if (read := _read(part, operand, itemsize)) is None or any(map(_outgrows_table, read)):
+            if part.aggregate:
+                read = reduce(pieces, part.src, part.reduced, part.aggregate)
+            elif itemsize != operand.info.dtype.itemsize:
+                read = resize(pieces, operand.info.dtype.itemsize, itemsize)
+            else:  # A reduction is never computed twice for the same element.
+                read = None if _reduces(pieces) and part.src.may_repeat() else pull(pieces, operand.info.size, part.src)
+            if read is None or any(map(_outgrows_tables, read)):
                 return None
             return read if part.dst is None else place(read, part.dst)
-        if _reduces(operand.pieces) or not (picked := pick(operand.pieces, part.src.shape, *part.picks)):
+        if _reduces(pieces) or not (picked := pick(pieces, part.src.shape, *part.picks)):
             return None
-        (piece, steps), origins = picked, part.picks.origins
-        if self.form:
-            stored = piece.compute.source.itemsize if piece.compute else itemsize
-            self.gathers.append(Gather(number, origins, steps * stored))
-            piece, self.picks = piece._replace(first_pick=self.picks), self.picks + len(origins)
-        return [piece]
+        (piece, strides), origins, reads = picked, part.picks.origins, []
+        sizes = [dtype.itemsize for dtype in piece.formula.operands] if piece.formula else [itemsize]
+        for each, steps, size in zip(piece.reads, strides, sizes, strict=True):
+            if each.lookup and number in self.varying:
+                self.gathers.append(Gather(number, origins, steps * size))
+                each, self.picks = each._replace(first_pick=self.picks), self.picks + len(origins)
+            reads.append(each)
+        return [piece._replace(reads=tuple(reads))]
+
+    def _computed(self, part: Part, formula: Formula, number: int, operands: list[int]) -> list[Piece] | None:
+        """Operands are written out, the most involved first, until the rest fuse into one kernel."""
+        shape = formula_shape(formula, [self.infos[n] for n in operands])
+        formula, arrays = self._placed(formula, number)
+        info = TensorInfo(shape, formula.dtype)
+        for operand in [None, *sorted(set(operands), key=lambda n: _involvement(self.values[n]), reverse=True)]:
+            if operand is not None:
+                self._write(operand)
+            given = [_broadcast(value, shape) for value in (*(self.values[n] for n in operands), *arrays)]
+            pieces = combine(formula, given, info.size) if all(each.pieces for each in given) else None
+            if pieces and (fused := self._through(part, _Value(info, pieces), number)):
+                return fused
+        return None
+
+    def _placed(self, formula: Formula, number: int) -> tuple[Formula, list[_Value]]:
+        """Puts a formula's constants among the plan's. Numbers become scalars, and arrays further operands."""
+        starts, steps, arrays = [self._constant(each.data) for each in formula.constants], list[Step](), list[_Value]()
+        if starts and number in self.varying:
+            self.parameters.append((number, tuple(starts)))
+        for step in formula.steps:
+            if step.function == "constant":
+                (dtype, shape, _), start = formula.constants[step.arguments[0]], starts[step.arguments[0]]
+                step = Step("scalar", dtype, (start,))
+                if shape:
+                    step = Step("operand", dtype, (len(formula.operands) + len(arrays),))
+                    whole = View((math.prod(shape),), (1,), start // dtype.itemsize)
+                    arrays.append(_Value(TensorInfo(shape, dtype), [Piece.of(0, whole)]))
+            steps.append(step)
+        return Formula(tuple(steps), formula.results), arrays
 
 
-def _read(part: Part, operand: _Value, itemsize: int) -> list[Piece] | None:
-    pieces, info = operand.pieces, operand.info
-    if isinstance(part.compute, Conversion):
-        return convert(pieces, part.compute, part.terms)
-    if part.compute:
-        return reduce(pieces, part.src, part.reduced, part.compute)
-    if itemsize != info.dtype.itemsize:
-        return resize(pieces, info.dtype.itemsize, itemsize)
-    # A reduction is never computed twice for the same element.
-    return None if _reduces(pieces) and part.src.may_repeat() else pull(pieces, info.size, part.src)
+def _broadcast(value: _Value, shape: Sequence[int]) -> Operand:
+    """It has no pieces if the value must be written out first."""
+    view = View.contiguous(value.info.shape).broadcast(tuple(shape))
+    return Operand([] if _reduces(value.pieces) else pull(value.pieces, value.info.size, view) or [], value.info.dtype)
+
+
+def _involvement(value: _Value) -> tuple[bool, int, bool, int, int]:
+    """Values that fuse least readily come last in this order."""
+    first = value.pieces[0]
+    steps = len(first.formula.steps) if first.formula else 0
+    return _reduces(value.pieces), len(value.pieces), first.gathers, steps, len(first.dst.shape)
 
 
 def _reduces(pieces: list[Piece]) -> bool:
-    return any(isinstance(piece.compute, Reduction) for piece in pieces)
+    return any(piece.aggregate for piece in pieces)
 
 
-def _outgrows_table(piece: Piece) -> bool:
-    """Whether overlapping views of a gather would need more origins than the request had indices."""
-    return piece.table is not None and math.prod(compress(piece.lookup.shape, piece.lookup.strides)) > len(piece.table)
+def _outgrows_tables(piece: Piece) -> bool:
+    """Whether overlapping or crossing gathers would need more origins than the request had indices."""
+    most = max(0 if read.table is None else len(read.table) for read in piece.reads)
+    return bool(most) and math.prod(compress(piece.dst.shape, _looked_up(piece))) > most
+
+
+def _looked_up(piece: Piece) -> list[bool]:
+    """For each axis, whether a table says where its positions lie."""
+    lookups = [read.lookup for read in piece.reads if read.lookup]
+    return [any(lookup.strides[axis] for lookup in lookups) for axis in range(len(piece.dst.shape))]
+
+
+def _spelled_out(nodes: dict[int, Node], infos: list[TensorInfo]) -> Iterator[tuple[int, Node]]:
+    """Each selection by rank becomes its steps. The last has its value, and the others are added to `infos`."""
+    for number, node in nodes.items():
+        if not isinstance(node.op, Selector) or not (infos[node.operands[0]].size and infos[number].size):
+            yield number, node
+            continue
+        numbers = {(source := Expression(infos[node.operands[0]])): node.operands[0]}
+        for step in flatten([last := selected(node.op, source)]).steps:
+            assert step.op
+            numbers[step] = number if step is last else len(infos)
+            infos += [] if step is last else [step.info]
+            yield numbers[step], Node(step.op, tuple([numbers[operand] for operand in step.operands]))
 
 
 def _live_and_shared(graph: Graph, wanted: Sequence[int]) -> tuple[dict[int, Node], list[int]]:
@@ -189,64 +272,34 @@ def _live_and_shared(graph: Graph, wanted: Sequence[int]) -> tuple[dict[int, Nod
     return {number: node for node, number in first.items() if number in live}, outputs
 
 
-def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[int, Copy]]:
-    """One copy for all the pieces that differ only in where they start. Reductions have one each."""
-    groups: dict[tuple[int, Compute | None, tuple[View, ...]], list[Array]] = defaultdict(list)
+def _batch(pieces: list[Piece], itemsize: int) -> Iterator[tuple[Sequence[int], Copy]]:
+    """One copy, with its buffers, for all the pieces that differ only in where they start. Aggregates have one each."""
+    groups: dict[tuple[tuple[int, ...], Formula | None, tuple[View, ...]], list[Array]] = defaultdict(list)
     for piece in pieces:
-        if piece.table is None and (len(pieces) == 1 or isinstance(piece.compute, Reduction)):
-            yield piece.buffer, Copy(piece.src, piece.dst, itemsize, None, piece.compute, piece.terms)
+        buffers, sources = zip(*[read[:2] for read in piece.reads], strict=True)
+        if not piece.gathers and (len(pieces) == 1 or piece.aggregate):
+            yield buffers, Copy(sources, piece.dst, itemsize, None, piece.formula, piece.aggregate)
             continue
-        views = [piece.src, piece.dst, *piece.views[3:]]
-        looked_up = [axis for axis, stride in enumerate(piece.lookup.strides) if stride]
-        regular = [axis for axis, stride in enumerate(piece.lookup.strides) if not stride]
-        if piece.table is None:
-            starts = np.array([[view.offset for view in views]])
-        else:
-            starts = np.stack([_positions(view.permute(looked_up)) for view in views], axis=1)
-            starts[:, 0] += piece.table[picks := _positions(piece.lookup.permute(looked_up))]
-        starts = np.pad(starts, ((0, 0), (0, 4 - len(views))))
-        if piece.first_pick:
-            starts[:, 3] = piece.first_pick + picks
+        views, is_listed = [*sources, piece.dst], _looked_up(piece)
+        listed, regular = ([a for a, each in enumerate(is_listed) if each == kind] for kind in (True, False))
+        starts = np.zeros((math.prod(compress(piece.dst.shape, is_listed)), 2 * len(views) - 1), np.int64)
+        for column, view in enumerate(views):
+            starts[:, column] = _positions(view.permute(listed)) if listed else view.offset
+        for column, read in enumerate(piece.reads):
+            if read.lookup and read.table is not None:
+                starts[:, column] += read.table[picks := _positions(read.lookup.permute(listed))]
+                starts[:, len(views) + column] = read.first_pick + picks if read.first_pick else 0
         shapes = coalesce(*(view.permute(regular)._replace(offset=0) for view in views))
-        groups[piece.buffer, piece.compute, shapes].append(starts)
-    for (buffer, compute, shapes), starts_of_pieces in groups.items():
+        groups[buffers, piece.formula, shapes].append(starts)
+    for (buffers, formula, shapes), starts_of_pieces in groups.items():
         origins = np.concatenate(starts_of_pieces) if len(starts_of_pieces) > 1 else starts_of_pieces[0]
-        src, dst, *terms = (view._replace(offset=at) for view, at in zip(shapes, origins[0].tolist(), strict=False))
-        origins[:, :3] -= origins[0, :3].copy()
-        yield buffer, Copy(src, dst, itemsize, origins if len(origins) > 1 or origins.any() else None, compute, *terms)
+        *firsts, dst = (view._replace(offset=at) for view, at in zip(shapes, origins[0].tolist(), strict=False))
+        origins[:, : len(shapes)] -= origins[0, : len(shapes)].copy()
+        yield (
+            buffers,
+            Copy(tuple(firsts), dst, itemsize, origins if len(origins) > 1 or origins.any() else None, formula),
+        )
 
 
 def _positions(view: View) -> Array:
     return offsets(zip(view.shape[::-1], view.strides[::-1], strict=True)) + view.offset
-
-
-def _lay_out(moves: list[Move], temporaries: list[int]) -> tuple[tuple[Move, ...], int]:
-    """Gives each temporary a region of the workspace. A region is free again after the last move that touches it."""
-    last_use = {slot.number: n for n, move in enumerate(moves) for slot in move[:2] if slot.role is Role.WORKSPACE}
-    sizes: list[int] = []
-    free: list[tuple[int, int]] = []  # (size, region), sorted
-    regions: dict[int, int] = {}
-    for n, (source, target, _) in enumerate(moves):
-        if target.role is Role.WORKSPACE and target.number not in regions:
-            needed = -(-temporaries[target.number] // _ALIGNMENT) * _ALIGNMENT
-            if not free:
-                free.append((0, len(sizes)))
-                sizes.append(0)
-            size, region = free.pop(min(bisect_left(free, (needed, 0)), len(free) - 1))
-            regions[target.number], sizes[region] = region, max(size, needed)
-        for slot in (source, target):
-            if slot.role is Role.WORKSPACE and last_use[slot.number] == n:
-                insort(free, (sizes[regions[slot.number]], regions[slot.number]))
-    starts = [0, *accumulate(sizes)]
-
-    def settle(slot: Slot, view: View, itemsize: int) -> tuple[Slot, View]:
-        if slot.role is not Role.WORKSPACE:
-            return slot, view
-        return Slot(Role.WORKSPACE), view._replace(offset=view.offset + starts[regions[slot.number]] // itemsize)
-
-    settled = []
-    for source, target, copy in moves:
-        source, src = settle(source, copy.src, copy.src_itemsize)
-        target, dst = settle(target, copy.dst, copy.itemsize)
-        settled.append(Move(source, target, copy._replace(src=src, dst=dst)))
-    return tuple(settled), starts[-1]

@@ -9,8 +9,8 @@ from clsched.boxes import Box, box_shape, first_multiple, hull, view_of, whole_b
 from clsched.graph.cropping import Leaf, TooScattered
 from clsched.graph.expression import Expression, flatten, replaced
 from clsched.graph.grain import Cut, Grains
-from clsched.graph.lowering import viewed
 from clsched.graph.passes import Pass, Portion, Temporary
+from clsched.graph.primitives import viewed
 from clsched.tensor import TensorInfo
 
 _THIN = 64  # A pass that reads no more positions along an axis need not be cut there.

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from clsched import ops
@@ -116,41 +117,65 @@ class OutputLayer(Layer):
         return stream._outputs[-1]
 
 
+def _values(stream: Stream, branches: Sequence[Stream]) -> list[Expression]:
+    if not all(isinstance(branch, Stream) and branch._inputs is stream._inputs for branch in branches):
+        raise InvalidArgument("it can join only branches of the stream that it is appended to", "DANGLING_REFERENCE")
+    return [branch._value() for branch in branches]
+
+
 class _JoinLayer(Layer):
     def __init__(self, *branches: Stream, axis: int = 0, name: str | None = None) -> None:
         super().__init__(name=name)
         self._branches, self._axis = branches, axis
-
-    def _operands(self, stream: Stream) -> list[Expression]:
-        if not all(isinstance(branch, Stream) and branch._inputs is stream._inputs for branch in self._branches):
-            message = "it can join only branches of the stream that it is appended to"
-            raise InvalidArgument(message, "DANGLING_REFERENCE")
-        return [branch._value() for branch in self._branches]
 
 
 class ConcatLayer(_JoinLayer):
     """Moves the stream to the concatenation of some of its branches."""
 
     def _follow(self, stream: Stream) -> Expression:
-        return apply(ops.Concatenate(self._axis), self._operands(stream), self.name)
+        return apply(ops.Concatenate(self._axis), _values(stream, self._branches), self.name)
 
 
 class StackLayer(_JoinLayer):
     """Moves the stream to some of its branches, stacked along a new axis."""
 
     def _follow(self, stream: Stream) -> Expression:
-        return compound.stack(self._operands(stream), self._axis, self.name)
+        return compound.stack(_values(stream, self._branches), self._axis, self.name)
 
 
 class OperatorLayer(Layer):
-    """Applies any one-source operator."""
+    """Applies any operator to the stream's value, and to those of some branches if it takes several tensors."""
 
-    def __init__(self, op: ops.Operator, *, name: str | None = None) -> None:
+    def __init__(self, op: ops.Operator, *branches: Stream, name: str | None = None) -> None:
         super().__init__(name=name)
-        self._op = op
+        self._op, self._branches = op, branches
 
     def _follow(self, stream: Stream) -> Expression:
-        return apply(self._op, [stream._value()], self.name)
+        return apply(self._op, _values(stream, [stream, *self._branches]), self.name)
+
+
+class ElementwiseLayer(Layer):
+    """Takes the arguments of Elementwise. `...` is the stream's value, and a branch is its own.
+
+    If no argument is `...` and one is missing, the stream's value comes first, as in `ElementwiseLayer("add", 1)`.
+    """
+
+    def __init__(self, function: str | np.ufunc, *arguments: Any, name: str | None = None) -> None:
+        super().__init__(name=name)
+        if len(arguments) < len(ops.Elementwise(function).numbers) and not any(each is ... for each in arguments):
+            arguments = ..., *arguments
+        self._op = ops.Elementwise(function, *[... if isinstance(each, Stream) else each for each in arguments])
+        self._tensors = [each for each in arguments if each is ... or isinstance(each, Stream)]
+
+    def _follow(self, stream: Stream) -> Expression:
+        return apply(self._op, _values(stream, [stream if each is ... else each for each in self._tensors]), self.name)
+
+
+class BincountLayer(OperatorLayer):
+    """Counts the stream's labels, or sums a branch's weights for each."""
+
+    def __init__(self, length: int, weights: Stream | None = None, *, name: str | None = None) -> None:
+        super().__init__(ops.Bincount(length), *([] if weights is None else [weights]), name=name)
 
 
 def _layer(operator: Callable[..., ops.Operator]) -> Callable[..., Layer]:
@@ -182,6 +207,14 @@ MinLayer = _layer(ops.Min)
 MaxLayer = _layer(ops.Max)
 SumLayer = _layer(ops.Sum)
 MeanLayer = _layer(ops.Mean)
+VarLayer = _layer(ops.Var)
+StdLayer = _layer(ops.Std)
+ArgMinLayer = _layer(ops.ArgMin)
+ArgMaxLayer = _layer(ops.ArgMax)
+AnyOfLayer = _layer(ops.AnyOf)
+AllOfLayer = _layer(ops.AllOf)
+MedianLayer = _layer(ops.Median)
+QuantileLayer = _layer(ops.Quantile)
 DownsampleLayer = _layer(ops.Downsample)
 HistogramLayer = _layer(ops.Histogram)
 

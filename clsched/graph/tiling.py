@@ -23,11 +23,13 @@ from clsched.graph.expression import Expression, apply, flatten, replaced
 from clsched.graph.form import Form
 from clsched.graph.grain import Access, Choice, Cut, Grain, Grains, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
-from clsched.graph.lowering import Reduce, lowered
+from clsched.graph.lowering import lowered
 from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying
+from clsched.graph.primitives import Reduce
 from clsched.graph.reading import Reading, only_source, unplaced
 from clsched.limits import KIB, MIB, footprint, format_size
-from clsched.tensor import TensorInfo
+from clsched.reduction import MOST_POSITIONS
+from clsched.tensor import TensorInfo, broadcast_shape
 
 IN_FLIGHT = 3
 
@@ -36,7 +38,7 @@ _TILE_SHARE, _MOST_TILE_BYTES = 32, 256 * MIB  # Of an ordinary tile. The share 
 _LEAST_TILE_BYTES = 16 * MIB  # A smaller one keeps few disk threads busy, so it may have up to twice its share.
 _TILE_COST, _VALUES_PER_TILE = 256 * KIB, 4  # A tile, or so many more values in it, take as long as reading this much.
 _HOPELESS = 4  # Smaller tiles are not tried once they cost this many times as much as some that fit.
-_REDUCING = Reduce, ops.Reducer, ops.Downsample, ops.Histogram
+_REDUCING = Reduce, ops.Reducer, ops.Downsample, ops.Histogram, ops.Bincount
 _MADE_FIRST = *_REDUCING, ops.Take, ops.Patches
 _Workspace = Callable[[Form], float]  # It tells how much memory a plan needs.
 
@@ -85,7 +87,16 @@ class _Route(NamedTuple):
 
 
 def reduces_too_much(nodes: Iterable[Node], values: Sequence[TensorInfo]) -> bool:
-    return any(isinstance(op, _REDUCING) and values[of[0]].nbytes > _MOST_REDUCED_BYTES for op, of, _ in nodes)
+    for op, operands, _ in nodes:
+        if isinstance(op, _REDUCING):
+            size = math.prod(broadcast_shape([values[n].shape for n in operands]))
+            size *= 2 * len(op.q) if isinstance(op, ops.Selector) else 1
+            gives_positions = isinstance(op, ops.ArgMax) or (isinstance(op, Reduce) and op.reduction.method == "argmax")
+            if size > (
+                MOST_POSITIONS if gives_positions else _MOST_REDUCED_BYTES // values[operands[0]].dtype.itemsize
+            ):
+                return True
+    return False
 
 
 class Tiling:

@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from clsched.kernels.box import Box, cover, destination_run, grow, tile_axes
-from clsched.kernels.formats import pack_conversion
-from clsched.kernels.layout import WIDEST, Field, Launch, Layout, Stride, Tables, Target, round_up
+from clsched.kernels.layout import WIDEST, Field, Launch, Layout, Stride, Tables, Target, places, round_up
 from clsched.tensor import Array
 from clsched.view import offsets
 
-_LINE_BYTES, _LANES = 64, 16
+LINE_BYTES = 64
 _TILE_BYTES = 64 << 10  # with its source, well inside a core's second-level cache
 _RUN_BYTES, _MAX_SOURCE_ROWS = 384, 256  # of a transposed tile; each source row is on a page of its own
 _GATHER_BYTES = 16 << 10  # a gather reads its source lines several times, so they should stay in the first level
@@ -19,15 +18,13 @@ _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for w
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
-    if layout.conversion:
-        return convert(layout, target, tables)
     if layout.row_bytes >= 2 * WIDEST:
         return rows(layout, target, tables)
     return blocks(layout, target, tables) or shuffles(layout, target, tables) or gather(layout, target, tables)
 
 
 def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
-    box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, _LINE_BYTES)
+    box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _TILE_BYTES, LINE_BYTES)
     table = _row_table(layout, box, 1)
     fields = table, len(table), box[0] * layout.itemsize, int(layout.nbytes >= _STREAMING_BYTES)
     return _launch("rows", layout, box, tables, fields, layout.nbytes)
@@ -52,11 +49,11 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
             taken.append(chain.pop(0))
 
     box = [1] * len(axes)
-    cover(box, layout, along_dst, size, min(_RUN_BYTES, _MAX_SOURCE_ROWS * size), _LINE_BYTES)
-    cover(box, layout, along_src, size, _TILE_BYTES // math.prod(box), _LINE_BYTES)
+    cover(box, layout, along_dst, size, min(_RUN_BYTES, _MAX_SOURCE_ROWS * size), LINE_BYTES)
+    cover(box, layout, along_src, size, _TILE_BYTES // math.prod(box), LINE_BYTES)
     src_count, dst_count = (math.prod(box[a] for a in side) for side in (along_dst, along_src))
-    pitch = round_up(src_count * size, _LINE_BYTES) | _LINE_BYTES  # an odd number of lines spreads rows over the cache
-    strip_bytes = pitch * min(dst_count, _LINE_BYTES // size)
+    pitch = round_up(src_count * size, LINE_BYTES) | LINE_BYTES  # an odd number of lines spreads rows over the cache
+    strip_bytes = pitch * min(dst_count, LINE_BYTES // size)
     if min(src_count, dst_count) * size < WIDEST or strip_bytes > target.local_bytes:
         return None
 
@@ -75,7 +72,7 @@ def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     size = layout.itemsize
     if size > 4 or layout.axes[0].dst != size:
         return None
-    box = grow(layout, lambda box: math.prod(box) * size <= _SHUFFLE_BYTES, _LINE_BYTES)
+    box = grow(layout, lambda box: math.prod(box) * size <= _SHUFFLE_BYTES, LINE_BYTES)
     run = destination_run(layout, box)
     sources = offsets([(size, 1), *((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))])
     last_window = sources.max() + 1 - WIDEST  # none may reach past the bytes of the row
@@ -98,34 +95,13 @@ def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
 
 
 def gather(layout: Layout, target: Target, tables: Tables) -> Launch:
-    box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _GATHER_BYTES, _LINE_BYTES)
+    box = grow(layout, lambda box: math.prod(box) * layout.itemsize <= _GATHER_BYTES, LINE_BYTES)
     run = destination_run(layout, box)
     columns = offsets((extent, axis.src) for extent, axis in zip(box[:run], layout.axes, strict=False))
     table = _row_table(layout, box, run)
     fields = table, len(table), columns, len(columns), *divmod(layout.axes[0].dst, 1 << 32)[::-1]
-    cost = layout.count * max(layout.itemsize, 4, min(_LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
+    cost = layout.count * max(layout.itemsize, 4, min(LINE_BYTES, *(abs(axis.src) for axis in layout.axes)))
     return _launch(f"gather_{layout.itemsize}", layout, box, tables, fields, cost)
-
-
-def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
-    assert layout.conversion
-    size, src_size = layout.itemsize, layout.src_itemsize
-    box = grow(layout, lambda box: math.prod(box) * max(size, src_size) <= 2 * _GATHER_BYTES, _LINE_BYTES)
-    run = destination_run(layout, box)
-    inner, outer = (list(zip(box, layout.axes, strict=True))[part] for part in (slice(run), slice(run, None)))
-    columns, terms = offsets((n, axis.src) for n, axis in inner), offsets((n, axis.term) for n, axis in inner)
-    contiguous = len(columns) >= _LANES and bool((np.diff(columns) == src_size).all())
-    # A short row is still gathered as a whole vector. The tables of a long one are left out if they are not read.
-    padded = np.minimum(np.arange(max(len(columns), _LANES)), len(columns) - 1)
-    table = _row_table(layout, box, run)
-    fields = (
-        pack_conversion(layout.conversion, tables),
-        table, offsets((n, axis.term) for n, axis in outer).astype(np.uint32), len(table),
-        0 if contiguous else columns[padded], terms[padded].astype(np.uint32) if terms.any() else 0, len(columns),
-        int(contiguous), int(terms.any()), *divmod(layout.axes[0].dst, 1 << 32)[::-1],
-    )  # fmt: skip
-    cost = layout.count * max(size, src_size, 2 if contiguous else 8, 64 // len(columns))
-    return _launch(f"convert_{src_size}_to_{size}", layout, box, tables, fields, cost)
 
 
 def _launch(
@@ -139,11 +115,10 @@ def _launch(
     source_first: bool = False,
 ) -> Launch:
     grid = [Stride(layout.axes[a], box[a], box[a]) for a in tile_axes(layout, box, source_first=source_first)]
-    packed = tables.pack(grid, layout.origins, *fields, first_term=layout.first_term)
-    return Launch(kernel, *packed, layout.src_start, layout.dst_start, cost=cost)
+    packed = tables.pack(grid, layout.origins, *fields)
+    return Launch(kernel, *packed, layout.starts, layout.dst_start, cost=cost)
 
 
 def _row_table(layout: Layout, box: Box, skip: int) -> Array:
     """The (src, dst) offsets of the box's rows, each of which spans the first `skip` axes."""
-    outer = list(zip(box, layout.axes, strict=True))[skip:]
-    return np.stack([offsets((n, axis.src) for n, axis in outer), offsets((n, axis.dst) for n, axis in outer)], axis=1)
+    return places(list(zip(box, layout.axes, strict=True))[skip:], 1)

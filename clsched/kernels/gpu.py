@@ -2,31 +2,24 @@
 
 import math
 
-from clsched.kernels.formats import pack_conversion
 from clsched.kernels.gpu_shapes import LINE_BYTES, SECTOR_BYTES
 from clsched.kernels.gpu_tiles import tiles
-from clsched.kernels.layout import WIDEST, Axis, Launch, Layout, Stride, Tables, Target, ceil_div, divisor
+from clsched.kernels.layout import WIDEST, Launch, Layout, Stride, Tables, Target, ceil_div, divisor
 
 FEW_ELEMENTS = 2 << 20
 """Such a copy takes microseconds with any kernel, so the one that is quickest to plan wins."""
 
 _ALIGNED_ROW_BYTES, _RAGGED_ROW_BYTES = 256, 1024  # of whole words; a ragged row ends inside a cache line
 _UNALIGNED_ROW_BYTES = 384
-_CONVERTED_ROW_ELEMENTS = 192
 
 
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
-    if layout.conversion:
-        inner = layout.axes[0]
-        long_rows = inner.dst == layout.itemsize and inner.size >= _CONVERTED_ROW_ELEMENTS
-        if (long_rows and abs(inner.src) <= 2 * layout.src_itemsize) or not _worth_a_tile(layout):
-            return convert(layout, target, tables)
-    elif layout.itemsize == WIDEST:
+    if layout.itemsize == WIDEST:
         if layout.row_bytes >= (_RAGGED_ROW_BYTES if layout.row_bytes % LINE_BYTES else _ALIGNED_ROW_BYTES):
             return elements(layout, target, tables)
     elif layout.row_bytes >= _UNALIGNED_ROW_BYTES:
         return rows(layout, target, tables)
-    return (tiles if _worth_a_tile(layout) else elements)(layout, target, tables)
+    return (tiles if is_worth_a_tile(layout) else elements)(layout, target, tables)
 
 
 def elements(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -37,7 +30,7 @@ def elements(layout: Layout, target: Target, tables: Tables) -> Launch:
     grid, fields, count = tables.pack(strides, layout.origins, layout.count, listed_at=listed_at)
     cost = count * min(SECTOR_BYTES, max(layout.itemsize, abs(layout.axes[0].src), layout.axes[0].dst))
     groups = ceil_div(count, min(4, WIDEST // layout.itemsize) * target.group_size)
-    return Launch(f"elements_{layout.itemsize}", grid, fields, groups, layout.src_start, layout.dst_start, cost=cost)
+    return Launch(f"elements_{layout.itemsize}", grid, fields, groups, layout.starts, layout.dst_start, cost=cost)
 
 
 def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -46,30 +39,10 @@ def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
     strides = [Stride(axis) for axis in layout.axes[1:]]
     grid, fields, _ = tables.pack(strides, layout.origins, *divisor(words), *divmod(layout.row_bytes, WIDEST), count)
     groups = ceil_div(count, 2 * target.group_size)
-    return Launch("rows", grid, fields, groups, layout.src_start, layout.dst_start, cost=layout.nbytes)
+    return Launch("rows", grid, fields, groups, layout.starts, layout.dst_start, cost=layout.nbytes)
 
 
-def convert(layout: Layout, target: Target, tables: Tables) -> Launch:
-    assert layout.conversion
-    size, src_size, (row, *outer) = layout.itemsize, layout.src_itemsize, layout.axes
-    if row.dst != size:
-        row, outer = Axis(1, src_size, size), list(layout.axes)
-    width = WIDEST // max(size, src_size)
-    rows = layout._replace(axes=(row, *outer))
-    words = ceil_div(row.size + width - rows.alignment("dst", 1, most=width * size) // size, width)
-    count = layout.count // row.size * words
-    grid, fields, _ = tables.pack(
-        [Stride(axis) for axis in outer], layout.origins,
-        pack_conversion(layout.conversion, tables), *divisor(words), row.size, count,
-        *divmod(row.src % (1 << 64), 1 << 32)[::-1], row.term % (1 << 32),
-        first_term=layout.first_term,
-    )  # fmt: skip
-    cost = count * width * (size + min(SECTOR_BYTES, max(abs(row.src), src_size))) // 2
-    groups = ceil_div(count, target.group_size)
-    return Launch(f"convert_{src_size}_to_{size}", grid, fields, groups, layout.src_start, layout.dst_start, cost=cost)
-
-
-def _worth_a_tile(layout: Layout) -> bool:
+def is_worth_a_tile(layout: Layout) -> bool:
     dst_run = layout.itemsize * math.prod(layout.axes[a].size for a in layout.contiguous("dst"))
     scattered = dst_run < SECTOR_BYTES or min(abs(axis.src) for axis in layout.axes) >= SECTOR_BYTES
     repeats = 1 if layout.origins is None else len(layout.origins)

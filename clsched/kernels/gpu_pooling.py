@@ -1,11 +1,9 @@
 """The tables of gpu_pooling.cl, and which reductions it takes."""
 
-import math
-
 import numpy as np
 
-from clsched.kernels.arithmetic import Arithmetic, SourceAxis
-from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, even_share
+from clsched.kernels.blocks import Blocks
+from clsched.kernels.layout import Axis, Launch, Stride, Tables, Target, even_share
 from clsched.view import offsets
 
 POOLING_LOADS = 16
@@ -17,17 +15,17 @@ _MOST_OFFSET = (1 << 32) - 1
 
 
 def pooling(
-    axes: list[SourceAxis], arithmetic: Arithmetic, src_start: int, dst_start: int, target: Target, tables: Tables
+    blocks: Blocks, size: int, result_size: int, items: int, head: bytes, target: Target, tables: Tables
 ) -> Launch | None:
-    """It is None unless results have few members, and lie in the same order as those. Axes are innermost first."""
-    size, kept = arithmetic.source.itemsize, [axis for axis in axes if not axis.reduced]
-    count = math.prod(axis.size for axis in axes if axis.reduced)
+    """It is None unless results have few members, and lie in the same order as those."""
+    axes, count = blocks.axes, blocks.count_of(reduced=True)
+    kept = [axis for axis in axes if not axis.reduced]
     most = _MOST_BYTE_MEMBERS if size == 1 else _MOST_MEMBERS
     if not kept or count > most or not 0 < kept[0].src * size <= _MOST_APART_BYTES:
         return None
     if abs(kept[0].dst) != min(abs(axis.dst) for axis in kept):
         return None
-    room = places = target.group_size * WIDEST // size
+    room = places = target.group_size * items
     grid, reach = [], 0
     for axis in kept:
         stride = max(axis.src * size, abs(axis.dst))
@@ -35,14 +33,13 @@ def pooling(
         grid.append(Stride(Axis(axis.size, axis.src * size, axis.dst), extent, extent))
         room, reach = room // extent, reach + (extent - 1) * stride
 
-    sources, targets = (offsets((each.extent, each.axis[side]) for each in grid) for side in (1, 2))
+    sources, targets = (offsets((each.extent, each.axis.strides[side]) for each in grid) for side in (0, 1))
     lowest = int(targets.min())
     # The places past the tile's end do its last result again.
     repeats = 0, places - len(sources)
     sources, targets = (np.pad(each, repeats, "edge").astype(np.uint32) for each in (sources, targets - lowest))
     # Members that are far apart come first, so that the first loads bring in the lines that later ones need.
     members = offsets((axis.size, axis.src * size) for axis in reversed(axes) if axis.reduced)
-    packed_grid, fields, tiles = tables.pack(grid, None, arithmetic.pack(), sources, targets, members, count)
-    cost = tiles * places * (count * size + arithmetic.result.itemsize) // 2
-    kernel = f"pooling_{arithmetic.method}_{size}"
-    return Launch(kernel, packed_grid, fields, tiles, src_start, dst_start + lowest, cost=cost)
+    packed_grid, fields, tiles = tables.pack(grid, None, head, sources, targets, members, count)
+    cost = tiles * places * (count * size + result_size) // 2
+    return Launch("pooling", packed_grid, fields, tiles, blocks.starts, blocks.dst_start + lowest, cost=cost)

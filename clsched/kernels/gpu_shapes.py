@@ -73,7 +73,7 @@ class TileShape(NamedTuple):
         for a in spanned:
             if box[a] < axes[a].size:
                 moves += [n * axes[a].src for n in (box[a] - overlap * (a == cut), axes[a].size - box[a])]
-        first_row = layout._replace(src_start=layout.src_start + row_start(layout, box, spanned))
+        first_row = layout.shifted(row_start(layout, box, spanned))
         slack = WIDEST - first_row.alignment("src", len(axes), moves)
         source_rows = math.prod(extent for a, extent in enumerate(box) if a not in spanned)
         aligned = alignment >= per_word(size) * size and not overlap

@@ -32,14 +32,23 @@ from itertools import takewhile
 import numpy as np
 
 from clsched.kernels.box import Box, tile_axes
-from clsched.kernels.formats import pack_conversion
 from clsched.kernels.gpu_shapes import SECTOR_BYTES, TileShape, per_word, ranked, row_start
-from clsched.kernels.layout import WIDEST, Launch, Layout, Tables, Target, ceil_div, divisor, round_up
+from clsched.kernels.layout import (
+    WIDEST,
+    Axis,
+    Field,
+    Launch,
+    Layout,
+    Tables,
+    Target,
+    ceil_div,
+    divisor,
+    places,
+    round_up,
+)
+from clsched.kernels.programs import LOADS
 from clsched.tensor import Array
 from clsched.view import offsets
-
-LOADS = 5
-"""The chunks that a work-item has in flight. A tile takes one round of them."""
 
 _WARP = _BANKS = 32
 _NARROWEST_BYTES = 64  # that a warp writes to one row
@@ -53,10 +62,10 @@ def limits(target: Target) -> tuple[int, int]:
     return LOADS * target.group_size, min(target.local_bytes, _MAX_LOCAL_BYTES)
 
 
-def tiles(layout: Layout, target: Target, tables: Tables) -> Launch:
+def tiles(layout: Layout, target: Target, tables: Tables, scalar_places: bytes = b"") -> Launch:
     """A shape's own estimate of its local memory may be a little low, and then the next is tried with less."""
     max_chunks, max_local = limits(target)
-    while not (launch := launch_of(layout, _cheapest(layout, max_chunks, max_local), target, tables)):
+    while not (launch := launch_of(layout, _cheapest(layout, max_chunks, max_local), target, tables, scalar_places)):
         max_local = max_local * 7 // 8
     return launch
 
@@ -65,9 +74,10 @@ def _cheapest(layout: Layout, max_chunks: int, max_local: int) -> TileShape:
     """Of its origins, a shape depends only on their alignment. So a new batch of patches needs no new search."""
     if layout.origins is None:
         return ranked(layout, max_chunks, max_local)[0]
-    src, dst = (math.gcd(SECTOR_BYTES, int(np.bitwise_or.reduce(layout.origins[:, side]))) for side in (0, 1))
-    conversion = layout.conversion and layout.conversion._replace(terms=b"")
-    bare = Layout(layout.axes, layout.itemsize, layout.src_start % src, layout.dst_start % dst, None, conversion)
+    sides = layout.lead, len(layout.starts)
+    src, dst = (math.gcd(SECTOR_BYTES, int(np.bitwise_or.reduce(layout.origins[:, side]))) for side in sides)
+    axes, start = tuple([Axis(*axis[:3]) for axis in layout.axes]), layout.starts[layout.lead] % src
+    bare = Layout(axes, layout.itemsize, layout.src_itemsize, (start,), layout.dst_start % dst, None)
     return _cheapest_for_origins(bare, src, dst, len(layout.origins), max_chunks, max_local)  # type: ignore[arg-type]
 
 
@@ -76,7 +86,9 @@ def _cheapest_for_origins(layout: Layout, src: int, dst: int, count: int, max_ch
     return ranked(layout._replace(origins=np.broadcast_to([src, dst], (count, 2))), max_chunks, max_local)[0]
 
 
-def launch_of(layout: Layout, shape: TileShape, target: Target, tables: Tables) -> Launch | None:
+def launch_of(
+    layout: Layout, shape: TileShape, target: Target, tables: Tables, scalar_places: bytes = b""
+) -> Launch | None:
     """It is None if the shape does not fit in local memory."""
     size, axes, word = layout.itemsize, layout.axes, per_word(layout.itemsize)
     box, cut, length, overlap, aligned, spanned, span, slack, _ = shape
@@ -102,31 +114,31 @@ def launch_of(layout: Layout, shape: TileShape, target: Target, tables: Tables) 
     per_step = axes[cut].dst // size
     columns = local(list(range(cut + 1)))[: (length + overlap) * per_step]
     pitch = round_up(len(columns), word)
-    shifts = np.arange(1 if aligned else word)[:, None] + np.arange(pitch)
+    shifts = np.arange(word)[:, None] + np.arange(pitch)
 
     # Neighbouring rows are neighbours in the source, so the rows of one warp fall in different banks.
     starts = np.minimum(np.arange(0, box[cut] - overlap, length), box[cut] - length - overlap)
-    rows, row_terms = np.array([-lowest]), np.zeros(1, np.int64)
+    rows, other_rows = np.array([-lowest]), places([], sources := len(layout.starts))
     for a in layout.source_order():
         if a >= cut:
             positions = (starts if a == cut else np.arange(box[a]))[:, None]
             rows = (positions * ((axes[a].dst << 16) + pitches[a]) + rows).ravel()
-            if layout.conversion:
-                row_terms = (positions * axes[a].term + row_terms).ravel()
+            if sources > 1:
+                other_rows = (positions[..., None] * axes[a].strides + other_rows).reshape(-1, sources + 1)
     words = max(1, (round_up(length * per_step, SECTOR_BYTES // size) if overlap else len(columns)) // word)
     lanes = _lanes(words, rows & 0xFFFF, columns[::word], word * size, target.group_size)
     per_pass = target.group_size // lanes
     if not aligned:  # a work-item's rows are to be aligned alike
         whole = len(rows) // per_pass * per_pass
         order = np.argsort((rows[:whole:per_pass] >> 16) % SECTOR_BYTES, kind="stable")
-        for table in (rows, row_terms) if layout.conversion else (rows,):
-            table[:whole] = table[:whole].reshape(-1, per_pass)[order].ravel()
+        for table in (rows, other_rows) if sources > 1 else (rows,):
+            table[:whole] = table[(order[:, None] * per_pass + np.arange(per_pass)).ravel()]
 
-    converting: tuple[bytes | Array | int, ...] = ()
-    if layout.conversion:
-        terms = offsets((box[a], axes[a].term) for a in range(cut + 1))[: len(columns)].astype(np.uint32)
-        column_terms = (terms.take(shifts, mode="clip"), 1) if terms.any() else (0, 0)
-        converting = pack_conversion(layout.conversion, tables), row_terms.astype(np.uint32), *column_terms
+    computing: tuple[Field, ...] = ()
+    if layout.formula:
+        others = places(zip(box[: cut + 1], axes, strict=False), sources)[: len(columns), :-1].T
+        varies = bool(np.delete(others, layout.lead, 0).any())
+        computing = scalar_places, other_rows, others.take(shifts, 1, mode="clip") if varies else 0, int(varies)
 
     grid = [shape.stride(layout, a) for a in tile_axes(layout, box, source_first=False)]
     if len(grid) > 1 and grid[0].steps > max(_NEAR_TILES, grid[1].steps):
@@ -134,17 +146,18 @@ def launch_of(layout: Layout, shape: TileShape, target: Target, tables: Tables) 
     along = shape.stride(layout, cut)
     faster = math.prod(stride.steps for stride in takewhile(along.__ne__, grid))
     packed_grid, fields, count = tables.pack(
-        grid, layout.origins, *converting,
+        grid, layout.origins, *computing,
         chunks, len(chunks),
         np.concatenate([rows, np.zeros(per_pass + 1, np.int64)]), len(rows),
-        columns.take(shifts, mode="clip").astype(np.int16), len(columns), pitch, length * per_step,
+        columns.take(shifts[: 1 if aligned else word], mode="clip").astype(np.int16), len(columns), pitch, length * per_step,
         *divisor(lanes), per_pass,
         0 if aligned else 1 if overlap else 2, *divisor(faster), *divisor(along.steps),
-        first_term=layout.first_term,
+        sources=sources,
     )  # fmt: skip
     cost = max(layout.nbytes, count * span * len(source_rows))
-    name = f"tiles_{layout.src_itemsize}_to_{size}" if layout.conversion else f"tiles_{size}"
-    return Launch(name, packed_grid, fields, count, layout.src_start + lowest, layout.dst_start, local_bytes, cost)
+    name, fields = ("tiles_map", fields + bytes(-len(fields) % 8)) if layout.formula else (f"tiles_{size}", fields)
+    starts = layout.shifted(lowest).starts
+    return Launch(name, packed_grid, fields, count, starts, layout.dst_start, local_bytes, cost)
 
 
 def _lanes(words: int, rows: Array, columns: Array, word_bytes: int, group_size: int) -> int:

@@ -3,21 +3,24 @@
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from clsched.compute import Conversion
+from clsched.formula import Formula
 from clsched.tensor import Array
-from clsched.view import Copy, coalesce
+from clsched.view import Copy, View, coalesce, offsets
 
 WIDEST = 16
 """The bytes of the widest element. Buffers are a multiple of this long, so aligned loads may pass a tensor's end."""
 
-GRID_RANK = 8
+MINOR_RANK = 2
+Side = Literal["src", "dst"]
 Field = int | bytes | Array
 
 _MAX_ELEMENTS = 1 << 30  # in one launch; leaves 31-bit indices room for the overlap of tiles
+_NEAR_BYTES = 32
 
 
 class Target(NamedTuple):
@@ -36,7 +39,8 @@ class Launch(NamedTuple):
     fields: bytes
     units: int
     """Work-groups on a GPU, tiles on a CPU. A window is a range of them."""
-    src_start: int
+    starts: Sequence[int]
+    """One for each source. A kernel may have one more than its copy, which is never read."""
     dst_start: int
     local_bytes: int = 0
     cost: int = 0
@@ -44,13 +48,21 @@ class Launch(NamedTuple):
     reads_scratch: bool = False
     scratch_end: int = 0
     """If it is not 0, the launch writes to the copy's scratch memory, up to this byte, and not to its destination."""
+    source: str = ""
+    """That of the program which has the kernel, unless it only copies."""
 
 
 class Axis(NamedTuple):
     size: int
     src: int
     dst: int
-    term: int = 0
+    sources: tuple[int, ...] = ()
+    """For a formula: the stride of each of its sources, of which `src` is the leading one's."""
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """As a Place has them."""
+        return *(self.sources or (self.src,)), self.dst
 
 
 class Layout(NamedTuple):
@@ -58,34 +70,35 @@ class Layout(NamedTuple):
 
     axes: tuple[Axis, ...]
     itemsize: int
-    src_start: int
+    src_itemsize: int
+    starts: tuple[int, ...]
     dst_start: int
     origins: Array | None
-    conversion: Conversion | None = None
-    """With one, `itemsize` is the destination's, and the origins may have a third column for the terms."""
-    first_term: int = 0
+    formula: Formula | None = None
+    lead: int = 0
+    """The source that tiles are shaped for."""
 
     @staticmethod
     def of(copy: Copy) -> "Layout":
-        """Merges axes, and widens the element as far as alignment allows."""
+        """Merges axes. With no formula, it also widens the element as far as alignment allows."""
         order = sorted(range(len(copy.dst.shape)), key=lambda a: -copy.dst.strides[a])
-        views = coalesce(*[view.permute(order) for view in (copy.src, copy.dst, copy.terms) if view])
-        units = copy.src_itemsize, copy.itemsize, 1, 1  # Terms and picks are counted, and not measured in bytes.
-        strides = [[stride * unit for stride in view.strides] for view, unit in zip(views, units, strict=False)]
-        axes = tuple(map(Axis, views[0].shape, *strides))[::-1] or (Axis(1, *units[:2]),)
-        origins = None if copy.origins is None else copy.origins * units[: copy.origins.shape[1]]
-        layout = Layout(axes, copy.itemsize, copy.src.offset * units[0], copy.dst.offset * units[1], origins)
-        if isinstance(copy.compute, Conversion):
-            return layout._replace(conversion=copy.compute, first_term=copy.terms.offset if copy.terms else 0)
-        if not layout.row_bytes:
+        views = coalesce(*[view.permute(order) for view in (*copy.sources, copy.dst)])
+        sizes = [*copy.source_itemsizes, copy.itemsize]
+        lead = leading(views[:-1], sizes)
+        strides = [
+            [stride * size for stride in view.strides] or [size] for view, size in zip(views, sizes, strict=True)
+        ]
+        columns = zip(views[0].shape or (1,), *strides, strict=True)
+        axes = tuple([Axis(n, each[lead], dst, tuple(each) if copy.formula else ()) for n, *each, dst in columns])[::-1]
+        *starts, dst_start = (view.offset * size for view, size in zip(views, sizes, strict=True))
+        origins = None if copy.origins is None else copy.origins * (sizes + [1] * len(sizes))[: copy.origins.shape[1]]
+        layout = Layout(axes, copy.itemsize, sizes[lead], tuple(starts), dst_start, origins, copy.formula, lead)
+        if copy.formula or not layout.row_bytes:
             return layout
         wide = math.gcd(layout.row_bytes, layout.alignment("src", 1), layout.alignment("dst", 1))
         row, outer = Axis(layout.row_bytes // wide, wide, wide), axes[1:]
-        return layout._replace(axes=(row, *outer) if row.size > 1 or not outer else outer, itemsize=wide)
-
-    @property
-    def src_itemsize(self) -> int:
-        return self.conversion.source.itemsize if self.conversion else self.itemsize
+        axes = (row, *outer) if row.size > 1 or not outer else outer
+        return layout._replace(axes=axes, itemsize=wide, src_itemsize=wide)
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -101,18 +114,31 @@ class Layout(NamedTuple):
         inner = self.axes[0]
         return inner.size * self.itemsize if inner.src == inner.dst == self.itemsize else 0
 
-    def alignment(self, side: Literal["src", "dst"], skip: int, more: Iterable[int] = (), most: int = WIDEST) -> int:
-        """The power of two, up to `most`, that divides a side's start, origins, and strides after the first `skip`."""
-        column = 1 + (side == "dst")
-        origins = 0 if self.origins is None else int(np.bitwise_or.reduce(self.origins[:, column - 1]))
-        start = self.dst_start if side == "dst" else self.src_start
-        return math.gcd(most, start, origins, *[axis[column] for axis in self.axes[skip:]], *more)
+    def alignment(self, side: int | Side, skip: int, more: Iterable[int] = (), most: int = WIDEST) -> int:
+        """The power of two, up to `most`, that divides a side's start, origins, and strides after the first `skip`.
+
+        A number stands for that source.
+        """
+        column = self.lead if side == "src" else len(self.starts) if side == "dst" else side
+        origins = 0 if self.origins is None else int(np.bitwise_or.reduce(self.origins[:, column]))
+        start = (*self.starts, self.dst_start)[column]
+        return math.gcd(most, start, origins, *[axis.strides[column] for axis in self.axes[skip:]], *more)
+
+    def shifted(self, nbytes: int) -> "Layout":
+        """With the leading source starting so much later."""
+        return self._replace(starts=tuple([at + nbytes * (n == self.lead) for n, at in enumerate(self.starts)]))
+
+    def reuse(self, axis: Axis) -> int:
+        """The bytes of each element's sources that a step along an outer axis finds in the cache."""
+        sizes = [dtype.itemsize for dtype in self.formula.operands] if self.formula else []
+        strides = zip(sizes, axis.sources, self.axes[0].sources, strict=True)
+        return sum(size for size, stride, inner in strides if abs(stride) < min(abs(inner), _NEAR_BYTES))
 
     def source_order(self) -> list[int]:
         """The axes' numbers, from the source's innermost to its outermost."""
         return sorted(range(len(self.axes)), key=lambda a: abs(self.axes[a].src))
 
-    def contiguous(self, side: Literal["src", "dst"]) -> list[int]:
+    def contiguous(self, side: Side) -> list[int]:
         """The numbers of a side's innermost axes, for as long as they lie one after another without a gap."""
         chain, run = [], self.src_itemsize if side == "src" else self.itemsize
         for a in self.source_order() if side == "src" else range(len(self.axes)):
@@ -123,20 +149,30 @@ class Layout(NamedTuple):
         return chain
 
 
+def leading(sources: Sequence[View], sizes: Sequence[int]) -> int:
+    """The source with the most different elements. Of several, one that is transposed, and then the widest."""
+
+    def need(n: int) -> tuple[int, bool, int]:
+        shape, strides, _ = sources[n]
+        return math.prod(compress(shape, strides)), any(abs(stride) > 1 for stride in strides[-1:]), sizes[n]
+
+    return max(range(len(sources)), key=need) if len(sources) > 1 else 0
+
+
 def indexable(copy: Copy) -> Iterator[Copy]:
     """Halves a copy along its longest axis until 32-bit indices can count each part."""
     if copy.nbytes // copy.itemsize <= _MAX_ELEMENTS:
         yield copy
         return
-    size = max(copy.src.shape, default=1)
+    size = max(copy.dst.shape, default=1)
     if copy.origins is not None and len(copy.origins) > 1:
         halves = [copy._replace(origins=half) for half in np.array_split(copy.origins, 2)]
     else:
-        axis, cut = copy.src.shape.index(size), 1 << (size - 1).bit_length() - 1
+        axis, cut = copy.dst.shape.index(size), 1 << (size - 1).bit_length() - 1
         halves = []
         for span in ((0, cut), (cut, size - cut)):
-            src, dst = copy.src.narrow(axis, *span), copy.dst.narrow(axis, *span)
-            halves.append(copy._replace(src=src, dst=dst, terms=copy.terms and copy.terms.narrow(axis, *span)))
+            sources = tuple([view.narrow(axis, *span) for view in copy.sources])
+            halves.append(copy._replace(sources=sources, dst=copy.dst.narrow(axis, *span)))
     for half in halves:
         yield from indexable(half)
 
@@ -177,12 +213,10 @@ class Tables:
     def __init__(self, constants: bytes = b"") -> None:
         self.data = bytearray(constants)
         self.picks: list[tuple[int, Array]] = []
-        """Where each table of origins begins that follows picks, with the number of each row's."""
-        self.terms: list[tuple[int, Conversion]] = []
-        """Where the terms lie that are parameters."""
+        """Where each table of origins begins that follows picks, with the number of each row's for each source."""
 
     def pack(
-        self, grid: Sequence[Stride], origins: Array | None, *fields: Field, listed_at: int = -1, first_term: int = 0
+        self, grid: Sequence[Stride], origins: Array | None, *fields: Field, sources: int = 1, listed_at: int = -1
     ) -> tuple[bytes, bytes, int]:
         """A launch's Grid, its kernel's own struct, and how many places the grid has.
 
@@ -192,43 +226,49 @@ class Tables:
         axes: list[Stride | Array] = [stride for stride in grid if stride.steps > 1]
         if origins is not None:
             axes.insert(len(axes) if listed_at < 0 else listed_at, origins)
-        if len(axes) > GRID_RANK:
-            axes[GRID_RANK - 1 :] = [_listed(axes[GRID_RANK - 1 :])]
+        own = [f if isinstance(f, bytes) else _UINT.pack(f if isinstance(f, int) else self.append(f)) for f in fields]
+        count = math.prod([axis.steps if isinstance(axis, Stride) else len(axis) for axis in axes])
+        return self.grid(axes, sources, grid_rank(sources)), b"".join(own), count
+
+    def grid(self, axes: Sequence[Stride | Array], sources: int, held: int = MINOR_RANK) -> bytes:
+        layout = f"={sources + 1}q5I4x"
         rows = [
-            (a.axis.src, a.axis.dst, *divisor(a.steps), a.step, a.axis.size - a.extent, a.axis.term % (1 << 32))
+            struct.pack(layout, *a.axis.strides, *divisor(a.steps), a.step, a.axis.size - a.extent)
             if isinstance(a, Stride)
-            else (0, 0, *divisor(len(a)), 0, *self._append_origins(a))
+            else struct.pack(layout, *[0] * (sources + 1), *divisor(len(a)), 0, self._append_origins(a, sources))
             for a in axes
         ]
-        packed = b"".join(_AXIS.pack(*row) for row in rows).ljust(GRID_RANK * _AXIS.size, b"\0")
-        own = [f if isinstance(f, bytes) else _UINT.pack(f if isinstance(f, int) else self.append(f)) for f in fields]
-        return packed + struct.pack("=2I", len(rows), first_term), b"".join(own), math.prod(row[2] for row in rows)
+        more = self.append(b"".join(rows[held:])) if len(rows) > held else 0
+        return b"".join(rows[:held]).ljust(held * struct.calcsize(layout), b"\0") + struct.pack("=2I", len(rows), more)
 
-    def append(self, table: Array) -> int:
+    def append(self, table: Array | bytes) -> int:
         """Gives the table's offset, which is aligned for any vector."""
         self.data += bytes(-len(self.data) % _TABLE_ALIGNMENT)
         start = len(self.data)
-        self.data += table.tobytes()
+        self.data += table if isinstance(table, bytes) else table.tobytes()
         return start
 
-    def _append_origins(self, origins: Array) -> tuple[int, int]:
-        """The offsets of their places and of their terms. The second is 0 only if they have no terms."""
-        start, terms, picks = self.append(origins[:, :2]), origins[:, 2:3], origins[:, 3:]
+    def _append_origins(self, origins: Array, sources: int) -> int:
+        start, picks = self.append(origins[:, : sources + 1]), origins[:, sources + 1 :]
         if picks.any():
-            self.picks.append((start, picks.flatten()))
-        return start, self.append(terms.astype(np.uint32)) if terms.any() else 0
+            self.picks.append((start, picks.copy()))
+        return start
 
 
-_AXIS, _UINT = struct.Struct("=2q6I"), struct.Struct("=I")
+_UINT = struct.Struct("=I")
 _TABLE_ALIGNMENT = 32
 
 
-def _listed(axes: list[Stride | Array]) -> Array:
-    """The (src, dst, term, pick) places of several axes of a grid, as one."""
-    places = np.zeros((1, 4), np.int64)
-    for axis in axes:
-        if isinstance(axis, Stride):
-            positions = np.minimum(np.arange(axis.steps) * axis.step, axis.axis.size - axis.extent)
-            axis = np.outer(positions, axis.axis[1:])
-        places = (np.pad(axis, ((0, 0), (0, 4 - axis.shape[1])))[:, None] + places).reshape(-1, 4)
-    return places
+def grid_rank(sources: int) -> int:
+    """The axes that a Grid holds itself. A kernel's arguments must fit in 1 KiB."""
+    return 8 if sources == 1 else 4 if sources <= 4 else 2
+
+
+def longs(*values: int) -> bytes:
+    return struct.pack(f"={len(values)}q", *values)
+
+
+def places(axes: Iterable[tuple[int, Axis]], sources: int) -> Array:
+    """A table of Places: one for every position of some axes with their extents, the first of them fastest."""
+    axes = list(axes)
+    return np.stack([offsets((n, axis.strides[side]) for n, axis in axes) for side in range(sources + 1)], axis=1)

@@ -1,7 +1,7 @@
 """Operators whose result is put together from several copies: concatenate, pad, take and patches."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -142,6 +142,10 @@ class Take(Operator):
     def indices(self) -> Array:
         return np.frombuffer(self.data, "<i8")
 
+    @property
+    def structure(self) -> Hashable:
+        return self.shape, self.axis
+
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         (source,) = sources
         axis, indices, quantization = normal_axis(self.axis, source.ndim), self.indices, source.quantization
@@ -182,6 +186,10 @@ class Patches(Operator):
     @property
     def origins(self) -> Array:
         return np.frombuffer(self.data, "<i8").reshape(self.count, len(self.shape))
+
+    @property
+    def structure(self) -> Hashable:
+        return self.shape, self.count
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         (source,) = sources

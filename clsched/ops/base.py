@@ -2,14 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields
 from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from clsched.compute import Compute
 from clsched.errors import Error, InvalidArgument, brief
-from clsched.tensor import Array, DType, Shape, TensorInfo, integer, integers
+from clsched.formula import Formula
+from clsched.reduction import Aggregate
+from clsched.tensor import Array, DType, Shape, TensorInfo, broadcast_shape, integer, integers
 from clsched.view import View
 
 
@@ -25,25 +26,23 @@ class Picks(NamedTuple):
 class Part(NamedTuple):
     """A share of an operator's result: the elements of `src`, in row-major order, go to `dst`."""
 
-    source: int | bytes
-    """Which operand `src` is a view of, or the bits of one constant element."""
+    source: int | bytes | Formula
+    """What `src` is a view of: an operand, the bits of one element, or a formula of all the operands, broadcast."""
     src: View
     """If nothing is computed, it counts in elements of the result's size, whatever the operand's."""
     dst: View | None = None
     """A view of the result, or None for all of it."""
     picks: Picks | None = None
     """What to take of `src`, which is then the whole operand."""
-    compute: Compute | None = None
-    terms: View | None = None
-    """For a conversion: which pair of terms each element takes. `src` is then the whole operand."""
+    aggregate: Aggregate | None = None
     reduced: int = 0
-    """For a reduction or counting: how many of the last axes of `src` make up a block."""
+    """For an aggregate, whose source is a formula: how many of the last axes of `src` make up a block."""
 
     @staticmethod
-    def reducing(shape: Shape, axes: Sequence[int], compute: Compute) -> "Part":
-        """Each block spans those axes of the one operand, which has that shape."""
+    def reducing(formula: Formula, shape: Shape, axes: Sequence[int], aggregate: Aggregate) -> "Part":
+        """Each block spans those axes of the formula's value, which has that shape."""
         order = [axis for axis in range(len(shape)) if axis not in axes] + sorted(axes)
-        return Part(0, View.contiguous(shape).permute(order), compute=compute, reduced=len(axes))
+        return Part(formula, View.contiguous(shape).permute(order), aggregate=aggregate, reduced=len(axes))
 
 
 class Operator(ABC):
@@ -93,6 +92,15 @@ class Operator(ABC):
     def table_entries(self, sources: Sequence[TensorInfo]) -> int:
         """About how many numbers its plan holds that its arguments do not. A graph bounds their sum."""
         return 0
+
+    @property
+    def structure(self) -> Hashable:
+        """If it has parameters, which a plan takes anew for each run: whatever else its plan depends on."""
+        return None
+
+
+def formula_shape(formula: Formula, sources: Sequence[TensorInfo]) -> Shape:
+    return broadcast_shape([*(each.shape for each in sources), *(c.shape for c in formula.constants if c.shape)])
 
 
 B = TypeVar("B")

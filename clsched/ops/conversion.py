@@ -1,51 +1,35 @@
 """Operators that change each element's dtype: astype, rescale, quantize, dequantize and view."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from clsched.compute import FLOAT32, FLOAT64, Conversion, Formula, is_float8, is_integer
 from clsched.errors import InvalidArgument, brief
+from clsched.formula import Builder, Formula, Term
 from clsched.ops.base import Operator, Part, check_plain, check_real
-from clsched.tensor import MAX_RANK, Array, DType, Quantization, Shape, TensorInfo, is_masked, native_dtype
+from clsched.ops.elementwise import Pointwise
+from clsched.tensor import (
+    FLOAT32,
+    FLOAT64,
+    MAX_RANK,
+    Array,
+    DType,
+    Quantization,
+    Shape,
+    TensorInfo,
+    is_float8,
+    is_integer,
+    is_masked,
+    native_dtype,
+)
 from clsched.view import View
 
 
-class Converter(Operator):
-    """An operator that makes each element of its result from the same element of its source."""
-
-    dtype: DType
-
-    @abstractmethod
-    def conversion(self, source: TensorInfo) -> tuple[Conversion, int | None]:
-        """Checks the source. Also gives the axis along which the formula's terms vary, if they do."""
-
-    def infer(self, *sources: TensorInfo) -> TensorInfo:
-        self.conversion(sources[0])
-        return TensorInfo(sources[0].shape, self.dtype)
-
-    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
-        conversion, axis = self.conversion(sources[0])
-        whole = View.contiguous(result.shape)
-        if conversion == Conversion(result.dtype, result.dtype):
-            return [Part(0, whole)]
-        terms = None if axis is None else View(result.shape, tuple(int(a == axis) for a in range(result.ndim)))
-        return [Part(0, whole, compute=conversion, terms=terms)]
-
-    def _by_formula(self, formula: Formula, source: DType, a: ArrayLike, b: ArrayLike) -> Conversion:
-        # Float32 would lose some values of these, though dequantizing puts up with that for integers.
-        wide = (FLOAT64,) if formula is Formula.DEQUANTIZE else (FLOAT64, np.int32, np.uint32, np.int64, np.uint64)
-        precision = FLOAT64 if source in wide or self.dtype in wide else FLOAT32
-        with np.errstate(over="ignore"):
-            terms = np.stack([np.ravel(a), np.ravel(b)], axis=1).astype(precision)
-        return Conversion(source, self.dtype, formula, precision, terms.tobytes(), saturates=True)
-
-
 @dataclass(frozen=True, init=False)
-class AsType(Converter):
+class AsType(Pointwise):
     """NumPy's astype. Where that is undefined, a float saturates to the integer's range, and NaN gives 0."""
 
     name = "astype"
@@ -54,13 +38,18 @@ class AsType(Converter):
     def __init__(self, dtype: DTypeLike) -> None:
         vars(self)["dtype"] = _result_dtype(self.name, dtype)
 
-    def conversion(self, source: TensorInfo) -> tuple[Conversion, int | None]:
-        check_plain(source)
-        return Conversion(source.dtype, self.dtype), None
+    @property
+    def is_uniform(self) -> bool:
+        return True
+
+    def build(self, sources: Sequence[TensorInfo]) -> Formula:
+        check_plain(sources[0])
+        builder = Builder([sources[0].dtype])
+        return builder.formula(builder.operands[0].astype(self.dtype))
 
 
 @dataclass(frozen=True, init=False)
-class Rescale(Converter):
+class Rescale(Pointwise):
     """x * scale + offset, as two rounded steps. To an integer it rounds half to even; to that or float8 it saturates.
 
     It works in float32, or in float64 if either dtype is that or an integer of 32 bits or more. `scale` and `offset`
@@ -87,17 +76,26 @@ class Rescale(Converter):
     def pairs(self) -> Array:
         return np.frombuffer(self.data).reshape(-1, 2)
 
-    def conversion(self, source: TensorInfo) -> tuple[Conversion, int | None]:
-        check_plain(source)
+    @property
+    def is_uniform(self) -> bool:
+        return not self.shape
+
+    @property
+    def structure(self) -> Hashable:
+        return self.shape, self.dtype.num
+
+    def build(self, sources: Sequence[TensorInfo]) -> Formula:
+        check_plain(source := sources[0])
         added = source.ndim - len(self.shape)
         axis = next((added + a for a, size in enumerate(self.shape) if size != 1), None)
         if added < 0 or (axis is not None and source.shape[axis] != len(self.pairs)):
             raise InvalidArgument(f"a scale or an offset of shape {self.shape} does not broadcast to {source.shape}")
-        return self._by_formula(Formula.RESCALE, source.dtype, *self.pairs.T), axis
+        x, scale, offset = _terms(source, _precision(source.dtype, self.dtype), axis, *self.pairs.T)
+        return _saturated(x * scale + offset, self.dtype)
 
 
 @dataclass(frozen=True, init=False)
-class Quantize(Converter):
+class Quantize(Pointwise):
     """ONNX's QuantizeLinear: x / scale, rounded half to even, plus the zero point, saturated."""
 
     quantization: Quantization
@@ -115,20 +113,21 @@ class Quantize(Converter):
         vars(self).update(quantization=quantization, dtype=result)
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
-        self.conversion(sources[0])
+        self.formula(sources)
         return TensorInfo(sources[0].shape, self.dtype, self.quantization)
 
-    def conversion(self, source: TensorInfo) -> tuple[Conversion, int | None]:
-        check_plain(source)
+    def build(self, sources: Sequence[TensorInfo]) -> Formula:
+        check_plain(source := sources[0])
         fitted = TensorInfo(source.shape, self.dtype, self.quantization).quantization
         assert fitted
         zeros = np.asarray(fitted.zero_point, float)
         zeros = np.where(zeros, zeros, -0.0)  # Adding -0.0 changes nothing, not even the sign of a float8's zero.
-        return self._by_formula(Formula.QUANTIZE, source.dtype, fitted.scale, zeros), fitted.axis
+        x, scale, zero = _terms(source, _precision(source.dtype, self.dtype), fitted.axis, fitted.scale, zeros)
+        return _saturated(((x / scale).call("rint") if is_integer(self.dtype) else x / scale) + zero, self.dtype)
 
 
 @dataclass(frozen=True, init=False)
-class Dequantize(Converter):
+class Dequantize(Pointwise):
     """ONNX's DequantizeLinear: (x - zero point) * scale, in float32 unless either dtype is float64."""
 
     dtype: DType
@@ -139,11 +138,13 @@ class Dequantize(Converter):
             raise InvalidArgument(f"dequantize: the result must be a float, not {result}", "BAD_DTYPE")
         vars(self)["dtype"] = result
 
-    def conversion(self, source: TensorInfo) -> tuple[Conversion, int | None]:
-        check_real(source.dtype)
+    def build(self, sources: Sequence[TensorInfo]) -> Formula:
+        check_real((source := sources[0]).dtype)
         if (given := source.quantization) is None:
             raise InvalidArgument("the tensor has no quantization; use rescale or astype", "NOT_QUANTIZED")
-        return self._by_formula(Formula.DEQUANTIZE, source.dtype, given.scale, given.zero_point), given.axis
+        precision = FLOAT64 if FLOAT64 in (source.dtype, self.dtype) else FLOAT32
+        x, scale, zero = _terms(source, precision, given.axis, given.scale, given.zero_point)
+        return _saturated((x - zero) * scale, self.dtype)
 
 
 @dataclass(frozen=True, init=False)
@@ -167,6 +168,28 @@ class ViewAs(Operator):
 
     def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
         return [Part(0, View.contiguous(result.shape))]
+
+
+def _precision(*dtypes: DType) -> DType:
+    """Float32 would lose some values of the wider integers."""
+    return FLOAT64 if any(each == FLOAT64 or (is_integer(each) and each.itemsize >= 4) for each in dtypes) else FLOAT32
+
+
+def _terms(source: TensorInfo, precision: DType, axis: int | None, *constants: ArrayLike) -> list[Term]:
+    """The source's element and the constants, in that precision. The constants vary along the axis, if there is one."""
+    builder, shape = Builder([source.dtype]), () if axis is None else (-1, *[1] * (source.ndim - 1 - axis))
+    arrays = [np.asarray(each, float).reshape(shape) for each in constants]
+    return [builder.typed(each, precision) for each in (*builder.operands, *arrays)]
+
+
+def _saturated(x: Term, dtype: DType) -> Formula:
+    """It rounds to an integer, and stops at a float8's largest values."""
+    if dtype.kind in "iu":
+        x = x.call("rint")
+    elif is_float8(dtype):
+        limits = ml_dtypes.finfo(dtype)
+        x = x.call("maximum", x.literal(float(limits.min))).call("minimum", x.literal(float(limits.max)))
+    return x.builder.formula(x.astype(dtype))
 
 
 def _native_only(what: str, dtype: DTypeLike) -> DType:

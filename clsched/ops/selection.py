@@ -106,11 +106,10 @@ class Selection(NamedTuple):
         fits = added >= 0 and all(size in (1, shape[added + axis]) for axis, size in enumerate(self.shape))
         if not fits or min(shape, default=0) < 0:
             raise InvalidArgument(f"shape {self.shape} does not broadcast to {brief(shape)}")
-        strides = (0,) * added + tuple(s * (n != 1) for n, s in zip(self.shape, self.view.strides, strict=True))
         quantization = self.quantization
         if quantization and (axis := quantization.axis) is not None:
             quantization = repeated(quantization, added + axis, shape[added + axis])
-        return Selection(View(shape, strides, self.view.offset), shape, quantization)
+        return Selection(self.view.broadcast(shape), shape, quantization)
 
     def quantized(self, quantization: Quantization | None) -> "Selection":
         return Selection(self.view, self.shape, quantization)

@@ -25,6 +25,7 @@ _DEVICE_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
 }
 _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "launches": ("Kernel launches", lambda w: w.device.program.launches),
+    "builds": ("Programs built for formulas", lambda w: w.device.program.builds),
     "kernel_seconds": ("Time spent in kernels", lambda w: w.kernel_ns / 1e9),
     "uploaded_bytes": ("Bytes from the host to the device", lambda w: w.bytes_uploaded),
     "downloaded_bytes": ("Bytes from the device to the host", lambda w: w.bytes_downloaded),

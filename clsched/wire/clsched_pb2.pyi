@@ -282,7 +282,7 @@ class JobTimes(_message.Message):
     def __init__(self, queued_seconds: _Optional[float] = ..., upload_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take", "patches", "astype", "view", "rescale", "quantize", "dequantize", "min", "max", "sum", "mean", "downsample", "histogram")
+    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take", "patches", "astype", "view", "rescale", "quantize", "dequantize", "min", "max", "sum", "mean", "downsample", "histogram", "elementwise", "var", "std", "argmin", "argmax", "any", "all", "median", "quantile", "bincount")
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RESTRIDE_FIELD_NUMBER: _ClassVar[int]
@@ -315,6 +315,16 @@ class Node(_message.Message):
     MEAN_FIELD_NUMBER: _ClassVar[int]
     DOWNSAMPLE_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAM_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTWISE_FIELD_NUMBER: _ClassVar[int]
+    VAR_FIELD_NUMBER: _ClassVar[int]
+    STD_FIELD_NUMBER: _ClassVar[int]
+    ARGMIN_FIELD_NUMBER: _ClassVar[int]
+    ARGMAX_FIELD_NUMBER: _ClassVar[int]
+    ANY_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    MEDIAN_FIELD_NUMBER: _ClassVar[int]
+    QUANTILE_FIELD_NUMBER: _ClassVar[int]
+    BINCOUNT_FIELD_NUMBER: _ClassVar[int]
     operands: _containers.RepeatedScalarFieldContainer[int]
     name: str
     restride: Restride
@@ -347,7 +357,17 @@ class Node(_message.Message):
     mean: Reduce
     downsample: Downsample
     histogram: Histogram
-    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., astype: _Optional[_Union[ToDtype, _Mapping]] = ..., view: _Optional[_Union[ToDtype, _Mapping]] = ..., rescale: _Optional[_Union[Rescale, _Mapping]] = ..., quantize: _Optional[_Union[Quantize, _Mapping]] = ..., dequantize: _Optional[_Union[ToDtype, _Mapping]] = ..., min: _Optional[_Union[Reduce, _Mapping]] = ..., max: _Optional[_Union[Reduce, _Mapping]] = ..., sum: _Optional[_Union[Reduce, _Mapping]] = ..., mean: _Optional[_Union[Reduce, _Mapping]] = ..., downsample: _Optional[_Union[Downsample, _Mapping]] = ..., histogram: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
+    elementwise: Elementwise
+    var: Reduce
+    std: Reduce
+    argmin: Reduce
+    argmax: Reduce
+    any: Reduce
+    all: Reduce
+    median: Reduce
+    quantile: Quantile
+    bincount: Bincount
+    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., astype: _Optional[_Union[ToDtype, _Mapping]] = ..., view: _Optional[_Union[ToDtype, _Mapping]] = ..., rescale: _Optional[_Union[Rescale, _Mapping]] = ..., quantize: _Optional[_Union[Quantize, _Mapping]] = ..., dequantize: _Optional[_Union[ToDtype, _Mapping]] = ..., min: _Optional[_Union[Reduce, _Mapping]] = ..., max: _Optional[_Union[Reduce, _Mapping]] = ..., sum: _Optional[_Union[Reduce, _Mapping]] = ..., mean: _Optional[_Union[Reduce, _Mapping]] = ..., downsample: _Optional[_Union[Downsample, _Mapping]] = ..., histogram: _Optional[_Union[Histogram, _Mapping]] = ..., elementwise: _Optional[_Union[Elementwise, _Mapping]] = ..., var: _Optional[_Union[Reduce, _Mapping]] = ..., std: _Optional[_Union[Reduce, _Mapping]] = ..., argmin: _Optional[_Union[Reduce, _Mapping]] = ..., argmax: _Optional[_Union[Reduce, _Mapping]] = ..., any: _Optional[_Union[Reduce, _Mapping]] = ..., all: _Optional[_Union[Reduce, _Mapping]] = ..., median: _Optional[_Union[Reduce, _Mapping]] = ..., quantile: _Optional[_Union[Quantile, _Mapping]] = ..., bincount: _Optional[_Union[Bincount, _Mapping]] = ...) -> None: ...
 
 class Restride(_message.Message):
     __slots__ = ("sizes", "strides", "offset", "shape", "quantization")
@@ -567,12 +587,56 @@ class Quantize(_message.Message):
     def __init__(self, quantization: _Optional[_Union[Quantization, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Reduce(_message.Message):
-    __slots__ = ("axes", "keepdims")
+    __slots__ = ("axes", "keepdims", "skip_nan", "ddof")
     AXES_FIELD_NUMBER: _ClassVar[int]
     KEEPDIMS_FIELD_NUMBER: _ClassVar[int]
+    SKIP_NAN_FIELD_NUMBER: _ClassVar[int]
+    DDOF_FIELD_NUMBER: _ClassVar[int]
     axes: Axes
     keepdims: bool
-    def __init__(self, axes: _Optional[_Union[Axes, _Mapping]] = ..., keepdims: bool = ...) -> None: ...
+    skip_nan: bool
+    ddof: float
+    def __init__(self, axes: _Optional[_Union[Axes, _Mapping]] = ..., keepdims: bool = ..., skip_nan: bool = ..., ddof: _Optional[float] = ...) -> None: ...
+
+class Quantile(_message.Message):
+    __slots__ = ("q", "q_shape", "q_dtype", "reduce")
+    Q_FIELD_NUMBER: _ClassVar[int]
+    Q_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    Q_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    REDUCE_FIELD_NUMBER: _ClassVar[int]
+    q: _containers.RepeatedScalarFieldContainer[float]
+    q_shape: Reshape
+    q_dtype: str
+    reduce: Reduce
+    def __init__(self, q: _Optional[_Iterable[float]] = ..., q_shape: _Optional[_Union[Reshape, _Mapping]] = ..., q_dtype: _Optional[str] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ...) -> None: ...
+
+class Bincount(_message.Message):
+    __slots__ = ("length",)
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    def __init__(self, length: _Optional[int] = ...) -> None: ...
+
+class Elementwise(_message.Message):
+    __slots__ = ("function", "arguments")
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    function: str
+    arguments: _containers.RepeatedCompositeFieldContainer[Argument]
+    def __init__(self, function: _Optional[str] = ..., arguments: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ...) -> None: ...
+
+class Argument(_message.Message):
+    __slots__ = ("integer", "large_integer", "huge_integer", "real", "dtype")
+    INTEGER_FIELD_NUMBER: _ClassVar[int]
+    LARGE_INTEGER_FIELD_NUMBER: _ClassVar[int]
+    HUGE_INTEGER_FIELD_NUMBER: _ClassVar[int]
+    REAL_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    integer: int
+    large_integer: int
+    huge_integer: float
+    real: float
+    dtype: str
+    def __init__(self, integer: _Optional[int] = ..., large_integer: _Optional[int] = ..., huge_integer: _Optional[float] = ..., real: _Optional[float] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Axes(_message.Message):
     __slots__ = ("axes",)

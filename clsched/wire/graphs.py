@@ -11,6 +11,7 @@ import numpy as np
 from clsched import ops
 from clsched.errors import Error, InvalidArgument, brief
 from clsched.graph.graph import Node, node_label
+from clsched.ops.elementwise import Number
 from clsched.tensor import DTYPE_NAMES, Array, Shape, TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
@@ -24,6 +25,7 @@ _PLAIN: dict[str, Any] = {
     for op in (
         *(ops.Slice, ops.StridedSlice, ops.Permute, ops.Reshape, ops.Flip, ops.Squeeze, ops.ExpandDims, ops.Broadcast),
         *(ops.Tile, ops.ChannelShuffle, ops.SpaceToDepth, ops.DepthToSpace, ops.Concatenate, ops.Downsample),
+        ops.Bincount,
     )
 }
 
@@ -60,9 +62,16 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
         case ops.Quantize():
             node.quantize.dtype = DTYPE_NAMES[op.dtype]
             encode_quantization(op.quantization, node.quantize.quantization)
+        case ops.Elementwise():
+            node.elementwise.function = op.function
+            node.elementwise.arguments.extend(map(_encode_number, op.numbers))
+        case ops.Quantile():
+            node.quantile.CopyFrom(pb.Quantile(q=op.q, q_dtype=op.q_dtype, reduce=_encode_reduce(op)))
+            node.quantile.q_shape.CopyFrom(pb.Reshape(shape=op.q_shape))
         case ops.Reducer():
-            axes = None if op.axis is None else pb.Axes(axes=op.axis)
-            getattr(node, op.name).CopyFrom(pb.Reduce(axes=axes, keepdims=op.keepdims))
+            getattr(node, op.name).CopyFrom(_encode_reduce(op))
+        case ops.Bincount():
+            node.bincount.length = op.length
         case ops.Downsample():
             node.downsample.CopyFrom(pb.Downsample(factors=op.factors, method=op.method))
         case ops.Histogram():
@@ -70,6 +79,27 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
             node.histogram.CopyFrom(pb.Histogram(bins=op.bins, low=low, high=high, range_dtype=op.range_dtype))
         case _:
             raise InvalidArgument(f"a server cannot run the operator {op.name}")
+
+
+def _encode_reduce(op: ops.Reducer) -> pb.Reduce:
+    axes = None if op.axis is None else pb.Axes(axes=op.axis)
+    return pb.Reduce(axes=axes, keepdims=op.keepdims, skip_nan=op.skip_nan, ddof=getattr(op, "ddof", 0))
+
+
+def _encode_number(number: Number | None) -> pb.Argument:
+    if number is None:
+        return pb.Argument()
+    dtype, exact = number
+    if isinstance(exact, str):
+        return pb.Argument(real=float.fromhex(exact), dtype=dtype)
+    if -1 << 63 <= exact < 1 << 64:
+        return (
+            pb.Argument(integer=exact, dtype=dtype)
+            if exact < 1 << 63
+            else pb.Argument(large_integer=exact, dtype=dtype)
+        )
+    # One just under the least int64 must not be rounded to that.
+    return pb.Argument(huge_integer=min(float(exact), math.nextafter(-(2.0**63), -math.inf)) if exact < 0 else exact)
 
 
 def decode_nodes(serialized: Iterable[bytes], inputs: int) -> list[Node]:
@@ -166,9 +196,32 @@ def _quantize(message: pb.Quantize) -> ops.Operator:
     return ops.Quantize(quantization, decode_dtype(message.dtype))
 
 
-def _reduce(kind: type[ops.Reducer], message: pb.Reduce) -> ops.Operator:
+def _reduce(kind: type[ops.Reducer], message: pb.Reduce, *first: Any) -> ops.Operator:
     axes = short(f"{kind.name}: axes", message.axes.axes) if message.HasField("axes") else None
-    return kind(axes, keepdims=message.keepdims)
+    own: dict[str, Any] = {"ddof": message.ddof} if issubclass(kind, ops.Var) else {}
+    return kind(*first, axes, keepdims=message.keepdims, skip_nan=message.skip_nan, **own)  # type: ignore[misc,arg-type]
+
+
+def _quantile(message: pb.Quantile) -> ops.Operator:
+    shape = short("quantile: q_shape", message.q_shape.shape) if message.HasField("q_shape") else None
+    q = _array("quantile", "values of q", message.q, np.float64, () if shape is None and len(message.q) == 1 else shape)
+    if message.q_dtype not in ("", "int64", "float64") or (message.q_dtype == "int64" and not np.isin(q, (0, 1)).all()):
+        raise InvalidArgument(f"quantile: {brief(message.q_dtype)} is not a dtype for q")
+    return _reduce(
+        ops.Quantile, message.reduce, q.astype(message.q_dtype) if message.q_dtype else q if q.shape else float(q)
+    )
+
+
+def _number(message: pb.Argument) -> Any:
+    if (kind := message.WhichOneof("number")) is None:
+        return ...
+    number = getattr(message, kind)
+    try:
+        number = int(number) if kind == "huge_integer" else number
+        with np.errstate(over="ignore"):
+            return decode_dtype(message.dtype).type(number) if message.dtype else number
+    except (OverflowError, ValueError, TypeError):
+        raise InvalidArgument(f"{number} is no {brief(message.dtype or 'integer')}", "BAD_NUMBER") from None
 
 
 def _histogram(message: pb.Histogram) -> ops.Operator:
@@ -204,6 +257,11 @@ _DECODERS: dict[str, Callable[[Any], ops.Operator]] = {
     "dequantize": lambda message: ops.Dequantize(decode_dtype(message.dtype or "float32")),
     "rescale": _rescale,
     "quantize": _quantize,
-    **{kind.name: partial(_reduce, kind) for kind in (ops.Min, ops.Max, ops.Sum, ops.Mean)},
+    "elementwise": lambda message: ops.Elementwise(
+        message.function, *map(_number, short("arguments", message.arguments))
+    ),
+    **{kind.name: partial(_reduce, kind) for kind in (ops.Min, ops.Max, ops.Sum, ops.Mean, ops.Var, ops.Std)},
+    **{kind.name: partial(_reduce, kind) for kind in (ops.ArgMin, ops.ArgMax, ops.AnyOf, ops.AllOf, ops.Median)},
+    "quantile": _quantile,
     "histogram": _histogram,
 }

@@ -84,5 +84,5 @@ async def test_a_compiler_warning_stays_out_of_the_log(start, capfd):
     """A CPU without AVX-512 warns of every wide vector. The name is new, so that no cache has the program."""
     program = (await start()).worker.device.program
     capfd.readouterr()
-    assert not program._build(f"#warning wide\nvoid unused_{secrets.token_hex()}(void) {{}}")
+    assert not program._build(f"#warning wide\nvoid unused_{secrets.token_hex()}(void) {{}}", 1)
     assert capfd.readouterr().err == ""

@@ -9,7 +9,6 @@ import pytest
 from clsched.device import open_devices
 from clsched.kernels import Tables, Target, launches
 from clsched.kernels.layout import divisor
-from clsched.kernels.programs import computing_kernels
 from clsched.view import Copy, View
 from tests.support.layouts import check_copy, check_random_copies, random_copy
 
@@ -23,7 +22,7 @@ def device(request):
 
 def test_random_copies_reach_every_kernel_and_touch_nothing_else(device):
     used = check_random_copies(device, 1, [500, 5000, 50_000, 400_000] * 200)
-    assert set(used) == set(device.program.kernels) - set(computing_kernels(device.program.target))
+    assert set(used) == set(device.program.kernels)
 
 
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
@@ -33,7 +32,7 @@ def test_random_copies_reach_every_kernel_and_touch_nothing_else(device):
 )
 def test_copies_large_enough_for_streaming_stores(device, shape, axes, itemsize):
     src = View.contiguous(shape).permute(axes)
-    check_copy(device, Copy(src, View.contiguous(src.shape), itemsize), np.random.default_rng(0))
+    check_copy(device, Copy((src,), View.contiguous(src.shape), itemsize), np.random.default_rng(0))
 
 
 @pytest.mark.slow

@@ -114,7 +114,7 @@ async def check_some(device, seed, count):
 async def main(family, count):
     device = await simulated_device(family)
     await check_some(device, 0, count)
-    print(device.name, *device.program.kernels)
+    print(device.name, device.program.builds)
 
 
 if __name__ == "__main__":

@@ -35,13 +35,16 @@ def random_copy(rng, nbytes):
     outer = View.contiguous(tuple(int(n + m) for n, m in zip(src.shape, margins[1], strict=True)))
     dst = View(src.shape, outer.strides, int(np.dot(margins[1], outer.strides)) + GUARD)
     origins = np.stack([rng.integers(0, 50, 3), np.arange(3) * outer.size], axis=1) if rng.random() < 0.2 else None
-    return Copy(src, dst, itemsize, origins)
+    return Copy((src,), dst, itemsize, origins)
 
 
 def check_copy(device, copy, rng):
     """Runs the copy in two windows, and compares the whole destination buffer. Gives the kernels that it used."""
     origins = np.zeros((1, 2), int) if copy.origins is None else copy.origins
-    ends = [(view.extent().stop + origins[:, side].max()) * copy.itemsize for side, view in enumerate(copy[:2])]
+    ends = [
+        (view.extent().stop + origins[:, side].max()) * copy.itemsize
+        for side, view in enumerate((*copy.sources, copy.dst))
+    ]
     source = rng.integers(0, 256, -(-ends[0] // 16) * 16, np.uint8)
     expected = np.full(ends[1] + GUARD, 0xA5, np.uint8)
     result, tables = expected.copy(), Tables(bytes(16))
@@ -54,7 +57,7 @@ def check_copy(device, copy, rng):
                 (v.offset + at) * copy.itemsize,
                 np.multiply(v.strides, copy.itemsize),
             )
-            for v, data, at in zip(copy[:2], (source, expected), origin, strict=True)
+            for v, data, at in zip((*copy.sources, copy.dst), (source, expected), origin, strict=True)
         )
         dst[...] = src
 

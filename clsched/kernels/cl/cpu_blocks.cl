@@ -72,11 +72,11 @@ kernel void SIZED(blocks)(ARGUMENTS(Blocks tile), local uint4 *scratch) {
 #pragma unroll
                 for (int k = 0; k < SIDE; k++) {
                     if (ahead_row == src_count) continue;
-                    PREFETCH(src + next.src + src_rows[ahead_row] + ahead_byte);
+                    PREFETCH(src0 + next.src[0] + src_rows[ahead_row] + ahead_byte);
                     if ((ahead_byte += 64) >= dst_count * SIZE) ahead_byte = 0, ahead_row++;
                 }
                 const long top = MIN(band, src_count - SIDE);
-                SIZED(transpose_band)(buffer + top * SIZE, pitch, src + place.src + left * SIZE, src_rows + top, width);
+                SIZED(transpose_band)(buffer + top * SIZE, pitch, src0 + place.src[0] + left * SIZE, src_rows + top, width);
             }
             for (long c = strip; c < left + width; c++) {
                 copy_row_from_local(dst + place.dst + dst_rows[c], buffer + (c - left) * pitch, dst_row_bytes, tile.streaming);

@@ -18,7 +18,7 @@ kernel void SIZED(gather)(ARGUMENTS(Gather tile)) {
     FOR_EACH_TILE(index) {
         const Place place = LOCATE(index);
         for (long r = 0; r < row_count; r++) {
-            global const uchar *from = src + place.src + rows[r].x;
+            global const uchar *from = src0 + place.src[0] + rows[r].x;
             global uchar *to = dst + place.dst + rows[r].y;
 #pragma unroll 8
             for (long c = 0; c < count; c++) *(global ELEMENT *)(to + c * step) = *(global const ELEMENT *)(from + columns[c]);

@@ -39,9 +39,9 @@ kernel void rows(ARGUMENTS(Rows copy)) {
         const Place place = LOCATE(index);
         for (int r = 0; r < count; r++) {
             const long2 soon = rows[MIN(r + ahead, count - 1)];
-            for (int at = 0; at < MIN(bytes, 1024); at += 64) PREFETCH(src + place.src + soon.x + at);
+            for (int at = 0; at < MIN(bytes, 1024); at += 64) PREFETCH(src0 + place.src[0] + soon.x + at);
             prefetch_ends(dst + place.dst + soon.y, bytes);
-            copy_row_from_global(dst + place.dst + rows[r].y, src + place.src + rows[r].x, bytes, copy.streaming);
+            copy_row_from_global(dst + place.dst + rows[r].y, src0 + place.src[0] + rows[r].x, bytes, copy.streaming);
         }
     }
     FINISH_STREAMING();

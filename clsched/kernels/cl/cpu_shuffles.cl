@@ -33,7 +33,7 @@ kernel void shuffles(ARGUMENTS(Shuffles tile)) {
         const Place place = LOCATE(index), next = LOCATE(index + 1);
         for (uint r = 0; r < tile.row_count; r++) {
 #define SHUFFLE_ROW(windows)                                                                                   \
-    shuffle_row(dst + place.dst + rows[r].y, src + place.src + rows[r].x, src + next.src + rows[r].x,          \
+    shuffle_row(dst + place.dst + rows[r].y, src0 + place.src[0] + rows[r].x, src0 + next.src[0] + rows[r].x,          \
                 tile.row_bytes, TABLE(long, tile.starts), TABLE(uchar16, tile.masks), windows)
             if (tile.windows == 1) SHUFFLE_ROW(1);
             else if (tile.windows == 2) SHUFFLE_ROW(2);

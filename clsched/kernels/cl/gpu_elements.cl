@@ -14,7 +14,7 @@ kernel void SIZED(elements)(ARGUMENTS(uint count)) {
     for (int k = 0; k < IN_FLIGHT; k++) {
         if (start + k * GROUP < count) {
             const Place place = LOCATE(start + k * GROUP);
-            values[k] = *(global const ELEMENT *)(src + place.src);
+            values[k] = *(global const ELEMENT *)(src0 + place.src[0]);
             targets[k] = place.dst;
         }
     }

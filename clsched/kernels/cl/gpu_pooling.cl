@@ -1,35 +1,34 @@
-// A reduction whose results have few members each, such as a halving. Each lane takes one result by itself, element by
-// element, so nothing passes through local memory. Neighbouring work-items have neighbouring results, and the cache
-// serves the elements that lie between those of one load.
+// A reduction of one source whose results have few members each, such as a halving. Each item is one result, and is
+// taken element by element, so nothing passes through local memory. Neighbouring work-items have neighbouring results,
+// and the cache serves the elements that lie between those of one load.
 
-#ifndef POOLING_SHARED
-#define POOLING_SHARED
 typedef struct {  // The grid is over the tiles.
-    Arithmetic arithmetic;
-    uint sources, targets;       // Tables of each result's two offsets from the tile's: for each lane, the whole group's.
+    ScalarPlaces scalars;
+    Finish finish;
+    uint sources, targets;       // Tables of each result's two offsets from the tile's: for each item, the whole group's.
     uint members, member_count;  // Table of the offsets of one result's members from its first.
 } Pooling;
-#endif
 
-kernel void SIZED(pooling)(ARGUMENTS(Pooling tile)) {
-    const Arithmetic *r = &tile.arithmetic;
+KERNEL pooling(ARGUMENTS(Pooling tile)) {
+    BEGIN(tile);
     const Place place = LOCATE(first + get_group_id(0));
-    const uint item = get_local_id(0), batch = POOLING_LOADS / WIDTH;
-    uint offsets[WIDTH];
-    EACH_LANE(k) offsets[k] = (TABLE(uint, tile.sources) + item)[k * GROUP];
-    LANES(SUM) sum, extra;
-    SIZED(restart)(&sum.all, &extra.all, r);
+    const uint item = get_local_id(0);
+    uint offsets[ITEMS];
+    Sums sums[ITEMS];
+    EACH_ITEM(k) offsets[k] = (TABLE(uint, tile.sources) + item)[k * GROUP], sums[k] = begin();
 #pragma unroll 1
-    for (uint done = 0; done < tile.member_count; done += batch) {
-        LANES(LANE) x[POOLING_LOADS / WIDTH];
-#define EACH_MEMBER _Pragma("unroll") for (int m = 0; m < POOLING_LOADS / WIDTH; m++) if (done + m < tile.member_count)
+    for (uint done = 0; done < tile.member_count; done += POOLED) {
+        ulong bits[POOLED][ITEMS];
+#define EACH_MEMBER UNROLLED for (int m = 0; m < POOLED; m++) if (done + m < tile.member_count)
         EACH_MEMBER {
-            global const uchar *member = src + place.src + TABLE(long, tile.members)[done + m];
-            EACH_LANE(k) x[m].at[k] = *(global const ELEMENT *)(member + offsets[k]);
+            global const uchar *member = sources[0] + place.src[0] + TABLE(long, tile.members)[done + m];
+            EACH_ITEM(k) bits[m][k] = load_bits(member + offsets[k], SIZE_OF(0));
         }
-        EACH_MEMBER SIZED(accumulate)(&sum.all, &extra.all, (x[m].all << SHIFT) ^ (LANE)(METHOD == GREATEST ? r->flip : 0), r);
+#define BITS(n, type) (type)bits[m][k]
+        EACH_MEMBER EACH_ITEM(k) accumulate(sums + k, FORMULA(BITS), 1);
+#undef BITS
 #undef EACH_MEMBER
     }
-    EACH_LANE(k) offsets[k] = (TABLE(uint, tile.targets) + item)[k * GROUP];
-    EACH_LANE(k) SIZED(finish)(dst + place.dst + offsets[k], BEGIN(SETTLE(sum.at[k], extra.at[k])), r);
+    EACH_ITEM(k) offsets[k] = (TABLE(uint, tile.targets) + item)[k * GROUP];
+    EACH_ITEM(k) finish(dst + place.dst + offsets[k], TOTAL_OF(settle(sums + k, 0)), &tile.finish);
 }

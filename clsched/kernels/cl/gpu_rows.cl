@@ -30,13 +30,13 @@ kernel void rows(ARGUMENTS(Rows copy)) {
         if (start + k * GROUP >= count) continue;
         const uint row = quotient(start + k * GROUP, words), word = start + k * GROUP - row * words.value;
         const Place place = LOCATE(row);
-        const long along = 16L * word - (place.dst & 15), from = place.src + along;
+        const long along = 16L * word - (place.dst & 15), from = place.src[0] + along;
         targets[k] = place.dst + along;
         shifts[k] = from & 15;
         begins[k] = max(-along, 0L);
         ends[k] = clamp(16L * copy.row_words + copy.last_bytes - along, 0L, 16L);
         // A source word that holds none of those bytes may lie outside the buffer.
-        global const uint4 *source = (global const uint4 *)(src + (from & ~15L));
+        global const uint4 *source = (global const uint4 *)(src0 + (from & ~15L));
         low[k] = ends[k] && shifts[k] + begins[k] < 16 ? source[0] : 0;
         high[k] = shifts[k] + ends[k] > 16 ? source[1] : 0;
     }

@@ -9,14 +9,15 @@
 // are unaligned, a tile loads a little of the next one along them, and writes from one sector's start to another's.
 // Only the outermost tiles then have elements outside whole words, which they store one by one.
 //
-// With a SOURCE_SIZE it converts too. The box then holds the source's elements, and a word is converted as it is built.
+// With a FORMULA, the box holds the elements of source number LEAD. Those of the others are loaded as a word is built.
 
 #ifndef TILES_SHARED
 #define TILES_SHARED
 typedef struct {
-#ifdef SOURCE_SIZE
-    Conversion conversion;
-    uint row_terms, column_terms, vary;  // Tables like `rows` and `columns`, and whether the second is there.
+#ifdef FORMULA
+    ScalarPlaces scalars;
+    uint other_rows, other_columns;  // For the other sources: a table of Places like `rows`, and one like `columns` each.
+    uint varies;                     // Whether the second is there.
 #endif
     uint chunks, chunk_count;    // table of global offset << 16 | local offset, of one byte in each source chunk
     uint rows, row_count;        // table of the destination rows, likewise; one more pass of it can be read
@@ -66,25 +67,31 @@ static inline void SIZED(load_offsets)(int *offsets, global const short *restric
 #endif
 }
 
-#ifdef SOURCE_SIZE
-#define ROW_TERM(r) (place.term + TABLE(uint, tile.row_terms)[r])
-#define STORE_WORD(to, row, r, column) SIZED(convert_word)(to, row, offsets, &tile, tables, ROW_TERM(r), column)
+#ifdef FORMULA
+#define ROW_PLACE(r) (SOURCES > 1 ? moved(place, TABLE(Place, tile.other_rows)[r], 1) : place)
+#define STORE_WORD(to, row, r, column) map_tile_word(to, row, offsets, sources, tables, &tile, scalars, ROW_PLACE(r), column)
 #define STORE_ONE(to, row, r, column) \
-    to = SIZED(convert_one)(row + columns[column], &tile, tables, ROW_TERM(r) + (tile.vary ? TABLE(uint, tile.column_terms)[column] : 0))
+    to = map_one(row + columns[column], sources, tables, &tile, scalars, ROW_PLACE(r), column, tile.varies)
 
-INLINE void SIZED(convert_word)(global uchar *to, local const uchar *row, const int *offsets, const Tiles *tile,
-                                global const uchar *tables, uint row_term, uint column) {
-    LANES(SOURCE_LANE) bits;
-    EACH_LANE(k) bits.at[k] = *(local const SOURCE_ELEMENT *)(row + offsets[k]);
-    V(uint) term = row_term;
-    if (tile->vary) term += *(global const V(uint) *)(TABLE(uint, tile->column_terms) + column);
-    OWN(store_lanes)(to, OWN(convert)(bits.all, &tile->conversion, tables, term, tile->vary));
+INLINE RESULT map_one(local const uchar *from, global const uchar **sources, global const uchar *tables,
+                      const Tiles *tile, const Scalars scalars, Place row, uint column, bool varies) {
+#define OFFSET(n) (varies ? TABLE(long, tile->other_columns)[n * PER_WORD * tile->columns_pitch + column] : 0)
+#define BITS(n, type) (n == LEAD ? *(local const type *)from : *(global const type *)(sources[n] + row.src[n] + OFFSET(n)))
+    return FORMULA(BITS).first;
+#undef BITS
 }
 
-// The compiler drops the work of all lanes but the first.
-INLINE LANE SIZED(convert_one)(local const uchar *from, const Tiles *tile, global const uchar *tables, uint term) {
-    const V(SOURCE_LANE) bits = *(local const SOURCE_ELEMENT *)from;
-    return OWN(convert)(bits, &tile->conversion, tables, term, false).s0;
+INLINE void map_tile_word(global uchar *to, local const uchar *row, const int *offsets, global const uchar **sources,
+                          global const uchar *tables, const Tiles *tile, const Scalars scalars, Place place,
+                          uint column) {
+    RESULT results[PER_WORD];
+#define MAP_ALL(varies)                                                                                      \
+    UNROLLED for (int k = 0; k < PER_WORD; k++) {                                                            \
+        results[k] = map_one(row + offsets[k], sources, tables, tile, scalars, place, column + k, varies);   \
+    }
+    if (SOURCES > 1 && (tile->varies || !IS_LIGHT)) MAP_ALL(tile->varies)
+    else MAP_ALL(false)
+    store_results(to, results, PER_WORD);
 }
 #else
 #define STORE_WORD(to, row, r, column) SIZED(store_word)(to, row, offsets)
@@ -108,11 +115,16 @@ static inline void SIZED(store_word)(global uchar *to, local const uchar *row, c
 #endif
 
 kernel void SIZED(tiles)(ARGUMENTS(Tiles tile), local uint4 *scratch) {
+#ifdef FORMULA
+    BEGIN(tile);
+#else
+    global const uchar *sources[] = SOURCE_POINTERS;
+#endif
     const uint index = first + get_group_id(0), item = get_local_id(0);
     const Place place = LOCATE(index);
-    load_tile(TABLE(long, tile.chunks), tile.chunk_count, src, place.src, scratch);
+    load_tile(TABLE(long, tile.chunks), tile.chunk_count, sources[LEAD], place.src[LEAD], scratch);
 
-    local const uchar *box = (local const uchar *)scratch + (place.src & 15);
+    local const uchar *box = (local const uchar *)scratch + (place.src[LEAD] & 15);
     global const long *restrict rows = TABLE(long, tile.rows);
     global const short *restrict columns = TABLE(short, tile.columns);
     const uint lanes = tile.lanes.value, first_row = quotient(item, tile.lanes), pass = tile.rows_per_pass;

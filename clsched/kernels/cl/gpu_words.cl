@@ -1,16 +1,6 @@
-// Loading 16 bytes at once, from any address.
+// What the GPU's kernels share.
 
-// Loads an aligned word. NVIDIA's cards from Ampere on are asked to bring its neighbours into the cache too: another
-// work-group will want them shortly, and memory serves 256 bytes at once much faster than in pieces.
-static inline uint4 load_ahead(global const uchar *from) {
-#if PREFETCH_HINT
-    uint x, y, z, w;
-    asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
-    return (uint4)(x, y, z, w);
-#else
-    return *(global const uint4 *)from;
-#endif
-}
+#define FOR_EACH_TILE(index) for (uint index = first + get_group_id(0), once = 1; once; once = 0)
 
 // Bytes [shift, shift + 16) of the 32 bytes low, high.
 static inline uint4 funnel(uint4 low, uint4 high, uint shift) {

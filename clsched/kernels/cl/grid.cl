@@ -1,4 +1,4 @@
-// What every kernel shares: its arguments, and the way from a flat index to a place in the two buffers.
+// What every kernel shares: its arguments, and the way from a flat index to a place in its buffers.
 //
 // No shape is compiled in. A launch is described by two structs, a Grid and the kernel's own, which may hold offsets
 // into a buffer of tables. They are passed by value, since a GPU reads arguments at no cost in latency or registers.
@@ -7,19 +7,39 @@
 #define PASTE(name, size) name##_##size
 #define EXPAND(name, size) PASTE(name, size)
 #define SIZED(name) EXPAND(name, VARIANT)  // Files that use it are included once for each size of element.
+#ifdef __SPIR__  // Oclgrind 21.10 cannot run what inlining leaves of a function that returns a struct.
+#define INLINE static inline
+#else
+#define INLINE static inline __attribute__((always_inline))
+#endif
+#define UNROLLED _Pragma("unroll")
+#define EACH_SOURCE(n) UNROLLED for (int n = 0; n < SOURCES; n++)
 
 // A launch does the units of work from `first` up to `last`, so a window of a copy is the same launch over fewer.
-#define ARGUMENTS(own)                                                                            \
-    global const uchar *restrict src, long src_start, global uchar *restrict dst, long dst_start, \
-    global const uchar *restrict tables, uint first, uint last, const Grid grid, const own
+#define ARGUMENTS(own)                                                                    \
+    SOURCE_ARGUMENTS, global uchar *restrict dst, long dst_start, global const uchar *restrict tables, \
+    uint first, uint last, const Grid grid, const own
 
 #define TABLE(type, offset) ((global const type *)(tables + (offset)))
-#define LOCATE(index) locate(&grid, tables, index, src_start, dst_start)
+#define LOCATE_IN(grid, index, start) locate((grid).axes, sizeof (grid).axes / sizeof(Axis), (grid).rank, (grid).more, tables, index, start)
+#define LOCATE(index) LOCATE_IN(grid, index, ((Place){SOURCE_STARTS, dst_start}))
+
+// Loads an aligned word. NVIDIA's cards from Ampere on are asked to bring its neighbours into the cache too: another
+// work-group will want them shortly, and memory serves 256 bytes at once much faster than in pieces.
+static inline uint4 load_ahead(global const uchar *from) {
+#if PREFETCH_HINT
+    uint x, y, z, w;
+    asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
+    return (uint4)(x, y, z, w);
+#else
+    return *(global const uint4 *)from;
+#endif
+}
 
 // Divides any index below 2^31 exactly, with one multiplication.
 typedef struct { uint value, reciprocal, shift; } Divisor;
 
-static inline uint quotient(uint index, Divisor by) {
+INLINE uint quotient(uint index, Divisor by) {
 #if GROUP == 1  // PoCL may not inline its built-in functions.
     return (ulong)index * by.reciprocal >> (31 + by.shift);
 #else
@@ -27,43 +47,41 @@ static inline uint quotient(uint index, Divisor by) {
 #endif
 }
 
+typedef struct { long src[SOURCES], dst; } Place;
+
 // Step i along an axis is at position min(i * step, limit). The last tile is moved back to end with the axis, and
 // rewrites a few bytes with the values that they have, so that all tiles are whole and none checks its bounds.
-// An axis with step 0 is listed: its places come from a table of (src, dst) pairs, at offset `limit`.
-// If a conversion's terms vary, a place also has the number of its terms. A listed axis then has a table of those, at
-// offset `term_stride`.
+// An axis with step 0 is listed: its places come from a table, at offset `limit`.
 typedef struct {
-    long src_stride, dst_stride;
+    Place stride;
     Divisor steps;
-    uint step, limit, term_stride;
+    uint step, limit, unused;
 } Axis;
 
-typedef struct {
-    Axis axes[GRID_RANK];  // fastest first
-    uint rank, first_term;
-} Grid;
+// Axes go from the fastest. Those that the struct has no room for are in a table, at offset `more`.
+typedef struct { Axis axes[GRID_RANK]; uint rank, more; } Grid;
+typedef struct { Axis axes[MINOR_RANK]; uint rank, more; } MinorGrid;
 
-typedef struct { long src, dst; uint term; } Place;
+INLINE Place moved(Place place, Place stride, long count) {
+    EACH_SOURCE(n) place.src[n] += count * stride.src[n];
+    place.dst += count * stride.dst;
+    return place;
+}
 
-static inline Place locate(const Grid *grid, global const uchar *restrict tables, uint index, long src_start, long dst_start) {
-    Place place = {src_start, dst_start, grid->first_term};
-#pragma unroll
-    for (int a = 0; a < GRID_RANK; a++) {
-        if (a >= grid->rank) break;
-        const Axis axis = grid->axes[a];
-        const uint rest = quotient(index, axis.steps), i = index - rest * axis.steps.value;
-        if (axis.step) {
-            const long position = min(i * axis.step, axis.limit);
-            place.src += position * axis.src_stride;
-            place.dst += position * axis.dst_stride;
-            place.term += (uint)position * axis.term_stride;
-        } else {
-            const long2 origin = TABLE(long2, axis.limit)[i];
-            place.src += origin.x;
-            place.dst += origin.y;
-            if (axis.term_stride) place.term += TABLE(uint, axis.term_stride)[i];
-        }
-        index = rest;
+INLINE Place along(const Axis axis, global const uchar *tables, uint *index, Place place) {
+    const uint rest = quotient(*index, axis.steps), i = *index - rest * axis.steps.value, position = i * axis.step;
+    *index = rest;
+    if (axis.step) return moved(place, axis.stride, position < axis.limit ? position : axis.limit);
+    return moved(place, TABLE(Place, axis.limit)[i], 1);
+}
+
+INLINE Place locate(const Axis *axes, const int held, uint rank, uint more, global const uchar *tables,
+                    uint index, Place place) {
+    UNROLLED for (int a = 0; a < held; a++) {
+        if (a >= rank) return place;
+        place = along(axes[a], tables, &index, place);
     }
+#pragma unroll 1
+    for (uint a = held; a < rank; a++) place = along(TABLE(Axis, more)[a - held], tables, &index, place);
     return place;
 }

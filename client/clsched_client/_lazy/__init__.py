@@ -1,13 +1,11 @@
 """Lazy tensors: everything that the asynchronous and the synchronous ones have in common."""
 
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from clsched import ops
 from clsched.errors import InvalidArgument, brief
@@ -16,76 +14,28 @@ from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.grain import STREAMED, Access, Grain
 from clsched.graph.planner import plan
 from clsched.graph.tiling import Memory, Tiling
-from clsched.labels import Attrs, Axis, describe_axes, parsed_attrs
+from clsched.labels import describe_axes
 from clsched.limits import format_size
-from clsched.tensor import DType, Quantization, Shape, integer, integers, normal_axis
+from clsched.tensor import integer, integers, normal_axis
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.numpy import ArrayFunction
+from clsched_client._lazy.base import Axes, AxisLike
+from clsched_client._lazy.computing import Computing
+from clsched_client._lazy.indexing import indexed
 from clsched_client._transport.leaves import Handle
 
-Axes = int | Sequence[int]
-
-_VALUES = numbers.Number, np.generic, np.ndarray, list, tuple
+Sizes = int | Sequence[int]
 
 
-def _from_info(name: str) -> Any:
-    return property(attrgetter(f"_expression.info.{name}"))
-
-
-class Lazy:
+class Lazy(Computing):
     """Operators check their arguments at once and run nothing. The arguments are NumPy's unless stated."""
 
-    __slots__ = ("__weakref__", "_expression", "_session")
+    __slots__ = ()
     __array_function__ = ArrayFunction()
-    __hash__ = object.__hash__
-
-    shape: Shape = _from_info("shape")
-    dtype: DType = _from_info("dtype")
-    ndim: int = _from_info("ndim")
-    size: int = _from_info("size")
-    nbytes: int = _from_info("nbytes")
-    quantization: Quantization | None = _from_info("quantization")
-
-    def __init__(self, session: Any, expression: Expression) -> None:
-        self._session, self._expression = session, expression
-
-    @property
-    def axes(self) -> tuple[Axis | None, ...]:
-        """A label for each axis, or None. Labels follow the operators."""
-        return self._expression.axes
-
-    @property
-    def attrs(self) -> Attrs:
-        """A copy of a resident tensor's attrs. An expression has none."""
-        return parsed_attrs(self._handle.attrs if self._handle else "")
-
-    @property
-    def name(self) -> str | None:
-        return (self._handle.ref.name or None) if self._handle else None
-
-    @property
-    def version(self) -> str | None:
-        """A resident tensor's, as this client last saw it. It changes with every replace, write and append."""
-        return f"{self._handle.ref.id}.{self._handle.revision}" if self._handle else None
-
-    @property
-    def generation(self) -> int:
-        """How often its name has passed to a tensor of another dtype, shape, scale or axes. More rows do not count."""
-        return self._handle.generation if self._handle else 0
-
-    @property
-    def server(self) -> str | None:
-        """The address of the server that holds a resident tensor."""
-        return self._handle.address if self._handle else None
-
-    @property
-    def device(self) -> int | None:
-        """The number of the device that holds a resident tensor."""
-        return self._handle.device if self._handle else None
 
     def __getitem__(self, index: Any) -> Self:
-        """NumPy's basic indexing."""
-        return self._apply(ops.Index(index))
+        """NumPy's indexing, with at most one host array of integers or bools."""
+        return self._with(indexed(self._expression, index))
 
     def slice(self, starts: Sequence[int], ends: Sequence[int]) -> Self:
         """Arm Compute Library's. Unlike in NumPy, a negative end is inclusive: -1 runs through the last element."""
@@ -106,18 +56,23 @@ class Lazy:
         masks = begin_mask, end_mask, shrink_axis_mask, ellipsis_mask, new_axis_mask
         return self._apply(ops.StridedSlice(starts, ends, strides, *masks))
 
-    def permute(self, axes: Sequence[int]) -> Self:
-        return self._apply(ops.Permute(axes))
+    def permute(self, axes: Sequence[AxisLike]) -> Self:
+        return self._apply(ops.Permute(self._numbered(axes)))
+
+    def swapaxes(self, axis1: AxisLike, axis2: AxisLike) -> Self:
+        axes, (a, b) = list(range(self.ndim)), (normal_axis(self._numbered(each), self.ndim) for each in (axis1, axis2))
+        axes[a], axes[b] = b, a
+        return self.permute(axes)
 
     def transpose(self, *axes: Axes | None) -> Self:
-        given: Any = axes[0] if len(axes) == 1 else axes or None
+        given: Any = axes[0] if len(axes) == 1 and not isinstance(axes[0], str) else axes or None
         return self.permute(range(self.ndim)[::-1] if given is None else given)
 
     @property
     def T(self) -> Self:
         return self.transpose()
 
-    def reshape(self, *shape: Axes, order: str | None = "C", copy: bool | None = None) -> Self:
+    def reshape(self, *shape: Sizes, order: str | None = "C", copy: bool | None = None) -> Self:
         sizes = integers("reshape: shape", shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
         if order == "F":
             return self.T.reshape(sizes[::-1]).T
@@ -125,34 +80,37 @@ class Lazy:
             raise InvalidArgument(f"reshape: the order must be 'C' or 'F', not {brief(order)}")
         return self._apply(ops.Reshape(sizes))
 
+    def ravel(self, order: str = "C") -> Self:
+        return self.reshape(-1, order=order)
+
     def flip(self, axis: Axes | None = None) -> Self:
-        return self._apply(ops.Flip(range(self.ndim) if axis is None else integers("flip: axis", axis)))
+        return self._apply(ops.Flip(range(self.ndim) if axis is None else integers("flip: axis", self._numbered(axis))))
 
     def squeeze(self, axis: Axes | None = None) -> Self:
         ones = [a for a, size in enumerate(self.shape) if size == 1]
-        return self._apply(ops.Squeeze(ones if axis is None else integers("squeeze: axis", axis)))
+        return self._apply(ops.Squeeze(ones if axis is None else integers("squeeze: axis", self._numbered(axis))))
 
-    def expand_dims(self, axis: Axes) -> Self:
+    def expand_dims(self, axis: Sizes) -> Self:
         return self._apply(ops.ExpandDims(integers("expand_dims: axis", axis)))
 
-    def broadcast_to(self, shape: Axes) -> Self:
+    def broadcast_to(self, shape: Sizes) -> Self:
         return self._apply(ops.Broadcast(integers("broadcast_to: shape", shape)))
 
-    def tile(self, reps: Axes) -> Self:
+    def tile(self, reps: Sizes) -> Self:
         return self._apply(ops.Tile(integers("tile: reps", reps)))
 
     def pad(self, widths: ArrayLike, constant_values: Any = 0) -> Self:
         return self._apply(ops.Pad(widths, constant_values))
 
-    def take(self, indices: ArrayLike, axis: int | None = None, out: None = None, mode: str = "raise") -> Self:
+    def take(self, indices: ArrayLike, axis: AxisLike | None = None, out: None = None, mode: str = "raise") -> Self:
         """The indices are a host array. `out` is there for `np.take`, and must be None."""
-        source, axis = (self.reshape(-1), 0) if axis is None else (self, axis)
+        source, along = (self.reshape(-1), 0) if axis is None else (self, self._numbered(axis))
         if out is not None or mode not in ("raise", "wrap", "clip"):
             raise InvalidArgument("take: the mode must be 'raise', 'wrap' or 'clip', and out is an argument of read")
-        op = ops.Take(indices, axis)
-        if mode != "raise" and (size := source.shape[normal_axis(axis, source.ndim)]):
+        op = ops.Take(indices, along)
+        if mode != "raise" and (size := source.shape[normal_axis(along, source.ndim)]):
             inside = op.indices % size if mode == "wrap" else op.indices.clip(0, size - 1)
-            op = ops.Take(inside.reshape(op.shape), axis)
+            op = ops.Take(inside.reshape(op.shape), along)
         return source._apply(op)
 
     def rearrange(self, pattern: str, /, **sizes: int) -> Self:
@@ -169,62 +127,27 @@ class Lazy:
         """ONNX's DepthToSpace. Mode CRD is PyTorch's pixel_shuffle."""
         return self._apply(ops.DepthToSpace(block_size, layout, mode))
 
-    def channel_shuffle(self, groups: int, axis: int = 1) -> Self:
-        return self._apply(ops.ChannelShuffle(groups, axis))
+    def channel_shuffle(self, groups: int, axis: AxisLike = 1) -> Self:
+        return self._apply(ops.ChannelShuffle(groups, self._numbered(axis)))
 
-    def split(self, indices_or_sections: Axes, axis: int = 0) -> list[Self]:
-        return [self._with(part) for part in compound.split(self._expression, indices_or_sections, axis, even=True)]
+    def split(self, indices_or_sections: Sizes, axis: AxisLike = 0) -> list[Self]:
+        return [
+            self._with(part)
+            for part in compound.split(self._expression, indices_or_sections, self._numbered(axis), even=True)
+        ]
 
-    def array_split(self, indices_or_sections: Axes, axis: int = 0) -> list[Self]:
-        return [self._with(part) for part in compound.split(self._expression, indices_or_sections, axis, even=False)]
+    def array_split(self, indices_or_sections: Sizes, axis: AxisLike = 0) -> list[Self]:
+        return [
+            self._with(part)
+            for part in compound.split(self._expression, indices_or_sections, self._numbered(axis), even=False)
+        ]
 
-    def unstack(self, axis: int = 0) -> list[Self]:
-        return [self._with(part) for part in compound.unstack(self._expression, axis)]
+    def unstack(self, axis: AxisLike = 0) -> list[Self]:
+        return [self._with(part) for part in compound.unstack(self._expression, self._numbered(axis))]
 
     def patches(self, origins: ArrayLike, shape: Sequence[int]) -> Self:
         """The stack of the boxes of that shape that start at each row of `origins`, a host array of n x rank."""
         return self._apply(ops.Patches(origins, shape))
-
-    def astype(self, dtype: DTypeLike) -> Self:
-        """Where NumPy's is undefined, a float saturates to the integer's range, and NaN gives 0."""
-        return self._apply(ops.AsType(dtype))
-
-    def view(self, dtype: DTypeLike) -> Self:
-        """The same bytes as another dtype, with no quantization."""
-        return self._apply(ops.ViewAs(dtype))
-
-    def rescale(self, scale: ArrayLike, offset: ArrayLike = 0, *, dtype: DTypeLike = "float32") -> Self:
-        """x * scale + offset. Both are numbers, or arrays that broadcast along one axis. An integer saturates."""
-        return self._apply(ops.Rescale(scale, offset, dtype=dtype))
-
-    def quantize(self, quantization: Quantization, dtype: DTypeLike) -> Self:
-        """ONNX's QuantizeLinear."""
-        return self._apply(ops.Quantize(quantization, dtype))
-
-    def dequantize(self, dtype: DTypeLike = "float32") -> Self:
-        """ONNX's DequantizeLinear."""
-        return self._apply(ops.Dequantize(dtype))
-
-    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply(ops.Min(axis, keepdims=keepdims))
-
-    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply(ops.Max(axis, keepdims=keepdims))
-
-    def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply(ops.Sum(axis, keepdims=keepdims))
-
-    def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply(ops.Mean(axis, keepdims=keepdims))
-
-    def downsample(self, factors: Axes, method: Literal["mean", "min", "max", "stride"] = "mean") -> Self:
-        """TensorStore's. There is a factor for each axis, or one number for all."""
-        given: Any = [factors] * self.ndim if isinstance(factors, int) or getattr(factors, "ndim", 1) == 0 else factors
-        return self._apply(ops.Downsample(given, method))
-
-    def histogram(self, bins: int, range: Sequence[float]) -> Self:
-        """The counts of `np.histogram`, as int64."""
-        return self._apply(ops.Histogram(bins, range))
 
     def explain(self) -> str:
         """Prints and gives the launches, the bytes moved and the workspace, and how often tensors in files are read."""
@@ -247,28 +170,22 @@ class Lazy:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        """A single value, such as `t.max()`, is read. Any other tensor is true, as other objects are."""
-        return bool(np.asarray(self)) if self._is_value else True
+        """The one value is read."""
+        if self.size != 1:
+            raise InvalidArgument(f"the truth of {self._expression.info} is ambiguous; use any(), all() or `is None`")
+        return bool(np.asarray(self))
 
     def __float__(self) -> float:
-        return float(self._value())
+        return float(self._number())
 
     def __int__(self) -> int:
-        return int(self._value())
+        return int(self._number())
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
     def __contains__(self, value: object) -> bool:
-        """Reads the tensor. Without this, Python would compare the value with lazy rows, and always say no."""
-        return value in np.asarray(self)
-
-    def __eq__(self, other: object) -> Any:
-        """Reads the tensor, to compare it with values. Other tensors equal only themselves, as lists need."""
-        return np.asarray(self) == other if self._compares_with(other) else NotImplemented
-
-    def __ne__(self, other: object) -> Any:
-        return np.asarray(self) != other if self._compares_with(other) else NotImplemented
+        return isinstance(equal := self == value, Lazy) and bool(equal.any())
 
     def __repr__(self) -> str:
         if handle := self._handle:
@@ -299,43 +216,20 @@ class Lazy:
         """Another client may have written to it since any earlier look, so no two looks are known to be the same."""
         return os.urandom(16)
 
-    @property
-    def _handle(self) -> Handle | None:
-        return source if isinstance(source := self._expression.source, Handle) else None
-
-    @property
-    def _attached(self) -> Any:
-        if self._session is None:
-            raise InvalidArgument("this tensor was unpickled; use client.attach, or to_dask on a Dask cluster")
-        return self._session
-
-    @property
-    def _is_value(self) -> bool:
-        return not self.shape and self._expression.op is not None
-
-    def _value(self) -> Any:
+    def _number(self) -> Any:
         if self.shape:
             raise TypeError(f"only a tensor of rank 0 is a number, and this is {self._expression.info}")
         return np.asarray(self)[()]
-
-    def _compares_with(self, other: object) -> bool:
-        return self._is_value or other._is_value if isinstance(other, Lazy) else isinstance(other, _VALUES)
-
-    def _apply(self, op: ops.Operator) -> Self:
-        return type(self)(self._session, apply(op, (self._expression,)))
-
-    def _with(self, expression: Expression) -> Self:
-        return type(self)(self._session, expression)
 
 
 L = TypeVar("L", bound=Lazy)
 
 
-def concatenate(tensors: Sequence[L], axis: int | None = 0) -> L:
+def concatenate(tensors: Sequence[L], axis: AxisLike | None = 0) -> L:
     """NumPy's concatenate, without dtype promotion."""
     tensors = _joinable("concatenate", tensors)
     operands = [(tensor.reshape(-1) if axis is None else tensor)._expression for tensor in tensors]
-    return tensors[0]._with(apply(ops.Concatenate(0 if axis is None else axis), operands))
+    return tensors[0]._with(apply(ops.Concatenate(0 if axis is None else tensors[0]._numbered(axis)), operands))
 
 
 def stack(tensors: Sequence[L], axis: int = 0) -> L:

@@ -1,0 +1,61 @@
+// Loading ITEMS elements of each source into registers. A kernel fetches all that it can before it looks at any, so
+// that the loads are in flight together. Every `n`, and every `aligned`, is a constant.
+//
+// Only the elements from `begin` up to `end` need exist. A word that holds none of them may lie outside the buffer.
+
+#define EACH_ITEM(k) UNROLLED for (int k = 0; k < ITEMS; k++)
+
+typedef struct { uint words[FETCHED_WORDS], shift; } Fetched;
+
+INLINE void fetch_item(Fetched *to, const int n, int k, global const uchar *from) {
+    const ulong bits = load_bits(from, SIZE_OF(n));
+    if (SIZE_OF(n) == 8) to->words[2 * k] = bits, to->words[2 * k + 1] = bits >> 32;
+    else to->words[k] = bits;
+}
+
+// Elements that lie together. If they are not aligned as a whole, they come in the 4-byte words that they touch.
+INLINE void fetch_run(Fetched *to, const int n, global const uchar *src, long at, int begin, int end, const bool aligned) {
+    const int size = SIZE_OF(n), bytes = ITEMS * size;
+    const int shift = to->shift = aligned || size >= 4 ? 0 : at & 3;
+    const int low = shift + begin * size, high = begin < end ? shift + end * size : 0;
+    if (!aligned) {
+        UNROLLED for (int w = 0; w < (bytes + 3) / 4 + (size < 4); w++) {
+            to->words[w] = 4 * w + 4 > low && 4 * w < high ? ((global const uint *)(src + at - shift))[w] : 0;
+        }
+    } else if (bytes < 16) {
+        const ulong bits = begin < end ? load_bits(src + at, bytes) : 0;
+        to->words[0] = bits, to->words[1] = bits >> 32;
+    } else {
+        UNROLLED for (int w = 0; w < bytes / 4; w += 4) {
+            const uint4 word = 4 * w + 16 > low && 4 * w < high ? load_ahead(src + at + 4 * w) : 0;
+            to->words[w] = word.x, to->words[w + 1] = word.y, to->words[w + 2] = word.z, to->words[w + 3] = word.w;
+        }
+    }
+}
+
+// `offsets` has each element's from `at`, for a source whose elements lie apart.
+INLINE void fetch(Fetched *to, const int n, global const uchar *src, long at, const long *offsets, int begin, int end,
+                  const bool aligned) {
+    if (ACCESS_OF(n) == DENSE) {
+        fetch_run(to, n, src, at, begin, end, aligned);
+    } else if (ACCESS_OF(n) == POSITION) {
+        EACH_ITEM(k) to->words[k] = (uint)at + (uint)offsets[k];
+    } else {
+        UNROLLED for (int k = 0; k < (ACCESS_OF(n) == SAME ? 1 : ITEMS); k++) {
+            to->words[SIZE_OF(n) == 8 ? 2 * k : k] = to->words[SIZE_OF(n) == 8 ? 2 * k + 1 : k] = 0;
+            if (ACCESS_OF(n) == SAME ? begin < end : k >= begin && k < end) {
+                fetch_item(to, n, k, src + at + (ACCESS_OF(n) == SAME ? 0 : offsets[k]));
+            }
+        }
+    }
+}
+
+// Only the element's own bytes of the result count.
+INLINE ulong item_of(const Fetched *from, const int n, int k, const bool aligned) {
+    const int size = SIZE_OF(n), w = k * size / 4;
+    if (ACCESS_OF(n) == SAME) k = 0;
+    if (size == 8) return (ulong)from->words[2 * k + 1] << 32 | from->words[2 * k];
+    if (size == 4 || ACCESS_OF(n) != DENSE) return from->words[k];
+    const uint word = aligned ? from->words[w] : ((ulong)from->words[w + 1] << 32 | from->words[w]) >> 8 * from->shift;
+    return word >> k * size % 4 * 8;
+}

@@ -1,0 +1,61 @@
+// A formula along rows of the destination. A work-item owns an aligned word of ITEMS results, and the same word after
+// each of a few steps. Those go along an axis on which some source stays in place, if there is one, so that its
+// elements are loaded once. Otherwise they go to other rows, or further along the same row.
+
+typedef struct {  // The grid is over the rows at the first step.
+    ScalarPlaces scalars;
+    Place step;
+    long inner_stride[SOURCES], outer_stride[SOURCES];  // A row has up to two axes.
+    Divisor words, inner;  // The words of a row that work-items begin with, and the size of its inner axis.
+    uint length, count;    // The elements of a row, and the work-items in all.
+    uint steps, step_along;
+    uint aligned;          // Whether every source's elements for a word are an aligned word too.
+} Map;
+
+INLINE void map_word(global const uchar **sources, global uchar *dst, global const uchar *tables,
+                     const Map *row, const Scalars scalars, Place place, int along, const bool aligned) {
+    long offsets[SOURCES][ITEMS];
+    EACH_ITEM(k) {
+        // A word may begin before its row, and the division takes no negative number.
+        const uint index = along + k + ITEMS * row->inner.value, outer = quotient(index, row->inner);
+        const uint inner = index - outer * row->inner.value;
+        EACH_SOURCE(n) offsets[n][k] = inner * row->inner_stride[n] + ((int)outer - ITEMS) * row->outer_stride[n];
+    }
+    EACH_SOURCE(n) if (ACCESS_OF(n) == DENSE) place.src[n] += along * (long)SIZE_OF(n);
+    place.dst += along * (long)sizeof(RESULT);
+
+    Fetched fetched[STEPS][SOURCES];
+    int begins[STEPS], ends[STEPS];
+    UNROLLED for (int s = 0; s < STEPS; s++) {
+        const int start = along + s * row->step_along;
+        begins[s] = max(-start, 0), ends[s] = s < row->steps ? clamp((int)row->length - start, 0, ITEMS) : 0;
+        EACH_SOURCE(n) {
+            if (s && IS_FIXED(n)) continue;
+            const bool whole = IS_FIXED(n) && row->step_along;  // Later steps may need the rest.
+            const long at = place.src[n] + s * row->step.src[n];
+            fetch(&fetched[s][n], n, sources[n], at, offsets[n], whole ? 0 : begins[s], whole ? ITEMS : ends[s], aligned);
+        }
+    }
+    UNROLLED for (int s = 0; s < STEPS; s++) {
+        RESULT results[ITEMS];
+#define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)
+        EACH_ITEM(k) results[k] = FORMULA(BITS).first;
+#undef BITS
+        global uchar *to = dst + place.dst + s * row->step.dst;
+        if (ends[s] - begins[s] == ITEMS) {
+            store_results(to, results, ITEMS);
+        } else {
+            EACH_ITEM(k) if (k >= begins[s] && k < ends[s]) ((global RESULT *)to)[k] = results[k];
+        }
+    }
+}
+
+KERNEL map(ARGUMENTS(Map row)) {
+    BEGIN(row);
+    const uint index = (first + get_group_id(0)) * GROUP + get_local_id(0), number = quotient(index, row.words);
+    if (index >= row.count) return;
+    const Place place = LOCATE(number);
+    const int along = ITEMS * (index - number * row.words.value) - (uint)place.dst / sizeof(RESULT) % ITEMS;
+    if (IS_LIGHT && row.aligned) map_word(sources, dst, tables, &row, scalars, place, along, true);
+    else map_word(sources, dst, tables, &row, scalars, place, along, false);
+}

@@ -1,0 +1,58 @@
+// NumPy's functions of floats in lanes of type T, where OpenCL has none or its own differs. U has T's size.
+
+#define ZERO ALL(T, 0)
+#define ONE ALL(T, 1)
+#define SIGN_BIT ((U)1 << (8 * sizeof(U) - 1))
+
+INLINE V(T) TYPED(copysign)(V(T) a, V(T) b) { return AS(T, (AS(U, a) & ~SIGN_BIT) | (AS(U, b) & SIGN_BIT)); }
+
+INLINE V(T) TYPED(remainder)(V(T) a, V(T) b) {
+    const V(T) rest = BUILTIN2(T, fmod, a, b);
+    return rest == ZERO ? TYPED(copysign)(ZERO, b) : (b < ZERO) != (rest < ZERO) ? rest + b : rest;
+}
+
+// The quotient of what is left without the remainder is nearly whole, and is snapped to that number.
+INLINE V(T) TYPED(floor_divide)(V(T) a, V(T) b) {
+    const V(T) rest = BUILTIN2(T, fmod, a, b), plain = a / b;
+    const V(T) nearly = (a - rest) / b - (rest != ZERO && (b < ZERO) != (rest < ZERO) ? ONE : ZERO);
+    const V(T) under = SIMPLE(T, floor, nearly), whole = nearly - under > (T)0.5f ? under + ONE : under;
+    return b == ZERO ? plain : nearly == ZERO ? TYPED(copysign)(ZERO, plain) : whole;
+}
+
+// All lanes have the same exponent. NumPy gives these few exactly.
+INLINE V(T) TYPED(power_by)(V(T) a, V(T) b) {
+    const T exponent = LANE(T, b, 0);
+    if (exponent == 2) return a * a;
+    if (exponent == 1) return a;
+    if (exponent == -1) return ONE / a;
+    return exponent == 0.5f ? BUILTIN(T, sqrt, a) : BUILTIN2(T, pow, a, b);
+}
+
+INLINE V(T) TYPED(logaddexp)(V(T) a, V(T) b) {
+    const V(T) apart = a == b ? ZERO : a > b ? b - a : a - b, share = BUILTIN(T, exp, apart);
+    return (a > b ? a : b) + BUILTIN(T, log1p, share);
+}
+
+INLINE V(T) TYPED(logaddexp2)(V(T) a, V(T) b) {
+    const V(T) apart = a == b ? ZERO : a > b ? b - a : a - b, share = BUILTIN(T, exp2, apart);
+    return (a > b ? a : b) + BUILTIN(T, log1p, share) * LOG2_E;
+}
+
+// Zero for a NaN, and otherwise the nearest value within the bounds.
+INLINE V(T) TYPED(bounded)(V(T) a, T low, T high) {
+    return low == 0 ? CLAMP(a, ZERO, ALL(T, high)) : a == a ? CLAMP(a, ALL(T, low), ALL(T, high)) : ZERO;
+}
+
+#if IS_DOUBLE
+// A float that a narrower one is rounded from, as in integers.cl. Only zero may become zero.
+INLINE V(float) TYPED(sticky)(V(T) a) {
+    const V(ulong) sign = AS(ulong, a) & SIGN_BIT, magnitude = AS(ulong, a) ^ sign;
+    const V(ulong) kept = magnitude << 25 != 0UL ? (magnitude >> 39 | 1UL) << 39 : magnitude;
+    const ulong tiny = as_ulong(0x1p-140);
+    return TO(float, AS(double, sign | (magnitude - 1UL < tiny ? ALL(ulong, tiny) : kept)));
+}
+#endif
+
+#undef ZERO
+#undef ONE
+#undef SIGN_BIT
