@@ -52,7 +52,7 @@ def numexpr(text: str, arrays: Arrays) -> Runner:
     import numexpr
 
     formula, tail = re.fullmatch(r"(.*?)((?:\.(?:transpose|max|sum|mean)\([\d, ()]*\))?)", text).groups()
-    if re.search(r"\[|\.astype|\.std|\.arg|np\.(clip|quantile)", formula) or any(
+    if re.search(r"\[|\.astype|\.(std|var|arg|any|T)|np\.(clip|quantile)", formula) or any(
         x.dtype == "f2" for x in arrays.values()
     ):
         raise NotImplementedError

@@ -135,4 +135,5 @@ def _expression(step: Step, formula: Formula) -> str:
     names, lanes = [f"v{n}" for n in arguments], lane_type(typical.dtype)
     template = (OF_INTEGERS if is_integer(typical.dtype) else OF_FLOATS)[function]
     unsigned = ELEMENTS[lane_dtype(typical.dtype).itemsize]
-    return template.format(T=lanes, U=unsigned, arguments=", ".join(names), **dict(zip("abc", names, strict=False)))
+    named = dict(zip("abc", names, strict=False), arguments=", ".join(names))
+    return template.format(T=lanes, U=unsigned, size=typical.dtype.itemsize, **named)

@@ -1,6 +1,7 @@
 """Each step of a formula as an expression in OpenCL C, with the macros of lanes.cl.
 
-In a template, `a`, `b` and `c` are the arguments, `T` is the type of their lanes, and `U` is unsigned like it.
+In a template, `a`, `b` and `c` are the arguments, `T` is the type of their lanes, `U` is unsigned like it, and
+`size` is that of their dtype.
 """
 
 import numpy as np
@@ -31,7 +32,6 @@ def _own(count: int, *names: str) -> dict[str, str]:
 
 _OF_ALL = {
     **{name: f"TRUTH({{a}} {sign} {{b}})" for name, sign in _COMPARISONS.items()},
-    **_own(2, "floor_divide", "remainder"),
     "positive": "{a}",
     "where": "WHERE({T}, {a}, {b}, {c})",
 }
@@ -46,7 +46,8 @@ OF_INTEGERS = _OF_ALL | {
     **dict.fromkeys(_ROUNDINGS, "{a}"),
     **dict.fromkeys(("isnan", "isinf"), "ALL(int, 0)"),
     **_own(1, "negative", "absolute", "bitwise_count"),
-    **_own(2, "fmod", "power", "gcd", "lcm", "left_shift", "right_shift"),
+    **{name: f"WIDE({name}_{{T}})({{a}}, {{b}}, {{size}})" for name in ("floor_divide", "remainder", "fmod")},
+    **_own(2, "power", "gcd", "lcm", "left_shift", "right_shift"),
     "isfinite": "ALL(int, 1)",
     "square": "AS({T}, AS({U}, {a}) * AS({U}, {a}))",
     "reciprocal": "WIDE(absolute_{T})({a}) == ({T})1 ? {a} : ALL({T}, 0)",
@@ -59,7 +60,7 @@ OF_FLOATS = _OF_ALL | {
     **{name: f"SIMPLE({{T}}, {name}, {{a}})" for name in _ROUNDINGS},
     **{name: f"BUILTIN({{T}}, {name}, {{a}})" for name in _BUILT_IN + _CIRCULAR},
     **{f"arc{name}": f"BUILTIN({{T}}, a{name}, {{a}})" for name in _CIRCULAR},
-    **_own(2, "copysign", "power_by", "logaddexp", "logaddexp2"),
+    **_own(2, "floor_divide", "remainder", "copysign", "power", "power_by", "logaddexp", "logaddexp2"),
     "divide": "{a} / {b}",
     "square": "{a} * {a}",
     "reciprocal": "({T})1 / {a}",
@@ -77,7 +78,6 @@ OF_FLOATS = _OF_ALL | {
     "signbit": "TRUTH(AS(MASK({T}), {a}) < (MASK({T}))0)",
     "deg2rad": "{a} * (PI_{T} / 180)",
     "rad2deg": "{a} * (180 / PI_{T})",
-    "power": "BUILTIN2({T}, pow, {a}, {b})",
     "fmod": "BUILTIN2({T}, fmod, {a}, {b})",
     "hypot": "BUILTIN2({T}, hypot, {a}, {b})",
     "arctan2": "BUILTIN2({T}, atan2, {a}, {b})",

@@ -145,19 +145,19 @@ def launch_of(
         grid = [shape.stride(layout, a) for a in tile_axes(layout, box, source_first=True)]
     along = shape.stride(layout, cut)
     faster = math.prod(stride.steps for stride in takewhile(along.__ne__, grid))
-    packed_grid, fields, count = tables.pack(
+    packed, fields, count = tables.pack(
         grid, layout.origins, *computing,
         chunks, len(chunks),
         np.concatenate([rows, np.zeros(per_pass + 1, np.int64)]), len(rows),
-        columns.take(shifts[: 1 if aligned else word], mode="clip").astype(np.int16), len(columns), pitch, length * per_step,
+        columns.take(shifts[: 1 if aligned else word], mode="clip").astype(np.int16),
+        len(columns), pitch, length * per_step,
         *divisor(lanes), per_pass,
         0 if aligned else 1 if overlap else 2, *divisor(faster), *divisor(along.steps),
         sources=sources,
     )  # fmt: skip
     cost = max(layout.nbytes, count * span * len(source_rows))
     name, fields = ("tiles_map", fields + bytes(-len(fields) % 8)) if layout.formula else (f"tiles_{size}", fields)
-    starts = layout.shifted(lowest).starts
-    return Launch(name, packed_grid, fields, count, starts, layout.dst_start, local_bytes, cost)
+    return Launch(name, packed, fields, count, layout.shifted(lowest).starts, layout.dst_start, local_bytes, cost)
 
 
 def _lanes(words: int, rows: Array, columns: Array, word_bytes: int, group_size: int) -> int:

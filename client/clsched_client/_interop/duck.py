@@ -111,7 +111,7 @@ class DuckArray(BackendArray, NDArrayOperatorsMixin):
         """As with a file that xarray has opened, only a copy on the host changes."""
         array = on_host(np.array, (self,), {})
         if isinstance(key, indexing.ExplicitIndexer):
-            indexing.set_with_indexer(indexing.NumpyIndexingAdapter(array), key, np.asarray(value))
+            indexing.set_with_indexer(indexing.NumpyIndexingAdapter(array), key, np.asarray(value))  # type: ignore[no-untyped-call]
         else:
             array[key] = value
         self._become(array)

@@ -1,12 +1,14 @@
 // Loading 16 elements of a source as one vector. A CPU foresees the branches, so the kind of access is an argument,
 // and one kernel serves every layout.
 
+#define ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")  // It is rare, and would be slow to build.
+
 // Only the first `count` elements need exist, and nothing is read at or after `limit`.
 #define LOADER(type)                                                                                             \
     INLINE type##16 load_##type(global const uchar *src, long at, uint access, global const long *offsets,       \
                                 int count, long limit) {                                                         \
         type##16 loaded;                                                                                         \
-        if (access == DENSE && at + (long)sizeof loaded <= limit) {                                              \
+        if (access == DENSE && (limit == LONG_MAX || at + (long)sizeof loaded <= limit)) {                       \
             MOVE((uchar *)&loaded, src + at, sizeof loaded);                                                     \
             return loaded;                                                                                       \
         }                                                                                                        \
@@ -17,7 +19,7 @@
             return loaded;                                                                                       \
         }                                                                                                        \
         type some[16] = {0};                                                                                     \
-        _Pragma("unroll 1") for (long k = 0; k < MIN(count, 16); k++) {                                          \
+        ROLLED for (long k = 0; k < MIN(count, 16); k++) {                                                       \
             some[k] = *(global const type *)(src + at + (access == DENSE ? k * (long)sizeof(type) : offsets[k])); \
         }                                                                                                        \
         MOVE((uchar *)&loaded, (const uchar *)some, sizeof loaded);                                              \

@@ -29,8 +29,7 @@ KERNEL map(ARGUMENTS(Map given)) {
                     MOVE(to, (const uchar *)&results, sizeof results);
                 } else {
                     const V(RESULT) each = results;
-#pragma unroll 1
-                    for (long k = 0; k < MIN(length, WIDTH); k++) *(global RESULT *)(to + k * tile.step) = LANE(RESULT, each, k);
+                    ROLLED for (long k = 0; k < MIN(length, WIDTH); k++) *(global RESULT *)(to + k * tile.step) = LANE(RESULT, each, k);
                 }
             }
         }

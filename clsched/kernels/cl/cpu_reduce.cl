@@ -4,7 +4,47 @@
 #define VECTORS (ITEMS / WIDTH)
 #define EACH_VECTOR(v) UNROLLED for (int v = 0; v < VECTORS; v++)
 
+#define LANE_NUMBERS (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#define OFFSETS(n) (TABLE(long, r->columns) + (slot.dst >> 16) + n * r->pitch + v * WIDTH)
+#define OR_POSITIONS(n, type, loaded) (ACCESS_OF(n) == POSITION ? TO(type, positions(from.src[n], OFFSETS(n))) : loaded)
+
 typedef struct { long access, limit; } Source;
+
+// A step's `dst` has the shift to a slot's count of elements at that step.
+typedef struct { Place steps[LONG_BATCH], furthest; uint count; } Batch;
+
+// Takes a slot through a batch, if whole vectors can be loaded from every source.
+INLINE void walk_dense(Sums *sums, global const uchar **sources, global const uchar *tables, const Reduce *r,
+                       const Scalars scalars, const Batch *batch, Place slot) {
+    for (long s = 0; s < batch->count; s++) {
+        const Place from = moved(batch->steps[s], slot, 1);
+        const int count = (uchar)(slot.dst >> batch->steps[s].dst);
+        EACH_SOURCE(n) PREFETCH(sources[n] + from.src[n] + (r->ahead ? r->ahead * r->step.src[n] : 1024));
+#define BITS(n, type) OR_POSITIONS(n, type, load_##type(sources[n], from.src[n] + v * WIDTH * SIZE_OF(n), DENSE, 0, WIDTH, LONG_MAX))
+        if (count == ITEMS) EACH_VECTOR(v) accumulate(sums + v, FORMULA(BITS), 1);
+        else EACH_VECTOR(v) accumulate(sums + v, FORMULA(BITS), TRUTH(LANE_NUMBERS < count - v * WIDTH));
+#undef BITS
+    }
+}
+
+// The same for any sources, one vector after another.
+INLINE void walk(local uchar *saved, global const uchar **sources, const Source *known, global const uchar *tables,
+                 const Reduce *r, const Scalars scalars, const Batch *batch, Place slot) {
+#pragma unroll 1
+    for (int v = 0; v < VECTORS; v++) {
+        Sums sums;
+        MOVE((uchar *)&sums, saved + v * sizeof sums, sizeof sums);
+        for (long s = 0; s < batch->count; s++) {
+            const Place from = moved(batch->steps[s], slot, 1);
+            const int count = (uchar)(slot.dst >> batch->steps[s].dst) - v * WIDTH;
+#define START(n) (from.src[n] + (known[n].access == DENSE ? v * WIDTH * SIZE_OF(n) : 0))
+#define BITS(n, type) OR_POSITIONS(n, type, load_##type(sources[n], START(n), known[n].access, OFFSETS(n), count, known[n].limit))
+            accumulate(&sums, FORMULA(BITS), TRUTH(LANE_NUMBERS < count));
+#undef BITS
+        }
+        MOVE(saved + v * sizeof sums, (const uchar *)&sums, sizeof sums);
+    }
+}
 
 KERNEL reduce(ARGUMENTS(Reduce given), local Total *scratch) {
     BEGIN(given);
@@ -21,40 +61,36 @@ KERNEL reduce(ARGUMENTS(Reduce given), local Total *scratch) {
         uint outer = quotient(first_step, tile.inner), inner = first_step - outer * tile.inner.value;
         Place at = moved(LOCATE_IN(tile.outer, outer, place), tile.step, inner);
         for (uint done = 0; done < depth;) {
-            Place steps[LONG_BATCH];  // `dst` has the shift to a slot's count of elements at that step.
-            const uint batch = MIN(tile.batch, depth - done);
-            for (uint s = 0; s < batch; s++, at = moved(at, tile.step, 1)) {
+            Batch batch;
+            batch.count = MIN(tile.batch, depth - done);
+            EACH_SOURCE(n) batch.furthest.src[n] = LONG_MIN;
+            for (uint s = 0; s < batch.count; s++, at = moved(at, tile.step, 1)) {
                 if (inner == tile.inner.value) inner = 0, outer++, at = LOCATE_IN(tile.outer, outer, place);
-                steps[s] = at, steps[s].dst = ++inner == tile.inner.value ? 0 : 8;
+                batch.steps[s] = at, batch.steps[s].dst = ++inner == tile.inner.value ? 0 : 8;
+                EACH_SOURCE(n) if (at.src[n] > batch.furthest.src[n]) batch.furthest.src[n] = at.src[n];
             }
             const bool resumes = done;
-            done += batch;
+            done += batch.count;
             for (uint number = 0; number < tile.slot_count; number++) {
                 const Place slot = TABLE(Place, tile.slots)[number];
-                global const long *columns = TABLE(long, tile.columns) + (slot.dst >> 16);
                 Sums sums[VECTORS];
+                local uchar *own = saved + number * sizeof sums;
+                bool is_dense = true;
+                EACH_SOURCE(n) {
+                    const long end = batch.furthest.src[n] + slot.src[n] + ITEMS * SIZE_OF(n);
+                    is_dense &= ACCESS_OF(n) == POSITION || (known[n].access == DENSE && end <= known[n].limit);
+                }
                 EACH_VECTOR(v) sums[v] = begin();
-                if (resumes) MOVE((uchar *)sums, saved + number * sizeof sums, sizeof sums);
-                for (uint s = 0; s < batch; s++) {
-                    const Place from = moved(steps[s], slot, 1);
-                    const int count = (uchar)(slot.dst >> steps[s].dst);
-                    EACH_SOURCE(n) PREFETCH(sources[n] + from.src[n] + tile.ahead * tile.step.src[n] + (tile.ahead ? 0 : 1024));
-                    EACH_VECTOR(v) {
-#define OFFSETS(n) (columns + n * tile.pitch + v * WIDTH)
-#define BITS(n, type)                                                                                      \
-    (ACCESS_OF(n) == POSITION ? TO(type, positions(from.src[n], OFFSETS(n)))                               \
-        : load_##type(sources[n], from.src[n] + (known[n].access == DENSE ? v * WIDTH * SIZE_OF(n) : 0), \
-                      known[n].access, OFFSETS(n), count - v * WIDTH, known[n].limit))
-                        const Values x = FORMULA(BITS);
-#undef OFFSETS
-#undef BITS
-                        const int16 lanes = (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) + v * WIDTH;
-                        if (count == ITEMS) accumulate(sums + v, x, 1);
-                        else accumulate(sums + v, x, TRUTH(lanes < count));
-                    }
+                if (is_dense) {
+                    if (resumes) MOVE((uchar *)sums, own, sizeof sums);
+                    walk_dense(sums, sources, tables, &tile, scalars, &batch, slot);
+                } else {
+                    if (!resumes) MOVE(own, (const uchar *)sums, sizeof sums);
+                    walk(own, sources, known, tables, &tile, scalars, &batch, slot);
+                    MOVE((uchar *)sums, own, sizeof sums);
                 }
                 if (done == depth) put_aside(values, number, sums, 1 << tile.fold_shift);
-                else MOVE(saved + number * sizeof sums, (const uchar *)sums, sizeof sums);
+                else MOVE(own, (const uchar *)sums, sizeof sums);
             }
         }
 

@@ -9,15 +9,28 @@ INLINE V(T) TYPED(absolute)(V(T) a) { return a < ZERO ? TYPED(negative)(a) : a; 
 
 // Dividing the least integer by -1 would trap, as dividing by zero does.
 INLINE V(T) TYPED(safe_divisor)(V(T) b) { return TYPED(absolute)(b) == ONE || b == ZERO ? ONE : b; }
-INLINE V(T) TYPED(fmod)(V(T) a, V(T) b) { return a % TYPED(safe_divisor)(b); }
 
-INLINE V(T) TYPED(remainder)(V(T) a, V(T) b) {
-    const V(T) rest = TYPED(fmod)(a, b);
+// A CPU has no vector instruction for it, but wider floats give it exactly. `size` is the dtype's.
+INLINE V(T) TYPED(divide)(V(T) a, V(T) by, const int size) {
+    if (WIDTH > 1 && size <= 2) return TO(T, TO(float, a) / TO(float, by));
+#if FLOAT64
+    if (WIDTH > 1 && size == 4) return TO(T, TO(double, a) / TO(double, by));
+#endif
+    return a / by;
+}
+
+INLINE V(T) TYPED(fmod)(V(T) a, V(T) b, const int size) {
+    const V(T) by = TYPED(safe_divisor)(b);
+    return a - TYPED(divide)(a, by, size) * by;
+}
+
+INLINE V(T) TYPED(remainder)(V(T) a, V(T) b, const int size) {
+    const V(T) rest = TYPED(fmod)(a, b, size);
     return rest + (rest != ZERO && (rest ^ b) < ZERO ? b : ZERO);
 }
 
-INLINE V(T) TYPED(floor_divide)(V(T) a, V(T) b) {
-    const V(T) by = TYPED(safe_divisor)(b), truncated = a / by, rest = a - truncated * by;
+INLINE V(T) TYPED(floor_divide)(V(T) a, V(T) b, const int size) {
+    const V(T) by = TYPED(safe_divisor)(b), truncated = TYPED(divide)(a, by, size), rest = a - truncated * by;
     const V(T) floored = truncated - (rest != ZERO && (rest ^ b) < ZERO ? ONE : ZERO);
     return b == ZERO ? ZERO : by != b ? TYPED(negative)(a) : floored;
 }

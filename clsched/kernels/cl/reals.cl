@@ -19,13 +19,25 @@ INLINE V(T) TYPED(floor_divide)(V(T) a, V(T) b) {
     return b == ZERO ? plain : nearly == ZERO ? TYPED(copysign)(ZERO, plain) : whole;
 }
 
+INLINE V(T) TYPED(power)(V(T) a, V(T) b) {
+#if WIDTH > 1 && FLOAT64 && !IS_DOUBLE  // PoCL's own takes three times as long as this.
+    const V(double) base = TO(double, SIMPLE(T, fabs, a)), exponent = BUILTIN(double, log2, base) * TO(double, b);
+    const V(T) magnitude = SIMPLE(T, fabs, a) == ONE && b == b ? ONE : TO(T, BUILTIN(double, exp2, exponent));
+    const V(T) whole = SIMPLE(T, trunc, b), halved = b * 0.5f;
+    const V(T) usual = b == whole && halved != SIMPLE(T, trunc, halved) ? TYPED(copysign)(magnitude, a) : magnitude;
+    return a == ONE || b == ZERO ? ONE : a < ZERO && a > -INFINITY && b != whole ? ALL(T, NAN) : usual;
+#else
+    return BUILTIN2(T, pow, a, b);
+#endif
+}
+
 // All lanes have the same exponent. NumPy gives these few exactly.
 INLINE V(T) TYPED(power_by)(V(T) a, V(T) b) {
     const T exponent = LANE(T, b, 0);
     if (exponent == 2) return a * a;
     if (exponent == 1) return a;
     if (exponent == -1) return ONE / a;
-    return exponent == 0.5f ? BUILTIN(T, sqrt, a) : BUILTIN2(T, pow, a, b);
+    return exponent == 0.5f ? BUILTIN(T, sqrt, a) : TYPED(power)(a, b);
 }
 
 INLINE V(T) TYPED(logaddexp)(V(T) a, V(T) b) {

@@ -16,6 +16,9 @@ INLINE V(float) WIDE(SIZED(decode))(V(uint) bits) {
 #elif SHIFT == 13 && HALF_INSTRUCTIONS
     const ushort half_bits = bits;
     return vload_half(0, (const half *)&half_bits);
+#elif SHIFT == 13 && WIDTH == 16 && defined(__F16C__)
+    const short16 halves = TO(short, bits);
+    return (float16)(__builtin_ia32_vcvtph2ps256(halves.lo), __builtin_ia32_vcvtph2ps256(halves.hi));
 #else
     const V(uint) magnitude = bits & (SIGN - 1), moved = (magnitude << SHIFT) + REBIAS;
     // A subnormal is read as if it had the least exponent's leading 1, which is then taken off again.
@@ -38,6 +41,9 @@ INLINE V(uint) WIDE(SIZED(encode))(V(float) x) {
     ushort half_bits;
     vstore_half_rte(x, 0, (half *)&half_bits);
     return half_bits;
+#elif SHIFT == 13 && WIDTH == 16 && defined(__F16C__)
+    const short8 low = __builtin_ia32_vcvtps2ph256(x.lo, 0), high = __builtin_ia32_vcvtps2ph256(x.hi, 0);
+    return TO(uint, AS(ushort, (short16)(low, high)));
 #else
     // Adding a power of two whose last place is the result's lets the adder round, subnormals included. That power has
     // no low bits of its own, so the sum's are the result's mantissa. `beyond` gets the code after the largest.
