@@ -20,6 +20,7 @@ _COSTLY = {
 }
 _SYNONYMS = {"float_power": "power", "fabs": "absolute", "conjugate": "positive"}
 _SYNONYMS |= {"radians": "deg2rad", "degrees": "rad2deg"}
+_OF_BOOLS = {"invert": "logical_not", "add": "logical_or"}
 UFUNCS = {
     *("add", "subtract", "multiply", "square", "negative", "positive", "absolute", "sign", "copysign", "heaviside"),
     *("minimum", "maximum", "fmin", "fmax", "rint", "floor", "ceil", "trunc", "deg2rad", "rad2deg"),
@@ -188,7 +189,7 @@ class Builder:
             if is_integer(result) and last < 0:
                 raise InvalidArgument("integers cannot be raised to a negative power; use astype first", "BAD_NUMBER")
             function = function if is_integer(result) else "power_by"
-        function = "logical_not" if (function, result) == ("invert", BOOL) else function
+        function = _OF_BOOLS.get(function, function) if result == BOOL else function
         return self.step(function, result, *map(self.typed, arguments, dtypes))
 
     def _compare_integers(self, function: str, arguments: Sequence[Any], dtypes: Sequence[DType]) -> Term:

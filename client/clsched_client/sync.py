@@ -65,9 +65,6 @@ class Tensor(Lazy):
     def delete(self) -> None:
         block_on(self._usable.delete(self))
 
-    def item(self) -> Any:
-        return np.asarray(self.reshape(())).item()
-
     def __setitem__(self, index: Any, data: Any) -> None:
         self[index].write(data)
 

@@ -1,5 +1,8 @@
 """A tensor as a lazy xarray.DataArray. Needs the `xarray` extra."""
 
+from typing import Any, Self
+
+import numpy as np
 import xarray
 
 from clsched.errors import InvalidArgument, brief
@@ -24,7 +27,26 @@ def to_xarray(tensor: sync.Tensor) -> xarray.DataArray:
     packing = packing_of(_origin(tensor).attrs, tensor.dtype)
     attrs = {key: value for key, value in tensor.attrs.items() if not packing or key not in packing.spent}
     coords = {axis.name: _coordinate(axis, size) for axis, size in placed}
-    return xarray.DataArray(DuckArray(tensor, packing), coords, names, tensor.name, attrs)
+    return DataArray(DuckArray(tensor, packing), coords, names, tensor.name, attrs)
+
+
+class DataArray(xarray.DataArray):  # type: ignore[no-untyped-call]
+    """xarray takes any array that computes to be in memory already. These two calls are to read it all the same."""
+
+    __slots__ = ()
+
+    def load(self, **options: Any) -> Self:
+        if isinstance(self.data, DuckArray):
+            self.data = self.values
+        return super().load(**options)
+
+    def chunk(self, *args: Any, from_array_kwargs: Any = None, **options: Any) -> Self:
+        reading = {"getitem": _block, "meta": np.ndarray} if isinstance(self.data, DuckArray) else {}
+        return super().chunk(*args, from_array_kwargs=reading | (from_array_kwargs or {}), **options)
+
+
+def _block(array: DuckArray, index: Any, *options: Any) -> Any:
+    return np.asarray(array[index])
 
 
 def _origin(tensor: sync.Tensor) -> sync.Tensor:

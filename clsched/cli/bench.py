@@ -44,7 +44,9 @@ async def _sweep(remote: Remote, side: int, levels: list[int], seconds: float, p
             while (start := time.perf_counter()) < until or not latencies:
                 y, x = random.randrange(_MARGIN), random.randrange(_MARGIN)
                 crop = np.s_[y : y + side, x : x + side]
-                result = await (resident[crop] if resident else client.tensor(array[crop])).T.read(priority=priority)
+                result = await (client.tensor(array[crop]) if resident is None else resident[crop]).T.read(
+                    priority=priority
+                )
                 latencies.append(time.perf_counter() - start)
                 if len(latencies) % 16 == 1 and not np.array_equal(result, array[crop].T):  # all would slow the load
                     raise Internal("the server gave a wrong result")

@@ -110,7 +110,10 @@ class TileLoop:
         if run is None:
             return [], set()
         job, plan, writes, held, taken = self._job, run.plan, list[_Write](), set[Buffer](), set[Buffer]()
-        placed = {n: buffer for n in plan.computed if (buffer := self._lent(*tile.targets[n]))}
+        # A kernel may compute an element twice, so an accumulator is not written in place while it is read.
+        read = {leaf.holder for leaf in tile.leaves if isinstance(leaf.holder, Temporary)}
+        direct = [n for n in plan.computed if tile.targets[n][0] not in read]
+        placed = {n: buffer for n in direct if (buffer := self._lent(*tile.targets[n]))}
         outputs = {n: placed.get(n) or job.allocate(plan.results[n].nbytes) for n in plan.computed}
         await self._launch(run, inputs, list(outputs.values()))
         for number, (target, box) in enumerate(tile.targets):
@@ -131,7 +134,7 @@ class TileLoop:
                 taken.update([buffer] if keeps else [])
             writes.append((target, box, buffer))
             held.add(holder)
-        lasting = {each for each, leaf in zip(inputs, tile.leaves, strict=True) if isinstance(leaf.holder, Temporary)}
+        lasting = {each for each, leaf in zip(inputs, tile.leaves, strict=True) if leaf.holder in read}
         for buffer in {*inputs, *outputs.values()} - held - lasting:
             job.free(buffer)
         return writes, held - lasting

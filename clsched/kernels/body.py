@@ -108,7 +108,7 @@ def _statements(formula: Formula, *, takes_bits: bool) -> Iterator[str]:
                 "scalar": f"ALL({element}, scalars.s{argument})",
             }
             bits = names.get(function) or f"ALL({element}, {argument:#x}UL)"
-        elif _is_exact(step, formula):
+        elif _is_exact(step):
             value = _expression(step, formula)
         else:
             bits = to_bits(dtype, f"({_expression(step, formula)})")
@@ -117,13 +117,10 @@ def _statements(formula: Formula, *, takes_bits: bool) -> Iterator[str]:
         yield f"    {value_line} {bits_line}" if value else f"    {bits_line} {value_line}"
 
 
-def _is_exact(step: Step, formula: Formula) -> bool:
+def _is_exact(step: Step) -> bool:
     """Whether its expression always gives a value that its dtype has."""
-    function, dtype, (argument, *_) = step
-    source = formula.steps[argument].dtype
-    if function == "absolute" and not is_integer(dtype):
-        return True
-    return lane_dtype(dtype) == dtype or function in EXACT or (dtype == BOOL and (source != BOOL or function != "add"))
+    function, dtype, _ = step
+    return dtype in (BOOL, lane_dtype(dtype)) or function in EXACT or (function == "absolute" and not is_integer(dtype))
 
 
 def _expression(step: Step, formula: Formula) -> str:

@@ -21,7 +21,7 @@ _COMPARISONS = {
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
 _ROUNDINGS = "rint", "floor", "ceil", "trunc"
 _BUILT_IN = "sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"
-_CIRCULAR = "sin", "cos", "tan", "sinh", "cosh", "tanh"
+_CIRCULAR, _HYPERBOLIC = ("sin", "cos", "tan"), ("sinh", "cosh", "tanh")
 _SIGN = "{a} > ({T})0 ? ALL({T}, 1) : {a} < ({T})0 ? ALL({T}, -1) : "
 
 
@@ -58,8 +58,9 @@ OF_INTEGERS = _OF_ALL | {
 OF_FLOATS = _OF_ALL | {
     **{name: f"{{a}} {sign} {{b}}" for name, sign in _ARITHMETIC.items()},
     **{name: f"SIMPLE({{T}}, {name}, {{a}})" for name in _ROUNDINGS},
-    **{name: f"BUILTIN({{T}}, {name}, {{a}})" for name in _BUILT_IN + _CIRCULAR},
-    **{f"arc{name}": f"BUILTIN({{T}}, a{name}, {{a}})" for name in _CIRCULAR},
+    **{name: f"BUILTIN({{T}}, {name}, {{a}})" for name in _BUILT_IN + _HYPERBOLIC},
+    **{f"arc{name}": f"BUILTIN({{T}}, a{name}, {{a}})" for name in _CIRCULAR + _HYPERBOLIC},
+    **_own(1, *_CIRCULAR),
     **_own(2, "floor_divide", "remainder", "copysign", "power", "power_by", "logaddexp", "logaddexp2"),
     "divide": "{a} / {b}",
     "square": "{a} * {a}",

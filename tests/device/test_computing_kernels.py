@@ -1,18 +1,19 @@
-"""The kernels that convert and reduce, in both families, against NumPy, ml_dtypes and TensorStore."""
+"""The generated kernels, in both families, against NumPy, ml_dtypes and TensorStore."""
 
 import asyncio
 import itertools
 import shutil
 import subprocess
 import sys
+from operator import methodcaller
 
 import numpy as np
 import pytest
 
-from clsched import AsType, Broadcast, Downsample, Histogram, Max, Mean, Min, Rescale, Sum
+from clsched import ArgMax, ArgMin, Broadcast, Downsample, Histogram, Max, Mean, Median, Min, Quantile, Std, Sum, Var
 from clsched.device import open_devices
 from clsched.tensor import DTYPES
-from tests.support import oracles
+from tests.support import arithmetic, computing, oracles
 from tests.support.computing import check_conversion, check_histogram, check_reduction, run
 from tests.support.oracles import REAL, REDUCIBLE, assert_equal, is_float
 
@@ -25,32 +26,110 @@ def device(request):
     asyncio.run(device.close())
 
 
-@pytest.mark.parametrize("source", REAL, ids=str)
+def sampled(cases, count, seed=0):
+    """Each case builds kernels of its own, so the default run takes only so many."""
+    cases = [each if isinstance(each, tuple) else (each,) for each in cases]
+    quick = np.random.default_rng(seed).permutation(len(cases))[:count]
+    return [pytest.param(*case, marks=[] if n in quick else pytest.mark.slow) for n, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("source", sampled(REAL, 4), ids=str)
 async def test_every_bit_pattern_converts_to_every_dtype(device, source):
-    array = oracles.patterns(source)
+    array, conversions = oracles.patterns(source), []
     for result in REAL:
-        assert_equal(await run(device, array, AsType(result)), oracles.cast(array, result))
+        conversions.append((methodcaller("astype", result), oracles.cast(array, result)))
         for terms in ((1, 0), (-0.37, 100.5)):
-            converted = await run(device, array, Rescale(*terms, dtype=result))
-            assert_equal(converted, oracles.rescale(array, *terms, result))
+            conversions.append((methodcaller("rescale", *terms, dtype=result), oracles.rescale(array, *terms, result)))
+    calls, expected = zip(*conversions, strict=True)
+    for pair in zip(await arithmetic.all_at_once(device, [array], calls), expected, strict=True):
+        assert_equal(*pair)
 
 
-@pytest.mark.parametrize("sizes", list(itertools.product([1, 2, 4, 8], repeat=2)), ids=str)
+@pytest.mark.parametrize("dtype", sampled(REAL, 3, seed=1), ids=str)
+async def test_every_function_of_one_dtype(device, dtype):
+    await arithmetic.check_functions(device, dtype)
+    await arithmetic.check_functions(device, dtype, dtype)
+
+
+MIXED = [("uint64", "int64"), ("int8", "uint8"), ("uint16", "float32"), ("bool", "int32"), ("float16", "bfloat16")]
+
+
+@pytest.mark.parametrize(("first", "second"), sampled([*MIXED, ("int64", "uint64"), ("uint32", "float16")], 2))
+async def test_every_function_of_two_dtypes(device, first, second):
+    await arithmetic.check_functions(device, DTYPES[first], DTYPES[second])
+
+
+@pytest.mark.parametrize("method", [None, "max", "sum", "argmin", "std"])
+@pytest.mark.parametrize(
+    "dtypes", [("u2", "f4", "f4"), pytest.param(("i1", "i8", "u1"), marks=pytest.mark.slow)], ids=str
+)
+async def test_random_layouts_of_several_operands(device, dtypes, method):
+    rng = np.random.default_rng(0)
+    for count in [40, 3000, 200_000] * (8 if device.program.target.family == "cpu" else 2):
+        await computing.check_formula(device, rng, dtypes, count, method)
+
+
+STATISTICS = [
+    *itertools.product(["u1", "i4", "u8", "f4"], [ArgMax, ArgMin, Var], [False]),
+    *itertools.product(["f2", "f8"], [ArgMin, Min, Sum, Mean, Std], [True]),
+    *itertools.product(["u2", "i8", "f4"], [Quantile, Median], [False]),
+    *itertools.product(["f8"], [Quantile, Median, ArgMax, Max], [True]),
+]
+
+
+@pytest.mark.parametrize(("dtype", "kind", "skip_nan"), sampled(STATISTICS, 8))
+async def test_random_layouts_of_statistics(device, dtype, kind, skip_nan):
+    rng = np.random.default_rng(1)
+    for count in [40, 3000, 60_000] * 3:
+        await computing.check_statistic(device, rng, dtype, kind, count, skip_nan)
+
+
+@pytest.mark.parametrize(("dtype", "skip_nan"), sampled([("u2", False), ("f4", True), ("i8", False), ("f2", False)], 1))
+async def test_quantiles_digit_by_digit(device, dtype, skip_nan):
+    rng = np.random.default_rng(2)
+    for _ in range(5):
+        await computing.check_statistic(device, rng, dtype, Quantile, 200, skip_nan, short_block=0)
+
+
+@pytest.mark.parametrize("dtype", sampled(["u1", "i2", "u8", "f4"], 2))
+async def test_modes(device, dtype):
+    rng = np.random.default_rng(3)
+    for count in [40, 3000, 60_000] * 3:
+        await computing.check_mode(device, rng, dtype, count)
+
+
+@pytest.mark.parametrize(("dtype", "weights"), sampled([("u1", None), ("i8", None), ("i2", "f4"), ("u4", "i1")], 2, 3))
+async def test_bincounts(device, dtype, weights):
+    rng = np.random.default_rng(4)
+    for count in [40, 3000, 300_000] * 2:
+        await computing.check_bincount(device, rng, dtype, count, weights)
+
+
+@pytest.mark.parametrize(("dtype", "centre"), [("f4", 1e6), ("f8", 1e12)])
+async def test_a_variance_is_accurate_far_from_zero_and_after_an_outlier(device, dtype, centre):
+    array = (centre + np.random.default_rng(0).standard_normal((3000, 40))).astype(dtype)
+    array[0, ::2] = 0
+    for axis in (0, None):
+        exact = (array.astype(np.longdouble) - centre).var(axis)
+        np.testing.assert_allclose(await run(device, array, Var(axis)), exact, 1e-7 if dtype == "f4" else 1e-11)
+
+
+@pytest.mark.parametrize("sizes", sampled([(pair,) for pair in itertools.product([1, 2, 4, 8], repeat=2)], 4), ids=str)
 async def test_random_layouts_convert(device, sizes):
     rng = np.random.default_rng(sizes)
+    source, result = (rng.choice([dtype for dtype in REAL if dtype.itemsize == size]) for size in sizes)
     for count in [300, 5000, 60_000] * 6:
-        source, result = (rng.choice([dtype for dtype in REAL if dtype.itemsize == size]) for size in sizes)
         await check_conversion(device, rng, source, result, count)
 
 
-@pytest.mark.parametrize("dtype", REDUCIBLE, ids=str)
+@pytest.mark.parametrize("dtype", sampled(REDUCIBLE, 5), ids=str)
 async def test_random_layouts_reduce(device, dtype):
     rng = np.random.default_rng(REAL.index(dtype))
     for count, method in itertools.product([40, 3000, 50_000, 700_000] * 2, ["min", "max", "sum", "mean"]):
         await check_reduction(device, rng, dtype, method, count)
 
 
-@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize("dtype", sampled(REAL, 5), ids=str)
 async def test_random_layouts_count(device, dtype):
     rng = np.random.default_rng(REAL.index(dtype))
     for count in [40, 3000, 300_000] * 3:

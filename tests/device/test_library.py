@@ -94,10 +94,10 @@ async def test_a_pack_is_checked_before_anything_is_enqueued(device):
 
 
 async def test_a_plan_that_leaves_its_buffers_is_never_launched(device, monkeypatch):
-    stray = Copy(View((120,), (1,), 1), View((120,), (1,)), 2)
+    stray = Copy((View((120,), (1,), 1),), View((120,), (1,)), 2)
     monkeypatch.setattr(
         "clsched.device.device.plan",
-        lambda *arguments: Plan((Move(Slot(Role.SOURCE), Slot(Role.DESTINATION), stray),), 0, b""),
+        lambda *arguments: Plan((Move((Slot(Role.SOURCE),), Slot(Role.DESTINATION), stray),), 0, b""),
     )
     with pytest.raises(Internal, match="outside its buffer"):
         device.configure(Reshape((-1,)), INFO)

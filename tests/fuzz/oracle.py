@@ -4,6 +4,7 @@ import itertools
 import math
 import posixpath
 import re
+import warnings
 from collections.abc import Sequence
 
 import einops
@@ -15,7 +16,7 @@ from tests.fuzz.fixtures import FILES, RESIDENT, TENSORS
 from tests.support import oracles
 
 _MAX_ELEMENTS = 1 << 20
-_REDUCTIONS = "min", "max", "sum", "mean"
+_REDUCTIONS = "min", "max", "sum", "mean", "var", "std"
 
 
 class Unknown(Exception):
@@ -59,10 +60,23 @@ def _check_reduced(kind: str, op: pb.Reduce, x: np.ndarray, result: pb.OutputRes
     """A float sum is right within a tolerance."""
     if not result.HasField("info") or result.HasField("kept") or not x.size:
         raise Unknown
+    if (op.skip_nan and oracles.is_float(x.dtype)) or (
+        kind in ("var", "std") and (x.itemsize > 4 or x.dtype.kind not in "iu")
+    ):
+        raise Unknown
     if oracles.is_float(x.dtype) and not (abs(x.astype("f8")) < 1e30).all():  # It may overflow in one order only.
         raise Unknown
     found = np.frombuffer(result.data, DTYPES[result.info.dtype]).reshape(tuple(result.info.shape))
-    oracles.assert_reduced(found, x, kind, tuple(op.axes.axes) if op.HasField("axes") else None, op.keepdims)
+    if kind in ("var", "std"):
+        with warnings.catch_warnings(action="ignore"):
+            expected = getattr(np, kind)(x, _axes(op), ddof=op.ddof, keepdims=op.keepdims)
+        np.testing.assert_allclose(found, expected, 1e-9, strict=True)
+    else:
+        oracles.assert_reduced(found, x, kind, _axes(op), op.keepdims)
+
+
+def _axes(op: pb.Reduce) -> tuple[int, ...] | None:
+    return tuple(op.axes.axes) if op.HasField("axes") else None
 
 
 def _info(given: pb.Input) -> pb.TensorInfo:
@@ -168,13 +182,13 @@ def _apply(kind: str, op: object, operands: list[np.ndarray]) -> np.ndarray:
             return np.array(boxes, x.dtype).reshape(count, *op.shape)
         case "view":
             return x.copy().view(DTYPES[op.dtype])
-    result = np.asarray(_compute(kind, op, x))
+    result = np.asarray(_compute(kind, op, *operands))
     if (result != result).any():  # A NaN may have any payload.
         raise Unknown
     return result
 
 
-def _compute(kind: str, op: object, x: np.ndarray) -> np.ndarray:
+def _compute(kind: str, op: object, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
     whole = not oracles.is_float(x.dtype)
     match kind:
         case "astype":
@@ -186,8 +200,24 @@ def _compute(kind: str, op: object, x: np.ndarray) -> np.ndarray:
         case "quantize" if x.dtype == np.float32 and op.dtype in ("int8", "uint8", "int16", "uint16"):
             scales, zero_points = _terms(op.quantization, x.ndim)
             return oracles.cast(np.rint(x / scales) + zero_points, DTYPES[op.dtype])
-        case "min" | "max" | "sum" if whole:
-            return getattr(np, kind)(x, tuple(op.axes.axes) if op.HasField("axes") else None, keepdims=op.keepdims)
+        case "min" | "max" | "sum" | "any" | "all" if whole:
+            return getattr(np, kind)(x, _axes(op), keepdims=op.keepdims)
+        case "argmin" | "argmax" if whole and len(op.axes.axes) == 1:
+            return getattr(np, kind)(x, op.axes.axes[0], keepdims=op.keepdims)
+        case "median" if x.dtype == np.uint8 and x.size:
+            return np.median(x, _axes(op), keepdims=op.keepdims)
+        case "quantile" if x.dtype == np.uint8 and x.size and len(op.q) == 1 and not (op.q_dtype or op.q_shape.shape):
+            return np.quantile(x, op.q[0], _axes(op.reduce), keepdims=op.reduce.keepdims)
+        case "bincount" if x.dtype == np.uint8 and not others:
+            _bound([op.length])
+            return np.bincount(x.ravel(), minlength=op.length)[: op.length]
+        case "elementwise" if (
+            whole and not others and op.function in ("subtract", "floor_divide", "less", "right_shift")
+        ):
+            if len(op.arguments) == 2 and all(
+                not a.dtype and a.WhichOneof("number") in (None, "integer") for a in op.arguments
+            ):
+                return getattr(np, op.function)(*(a.integer if a.HasField("integer") else x for a in op.arguments))
         case "downsample" if whole and x.size:
             return oracles.downsample(x.copy(), np.minimum(op.factors, x.shape).tolist(), op.method or "mean")
         case "histogram" if whole and x.dtype != bool and not op.range_dtype:

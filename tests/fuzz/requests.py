@@ -82,6 +82,7 @@ _PRELUDES = {
     "space_to_depth": [("tile", {"reps": [1, 1, 2, 2]})],
     "depth_to_space": [("tile", {"reps": [1, 4, 1, 1]})],
     "quantize": [_FLOAT],
+    **{kind: [("astype", {"dtype": "uint8"})] for kind in ("var", "std", "median", "quantile", "bincount")},
     "dequantize": [_FLOAT, ("quantize", {"quantization": {"scales": [300], "zero_points": [3]}, "dtype": "uint8"})],
 }
 
@@ -128,6 +129,14 @@ def operators(rng: random.Random) -> dict[str, Callable[[], dict]]:
         "quantize": lambda: {"quantization": {"scales": [rng.choice((0.5, 300))]}, "dtype": "int8"},
         "dequantize": lambda: {"dtype": rng.choice(("", "float32", dtype()))},
         **dict.fromkeys(("min", "max", "sum", "mean"), lambda: {"axes": {"axes": few(-3, 2, 1)}, "keepdims": True}),
-        "downsample": lambda: {"factors": few(1, 3), "method": rng.choice(("mean", "min", "max", "stride"))},
+        "downsample": lambda: {"factors": few(1, 3), "method": rng.choice(("mean", "min", "max", "mode", "stride"))},
+        **dict.fromkeys(("argmin", "argmax", "any", "all", "median"), lambda: {"axes": {"axes": few(-3, 2, 1)}}),
+        **dict.fromkeys(("var", "std"), lambda: {"axes": {"axes": few(-3, 2, 1)}, "ddof": rng.randrange(2)}),
+        "quantile": lambda: {"q": [rng.random()], "reduce": {"axes": {"axes": few(-3, 2, 1)}, "keepdims": True}},
+        "bincount": lambda: {"length": rng.randint(0, 300)},
+        "elementwise": lambda: {
+            "function": rng.choice(("subtract", "floor_divide", "less", "right_shift")),
+            "arguments": rng.sample([{}, {"integer": rng.randint(-2, 300)}], 2),
+        },
         "histogram": lambda: {"bins": rng.randint(1, 9), "high": rng.choice((256, 7e4))},
     }

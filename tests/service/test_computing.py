@@ -170,13 +170,11 @@ def test_numpy_functions_download_only_their_result(blocking, call):
         lambda t: np.mean(t[:0]),
         lambda t: np.all(t, 1),
         lambda t: np.sum(t, 0, keepdims=np._NoValue),
-        lambda t: t == t[1, 2],
         lambda t: np.concatenate([t, np.ones((1, 7), "f8")]),
         lambda t: np.concatenate([t, t], axis=None),
         lambda t: np.argmax(t, 0),
-        lambda t: np.std(t),
-        lambda t: t == 0,
-        lambda t: 1 != t,  # noqa: SIM300
+        lambda t: np.std(t, dtype="f8"),
+        lambda t: np.max(t, 0, None, True),
     ],
 )
 def test_numpy_functions_give_numpys_values_for_any_dtype_or_argument(blocking, call, dtype):
@@ -211,11 +209,6 @@ def test_a_rescale_keeps_its_roundings_when_it_is_widened(blocking):
     array = np.arange(1000, dtype="u2")
     result = blocking.tensor(array).rescale(0.1, 0.3).astype("f8").read()
     assert_same(result, (array * np.float32(0.1) + np.float32(0.3)).astype("f8"))
-
-
-async def test_an_asynchronous_tensor_cannot_be_compared(client):
-    with pytest.raises(InvalidArgument, match="await"):
-        _ = client.tensor(VOLUME) == 0
 
 
 def test_dask_still_takes_a_tensor_as_an_array(blocking):

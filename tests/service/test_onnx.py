@@ -1,5 +1,6 @@
 """ONNX's node tests, for the operators and dtypes that we have."""
 
+import functools
 import warnings
 from functools import cache
 
@@ -125,3 +126,71 @@ def test_reductions(blocking, method):
             result = reduce(axis, keepdims=keepdims).read()
             np.testing.assert_allclose(result, expected, 1e-6, 1e-6, err_msg=name, strict=True)
     assert len(cases) >= 8
+
+
+def folded(function):
+    return lambda *xs: functools.reduce(function, xs)
+
+
+ELEMENTWISE = {
+    **{
+        name: getattr(np, name.lower())
+        for name in ("Add", "Abs", "Sqrt", "Exp", "Log", "Sign", "Floor", "Ceil", "Round")
+    },
+    **{
+        name: getattr(np, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Reciprocal", "Where")
+    },
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
+    **{name: getattr(np, name.lower()) for name in ("Less", "Greater", "Equal", "IsNaN")},
+    **{name: getattr(np, f"logical_{name.lower()}") for name in ("And", "Or", "Xor", "Not")},
+    **{f"Bitwise{name}": getattr(np, f"bitwise_{name.lower()}") for name in ("And", "Or", "Xor", "Not")},
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Sum": folded(np.add),
+    "LessOrEqual": np.less_equal,
+    "GreaterOrEqual": np.greater_equal,
+    "Min": folded(np.minimum),
+    "Max": folded(np.maximum),
+    "Div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "Pow": lambda a, b: (a**b).astype(a.dtype),
+    "Mod": lambda a, b, fmod=0: np.fmod(a, b) if fmod else a % b,
+    "BitShift": lambda a, b, direction: a << b if direction == b"LEFT" else a >> b,
+    "IsInf": lambda x, detect_positive=1, detect_negative=1: (
+        np.isinf(x) & np.where(x > 0, *map(bool, (detect_positive, detect_negative)))
+    ),
+    "ArgMax": lambda x, **attributes: position("argmax", x, **attributes),
+    "ArgMin": lambda x, **attributes: position("argmin", x, **attributes),
+}
+
+
+def position(method, x, axis=0, keepdims=1, select_last_index=0):
+    found = getattr(x.flip(axis) if select_last_index else x, method)(axis, keepdims=keepdims)
+    return x.shape[axis] - 1 - found if select_last_index else found
+
+
+# Each dtype of each operation is a kernel to build, so the default run takes some of the operations.
+@pytest.mark.parametrize(
+    "op_type",
+    [
+        name if name in ("Sub", "Where", "ArgMax") else pytest.param(name, marks=pytest.mark.slow)
+        for name in ELEMENTWISE
+    ],
+)
+def test_elementwise_operations(blocking, op_type):
+    cases = list(cases_of(op_type))
+    for name, inputs, attributes, expected in cases:
+        result = ELEMENTWISE[op_type](*map(blocking.tensor, inputs), **attributes).read()
+        np.testing.assert_allclose(result, expected, 1e-6 * (expected.dtype.kind == "f"), err_msg=name, strict=True)
+    assert cases
+
+
+@pytest.mark.slow
+def test_clip(blocking):
+    cases = [case for case in onnx_cases() if case.model.graph.node[0].op_type == "Clip"]
+    for case in cases:
+        for inputs, (expected,) in case.data_sets:
+            given = iter(inputs)
+            x, *bounds = (next(given) if name else None for name in case.model.graph.node[0].input)
+            assert_same(blocking.tensor(x).clip(*bounds).read(), expected)
+    assert len(cases) >= 10

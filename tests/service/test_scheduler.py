@@ -62,8 +62,8 @@ async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, bl
 async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
-    for large in (False, True) * planner.THREADS:
-        server.engine.planner.threads[False, large].submit(release.wait)
+    for sort in ("quick", "slow") * planner.THREADS:
+        server.engine.planner.threads[False, sort].submit(release.wait)
     try:
         backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))
         await eventually(lambda: server.engine.clients.jobs == 8)

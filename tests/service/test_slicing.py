@@ -157,8 +157,10 @@ def test_bad_arguments_raise_at_once(blocking, build, cause):
         ((0, 0, 0), "too many"),
         ((..., ...), "one ellipsis"),
         (True, "take"),
-        ([0, 1], "take"),
-        (np.arange(2), "take"),
+        (([0, 1], [1, 2]), "only one"),
+        (np.arange(2.0), "integers or bools"),
+        ([0, 4], "out of range"),
+        (np.ones(3, bool), "mask"),
         (1.0, "take"),
     ],
 )

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from clsched import TensorInfo
+from clsched import ArgMax, ArgMin, Mean, Median, Quantile, Std, TensorInfo, Var
 from clsched.device import open_devices
 from clsched.engine import execution
-from clsched.graph import cropping, tiling
+from clsched.graph import cropping, quantiles, tiling
 from clsched.graph.expression import Expression
 from clsched.limits import MIB
 from clsched.service import server
@@ -28,6 +28,8 @@ from tests.support import oracles
 from tests.support.arrays import assert_same, noise
 from tests.support.graphs import compute, grow
 from tests.support.servers import running
+
+_STATISTICS = ArgMax, ArgMin, Mean, Median, Quantile, Std, Var
 
 
 class Bench:
@@ -264,3 +266,26 @@ def test_reductions_across_tiles_keep_their_precision(bench, dtype):
             oracles.assert_reduced(getattr(tensor, method)(axis).read(), array, method, axis)
         for factors in (5, 3, 9), (2, 2, 2):
             oracles.assert_downsampled(tensor.downsample(factors).read(), array, factors, "mean")
+
+
+@pytest.mark.parametrize("name", ["std", "nanvar", "nanmean", "argmax", "nanargmin", "median", "nanquantile"])
+def test_statistics_across_tiles(bench, name):
+    array = np.random.default_rng(0).integers(0, 50, (23, 12, 19)).astype("f4") + 1e4
+    array[::3, 5, 2:9] = array[:, 7, 0] = np.nan if name.startswith("nan") else 0
+    kind = next(each for each in _STATISTICS if each.name == name.removeprefix("nan"))
+    tensor, q = bench.chunked(array), [[0.2, 0.9]] if "quantile" in name else []
+    with bench.small(4096, MIB), mock.patch.object(quantiles, "SHORT_BLOCK", 1000):
+        for axes in ((0,), (1, 2), (0, 1, 2)):
+            result = tensor._apply(kind(*q, axes, skip_nan=name.startswith("nan"))).read()
+            oracles.assert_statistic(result, array, name, axes, *q)
+
+
+def test_formulas_of_several_sources_across_tiles(bench):
+    x, dark, labels = noise((23, 12, 19), "u2"), noise((12, 19), "u1"), noise((23, 12, 19), "u1", 1) % 5
+    tensors = bench.chunked(x), bench.opened(dark), bench.patched(labels)
+    with bench.small(4096, 32 * 1024):
+        for formula in (lambda x, d, n: np.where(n == 3, x - d, 0).T, lambda x, d, n: x - x.min(0) // (x * d).max()):
+            assert_same(formula(*tensors).read(), formula(x, dark, labels))
+        assert_same(tensors[2].bincount(4, tensors[0]).read(), np.bincount(labels.ravel(), x.ravel())[:4])
+        modes = tensors[2].downsample((5, 4, 4), "mode").read()
+        oracles.assert_downsampled(modes, labels, (5, 4, 4), "mode")

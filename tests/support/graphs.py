@@ -8,6 +8,8 @@ from clsched.tensor import DTYPES
 from clsched_client import concatenate, stack
 from tests.support import oracles
 
+_FORMULAS = [lambda a, b, n: a * n - b, lambda a, b, n: np.where(a > b, a // n, b)]
+
 
 @st.composite
 def regroupings(draw, shape):
@@ -25,7 +27,18 @@ def compute(draw, tensor, array):
     """One random operator that computes. It ends in the dtype that it began with, so that any two values can join."""
     axis, dtype = draw(st.integers(-array.ndim, array.ndim - 1)), array.dtype
     other = DTYPES[draw(st.sampled_from(["int8", "uint16", "int32", "float16", "bfloat16", "float32", "float64"]))]
-    match draw(st.sampled_from(["astype", "rescale", "reduce", "downsample", "histogram", "patches", "view"])):
+    kinds = ["astype", "rescale", "reduce", "downsample", "histogram", "patches", "view", "formula", "formula", "rank"]
+    match draw(st.sampled_from(kinds)):
+        case "formula":
+            formula, number = draw(st.sampled_from(_FORMULAS)), draw(st.integers(1, 9))
+            last = (*[slice(None)] * (axis % array.ndim), slice(-1, None))
+            partner = draw(st.sampled_from([np.flip, lambda x: x[last], lambda x: x.max(axis, keepdims=True)]))
+            with np.errstate(all="ignore"):
+                tensor, array = (formula(each, partner(each), number) for each in (tensor, array))
+        case "rank" if draw(st.booleans()):
+            tensor, array = (each.argmax(axis, keepdims=True) for each in (tensor, array))
+        case "rank":
+            tensor, array = tensor.median(axis, keepdims=True), np.median(array, axis, keepdims=True)
         case "astype":
             tensor, array = tensor.astype(other), oracles.cast(array, other)
         case "rescale":
@@ -36,7 +49,7 @@ def compute(draw, tensor, array):
             tensor, array = (getattr(each, method)(axis, keepdims=keepdims) for each in (tensor, array))
         case "downsample":
             factors = [draw(st.integers(1, 4)) for _ in array.shape]
-            method = draw(st.sampled_from(["mean", "min", "max", "stride"]))
+            method = draw(st.sampled_from(["mean", "min", "max", "mode", "stride"]))
             tensor, array = tensor.downsample(factors, method), oracles.downsample(array.copy(), factors, method)
         case "histogram":
             tensor, array = tensor.histogram(5, (-100, 200)), np.histogram(array, 5, (-100, 200))[0]

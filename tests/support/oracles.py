@@ -1,6 +1,7 @@
 """What the converting and reducing operators mean, in NumPy, ml_dtypes and TensorStore alone."""
 
 import math
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -138,3 +139,27 @@ def assert_downsampled(result, x, factors, method):
             x.dtype,
         )
         assert_near(result, downsample(wide, factors, method), 1e-6 * downsample(np.abs(wide), factors, method))
+
+
+def assert_statistic(result, x, name, axes, *first):
+    """`name` is that of NumPy's function. Variances and means of floats are compared with those in float64."""
+    function, method = getattr(np, name), name.removeprefix("nan")
+    if name in ("min", "max", "sum", "mean"):
+        return assert_reduced(result, x, name, axes)
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        if method.startswith("arg"):
+            blocks = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*np.delete(x.shape, axes), -1)
+            blocks = blocks.astype("f8") if is_float(x.dtype) else blocks
+            empty = np.isnan(blocks).all(-1) & (name != method)
+            expected = np.where(empty, -1, function(np.where(empty[..., None], blocks.dtype.type(0), blocks), -1))
+        elif method in ("var", "std", "mean", "sum") and is_float(x.dtype):
+            exact, scale = (function(each, axes) for each in (x.astype("f8"), abs(x.astype("f8"))))
+            assert (result.shape, result.dtype) == (np.shape(exact), x.dtype)
+            return assert_near(result, exact, np.maximum(abs(exact), scale) * (1e-12 if x.dtype == "f8" else 1e-6))
+        elif method in ("quantile", "median") and not axes:
+            expected = function(x[..., None], *first, -1)
+        else:
+            expected = np.asarray(function(x, *first, axes))
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(result, expected, 1e-11 if method in ("var", "std") else 0)
+    return None

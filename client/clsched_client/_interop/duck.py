@@ -1,6 +1,5 @@
-"""What xarray holds of a tensor: an array that computes on the device, and that xarray knows how to load."""
+"""What xarray holds of a tensor: an array whose every result is another such array."""
 
-import asyncio
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
 from clsched.errors import InvalidArgument
 from clsched.netcdf import Packing
@@ -17,7 +14,7 @@ from clsched.tensor import DTYPE_NAMES, Array
 from clsched_client._interop.numpy import OnHost, announce, on_device, on_host
 
 
-class DuckArray(BackendArray, NDArrayOperatorsMixin):
+class DuckArray(NDArrayOperatorsMixin):
     """Whatever the device cannot do is done by NumPy, with a warning if that downloads much."""
 
     def __init__(self, tensor: Any, packing: Packing | None = None) -> None:
@@ -33,25 +30,20 @@ class DuckArray(BackendArray, NDArrayOperatorsMixin):
         return self._packing.dtype if self._packing else self._stored.dtype
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def real(self) -> Any:
         return np.asarray(self).real if self.dtype.kind == "c" else self
 
     @property
     def imag(self) -> Any:
         return np.asarray(self).imag if self.dtype.kind == "c" else np.zeros_like(self)
-
-    @property
-    def oindex(self) -> "DuckArray":
-        """Each of xarray's keys tells its own kind."""
-        return self
-
-    vindex = oindex
-
-    def get_duck_array(self, dtype: DTypeLike | None = None) -> Array:
-        return np.asarray(self, dtype)
-
-    async def async_get_duck_array(self, dtype: DTypeLike | None = None) -> Array:
-        return await asyncio.to_thread(self.get_duck_array, dtype)
 
     def astype(self, dtype: DTypeLike, **options: Any) -> Any:
         if np.dtype(dtype) == self.dtype:
@@ -60,6 +52,20 @@ class DuckArray(BackendArray, NDArrayOperatorsMixin):
         return _computed(
             np.ndarray.astype, lambda a, dtype, **_: a.astype(dtype) if is_plain else _refuse(), (self, dtype), options
         )
+
+    def conj(self) -> Any:
+        return np.conjugate(self)
+
+    conjugate = conj
+
+    def item(self, *index: Any) -> Any:
+        return np.asarray(self).item(*index)
+
+    def argsort(self, *args: Any, **options: Any) -> Any:
+        return np.argsort(self, *args, **options)
+
+    def searchsorted(self, *args: Any, **options: Any) -> Any:
+        return np.searchsorted(self, *args, **options)
 
     def transpose(self, axes: Sequence[int] | None = None) -> "DuckArray":
         return DuckArray(self._stored.transpose(axes), self._packing)
@@ -96,25 +102,19 @@ class DuckArray(BackendArray, NDArrayOperatorsMixin):
             )
         return _computed(function, _MOVES.get(function, lambda *a, **k: on_device(function, a, k)), args, kwargs)
 
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, indexing.VectorizedIndexer):
-            read = lambda outer: np.asarray(self[indexing.OuterIndexer(outer)])  # noqa: E731
-            return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, read)
-        if not isinstance(key, indexing.ExplicitIndexer):
-            return DuckArray(self._stored[key], self._packing)
-        part = self._stored[tuple([slice(None) if isinstance(item, np.ndarray) else item for item in key.tuple])]
-        for axis, item in enumerate(item for item in key.tuple if isinstance(item, slice | np.ndarray)):
-            part = part.take(item, axis) if isinstance(item, np.ndarray) else part
-        return DuckArray(part, self._packing)
+    def __getitem__(self, key: Any) -> "DuckArray":
+        items = [np.asarray(item) if isinstance(item, DuckArray) else item for item in np.index_exp[key]]
+        several = sum(np.ndim(item) > 0 for item in items if not isinstance(item, slice)) > 1
+        return DuckArray(_picked(self._stored, items) if several else self._stored[*items], self._packing)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """As with a file that xarray has opened, only a copy on the host changes."""
         array = on_host(np.array, (self,), {})
-        if isinstance(key, indexing.ExplicitIndexer):
-            indexing.set_with_indexer(indexing.NumpyIndexingAdapter(array), key, np.asarray(value))  # type: ignore[no-untyped-call]
-        else:
-            array[key] = value
+        array[key] = value
         self._become(array)
+
+    def __len__(self) -> int:
+        return len(self._stored)
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self)) if self.size == 1 else bool(self._stored)
@@ -147,6 +147,32 @@ class DuckArray(BackendArray, NDArrayOperatorsMixin):
             values = np.where(stored == mark, math.nan, values)
         values = values if packing.scale is None else (values * packing.scale).astype(packing.dtype)
         return values if packing.offset is None else (values + packing.offset).astype(packing.dtype)
+
+
+def _picked(tensor: Any, items: list[Any]) -> Any:
+    """NumPy's indexing by several arrays of integers. xarray gives an item for each of the first axes."""
+    items = [item for item in items if item is not ...]
+    listed = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
+    arrays = [np.asarray(items[axis]) for axis in listed]
+    view = tensor[*[item if isinstance(item, slice) else slice(None) for item in items]]
+    shape, rest = (
+        np.broadcast_shapes(*(each.shape for each in arrays)),
+        [a for a in range(view.ndim) if a not in listed],
+    )
+    spread = [each for each in arrays if each.ndim]
+    if [each.shape for each in spread] == [each.shape for each in np.ix_(*map(np.ravel, spread))]:
+        for axis, each in zip(listed, arrays, strict=True):  # Each picks along an axis by itself.
+            is_whole = np.array_equal(each.ravel(), range(view.shape[axis]))
+            view = view if is_whole else view.take(each.ravel(), axis)
+        picked = view.permute(listed + rest)
+    else:
+        origins = np.zeros((math.prod(shape), view.ndim), np.int64)
+        for axis, each in zip(listed, np.broadcast_arrays(*arrays), strict=True):
+            origins[:, axis] = each.ravel() + view.shape[axis] * (each.ravel() < 0)
+        picked = view.patches(origins, [1 if a in listed else size for a, size in enumerate(view.shape)])
+    picked = picked.reshape(*shape, *(view.shape[a] for a in rest))
+    at = listed[0] if listed[-1] - listed[0] < len(listed) else 0
+    return np.moveaxis(picked, range(len(shape)), range(at, at + len(shape)))
 
 
 def _computed(

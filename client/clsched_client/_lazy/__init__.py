@@ -164,6 +164,10 @@ class Lazy(Computing):
         print(text)
         return text
 
+    def item(self) -> Any:
+        """Reads the one value, as a Python number. Only the synchronous client can."""
+        return np.asarray(self.reshape(()) if self.shape else self).item()
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a tensor of rank 0")

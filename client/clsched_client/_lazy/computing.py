@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from clsched import ops
 from clsched.errors import InvalidArgument
 from clsched.formula import UFUNCS
-from clsched.graph.expression import Expression, apply
+from clsched.graph.expression import Expression, apply, flatten
 from clsched.ops.downsampling import DownsampleMethod
 from clsched.tensor import BOOL, Quantization
 from clsched_client._interop.numpy import on_host, serves_host_function
 from clsched_client._lazy.base import Axes, AxisLike, Described
+from clsched_client._transport.leaves import Handle
 
 C = TypeVar("C", bound="Computing")
 
@@ -168,7 +169,7 @@ class Computing(Described):
     def bincount(self, length: int, weights: Any = None) -> Self:
         """How often each label from 0 to `length` - 1 occurs, or the sum of its weights. Other labels are ignored."""
         operands = [self._operand("bincount", each) for each in (self, weights) if each is not None]
-        return self._with(apply(ops.Bincount(length), operands))
+        return self._combined(ops.Bincount(length), operands)
 
     def _elementwise(self, function: str, *given: Any) -> Self:
         """At least one of the arguments is a tensor."""
@@ -177,7 +178,21 @@ class Computing(Described):
             is_number = isinstance(each, numbers.Number | np.generic) or (type(each) is np.ndarray and not each.shape)
             arguments.append(each if is_number else ...)
             operands += [] if is_number else [self._operand(function, each)]
-        return self._with(apply(ops.Elementwise(function, *arguments), operands))
+        return self._combined(ops.Elementwise(function, *arguments), operands)
+
+    def _combined(self, op: ops.Operator, operands: list[Expression]) -> Self:
+        """Bringing the operands together would be a download that nobody asked for."""
+        if len(operands) > 1 and self._session and not self._session._dispatcher.servers.only:
+            leaves = (flatten([each]).leaves for each in operands)
+            homes = {
+                frozenset(leaf.source.address for leaf in own if isinstance(leaf.source, Handle)) for own in leaves
+            }
+            if len(homes - {frozenset()}) > 1:
+                servers = " and ".join(sorted(frozenset().union(*homes)))
+                raise InvalidArgument(
+                    f"{op.name}: the operands are on different servers, {servers}; read one of them first"
+                )
+        return self._with(apply(op, operands))
 
     def _operand(self, what: str, value: Any) -> Expression:
         """An array is copied, since NumPy's result would not follow later changes to it either."""

@@ -18,7 +18,7 @@
 #define VECTOR_16(type) type##16
 #define V(type) GLUE(VECTOR_, WIDTH)(type)
 #define WIDE(name) EXPAND(name, WIDTH)
-#define TYPED(name) WIDE(EXPAND(name, T))
+#define TYPED(name) WIDE(GLUE(name##_, T))  // The name may be a built-in function's, which PoCL defines as a macro.
 
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define CONVERT_16(type, x) __builtin_convertvector(x, type)  // PoCL may not inline its built-in functions.

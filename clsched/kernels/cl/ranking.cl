@@ -62,7 +62,9 @@ KERNEL ranking(ARGUMENTS(Ranking given), local ulong *scratch) {
                 uint count = 0;
                 FOR_EACH_MEMBER(
                     const T own = x.first;
-                    if (own >= least && own <= key) count = own < key ? 1 : count + 1, key = own;
+                    const bool counts = own >= least && own <= key;
+                    count = !counts ? count : own < key ? 1 : count + 1;
+                    key = counts ? own : key;
                 )
                 for (uint apart = sharers / 2; GROUP > 1 && apart; apart /= 2) {
                     scratch[2 * item] = key, scratch[2 * item + 1] = count;

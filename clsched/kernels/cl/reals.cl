@@ -31,6 +31,21 @@ INLINE V(T) TYPED(power)(V(T) a, V(T) b) {
 #endif
 }
 
+// PoCL 3.0 gets a vector's small angles wrong if it also has a large one, so such a vector goes lane by lane.
+#define CIRCULAR(name)                                                                    \
+    INLINE V(T) WIDE(GLUE(name##_, T))(V(T) a) {                                  \
+        const V(int) large = TRUTH(SIMPLE(T, fabs, a) < (T)0x1p22f) ^ 1;                  \
+        int any_large = 0;                                                                \
+        UNROLLED for (int k = 0; k < WIDTH; k++) any_large |= LANE(int, large, k);        \
+        if (WIDTH == 1 || !any_large) return BUILTIN(T, name, a);                         \
+        V(T) each = a;                                                                    \
+        _Pragma("unroll 1") for (int k = 0; k < WIDTH; k++) ((T *)&each)[k] = name(LANE(T, each, k)); \
+        return each;                                                                      \
+    }
+CIRCULAR(sin)
+CIRCULAR(cos)
+CIRCULAR(tan)
+
 // All lanes have the same exponent. NumPy gives these few exactly.
 INLINE V(T) TYPED(power_by)(V(T) a, V(T) b) {
     const T exponent = LANE(T, b, 0);
@@ -65,6 +80,7 @@ INLINE V(float) TYPED(sticky)(V(T) a) {
 }
 #endif
 
+#undef CIRCULAR
 #undef ZERO
 #undef ONE
 #undef SIGN_BIT
