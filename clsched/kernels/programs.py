@@ -119,6 +119,7 @@ def _program(target: Target, sources: int, sections: list[str]) -> str:
         MINOR_RANK=MINOR_RANK,
         SOURCES=sources,
         SOURCE_ARGUMENTS=", ".join(f"global const uchar *restrict src{n}, long start{n}" for n in range(sources)),
+        **{"FOR_SOURCES(DO)": " ".join(f"DO({n})" for n in range(sources))},
         SOURCE_POINTERS=f"{{{', '.join(f'src{n}' for n in range(sources))}}}",
         SOURCE_STARTS=f"{{{', '.join(f'start{n}' for n in range(sources))}}}",
     )

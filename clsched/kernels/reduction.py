@@ -12,7 +12,7 @@ from clsched.kernels.gpu_pooling import POOLING_LOADS, pooling
 from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, ceil_div, round_up
 from clsched.kernels.programs import Access, Loop, computing_source, fetching
 from clsched.kernels.reduction_tables import Reduce, tile_launch
-from clsched.kernels.reduction_tile import LONG_BATCH, REDUCE_LOADS, Tile
+from clsched.kernels.reduction_tile import LONG_BATCH, REDUCE_LOADS, Tile, values_room
 from clsched.reduction import MOST_POSITIONS, Reduction
 from clsched.view import Copy
 
@@ -70,7 +70,7 @@ def _items(blocks: Blocks, body: Body, accumulator: Accumulator, fixed: list[boo
         return LANES * max(min(4 // min(body.sizes), most // LANES), 1) if body.is_light else LANES
     first = blocks.axes[0].sources if blocks.axes else body.sizes
     moving = [size for size, is_fixed, stride in zip(body.sizes, fixed, first, strict=False) if stride and not is_fixed]
-    room = target.local_bytes * 32 // 33 // (target.group_size * accumulator.value_bytes)
+    room = values_room(target) // (target.group_size * accumulator.value_bytes)
     most = min(most, 1 << room.bit_length() - 1, most if body.is_light else _MOST_HEAVY_ITEMS)
     return min(WIDEST // max([*moving, body.sizes[blocks.lead]]), most)
 

@@ -21,7 +21,7 @@ from clsched.kernels.layout import (
     round_up,
 )
 from clsched.kernels.programs import Access
-from clsched.kernels.reduction_tile import LONG_BATCH, SHORT_BATCH, Tile
+from clsched.kernels.reduction_tile import LONG_BATCH, REDUCE_LOADS, SHORT_BATCH, Tile
 from clsched.tensor import Array
 from clsched.view import offsets
 
@@ -47,6 +47,7 @@ class Reduce(NamedTuple):
     pitch: int = 0
     sources: Field = 0
     aligned: int = 0
+    steps_at: int = 0
     fold_shift: int = 0
     members: Field = 0
     member_count: int = 0
@@ -61,7 +62,7 @@ class Reduce(NamedTuple):
         inner = self.inner or Axis(1, 0, 0, (0,) * sources)
         outer = tables.grid([Stride(axis) for axis in self.outer], sources)
         wide = longs(*inner.strides, self.ahead, self.part_bytes)
-        return [outer, wide, *divisor(self.tiles), *divisor(inner.size), *self[self._fields.index("steps") :], 0]  # type: ignore[list-item]
+        return [outer, wide, *divisor(self.tiles), *divisor(inner.size), *self[self._fields.index("steps") :]]  # type: ignore[list-item]
 
 
 def tile_launch(tile: Tile, blocks: Blocks, head: bytes, result_size: int, part_bytes: int, tables: Tables) -> Launch:
@@ -102,22 +103,23 @@ def tile_launch(tile: Tile, blocks: Blocks, head: bytes, result_size: int, part_
         batch = LONG_BATCH
     elif tile.steps >= 2 * SHORT_BATCH:  # Each step is a stream, and what comes next is the next batch.
         batch = ahead = SHORT_BATCH if steps[0].sources[blocks.lead] <= _NEAR_BYTES else 2
+    if tile.gpu:
+        values_bytes = layers * layer_values * accumulator.value_bytes * 33 // 32
+        steps_at = round_up(max(values_bytes, accumulator.total_bytes * tile.slots * (sharers > 1)), 32)
+        local_bytes = steps_at + round_up(tile.depth * layers, REDUCE_LOADS) * tile.step_bytes
+    else:
+        steps_at, local_bytes = 0, len(slots) * tile.lanes * tile.lane_bytes
     tiles = math.prod(stride.steps for stride in grid)
     own = Reduce(
         part_bytes, steps[1:], steps[0], ahead, tiles, tile.steps, tile.depth, layers, batch,
         np.pad(slots, ((0, tile.slots - len(slots) if tile.gpu else 0), (0, 0))), len(slots),
         columns if max(tile.accesses) >= Access.LISTED else 0, columns.shape[1],
         0 if tile.gpu else np.array(ends, np.int64),
-        int(all(move[n] % size == 0 for n, size in dense for move in moves)), fold.bit_length() - 1,
+        int(all(move[n] % size == 0 for n, size in dense for move in moves)), steps_at, fold.bit_length() - 1,
         members.astype(np.uint32), len(members), owners, len(owners), passes, len(passes),
         sharers.bit_length() - 1, int(in_a_row and not part_bytes),
     )  # fmt: skip
     packed, fields, _ = tables.pack(grid, None, head, *own.fields(sources, tables), sources=sources)
-    if tile.gpu:
-        values_bytes = layers * layer_values * accumulator.value_bytes * 33 // 32
-        local_bytes = max(values_bytes, accumulator.total_bytes * tile.slots * (sharers > 1))
-    else:
-        local_bytes = len(slots) * tile.lanes * tile.lane_bytes
     read = tiles * layers * tile.steps * len(slots) * tile.lanes * sum(tile.sizes)
     cost = read // 2 + tiles * tile.parts * len(owners) * len(passes) * (8 + len(members) * (not tile.gpu))
     units = tiles * tile.parts

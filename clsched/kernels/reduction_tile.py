@@ -83,6 +83,9 @@ class Tile:
         elif self.steps > (2 * _GPU_DEPTH if 4 * tiles >= _GPU_TILES else _GPU_DEPTH // 4):
             wanted = min(max(self.steps * tiles // (2 * _GPU_TILES), _GPU_DEPTH // 8), _GPU_DEPTH)
             self.depth = round_up(even_share(self.steps, wanted), REDUCE_LOADS)
+        self.step_bytes = 8 * (len(blocks.starts) + 1)
+        if self.gpu:  # A part's steps lie in a quarter of local memory.
+            self.depth = min(self.depth, target.local_bytes // 4 // self.step_bytes // REDUCE_LOADS * REDUCE_LOADS)
         self.parts = ceil_div(self.steps, self.depth)
         extents, spanned, _, _ = self.shape
         self.accesses = self._accesses([a for a in range(len(axes)) if not a or (a in spanned and extents[a] > 1)])
@@ -185,6 +188,11 @@ class Tile:
         if not self._has_layers or not kept or self.steps > REDUCE_LOADS:
             return 0, 1
         a = max(kept, key=counts.__getitem__)
-        room = min((32 if self.steps <= 2 else 16) << 10, self.target.local_bytes * 32 // 34)
+        room = min((32 if self.steps <= 2 else 16) << 10, values_room(self.target))
         most = min(2 * REDUCE_LOADS // self.steps, room // layer_bytes, self.axes[a].size // self.shape.extents[a])
         return a, max(min(most, even_share(counts[a], max(most, 1))), 1)
+
+
+def values_room(target: Target) -> int:
+    """The bytes of a GPU's local memory that a tile's values may take, before their padding."""
+    return target.local_bytes * 3 // 4 * 32 // 34

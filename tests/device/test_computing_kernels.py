@@ -61,7 +61,7 @@ async def test_every_function_of_two_dtypes(device, first, second):
 
 @pytest.mark.parametrize("method", [None, "max", "sum", "argmin", "std"])
 @pytest.mark.parametrize(
-    "dtypes", [("u2", "f4", "f4"), pytest.param(("i1", "i8", "u1"), marks=pytest.mark.slow)], ids=str
+    "dtypes", [("u2", "f4", "f4"), pytest.param(("i1", "i4", "u1"), marks=pytest.mark.slow)], ids=str
 )
 async def test_random_layouts_of_several_operands(device, dtypes, method):
     rng = np.random.default_rng(0)

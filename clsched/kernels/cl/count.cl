@@ -65,9 +65,9 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
             const uint head = ACCESS_OF(LEAD) == DENSE ? (uint)place.src[LEAD] / SIZE_OF(LEAD) % ITEMS : 0;
             const int along = ITEMS * (index - row * c->words.value) - head, left = index < until ? c->length - along : 0;
             begins[s] = along < 0 ? -along : 0, ends[s] = left < ITEMS ? left : ITEMS;
-            EACH_SOURCE(n) {
-                fetch(&fetched[s][n], n, sources[n], place.src[n] + along * c->stride[n], offsets[n], begins[s], ends[s], n == LEAD);
-            }
+#define FETCH(n) \
+    fetch(&fetched[s][n], n, sources[n], place.src[n] + along * c->stride[n], offsets[n], begins[s], ends[s], n == LEAD);
+            FOR_SOURCES(FETCH)
         }
         UNROLLED for (int s = 0; s < STEPS; s++) {
             const uint inside = begins[s] < ends[s] ? (1u << ends[s]) - (1u << begins[s]) : 0;

@@ -1,17 +1,12 @@
 // Loading ITEMS elements of each source into registers. A kernel fetches all that it can before it looks at any, so
-// that the loads are in flight together. Every `n`, and every `aligned`, is a constant.
+// that the loads are in flight together. Every `n` and `aligned` is a literal, as FOR_SOURCES gives them:
+// with a loop's counter in their place, a compiler may leave the words in memory.
 //
 // Only the elements from `begin` up to `end` need exist. A word that holds none of them may lie outside the buffer.
 
 #define EACH_ITEM(k) UNROLLED for (int k = 0; k < ITEMS; k++)
 
 typedef struct { uint words[FETCHED_WORDS], shift; } Fetched;
-
-INLINE void fetch_item(Fetched *to, const int n, int k, global const uchar *from) {
-    const ulong bits = load_bits(from, SIZE_OF(n));
-    if (SIZE_OF(n) == 8) to->words[2 * k] = bits, to->words[2 * k + 1] = bits >> 32;
-    else to->words[k] = bits;
-}
 
 // Elements that lie together. If they are not aligned as a whole, they come in the 4-byte words that they touch.
 INLINE void fetch_run(Fetched *to, const int n, global const uchar *src, long at, int begin, int end, const bool aligned) {
@@ -42,10 +37,10 @@ INLINE void fetch(Fetched *to, const int n, global const uchar *src, long at, co
         EACH_ITEM(k) to->words[k] = (uint)at + (uint)offsets[k];
     } else {
         UNROLLED for (int k = 0; k < (ACCESS_OF(n) == SAME ? 1 : ITEMS); k++) {
-            to->words[SIZE_OF(n) == 8 ? 2 * k : k] = to->words[SIZE_OF(n) == 8 ? 2 * k + 1 : k] = 0;
-            if (ACCESS_OF(n) == SAME ? begin < end : k >= begin && k < end) {
-                fetch_item(to, n, k, src + at + (ACCESS_OF(n) == SAME ? 0 : offsets[k]));
-            }
+            const bool exists = ACCESS_OF(n) == SAME ? begin < end : k >= begin && k < end;
+            const ulong bits = exists ? load_bits(src + at + (ACCESS_OF(n) == SAME ? 0 : offsets[k]), SIZE_OF(n)) : 0;
+            if (SIZE_OF(n) == 8) to->words[2 * k] = bits, to->words[2 * k + 1] = bits >> 32;
+            else to->words[k] = bits;
         }
     }
 }

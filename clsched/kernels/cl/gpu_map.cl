@@ -29,13 +29,16 @@ INLINE void map_word(global const uchar **sources, global uchar *dst, global con
     UNROLLED for (int s = 0; s < STEPS; s++) {
         const int start = along + s * row->step_along;
         begins[s] = max(-start, 0), ends[s] = s < row->steps ? clamp((int)row->length - start, 0, ITEMS) : 0;
-        EACH_SOURCE(n) {
-            if (s && IS_FIXED(n)) continue;
-            const bool whole = IS_FIXED(n) && row->step_along;  // Later steps may need the rest.
-            const long at = place.src[n] + s * row->step.src[n];
-            fetch(&fetched[s][n], n, sources[n], at, offsets[n], whole ? 0 : begins[s], whole ? ITEMS : ends[s], aligned);
-        }
+#define FETCH(n) \
+    if (!IS_FIXED(n)) fetch(&fetched[s][n], n, sources[n], place.src[n] + s * row->step.src[n], offsets[n], begins[s], ends[s], aligned);
+        FOR_SOURCES(FETCH)
+#undef FETCH
     }
+    // Steps along the row may need all the elements of what stays in place.
+    const int begin = row->step_along ? 0 : begins[0], end = row->step_along ? ITEMS : ends[0];
+#define FETCH(n) if (IS_FIXED(n)) fetch(&fetched[0][n], n, sources[n], place.src[n], offsets[n], begin, end, aligned);
+    FOR_SOURCES(FETCH)
+#undef FETCH
     UNROLLED for (int s = 0; s < STEPS; s++) {
         RESULT results[ITEMS];
 #define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)

@@ -1,59 +1,68 @@
 // One tile for each work-group, and one slot for each work-item. The order of additions depends only on the layout, so
 // a float sum is the same on every run.
 
-// Takes one slot through the steps of a part.
-INLINE void walk(global const uchar **sources, global const uchar *tables, const Reduce *r,
-                 const Scalars scalars, uint part, Place start, uint notes, local Value *values, const bool aligned) {
-    const int usual = (uchar)(notes >> 8), at_last = (uchar)notes;
+// Takes one slot through the steps of a part. A step's `dst` has the shift to a slot's count of elements at that step.
+INLINE void walk(global const uchar **sources, global const uchar *tables, const Reduce *r, const Scalars scalars,
+                 local const Place *steps, uint depth, Place slot, local Value *values, const bool aligned) {
+    const uint counts = (ushort)slot.dst, usual = counts >> 8;
     long offsets[SOURCES][ITEMS];
     Fetched fetched[STEPS][SOURCES];
-    EACH_SOURCE(n) {
-        if (ACCESS_OF(n) >= LISTED) EACH_ITEM(k) offsets[n][k] = TABLE(long, r->columns)[n * r->pitch + (notes >> 16) + k];
-        if (IS_FIXED(n)) fetch(&fetched[0][n], n, sources[n], start.src[n], offsets[n], 0, usual, aligned);
+    EACH_SOURCE(n) EACH_ITEM(k) {
+        if (ACCESS_OF(n) >= LISTED) offsets[n][k] = TABLE(long, r->columns)[n * r->pitch + (slot.dst >> 16) + k];
     }
+#define FETCH(n) if (IS_FIXED(n)) fetch(&fetched[0][n], n, sources[n], steps->src[n] + slot.src[n], offsets[n], 0, usual, aligned);
+    FOR_SOURCES(FETCH)
+#undef FETCH
 
-    const uint first_step = part * r->depth, depth = min(r->depth, r->steps - first_step), count = depth * r->layers;
-    uint outer = quotient(first_step, r->inner), inner = first_step - outer * r->inner.value;
-    Place at = moved(LOCATE_IN(r->outer, outer, start), r->step, inner);
     uint layer_end = depth, own_slot = get_local_id(0);
     Sums sums[ITEMS];
     EACH_ITEM(k) sums[k] = begin();
-    for (uint done = 0; done < count; done += STEPS) {
+#pragma unroll 1
+    for (uint done = 0; done < depth * r->layers; done += STEPS, steps += STEPS) {
         int ends[STEPS];
-#define EACH_STEP UNROLLED for (int s = 0; s < STEPS; s++) if (done + s < count)
-        EACH_STEP {
-            if (inner == r->inner.value) inner = 0, outer++, at = LOCATE_IN(r->outer, outer, start);
-            ends[s] = ++inner == r->inner.value ? at_last : usual;
-            EACH_SOURCE(n) if (!IS_FIXED(n)) fetch(&fetched[s][n], n, sources[n], at.src[n], offsets[n], 0, ends[s], aligned);
-            at = moved(at, r->step, 1);
+        UNROLLED for (int s = 0; s < STEPS; s++) {
+            ends[s] = (uchar)(counts >> (uint)steps[s].dst);
+#define FETCH(n) \
+    if (!IS_FIXED(n)) fetch(&fetched[s][n], n, sources[n], steps[s].src[n] + slot.src[n], offsets[n], 0, ends[s], aligned);
+            FOR_SOURCES(FETCH)
+#undef FETCH
         }
-        EACH_STEP {
+        UNROLLED for (int s = 0; s < STEPS; s++) {
             Values x[ITEMS];
 #define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)
             EACH_ITEM(k) x[k] = FORMULA(BITS);
 #undef BITS
             // Lanes past the usual end are members of no result.
             if (ends[s] == usual) EACH_ITEM(k) accumulate(sums + k, x[k], 1);
-            else EACH_ITEM(k) accumulate(sums + k, x[k], k < ends[s]);
-            if (HAS_LAYERS && done + s + 1 == layer_end) {
+            else if (ends[s]) EACH_ITEM(k) accumulate(sums + k, x[k], k < ends[s]);
+            if (HAS_LAYERS && done + s + 1 == layer_end && layer_end < depth * r->layers) {
                 put_aside(values, own_slot, sums, 1 << r->fold_shift);
                 EACH_ITEM(k) sums[k] = begin();
                 layer_end += depth, own_slot += GROUP;
             }
         }
-#undef EACH_STEP
     }
-    if (!HAS_LAYERS) put_aside(values, own_slot, sums, 1 << r->fold_shift);
+    put_aside(values, own_slot, sums, 1 << r->fold_shift);
 }
 
 KERNEL reduce(ARGUMENTS(Reduce tile), local Total *scratch) {
     BEGIN(tile);
     local Value *values = (local Value *)scratch;
+    local Place *steps = (local Place *)((local uchar *)scratch + tile.steps_at);
     const uint index = first + get_group_id(0), item = get_local_id(0), part = quotient(index, tile.tiles);
     const Place slot = TABLE(Place, tile.slots)[item], place = LOCATE(index - part * tile.tiles.value);
-    const Place start = moved(place, slot, 1);
-    if (IS_LIGHT && tile.aligned) walk(sources, tables, &tile, scalars, part, start, slot.dst, values, true);
-    else walk(sources, tables, &tile, scalars, part, start, slot.dst, values, false);
+
+    // The work-items share out finding where the steps lie. Those that fill up the last batch have no elements.
+    const uint first_step = part * tile.depth, depth = min(tile.depth, tile.steps - first_step), count = depth * tile.layers;
+    for (uint s = item; s < (count + STEPS - 1) / STEPS * STEPS; s += GROUP) {
+        const uint step = first_step + min(s, count - 1), outer = quotient(step, tile.inner), inner = step - outer * tile.inner.value;
+        Place at = moved(LOCATE_IN(tile.outer, outer, place), tile.step, inner);
+        at.dst = s >= count ? 16 : inner + 1 == tile.inner.value ? 0 : 8;
+        steps[s] = at;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (IS_LIGHT && tile.aligned) walk(sources, tables, &tile, scalars, steps, depth, slot, values, true);
+    else walk(sources, tables, &tile, scalars, steps, depth, slot, values, false);
 
     const uint sharers = 1 << tile.sharers, sharer = item & (sharers - 1), owner = item >> tile.sharers;
     const bool owns = owner < tile.owner_count;

@@ -14,6 +14,7 @@ typedef struct {  // The grid is over the tiles of one part. For `combine` it is
     uint columns, pitch;        // Table of each source's offsets along a row of the tile, and the length of one.
     uint sources;               // On a CPU, table of each source's kind of access and the end of its bytes.
     uint aligned;               // On a GPU, whether slots are aligned words.
+    uint steps_at;              // On a GPU, where the steps lie in local memory.
     uint fold_shift;            // So many neighbouring elements, as a power of 2, always belong to one result.
     uint members, member_count;  // Table of where the values of one result lie, from the first.
     uint owners, owner_count;    // Table of dst offset << 16 | first value, for the results of one pass.
