@@ -45,7 +45,8 @@ INLINE void walk(global const uchar **sources, global const uchar *tables, const
     put_aside(values, own_slot, sums, 1 << r->fold_shift);
 }
 
-KERNEL reduce(ARGUMENTS(Reduce tile), local Total *scratch) {
+KERNEL reduce(ARGUMENTS(Reduce tile), local ulong4 *memory) {  // That type has it aligned for all that lies there.
+    local Total *scratch = (local Total *)memory;
     BEGIN(tile);
     local Value *values = (local Value *)scratch;
     local Place *steps = (local Place *)((local uchar *)scratch + tile.steps_at);
