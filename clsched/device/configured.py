@@ -158,8 +158,7 @@ def _dispatch(launch: Launch, sources: tuple[Slot, ...], target: Slot, start: in
         launch, sources = launch._replace(starts=[start + at for at in launch.starts]), (Slot(Role.WORKSPACE),)
     if launch.scratch_end:
         launch, target = launch._replace(dst_start=start + launch.dst_start), Slot(Role.WORKSPACE)
-    unread = sources[:1] * (len(launch.starts) - len(sources))
-    return Dispatch(launch, range(launch.units), (*sources, *unread, target))
+    return Dispatch(launch, range(launch.units), (*sources, target))
 
 
 def _check_bounds(copy: Copy, buffer_bytes: list[int]) -> None:

@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -99,10 +100,12 @@ class Program:
 
     def enqueue(self, queue: CommandQueue, launch: Launch, units: range, buffers: Sequence[Buffer]) -> Event:
         """The buffers are the sources, the destination and the tables. The caller holds the launch's Kernels."""
-        *sides, tables = buffers
+        *sources, dst, tables = buffers
         kernel, group, places = self._built[launch.source][launch.kernel], self.target.group_size, list[Any]()
-        for buffer, start in zip(sides, (*launch.starts, launch.dst_start), strict=True):
-            places += buffer.raw, start + buffer.offset
+        for buffer, start in zip_longest(sources, launch.starts):
+            # The start of a source that is never read is a position, which no buffer's offset may move.
+            places += (buffer.raw, start + buffer.offset) if buffer else (dst.raw, start)
+        places += dst.raw, launch.dst_start + dst.offset
         scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
         kernel.set_args(*places, tables.raw or places[0], units.start, units.stop, launch.grid, launch.fields, *scratch)
         self.launches += 1

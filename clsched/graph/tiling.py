@@ -257,8 +257,9 @@ class Tiling:
 
     def _route(self, over: Pass, most: int | None = None, *, may_nest: bool = False) -> _Route:
         sink, most = self._sink(over), self._spare if most is None else most
-        # The shape of an accumulation's tiles must not depend on what else runs.
+        # The shape of an accumulation's tiles must not depend on what else runs, and so they are small.
         now, start_cost = (most, 0) if over.accumulates else (min(most, self._idle), _TILE_COST)
+        small = min(self._ordinary, self._memory.tile // (1 + over.accumulates), most // IN_FLIGHT)
         cuts, found = [Cut(unit) for unit in sink.chunk or (1,) * len(over.space)], self._reading.cuts(over)
         cuts = list(over.cuts) or [found.get(axis, cut) for axis, cut in enumerate(cuts)]
         if 0 in over.space:
@@ -292,7 +293,7 @@ class Tiling:
                 # A typical tile wastes less of its chunks than the outer ones, so only reading less is a true gain.
                 is_falling = is_worthwhile(choices[-1].density, choices[-2:][0].density)
                 is_falling = is_falling and is_worthwhile(total, choices[-2:][0].cost)
-                if choices[-1].need <= min(self._ordinary, most // IN_FLIGHT) and not is_falling:
+                if choices[-1].need <= small and not is_falling:
                     break
             if (choice := best()) and choice.cost <= _HOPELESS * choices[0].cost:
                 break

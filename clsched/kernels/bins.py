@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clsched.formula import Term
+from clsched.formula import Formula, Term
 from clsched.kernels.functions import is_small_float, lane_dtype
 from clsched.kernels.layout import Tables
 from clsched.tensor import DTYPES, FLOAT32, FLOAT64, Array, DType, is_integer, unsigned_like
@@ -12,9 +12,18 @@ def bin_of(x: Term, edges: Array, tables: Tables) -> Term:
     """Outside the edges it is no bin's number."""
     dtype, edges = lane_dtype(x.dtype), edges.astype(FLOAT32) if is_small_float(edges.dtype) else edges
     keys, number = _least_keys(dtype, edges), DTYPES["uint32"]
+    last = np.array(np.iinfo(dtype).max if is_integer(dtype) else np.inf, dtype)
+    if len(keys) == len(edges) and keys[-1]:
+        keys, (last,) = keys[:-1], _key_values(keys[-1:] - 1, dtype)
     estimate = [x.builder.typed(each, FLOAT32) for each in _estimate(dtype, keys, edges)]
     table = [x.builder.typed(each, number) for each in (tables.append(_key_values(keys, dtype)), len(keys))]
-    return x.builder.step("bin", number, x, *estimate, *table)
+    return x.builder.step("bin", number, x, *estimate, *table, x.builder.typed(last, dtype))
+
+
+def margin_scalar(formula: Formula) -> int:
+    """Which of the scalars of a body with that step is its margin."""
+    (step,) = (step for step in formula.steps if step.function == "bin")
+    return formula.steps[step.arguments[4]].arguments[0]
 
 
 def _edges_reached(values: Array, edges: Array) -> Array:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 
 from clsched.formula import Builder
-from clsched.kernels.bins import bin_of
+from clsched.kernels.bins import bin_of, margin_scalar
 from clsched.kernels.blocks import Blocks
 from clsched.kernels.body import Body
 from clsched.kernels.functions import ELEMENTS
 from clsched.kernels.layout import WIDEST, Axis, Launch, Stride, Tables, Target, ceil_div, divisor, indexable, longs
 from clsched.kernels.programs import Access, Loop, computing_source, fetching
 from clsched.reduction import Counting, Stencil
-from clsched.tensor import DTYPES, UINT64
+from clsched.tensor import DTYPES, UINT64, is_integer
 from clsched.view import Copy, View
 
 _LOCAL_BYTES = 32 << 10  # That is 32 copies of 256 counts.
@@ -31,6 +31,8 @@ def counting_launches(copy: Copy, counting: Counting, target: Target, tables: Ta
     copies = min(room // counting.bins, _COPIES[target.family])
     local_bytes = max((8 if weights else 4) * counting.bins << copies.bit_length() - 1 if copies else 0, 8)
     settings = {"IS_WEIGHTED": bool(weights), "WEIGHT(x)": "x.second" if weights else 1, "STEPS": _STEPS}
+    if counting.edges and is_integer(x.dtype) and target.family == "gpu":
+        settings["MARGIN"] = f"s{margin_scalar(body.formula)}"
 
     for blocks in _indexable(copy):
         sizes, lead, axes = body.sizes, blocks.lead, [axis for axis in blocks.axes if axis.reduced]

@@ -24,7 +24,7 @@ from clsched.kernels.layout import (
 )
 from clsched.kernels.programs import Access, Loop, computing_source, fetching
 
-_STEPS, _HEAVY_STEPS = 4, 2
+_STEPS, _REUSING_STEPS = 2, 4  # More steps cost registers, which pays only where they save loads.
 _MOST_LISTED_ITEMS, _MOST_HEAVY_ITEMS = 8, 4
 _SHORT_ROW = 32
 _NEAR_BYTES = 16  # Elements that lie further apart are better read through a tile.
@@ -67,7 +67,7 @@ def gpu_map(layout: Layout, target: Target, tables: Tables) -> Launch:
         size, *(each for each, kind in zip(sizes, accesses, strict=True) if kind is not Access.SAME), 1
     )
     items = min(items, _MOST_LISTED_ITEMS if Access.LISTED in accesses else items)
-    items, most_steps = (items, _STEPS) if body.is_light else (min(items, _MOST_HEAVY_ITEMS), _HEAVY_STEPS)
+    items, most_steps = items if body.is_light else min(items, _MOST_HEAVY_ITEMS), _STEPS
     stepped = max(row.others, key=layout.reuse, default=None)
     fixed = [not any(axis.sources[n] for axis in (row.outer, *row.others)) for n in range(len(sizes))]
     if stepped and layout.reuse(stepped):
@@ -75,6 +75,7 @@ def gpu_map(layout: Layout, target: Target, tables: Tables) -> Launch:
             old or (kind is not Access.SAME and not s)
             for old, kind, s in zip(fixed, accesses, stepped.sources, strict=True)
         ]
+        most_steps = _REUSING_STEPS if body.is_light else _STEPS
     else:
         stepped = row.others[0] if row.others and row.length < most_steps * items * target.group_size // 2 else None
 

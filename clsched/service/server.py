@@ -10,6 +10,7 @@ import grpc
 
 from clsched.device import open_devices
 from clsched.engine.engine import Engine
+from clsched.engine.prebuilding import prebuild
 from clsched.errors import Unavailable
 from clsched.queue.trace import Trace
 from clsched.service import job_calls, listeners, route_calls, state_calls
@@ -147,6 +148,10 @@ class Server:
         for server in servers:
             server.add_generic_rpc_handlers([self._health.handler])
             await server.start()
+        # On a CPU, builds that nobody has asked for would take the cores from jobs.
+        for builds in [asyncio.create_task(prebuild(device)) for device in devices if device.kind != "cpu"]:
+            cleanup.push_async_callback(asyncio.wait, [builds])
+            cleanup.callback(builds.cancel)
         cleanup.push_async_callback(self._stop, servers)
 
     async def _stop(self, servers: list[grpc.aio.Server]) -> None:

@@ -14,6 +14,7 @@ import xarray
 import clsched
 from clsched import ElementwiseLayer, InputLayer, Stream
 from clsched.device import caches, program
+from clsched.engine.prebuilding import prebuild
 from clsched.formula import UFUNCS
 from clsched_client import Axis, InvalidArgument, Quantization, acl, concatenate, connect, sync
 from clsched_client._interop import numpy as numpy_functions
@@ -414,3 +415,23 @@ def test_acls_elementwise_operations(blocking):
         (acl.reduce(t, 0, "ARG_IDX_MAX"), a.argmax(1, keepdims=True)),
     ):
         assert_same(tensor.read(), expected)
+
+
+def test_positions_do_not_depend_on_where_their_tensor_lies_in_a_buffer(blocking):
+    array = np.array([[3, 9, 4], [8, 1, 2], [0, 5, 7]], "u1")
+    first, second, resident = blocking.tensor(array), blocking.tensor(array[::-1]), blocking.put(array)
+    results = blocking.read([first.T, second.argmax(1), resident[1:].argmin(1), resident[2:].argmin(1)])
+    assert [each.tolist() for each in results[1:]] == [[2, 0, 1], [1, 0], [0]]
+
+
+@pytest.mark.slow
+async def test_common_jobs_build_nothing_after_prebuilding(start):
+    server = await start()
+    (worker,) = server.core.engine.workers
+    await prebuild(worker.device)
+    built, array = worker.device.program.builds, noise((30, 128, 192))
+    volume = await (await server.client()).put(array)
+    assert_same(await volume.max(0).read(), array.max(0))
+    assert_same(await volume.rescale(0.5, 1).read(), array * np.float32(0.5) + 1)
+    assert_same(await volume.histogram(9, (5, 700)).read(), np.histogram(array, 9, (5, 700))[0])
+    assert worker.device.program.builds == built > 0

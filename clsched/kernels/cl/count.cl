@@ -41,10 +41,10 @@ INLINE void add_local(local Counter *to, Counter amount) {
 #endif
 }
 
-// `is_local` is a constant. Where adding is slow, a run of one label is first added up in a register.
+// The last two are constants. Where adding is slow, a run of one label is first added up in a register.
 INLINE void count_words(global const uchar **sources, global const uchar *tables, const Grid *grid, Place starts,
                         const Count *c, const Scalars scalars, uint block, uint from, uint until,
-                        global ulong *counts, local Counter *counters, const bool is_local) {
+                        global ulong *counts, local Counter *counters, const bool is_local, const bool is_sure) {
     const uint item = get_local_id(0), mask = (1 << c->copies) - 1;
     const bool merges = !is_local || (IS_WEIGHTED && GROUP > 1);
     long offsets[SOURCES][ITEMS];
@@ -75,6 +75,10 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
 #define BITS(n, type) (type)item_of(&fetched[s][n], n, k, n == LEAD)
                 const Values x = FORMULA(BITS);
 #undef BITS
+                if (is_sure) {  // Adding 0 is quicker than a branch around adding 1.
+                    add_local(counters + (min((uint)x.first, c->bins - 1) << c->copies | (item & mask)), inside >> k & (x.first < c->bins));
+                    continue;
+                }
                 if (!(inside >> k & 1)) continue;
                 if (merges && x.first != held) {
                     ADD(item)
@@ -101,8 +105,14 @@ KERNEL count(ARGUMENTS(Count given), local Counter *counters) {
         global ulong *counts = (global ulong *)(dst + LOCATE(block * c.rows).dst);
         for (uint n = item; n < bins << c.copies; n += GROUP) counters[n] = 0;
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (c.is_local) count_words(sources, tables, &grid, starts, &c, scalars, block, from, until, counts, counters, true);
-        else count_words(sources, tables, &grid, starts, &c, scalars, block, from, until, counts, counters, false);
+#define COUNT(is_local, is_sure) \
+    count_words(sources, tables, &grid, starts, &c, own, block, from, until, counts, counters, is_local, is_sure)
+        Scalars own = scalars;
+        if (!c.is_local) COUNT(false, false);
+#ifdef MARGIN  // The estimate of an integer's bin is as a rule always right, and the compiler then drops the search.
+        else if (as_float(own.MARGIN) >= 0.5f) own.MARGIN = as_uint(INFINITY), COUNT(true, true);
+#endif
+        else COUNT(true, false);
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint bin = item; bin < bins; bin += GROUP) {
             Counter total = 0;
