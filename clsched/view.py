@@ -10,7 +10,8 @@ import numpy as np
 
 from clsched.formula import Formula
 from clsched.reduction import Aggregate
-from clsched.tensor import Array, Shape
+from clsched.sampling import Sampling
+from clsched.tensor import Array, DType, Shape
 
 
 class View(NamedTuple):
@@ -180,6 +181,22 @@ def _steps(leg: Leg, low: int, high: int) -> range:
     return range(max(0, -(-low // abs(leg.step))), min(leg.size, high // abs(leg.step) + 1))
 
 
+class Samples(NamedTuple):
+    """One operand of a copy's formula that is not loaded, but sampled from volumes, which are its last sources."""
+
+    operand: int
+    walk: Walk
+    """Over the stack of the sampling's results, with a leg for each axis of the copy and then of its stencil."""
+    sampling: Sampling
+    records: int
+    """Where those of the sampling lie among the plan's constants, in bytes."""
+    volume_dtype: DType
+    volumes: range
+    """Which of the sampling's sources these are. The copy leaves out the results that come from others."""
+    volume_count: int
+    """In all."""
+
+
 class Copy(NamedTuple):
     """The one thing that devices execute: dst[i] = formula(sources[0][i], ...), for views of one shape.
 
@@ -196,10 +213,12 @@ class Copy(NamedTuple):
     """With none, the bits of the one source are copied."""
     aggregate: Aggregate | None = None
     """With one, the sources have the first element of each block."""
+    samples: Samples | None = None
 
     @property
     def source_itemsizes(self) -> list[int]:
-        return [dtype.itemsize for dtype in self.formula.operands] if self.formula else [self.itemsize]
+        sizes = [dtype.itemsize for dtype in self.formula.operands] if self.formula else [self.itemsize]
+        return sizes + [self.samples.volume_dtype.itemsize] * len(self.samples.volumes) if self.samples else sizes
 
     @property
     def reads(self) -> Sequence[View]:
@@ -207,7 +226,10 @@ class Copy(NamedTuple):
         if not self.aggregate:
             return self.sources
         shape, strides = self.aggregate.stencil
-        return [View(v.shape + shape, v.strides + own, v.offset) for v, own in zip(self.sources, strides, strict=True)]
+        views = [
+            View(v.shape + shape, v.strides + own, v.offset) for v, own in zip(self.sources, strides, strict=False)
+        ]
+        return [*views, *self.sources[len(views) :]]
 
     @property
     def nbytes(self) -> int:

@@ -1,34 +1,64 @@
-"""Feed a PyTorch training step with random, normalised 3-D patches of a resident volume, without leaving the GPU.
+"""Train a small 3-D segmentation model on turned patches of many volumes, which never leave the GPU.
 
 python examples/training_patches.py [STEPS [SERVER]]     (a SERVER needs --shared-memory, and --memory to leave room)
+
+The volumes have names, so several trainers that use one server share one copy of them.
 """
 
+import contextlib
 import sys
 
 import numpy as np
 import torch
+from torch import nn
 
-from clsched_client import sync
+from clsched_client import AlreadyExists, NotFound, sample, sync
 
-BATCH, PATCH = 64, (32, 32, 32)
+VOLUMES, BATCH, PATCH = 24, 8, (32, 32, 32)
+
+
+def scan(seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """A noisy volume with some balls in it, and their labels. It stands in for a file of yours."""
+    rng = np.random.default_rng(seed)
+    places = np.indices(shape := rng.integers(48, 80, 3)).T
+    balls = np.any([np.linalg.norm(places - rng.uniform(0, shape), axis=-1) < 12 for _ in range(10)], axis=0).T
+    return rng.normal(1000 + 150 * balls, 150).astype(np.int16), balls.astype(np.uint8)
+
+
+def resident(client: sync.Client, number: int) -> list[sync.Tensor]:
+    names = f"balls/images/{number}", f"balls/labels/{number}"
+    with contextlib.suppress(NotFound):
+        return [client.get(name) for name in names]
+    with contextlib.suppress(AlreadyExists):  # Another trainer may have been quicker.
+        client.keep([client.tensor(array) for array in scan(number)], names)
+    return [client.get(name) for name in names]
+
+
+def random_matrix(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """It turns and scales a patch, and puts its centre well inside a volume."""
+    linear = np.linalg.qr(rng.normal(size=(3, 3))).Q * rng.uniform(0.8, 1.25)
+    return np.column_stack([linear, rng.uniform(0.3, 0.7, 3) * shape - linear @ np.subtract(PATCH, 1) / 2])
+
+
+def batches(images: list[sync.Tensor], labels: list[sync.Tensor], steps: int):
+    rng = np.random.default_rng()
+    for _ in range(steps):
+        which = rng.integers(len(images), size=BATCH)
+        matrices = [random_matrix(rng, images[n].shape) for n in which]
+        x = (sample(images, which, matrices, PATCH, fill=1000, dtype="float32") - 1000) / 200
+        yield x[:, None], sample(labels, which, matrices, PATCH, order=0)[:, None].astype("float32")
 
 
 def main(steps: str = "200", address=...) -> None:
-    rng = np.random.default_rng()
-    z, y, x = np.ogrid[:300, :300, :300]
-    scan = (1000 + 400 * np.sin(z / 9) * np.sin(y / 13) * np.sin(x / 17)).astype(np.int16)
-    layers = torch.nn.Conv3d(1, 8, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv3d(8, 1, 3, padding=1)
-    denoiser = torch.nn.Sequential(*layers).cuda()
-    optimizer = torch.optim.Adam(denoiser.parameters(), 3e-3)
+    cuda = torch.cuda.is_available()
+    down = nn.Conv3d(1, 8, 4, 2, 1), nn.ReLU(), nn.Conv3d(8, 8, 3, padding=1), nn.ReLU()
+    model = nn.Sequential(*down, nn.ConvTranspose3d(8, 1, 4, 2, 1)).to("cuda" if cuda else "cpu")
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     with sync.connect(address) as client:
-        volume = client.put(scan)
-        mean, spread = float(volume.mean()), float(volume.max()) - float(volume.min())
-        batch = torch.from_dlpack(client.cuda_array((BATCH, 1, *PATCH), "float32"))
-        for step in range(int(steps)):
-            origins = rng.integers(0, np.subtract(volume.shape, PATCH) + 1, (BATCH, 3))
-            # The read waits for the last step's kernels, which still use the batch, and is complete when it returns.
-            volume.patches(origins, PATCH).rescale(4 / spread, -4 * mean / spread)[:, None].read(out=batch)
-            loss = torch.nn.functional.mse_loss(denoiser(batch + 0.3 * torch.randn_like(batch)), batch)
+        images, labels = zip(*(resident(client, number) for number in range(VOLUMES)), strict=True)
+        for step, batch in enumerate(client.prefetch(batches(images, labels, int(steps)), cuda=cuda)):
+            x, y = map(torch.from_dlpack, batch)
+            loss = nn.functional.binary_cross_entropy_with_logits(model(x), y)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -24,6 +24,7 @@ from clsched_client._client import connect as connect
 from clsched_client._interop.arrays import to_torch as to_torch
 from clsched_client._interop.chunked import Chunked as Chunked
 from clsched_client._lazy import concatenate as concatenate
+from clsched_client._lazy import sample as sample
 from clsched_client._lazy import stack as stack
 from clsched_client._transport.connection import TLS as TLS
 from clsched_client._transport.values import DeviceStatus as DeviceStatus

@@ -1,11 +1,12 @@
 """The asynchronous face of the client."""
 
-from collections.abc import Generator
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable
 from typing import Any, NoReturn, Self, Unpack
 
 from clsched.errors import InvalidArgument
 from clsched.tensor import Array
 from clsched_client._api.changes import appending, writing
+from clsched_client._api.prefetch import Feed, prefetched_async
 from clsched_client._api.session import Address, Session
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
@@ -49,6 +50,21 @@ class Tensor(Lazy):
 
 class Client(Session[Tensor]):
     """Made by `connect`. Use it from the event loop that connected it."""
+
+    def prefetch(
+        self,
+        batches: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ahead: int = 2,
+        cuda: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> AsyncIterator[Any]:
+        """The results of tensors, or of lists or dicts of them, in order. `ahead` more are read meanwhile.
+
+        With `cuda` they are CUDA arrays from a ring, each valid for the work that is enqueued before the next is asked
+        for. Closing or dropping the iterator cancels the rest.
+        """
+        return prefetched_async(Feed(self, batches, ahead, cuda, options), batches)
 
     async def __aenter__(self) -> Self:
         return self

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
@@ -19,6 +19,7 @@ from clsched.tensor import Array, Quantization
 from clsched_client._api.arguments import AxesLike, Names
 from clsched_client._api.background import block_on, submit
 from clsched_client._api.changes import appending, checked_data, writing
+from clsched_client._api.prefetch import Feed, prefetched
 from clsched_client._api.session import Address, Session
 from clsched_client._interop.arrays import as_array
 from clsched_client._interop.cuda import cards_for
@@ -174,6 +175,16 @@ class Client:
     ) -> dict[K, Array]: ...
     def read(self, tensors: Any, *, out: Any = None, **options: Unpack[RunOptions]) -> Any:
         return block_on(self._usable.read(tensors, out=out, **options))
+
+    def submit(self, tensors: Any, *, out: Any = None, **options: Unpack[RunOptions]) -> Future[Any]:
+        """Starts a `read` of a list or a dict. Cancelling the future cancels the job."""
+        given = dict(tensors) if isinstance(tensors, Mapping) else list(tensors) if type(tensors) is list else tensors
+        return submit(self._usable.read(given, out=out, **options))
+
+    def prefetch(
+        self, batches: Iterable[Any], *, ahead: int = 2, cuda: bool = False, **options: Unpack[RunOptions]
+    ) -> Iterator[Any]:
+        return prefetched(Feed(self._usable, batches, ahead, cuda, options), batches)
 
     @overload
     def keep(self, tensors: Sequence[Tensor], name: Names = None, **options: Unpack[KeepOptions]) -> list[Tensor]: ...

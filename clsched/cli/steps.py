@@ -23,12 +23,17 @@ T = TypeVar("T")
 
 _Text = str | None
 _MARKS = "nodata", *MISSING_ATTRS
+_ORDERS = {"linear": 1, "nearest": 0}
 
 
 @dataclass(frozen=True)
 class Steps:
     index: Annotated[_Text, Option(help='A NumPy index, such as "::2, :, ::-1". Applied first.')] = None
-    downsample: Annotated[_Text, Option(help="Factors, such as 2 or 1,4,4; then perhaps :min, :max or :stride.")] = None
+    downsample: Annotated[
+        _Text, Option(help="Factors, such as 2 or 1,4,4; then perhaps :min, :max, :mode or :stride.")
+    ] = None
+    resize: Annotated[_Text, Option(help="A size for each axis, such as 64,128,128; then perhaps :nearest.")] = None
+    spacing: Annotated[_Text, Option(help="One for each axis of space, or one for all; then perhaps :nearest.")] = None
     min: Annotated[_Text, Option(help="Axes to take the least value along, such as 0 or 1,2; or all.")] = None
     max: Annotated[_Text, Option(help="The same for the greatest value: a maximum projection.")] = None
     sum: Annotated[_Text, Option(help="The same for the sum.")] = None
@@ -49,7 +54,8 @@ class Steps:
     @property
     def computes(self) -> bool:
         """Whether the result has other values than the source."""
-        averages = self.downsample is not None and not self.downsample.strip().endswith("stride")
+        given = (text.strip() for text in (self.downsample, self.resize, self.spacing) if text is not None)
+        averages = not all(text.endswith(("stride", "mode", "nearest")) for text in given)
         return averages or self.rescales or (self.min, self.max, self.mean) != (None,) * 3
 
     @property
@@ -59,13 +65,24 @@ class Steps:
 
     def apply(self, tensor: sync.Tensor) -> sync.Tensor:
         items = Index.parse(self.index or "").items
-        return self._arranged(self._converted(self._reduced(tensor[items] if items else tensor)))
+        return self._arranged(self._converted(self._reduced(self._resampled(tensor[items] if items else tensor))))
 
-    def _reduced(self, tensor: sync.Tensor) -> sync.Tensor:
+    def _resampled(self, tensor: sync.Tensor) -> sync.Tensor:
         if self.downsample is not None:
             text, _, method = self.downsample.partition(":")
             factors: Any = _numbers("--downsample", text, int, "2 or 1,4,4")
             tensor = tensor.downsample(factors[0] if len(factors) == 1 else factors, method.strip() or "mean")  # type: ignore[arg-type]
+        if self.resize is not None and self.spacing is not None:
+            raise InvalidArgument("give --resize or --spacing, but not both")
+        if self.resize is not None:
+            text, order = _with_order("--resize", self.resize)
+            tensor = tensor.resize(_numbers("--resize", text, int, "64,128,128"), order=order)
+        if self.spacing is not None:
+            text, order = _with_order("--spacing", self.spacing)
+            tensor = _spaced(tensor, _numbers("--spacing", text, float, "1 or 2,0.5,0.5"), order)
+        return tensor
+
+    def _reduced(self, tensor: sync.Tensor) -> sync.Tensor:
         given = {name: text for name in ("min", "max", "sum", "mean") if (text := getattr(self, name)) is not None}
         if len(given) > 1:
             raise InvalidArgument("give only one of --min, --max, --sum and --mean")
@@ -137,6 +154,33 @@ def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: St
     if hidden or (result.shape, result.axes) != (source.shape, source.axes):
         attrs = moved(attrs, source.axes, result.axes)
     return attrs
+
+
+def _with_order(option: str, given: str) -> tuple[str, int]:
+    text, _, method = given.partition(":")
+    if (order := _ORDERS.get(method.strip() or "linear")) is None:
+        raise InvalidArgument(f"{option}: the method must be {' or '.join(_ORDERS)}, not {brief(method)}")
+    return text, order
+
+
+def _spaced(tensor: sync.Tensor, spacings: list[float], order: int) -> sync.Tensor:
+    """The spacings are exact. So the extent changes by up to half a sample, and keeps its centre."""
+    placed = {n: axis for n, axis in enumerate(tensor.axes) if axis and axis.placed and kind_of(axis) == "space"}
+    if not 1 <= len(placed) <= 3:
+        raise InvalidArgument(f"--spacing needs 1 to 3 axes of space with positions, not {len(placed)}; use --resize")
+    if len(spacings) not in (1, len(placed)) or not all(0 < each < np.inf for each in spacings):
+        names = ", ".join(axis.name for axis in placed.values())
+        raise InvalidArgument(f"--spacing needs one positive number, or one for each of {brief(names)}")
+    if len(spacings) == 1 and len(units := {axis.unit for axis in placed.values()}) > 1:
+        raise InvalidArgument(f"--spacing: the axes have different units, {brief(units)}; give a number for each")
+    old = np.array([tensor.shape[n] for n in placed])
+    with np.errstate(over="ignore"):
+        steps = np.divide(spacings, [abs(axis.spacing) for axis in placed.values()])
+        new = np.rint(old / steps).clip(1, 2.0**62)
+    matrix = np.column_stack([np.diag(steps), (old - 1 - (new - 1) * steps) / 2])
+    axes = [*(n for n in range(tensor.ndim) if n not in placed), *placed]
+    resampled = tensor.permute(axes).resample(matrix, new.astype(int).tolist(), order=order, mode="edge")
+    return resampled.permute(np.argsort(axes).tolist())
 
 
 def _channels(tensor: sync.Tensor, moves: bool) -> list[tuple[int, Axis | None]]:

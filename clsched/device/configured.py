@@ -168,5 +168,5 @@ def _check_bounds(copy: Copy, buffer_bytes: list[int]) -> None:
     for side, (view, itemsize) in enumerate(zip(views, (*copy.source_itemsizes, copy.itemsize), strict=True)):
         extent, nbytes = view.extent(), buffer_bytes[side]
         low, high = (0, 0) if copy.origins is None else (copy.origins[:, side].min(), copy.origins[:, side].max())
-        if extent.start + low < 0 or (extent.stop + high) * itemsize > nbytes:
+        if view.size and (extent.start + low < 0 or (extent.stop + high) * itemsize > nbytes):
             raise Internal(f"a planned view reaches outside its buffer of {nbytes} bytes", "OUT_OF_BOUNDS")

@@ -104,7 +104,7 @@ class Program:
         kernel, group, places = self._built[launch.source][launch.kernel], self.target.group_size, list[Any]()
         for buffer, start in zip_longest(sources, launch.starts):
             # The start of a source that is never read is a position, which no buffer's offset may move.
-            places += (buffer.raw, start + buffer.offset) if buffer else (dst.raw, start)
+            places += (buffer.raw, start + buffer.offset) if buffer and buffer.raw else (dst.raw, start)
         places += dst.raw, launch.dst_start + dst.offset
         scratch = [cl.LocalMemory(launch.local_bytes)] if launch.local_bytes else ()
         kernel.set_args(*places, tables.raw or places[0], units.start, units.stop, launch.grid, launch.fields, *scratch)

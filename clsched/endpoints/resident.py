@@ -15,11 +15,12 @@ from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import Layer, gather, paste
 from clsched.queue.worker import Worker
+from clsched.region import EVERYWHERE, Region
 from clsched.store.clients import Tenant
 from clsched.store.contents import Contents
 from clsched.store.files import DataRoot
 from clsched.store.grid import Grid, fits
-from clsched.store.loading import Wanted, fetch, load
+from clsched.store.loading import Wanted, fetch, load, near
 from clsched.store.opened import Opened
 from clsched.store.tensors import Resident
 
@@ -66,11 +67,14 @@ class ContentsSource(Source):
         return buffer
 
     async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+        await self.read_near(device_job, box, buffer, EVERYWHERE)
+
+    async def read_near(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         contents, target = self.contents, Layer(box, buffer)
         assert contents
         try:
-            if contents.backing and not await self._through_cache(device_job, contents, target):
-                await fetch(device_job, contents.backing, box, buffer)
+            if contents.backing and not await self._through_cache(device_job, contents, target, region):
+                await fetch(device_job, contents.backing, box, buffer, region)
             else:
                 await gather(device_job, self.info.dtype, contents.worker, contents.layers(), target)
         except Error as error:
@@ -80,7 +84,7 @@ class ContentsSource(Source):
         contents.hold()
         self.contents, self.home, self._whole = contents, contents.worker, whole_box(self.info.shape)
 
-    async def _through_cache(self, device_job: DeviceJob, contents: Contents, target: Layer) -> bool:
+    async def _through_cache(self, device_job: DeviceJob, contents: Contents, target: Layer, region: Region) -> bool:
         """Fills in all but the patches. Gives False if the cache has no room for it, or is better off without it."""
         parts = [(grid, part) for grid, own in contents.parts() if (part := overlap(target.box, own)) is not None]
         touched = sum(cell_count(grid.space, grid.block_shape, part) * self._block_bytes(grid) for grid, part in parts)
@@ -89,13 +93,15 @@ class ContentsSource(Source):
             return False
         most = min(self.home.pool.capacity // _PINNED_SHARE, _MOST_PINNED_BYTES)
         for grid, part in parts:
-            blocks = map(grid.cached_block, cells(grid.space, grid.block_shape, part))
+            assert grid.backing
+            blocks = map(grid.cached_block, filter(region.touches, cells(grid.space, grid.block_shape, part)))
             while some := list(islice(blocks, max(most // self._block_bytes(grid), 1))):
                 wanted = [Wanted(grid, block, overlap(part, block.box) or ()) for block in some]
                 pins = [(each, device_job.pin(each.block)) for each in wanted]
                 layers = [Layer(each.block.box, pin, each.box) for each, pin in pins if pin]
                 if len(layers) == len(wanted):
-                    await load(device_job, wanted)
+                    parts_of = ((each, near(grid.backing, each.box, region)) for each in wanted)
+                    await load(device_job, [each._replace(box=box) for each, boxes in parts_of for box in boxes])
                     await paste(device_job, self.info.dtype, layers, [target])
                 for layer in layers:
                     device_job.free(layer.buffer)

@@ -15,6 +15,7 @@ from clsched.labels import NO_LABELS, Labels
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.fairness import Priority
 from clsched.queue.worker import Worker
+from clsched.region import Region
 from clsched.store.clients import Client
 from clsched.store.contents import Contents
 from clsched.store.tensors import Resident
@@ -65,6 +66,10 @@ class Source(Endpoint, ABC):
     @abstractmethod
     async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         """Writes every byte of the buffer. Several boxes may be read at once, and one more than once."""
+
+    async def read_near(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
+        """Likewise, but it need write only the elements in the region."""
+        await self.read(device_job, box, buffer)
 
 
 class Sink(Endpoint, ABC):

@@ -12,13 +12,14 @@ from clsched.formula import Formula
 from clsched.graph.cropping import picks_of
 from clsched.graph.form import Form
 from clsched.graph.graph import scale_count
+from clsched.graph.plan import Resampling
 from clsched.graph.planner import passed_through
-from clsched.graph.tiling import reduces_too_much
+from clsched.graph.tiling import exceeds_one_run
 from clsched.kernels.gpu_shapes import SEARCHED_BYTES
 from clsched.limits import KIB, MIB, footprint
 from clsched.ops import Histogram, Pointwise, Restride, TensorPack
 from clsched.queue.worker import Worker
-from clsched.tensor import Array
+from clsched.tensor import Array, TensorInfo
 
 BYTES_PER_VALUE = 1024
 """About what the Python objects of one node take."""
@@ -44,7 +45,7 @@ class FormPlan:
         self.read = [n for n in range(len(graph.inputs)) if n in live]
         """The inputs that the outputs depend on."""
         self.rank = max(value.ndim for value in graph.values)
-        self.is_bounded = not reduces_too_much(graph.nodes, graph.values)
+        self.is_bounded = not exceeds_one_run(graph.nodes, graph.values)
         self.operators: dict[Worker, ConfiguredOperator] = {}
         self.shifts: list[tuple[int, int, int]] = []
         """For each of the form's views: its input, the bytes of an element, and its offset in the plan."""
@@ -55,6 +56,11 @@ class FormPlan:
             extent, source = op.selection.view.extent(), graph.inputs[operand]
             self.shifts.append((operand, source.dtype.itemsize, offset))
             self._offsets.append(range(offset - extent.start, offset + source.size - extent.stop + 1))
+        self._samplings = {
+            value: op.sampling(self._infos(form, operands)).structure
+            for value, (op, operands, _) in enumerate(graph.nodes, len(graph.inputs))
+            if op.resamples
+        }
         argument_bytes = sum(len(getattr(node.op, "data", b"")) for node in graph.nodes)
         self.is_light = len(graph.nodes) <= _LIGHT_NODES and argument_bytes <= _LIGHT_ARGUMENT_BYTES
         self.host_bytes = BYTES_PER_VALUE * (len(graph.values) + len(graph.outputs)) + argument_bytes
@@ -72,8 +78,10 @@ class FormPlan:
         values, nodes = self.graph.values, enumerate(form.nodes, len(form.inputs))
         try:
             for value, (op, operands, _) in nodes:
-                if op.structure is not None and op != (own := self.form.node(value).op):
-                    if op.validate(sources := [values[n] for n in operands]) != values[value]:
+                if op.structure is not None and (op != (own := self.form.node(value).op) or op.resamples):
+                    if op.validate(sources := self._infos(form, operands)) != values[value]:
+                        return False
+                    if op.resamples and op.sampling(sources).structure != self._samplings[value]:
                         return False
                     if isinstance(op, Pointwise) and op.formula(sources).steps != own.formula(sources).steps:  # type: ignore[attr-defined]
                         return False
@@ -85,7 +93,7 @@ class FormPlan:
         """It is None if it is not configured for that device, or its kernels need origins that are better aligned."""
         if (operator := self.operators.get(worker)) is None:
             return None
-        if form.arguments == self.form.arguments or not operator.parameters.nbytes:
+        if (form.arguments, form.volumes) == (self.form.arguments, self.form.volumes) or not operator.parameters.nbytes:
             return Run(self, form, operator, None)
 
         def origins(value: int) -> Array:
@@ -97,8 +105,17 @@ class FormPlan:
             assert isinstance(op, Pointwise)
             return op.formula([self.graph.values[n] for n in operands])
 
-        tables = operator.parameters.tables(origins, formula)
+        def records(planned: Resampling) -> bytes:
+            op, operands, _ = form.node(planned.value)
+            views = zip(operands, planned.views, strict=True)
+            own = [form.volumes[n].view if n in form.volumes else view for n, view in views]
+            return planned.records(op.sampling(self._infos(form, operands)), own)
+
+        tables = operator.parameters.tables(origins, formula, records)
         return None if tables is None else Run(self, form, operator, tables)
+
+    def _infos(self, form: Form, values: Sequence[int]) -> list[TensorInfo]:
+        return [form.volumes[n].info if n in form.volumes else self.graph.values[n] for n in values]
 
 
 class Run(NamedTuple):

@@ -105,7 +105,7 @@ def _taken(plan: FormPlan, sinks: Grains) -> set[int]:
 
 def _settled(plan: FormPlan, demand: Demand) -> dict[int, Grain]:
     """The sources that have to be read, each either whole or in boxes."""
-    read, taken, inputs = set(plan.read), _taken(plan, demand.sinks) if plan.passed else (), plan.graph.inputs
+    read, taken, inputs = set(plan.read), _taken(plan, demand.sinks) if plan.passed else (), demand.form.inputs
     sources = {n: grain for n, grain in demand.sources.items() if n in read or grain.access is Access.WHOLE}
     either = [n for n, grain in sources.items() if grain.access is Access.RATHER_WHOLE]
     sizes = [footprint(inputs[n].nbytes) for n in either if n not in taken]

@@ -5,18 +5,26 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from clsched import ops
 from clsched.errors import InvalidArgument
 from clsched.labels import Axes, Axis
 from clsched.ops.selection import IndexItem
 from clsched.ops.slicing import spelled_out
+from clsched.sampling import Sampling
 from clsched.tensor import Shape, TensorInfo
 from clsched.view import View, Walk
+
+_NEGLIGIBLE = 1e-6  # Of a sample, along a whole axis. The cosine of a quarter turn is not quite 0.
 
 
 def result_axes(op: ops.Operator, sources: Sequence[TensorInfo], labels: Sequence[Axes], rank: int) -> Axes:
     """The labels of a validated operator's result, which has that rank, from those of its sources."""
     shape, axes = sources[0].shape, labels[0]
+    if op.resamples:
+        resampled = _resampled(op.sampling(sources), labels)
+        return *[None] * (rank - len(resampled)), *resampled
     match op:
         case ops.Restride():
             return _restrided(_Labelled(shape, axes), op.selection)
@@ -113,6 +121,19 @@ def _restrided(source: _Labelled, selection: ops.Selection) -> Axes:
         for leg in walk.legs
     ]
     return _Labelled(tuple(leg.size for leg in walk.legs), tuple(axes)).reshape(selection.shape).axes
+
+
+def _resampled(sampling: Sampling, labels: Sequence[Axes]) -> Axes:
+    """An axis has a label if it alone moves along one axis of the sources, and alike in every result."""
+    matrices, axes = sampling.matrices, list[Axis | None]()
+    moves: Any = (abs(matrices[..., :-1]) > _NEGLIGIBLE / np.maximum(sampling.shape, 1)).any(axis=0)
+    for column, rows in enumerate(map(np.flatnonzero, moves.T)):
+        found: list[Axis | None] = [None]
+        if len(rows) == 1 and moves[row := rows[0]].sum() == 1:
+            places = zip(sampling.which.tolist(), *matrices[:, row, [-1, column]].T.tolist(), strict=True)
+            found = [_sampled(labels[n][row], start, step) for n, start, step in dict.fromkeys(places)]
+        axes.append(found[0] if all(_agree(found[0], other) for other in found) else None)
+    return tuple(axes)
 
 
 def _joined(sources: Sequence[TensorInfo], labels: Sequence[Axes], along: int) -> Axes:

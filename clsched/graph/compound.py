@@ -1,13 +1,14 @@
 """Operations that stand for several nodes, shared by both front ends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, apply
-from clsched.ops import Concatenate, ExpandDims, Index, Restride, Selection
+from clsched.ops import Concatenate, ExpandDims, Index, Operator, Restride, Selection, ViewAs
 from clsched.tensor import Quantization, integer, integers, normal_axis
 
 
@@ -28,6 +29,21 @@ def _quantized_along(operand: Expression, axis: int) -> Expression:
         return operand
     quantization = Quantization(np.ravel(old.scale), old.zero_point, axis)
     return apply(Restride(Selection.whole(operand.info).quantized(quantization)), [operand])
+
+
+def resampled(make: Callable[[Any], Operator], operands: Sequence[Expression], fill: Any, name: str = "") -> Expression:
+    """`make` gives the operator for a fill. Complex values are resampled as their two parts."""
+    if not operands or (dtype := operands[0].info.dtype).kind != "c" or not (op := make(np.real(fill))).resamples:
+        return apply(make(fill), operands, name)
+    if getattr(op, "dtype", None) is not None:
+        raise InvalidArgument(f"{op.name}: {dtype} stays as it is; leave out dtype", "BAD_DTYPE")
+    real = ViewAs(f"f{dtype.itemsize // 2}")
+    pairs = [apply(real, [apply(ExpandDims((-1,)), [operand])]) for operand in operands]
+    parts = [
+        apply(own, [_along(pair, pair.info.ndim - 1, number) for pair in pairs])
+        for number, own in enumerate((op, make(np.imag(fill))))
+    ]
+    return _along(apply(ViewAs(dtype), [stack(parts, -1)], name), parts[0].info.ndim, 0)
 
 
 def split(operand: Expression, sections: int | Sequence[int], axis: int, *, even: bool) -> list[Expression]:

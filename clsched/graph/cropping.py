@@ -9,9 +9,11 @@ import numpy as np
 from clsched import ops
 from clsched.boxes import Box, box_shape, box_size, hull, overlap, slices, view_of, whole_box, within
 from clsched.formula import Constant
-from clsched.graph.expression import Expression, apply, flatten
-from clsched.graph.primitives import Evaluate, Reduce, joined, reshaped, viewed
+from clsched.graph.expression import Expression, apply, flatten, replaced
+from clsched.graph.primitives import Evaluate, Reduce, TakeSamples, joined, reshaped, viewed
 from clsched.limits import KIB
+from clsched.region import EVERYWHERE, Region
+from clsched.sampling import LONGEST_AXIS, Sampling
 from clsched.tensor import Array, Shape, TensorInfo, broadcast_shape
 from clsched.view import Leg, View, Walk, coalesce
 
@@ -31,6 +33,8 @@ class Leaf(NamedTuple):
     box: Box
     in_place: bool = False
     """Whether kernels read the holder where it lies. The box is then all of it, and a part of it is a view."""
+    region: Region = EVERYWHERE
+    """No kernel's result depends on the rest of the box."""
 
     def of(self, dtype: np.dtype) -> Expression:
         return Expression(TensorInfo(box_shape(self.box), dtype), source=self)
@@ -82,6 +86,8 @@ class Cropper:
                 return (yield from _padded(source, op, box))
             case ops.Take() | ops.Patches() if source.info.ndim:
                 return (yield from self._gathered(source, op, info.shape, box))
+            case TakeSamples(sampling):
+                return (yield from _sampled(value.operands, sampling.of_box(box[0], box[1:])))
             case Evaluate(given) if not op.is_uniform:
                 parts = (np.asarray(each.array[slices(broadcast_box(box, each.shape))]) for each in given.constants)
                 constants = tuple(map(Constant.of, parts))
@@ -106,8 +112,7 @@ class Cropper:
         inner = (*box[:axis], range(1), *box[axis + len(listed) :]) if takes else box[1:]
         starts = np.zeros((len(rows), source.info.ndim), np.int64)
         starts[:, axis : axis + origins.shape[1]] = origins[rows]
-        base = source.operands[0] if isinstance(source.op, ops.Restride) else source
-        in_place = base.op is None and base.source.in_place
+        in_place = _is_in_place(source)
 
         def around(starts: Array) -> Box:
             spans = zip(starts.min(axis=0).tolist(), starts.max(axis=0).tolist(), inner, strict=True)
@@ -157,6 +162,54 @@ def _applied(op: ops.Operator, operands: Sequence[Expression], box: Box) -> _Ste
     for operand in operands:
         parts.append((yield operand, broadcast_box(box, operand.info.shape)))
     return apply(op, parts)
+
+
+def _sampled(sources: Sequence[Expression], sampling: Sampling) -> _Steps:
+    """Each result reads the box around its samples. Those of one source share a box, if that is no larger."""
+    starts, stops = sampling.bounds(np.array([source.info.shape for source in sources])[sampling.which])
+    sizes, which, parts = (stops - starts).clip(0).prod(axis=1, dtype=float), sampling.which.copy(), list[Expression]()
+    for number in dict.fromkeys(sampling.which.tolist()):
+        source, rows = sources[number], np.flatnonzero(sampling.which == number)
+        if _is_in_place(source) and max(source.info.shape) <= LONGEST_AXIS:
+            starts[rows], stops[rows], sizes[rows] = 0, source.info.shape, math.inf
+        reading = rows[sizes[rows] > 0] if sizes[rows].any() else rows[:1]
+        if (stops[reading].max(axis=0) - starts[reading].min(axis=0)).prod(dtype=float) <= sizes[rows].sum():
+            starts[rows], stops[rows], groups = starts[reading].min(axis=0), stops[reading].max(axis=0), rows[None]
+        else:
+            groups = rows[:, None]
+        for group in groups:
+            box = tuple(map(range, starts[group[0]].tolist(), stops[group[0]].tolist()))
+            which[group] = len(parts)
+            part, matrix = (yield source, box), sampling.rounded[group[0]].copy()
+            matrix[:, -1] -= starts[group[0]]
+            parts.append(_near(part, matrix, sampling) if len(group) == 1 and sampling.fill is not None else part)
+    return apply(TakeSamples(sampling.within(starts, which)), parts)
+
+
+def _near(part: Expression, matrix: Array, sampling: Sampling) -> Expression:
+    """The same value where one of the sampling's matrices reads it, from a leaf that says where that is."""
+    base, view = part, View.contiguous(part.info.shape)
+    if isinstance(part.op, ops.Restride):
+        base, view = part.operands[0], part.op.selection.view
+    if base.op or base.source.in_place or not part.info.size or not (own := view.reshape(part.info.shape)):
+        return part
+    leaf, walk, long = base.source, Walk.of(own, base.info.shape), [a for a, n in enumerate(own.shape) if n > 1]
+    if not walk or not len({leg.axis for leg in walk.legs if abs(leg.step * leaf.box[leg.axis].step) == 1}) == len(
+        walk.legs
+    ) == len(long):
+        return part
+    in_holder = np.zeros((base.info.ndim, matrix.shape[1]))
+    in_holder[:, -1] = [span[at] for span, at in zip(leaf.box, walk.start, strict=True)]
+    for axis, leg in zip(long, walk.legs, strict=True):
+        in_holder[leg.axis] += leg.step * matrix[axis]
+    axes = [leg.axis for axis, leg in zip(long, walk.legs, strict=True) if axis in sampling.axes]
+    near = leaf._replace(region=Region.around(in_holder, sampling.shape, axes)).of(base.info.dtype)
+    return replaced([part], {base: near})[0]
+
+
+def _is_in_place(value: Expression) -> bool:
+    base = value.operands[0] if isinstance(value.op, ops.Restride) else value
+    return base.op is None and base.source.in_place
 
 
 def _read_bytes(value: Expression) -> int:

@@ -45,6 +45,8 @@ class Grain(NamedTuple):
     """Whether a chunk has to be decoded, which is then done only once wherever memory allows."""
     layout: tuple[int, ...] = ()
     """The axes of its boxes as they lie, from the slowest to the fastest, if that is not their own order."""
+    skips: bool = False
+    """Whether a source's `read_near` leaves out chunks."""
 
     def cost(self, info: TensorInfo, box: Box) -> int:
         """In bytes."""

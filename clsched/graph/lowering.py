@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 from clsched import ops
+from clsched.formula import Formula
 from clsched.graph.expression import Expression, apply
 from clsched.graph.graph import Graph
-from clsched.graph.primitives import computed, evaluated, joined, reduced, reshaped, viewed
+from clsched.graph.primitives import TakeSamples, computed, evaluated, joined, reduced, reshaped, viewed
 from clsched.graph.quantiles import number_count, selected
 from clsched.reduction import Reduction
 from clsched.tensor import FLOAT64, TensorInfo
@@ -26,6 +27,10 @@ def lowered(graph: Graph, inputs: Sequence[Expression]) -> list[Expression]:
 
 def _lowered(op: ops.Operator, operands: list[Expression], sources: list[TensorInfo], result: TensorInfo) -> Expression:
     first, source = operands[0], sources[0]
+    if op.resamples:
+        ((formula, *_, sampling),) = op.parts(sources, result)
+        assert sampling and isinstance(formula, Formula)
+        return computed(formula, reshaped(apply(TakeSamples(sampling), operands), result.shape))
     match op:
         case ops.ViewOperator():
             return viewed(first, op.select(ops.Selection.whole(source)).view, result.shape)

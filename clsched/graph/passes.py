@@ -59,6 +59,11 @@ class Pass(NamedTuple):
         """A measure of its work."""
         return self.operand.info.nbytes
 
+    @property
+    def resamples(self) -> bool:
+        """Its tiles may then read nothing or a great deal, so none is typical."""
+        return any(step.op and step.op.resamples for step in flatten([self.operand]).steps)
+
 
 def copying(value: Expression, target: Destination, place: Box | None = None) -> Pass:
     """By default the value is all of the target."""

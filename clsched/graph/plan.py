@@ -1,15 +1,18 @@
 """What the planner gives: copies between the slots of a tensor pack, in the order in which they must run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from clsched.formula import LEAVES
 from clsched.limits import format_size
 from clsched.reduction import Reduction
+from clsched.sampling import Sampling
 from clsched.tensor import Array
-from clsched.view import Copy
+from clsched.view import Copy, View
 
 
 class Role(IntEnum):
@@ -17,6 +20,8 @@ class Role(IntEnum):
     DESTINATION = 1
     WORKSPACE = 2
     CONSTANTS = 3
+    SAMPLES = 4
+    """The result of a resampling, as if it lay somewhere. No finished plan has one."""
 
 
 class Slot(NamedTuple):
@@ -42,6 +47,23 @@ class Gather(NamedTuple):
     """By how many bytes a pick moves in its buffer, for each position along a column of the origins."""
 
 
+class Resampling(NamedTuple):
+    """The records of a resampling, whose matrices and sources may differ from run to run."""
+
+    value: int
+    start: int
+    """Where they lie among the constants."""
+    views: Sequence[View]
+    """Those that its sources have in this plan."""
+    itemsize: int
+
+    def records(self, sampling: Sampling, views: Sequence[View]) -> bytes:
+        """A launch's buffers start where the plan's own views do."""
+        shapes, strides, offsets = (np.array(each, np.int64) for each in zip(*views, strict=True))
+        offsets -= [view.offset for view in self.views]
+        return sampling.records(shapes, strides * self.itemsize, offsets * self.itemsize)
+
+
 @dataclass(frozen=True)
 class Plan:
     moves: tuple[Move, ...]
@@ -51,9 +73,10 @@ class Plan:
     """Their picks are numbered from 1 on, one gather after another."""
     parameters: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Each value whose formula's constants may differ from run to run, with where each of those lies."""
+    resamplings: tuple[Resampling, ...] = ()
 
     def __str__(self) -> str:
-        written = sum(move.copy.nbytes for move in self.moves)
+        written = sum(copy.nbytes for _, _, copy in self.moves if not (copy.samples and copy.samples.volumes.start))
         lines = [f"launches: {len(self.moves)}, bytes moved: {written:,}, workspace: {self.workspace_bytes:,}"]
         for number, (sources, target, copy) in enumerate(self.moves, 1):
             times = "" if copy.origins is None else f"{len(copy.origins)} x "
@@ -65,6 +88,8 @@ class Plan:
 
 
 def _computed(copy: Copy) -> Iterator[str]:
+    if copy.samples:
+        yield "interpolate" if copy.samples.sampling.interpolates else "take the nearest"
     for function, dtype, _ in copy.formula.steps if copy.formula else ():
         if function not in LEAVES:
             yield f"cast to {dtype}" if function == "cast" else function

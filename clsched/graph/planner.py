@@ -8,18 +8,21 @@ from itertools import compress
 
 import numpy as np
 
+from clsched.errors import ResourceExhausted
 from clsched.formula import Formula, Step
 from clsched.graph.combining import Operand, combine
 from clsched.graph.expression import Expression, flatten
 from clsched.graph.form import Form
 from clsched.graph.fusion import Piece, pick, place, pull, reduce, resize
 from clsched.graph.graph import Graph, Node
-from clsched.graph.plan import Gather, Move, Plan, Role, Slot
+from clsched.graph.plan import Gather, Move, Plan, Resampling, Role, Slot
 from clsched.graph.quantiles import selected
+from clsched.graph.resampling import Sampled, with_samples
 from clsched.graph.workspace import lay_out
 from clsched.ops import Part, Restride, Selector
 from clsched.ops.base import formula_shape
 from clsched.reduction import Counting
+from clsched.sampling import LONGEST_AXIS, Sampling
 from clsched.tensor import Array, TensorInfo
 from clsched.view import Copy, View, coalesce, offsets
 
@@ -46,8 +49,11 @@ def plan(graph: Graph, outputs: Sequence[int] | None = None, form: Form | None =
     after the graph's inputs, which is its input moved by the change of its offset.
     """
     planner = _Planner(graph, graph.outputs if outputs is None else outputs, form)
-    moves, workspace_bytes = lay_out(planner.plan(), [info.nbytes for info in planner.temporaries])
-    return Plan(moves, workspace_bytes, bytes(planner.constants), tuple(planner.gathers), tuple(planner.parameters))
+    planned = planner.plan()
+    planned = with_samples(planned, planner.sampled, planner.temporaries) if planner.sampled else planned
+    moves, workspace_bytes = lay_out(planned, [info.nbytes for info in planner.temporaries])
+    varying = tuple(planner.gathers), tuple(planner.parameters), tuple(planner.resamplings)
+    return Plan(moves, workspace_bytes, bytes(planner.constants), *varying)
 
 
 def passed_through(graph: Graph) -> dict[int, int]:
@@ -72,7 +78,9 @@ class _Planner:
         self.varying = {value for value, node in nodes.items() if form and node.op in form.arguments}
         self.gathers: list[Gather] = []
         self.parameters: list[tuple[int, tuple[int, ...]]] = []
-        self.picks = 1
+        self.resamplings: list[Resampling] = []
+        self.sampled: list[Sampled] = []
+        self.form, self.picks = form, 1
         self.slots: list[Slot] = [
             Slot(Role.CONSTANTS)
         ]  # by Read.buffer; a temporary's number is its own until `lay_out`
@@ -108,7 +116,9 @@ class _Planner:
                 continue
             if isinstance(part.source, bytes):
                 fill = _Value(TensorInfo((), info.dtype), [Piece.of(0, View((), (), self._fill(part.source)))])
-                pieces, operands = self._through(part, fill, number), []
+                pieces, operands = self._through(part, fill, number), list[int]()
+            elif part.sampling:
+                pieces, operands = [self._samples(part, part.sampling, number, node.operands)], []
             elif isinstance(part.source, Formula):
                 pieces = self._computed(part, part.source, number, operands := list(node.operands))
             else:
@@ -197,6 +207,36 @@ class _Planner:
             if pieces and (fused := self._through(part, _Value(info, pieces), number)):
                 return fused
         return None
+
+    def _samples(self, part: Part, sampling: Sampling, number: int, operands: Sequence[int]) -> Piece:
+        if (
+            max(sampling.shape, default=0) > LONGEST_AXIS
+            or max(max(self.infos[n].shape) for n in operands) > LONGEST_AXIS
+        ):
+            raise ResourceExhausted(f"one pass resamples axes of up to {LONGEST_AXIS}; a server takes more in tiles")
+        volumes = map(self.form.volumes.get, self.form.node(number).operands) if self.form else [None] * len(operands)
+        found = zip(volumes, operands, strict=True)
+        slots, views = zip(
+            *[(Slot(Role.SOURCE, v.holder), v.view) if v else self._strided(n) for v, n in found], strict=True
+        )
+        dtype = self.infos[operands[0]].dtype
+        resampling = Resampling(number, len(self.constants), views, dtype.itemsize)
+        self._constant(resampling.records(sampling, views))
+        self.resamplings += [resampling] * bool(self.form)
+        self.sampled.append(Sampled(sampling, resampling.start, dtype, slots, views))
+        (piece,) = self._whole(Slot(Role.SAMPLES, len(self.sampled) - 1), self.infos[number])
+        assert isinstance(part.source, Formula)
+        return piece._replace(formula=part.source if len(part.source.steps) > 1 else None)
+
+    def _strided(self, number: int) -> tuple[Slot, View]:
+        """The value as a view of one buffer, for which it may have to be written out."""
+        shape, pieces = self.infos[number].shape, self.values[number].pieces
+        if not pieces:
+            return Slot(Role.CONSTANTS), View.contiguous(shape)
+        is_plain = len(pieces) == 1 and not (pieces[0].formula or pieces[0].gathers)
+        if is_plain and (view := pieces[0].reads[0].view.reshape(shape)):
+            return self.slots[pieces[0].reads[0].buffer], view
+        return self._write(number), View.contiguous(shape)
 
     def _placed(self, formula: Formula, number: int) -> tuple[Formula, list[_Value]]:
         """Puts a formula's constants among the plan's. Numbers become scalars, and arrays further operands."""

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from clsched import ops
 from clsched.formula import Builder, Formula, Term
 from clsched.graph.expression import Expression, apply
+from clsched.ops.resampling import sampled_part
 from clsched.reduction import Reduction
+from clsched.sampling import Sampling
 from clsched.tensor import TensorInfo, broadcast_shape
 from clsched.view import View
 
@@ -57,6 +59,27 @@ class CountEach(ops.Bincount):
     @property
     def kept(self) -> int:
         return self.first_axes
+
+
+@dataclass(frozen=True)
+class TakeSamples(ops.Operator):
+    """Any sampling. Its results are stacked, and have the dtype of its samples."""
+
+    variadic = resamples = True
+    given: Sampling
+
+    @property
+    def structure(self) -> Hashable:
+        return self.given.structure
+
+    def infer(self, *sources: TensorInfo) -> TensorInfo:
+        return TensorInfo((len(self.given.which), *self.given.shape), self.given.dtype)
+
+    def sampling(self, sources: Sequence[TensorInfo]) -> Sampling:
+        return self.given
+
+    def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[ops.Part]:
+        return [sampled_part(self.given, result)]
 
 
 def computed(formula: Formula, *operands: Expression) -> Expression:

@@ -50,9 +50,14 @@ class Reading:
 
     def cost(self, values: Sequence[Expression], *, overheads: bool = True) -> int:
         total = 0
-        for holder, box, _ in (leaf.source for leaf in unplaced(flatten(values).leaves)):
+        for holder, box, _, region in (leaf.source for leaf in unplaced(flatten(values).leaves)):
             grain = self.grains[holder]
-            total += (grain if overheads else grain._replace(run_bytes=0, decodes=False)).cost(self.infos[holder], box)
+            grain = grain if overheads else grain._replace(run_bytes=0, decodes=False)
+            if region and grain.skips:  # It reads whole chunks, and only those that it needs.
+                grain = grain._replace(decodes=False)
+                total += int(grain.cost(self.infos[holder], box) * region.share(box, grain.chunk))
+            else:
+                total += grain.cost(self.infos[holder], box)
         return total
 
     def merged(self, values: Sequence[Expression]) -> list[Expression]:
@@ -85,7 +90,7 @@ class Reading:
         if not members:
             return None
         (leaves,) = _by_source([each.operand for each, _, _ in members]).values()
-        (source, space, _), dtype = _around(leaves).source, leaves[0].info.dtype
+        (source, space, *_), dtype = _around(leaves).source, leaves[0].info.dtype
         grain = self.grains[source]
         layout, chunk = grain.layout or range(len(space)), grain.chunk or (1,) * len(space)
 
@@ -164,4 +169,4 @@ def _by_source(values: Sequence[Expression]) -> dict[Any, list[Expression]]:
 
 
 def _around(leaves: Sequence[Expression]) -> Expression:
-    return leaves[0].source._replace(box=hull(leaf.source.box for leaf in leaves)).of(leaves[0].info.dtype)  # type: ignore[no-any-return]
+    return Leaf(leaves[0].source.holder, hull(leaf.source.box for leaf in leaves)).of(leaves[0].info.dtype)

@@ -178,6 +178,17 @@ class BincountLayer(OperatorLayer):
         super().__init__(ops.Bincount(length), *([] if weights is None else [weights]), name=name)
 
 
+class SampleLayer(Layer):
+    """Moves the stream to a Sample of some of its branches. The other arguments are that operator's."""
+
+    def __init__(self, branches: Sequence[Stream], *args: Any, name: str | None = None, **options: Any) -> None:
+        super().__init__(name=name)
+        self._branches, self._op = branches, ops.Sample(*args, **options)
+
+    def _follow(self, stream: Stream) -> Expression:
+        return apply(self._op, _values(stream, self._branches), self.name)
+
+
 def _layer(operator: Callable[..., ops.Operator]) -> Callable[..., Layer]:
     def layer(*args: Any, name: str | None = None, **kwargs: Any) -> Layer:
         return OperatorLayer(operator(*args, **kwargs), name=name)
@@ -198,6 +209,8 @@ ChannelShuffleLayer = _layer(ops.ChannelShuffle)
 SpaceToDepthLayer = _layer(ops.SpaceToDepth)
 DepthToSpaceLayer = _layer(ops.DepthToSpace)
 PatchesLayer = _layer(ops.Patches)
+ResampleLayer = _layer(ops.Resample)
+ResizeLayer = _layer(ops.Resize)
 AsTypeLayer = _layer(ops.AsType)
 RescaleLayer = _layer(ops.Rescale)
 QuantizeLayer = _layer(ops.Quantize)

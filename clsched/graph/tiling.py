@@ -11,7 +11,7 @@ Tiles must compute in the order in which they come. They may read sources and wr
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from clsched.graph.primitives import Reduce
 from clsched.graph.reading import Reading, only_source, unplaced
 from clsched.limits import KIB, MIB, footprint, format_size
 from clsched.reduction import MOST_POSITIONS
+from clsched.sampling import LONGEST_AXIS
 from clsched.tensor import TensorInfo, broadcast_shape
 
 IN_FLIGHT = 3
@@ -86,8 +87,10 @@ class _Route(NamedTuple):
     """If each tile is a job of its own, the memory for its temporaries."""
 
 
-def reduces_too_much(nodes: Iterable[Node], values: Sequence[TensorInfo]) -> bool:
-    for op, operands, _ in nodes:
+def exceeds_one_run(nodes: Sequence[Node], values: Sequence[TensorInfo]) -> bool:
+    for value, (op, operands, _) in enumerate(nodes, len(values) - len(nodes)):
+        if op.resamples and any(size > LONGEST_AXIS for n in (*operands, value) for size in values[n].shape):
+            return True
         if isinstance(op, _REDUCING):
             size = math.prod(broadcast_shape([values[n].shape for n in operands]))
             size *= 2 * len(op.q) if isinstance(op, ops.Selector) else 1
@@ -233,7 +236,8 @@ class Tiling:
 
     def _booked(self, route: _Route) -> _Route:
         self._nested = max(self._nested, route.nested)
-        need = self._ordinary if route.nested else max(int(route.choice.need * 9 / 8), min(self._ordinary, 64 * KIB))
+        least = self._ordinary if route.over.resamples else min(self._ordinary, 64 * KIB)
+        need = self._ordinary if route.nested else max(int(route.choice.need * 9 / 8), least)
         self.budget = max(self.budget, min(IN_FLIGHT * need, self._spare if need * 3 > self._idle * 2 else self._idle))
         return route
 
@@ -320,6 +324,8 @@ class Tiling:
                         yield from self._as_job(part, room, weight * box_size(box) / len(parts))
                 else:
                     axis = next(axis for axis, span in enumerate(box) if len(span) > 1)
+                    if over.resamples and self._sink(over).access is not Access.IN_ORDER:
+                        axis = box_shape(box).index(max(box_shape(box)))
                     halves = box[axis][len(box[axis]) // 2 :], box[axis][: len(box[axis]) // 2]
                     left += [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
 
@@ -360,7 +366,7 @@ class Tiling:
         if sum(sizes) > most:
             return sum(sizes)
         form = _tile(values, []).form
-        if reduces_too_much(form.nodes, [value.info for value in flat.numbers]):
+        if exceeds_one_run(form.nodes, [value.info for value in flat.numbers]):
             return math.inf
         return sum(sizes) + self._workspace(form)
 

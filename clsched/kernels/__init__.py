@@ -14,12 +14,15 @@ from clsched.kernels.layout import Launch, Layout, Tables, Target, indexable
 from clsched.kernels.programs import copying_source
 from clsched.kernels.ranking import ranking_launches
 from clsched.kernels.reduction import reduction_launches
+from clsched.kernels.resampling import resampling_launch
 from clsched.reduction import Counting
 from clsched.view import Copy, View
 
 
 def launches(copy: Copy, target: Target, tables: Tables) -> list[Launch]:
     """They must run in this order."""
+    if copy.samples:
+        return [resampling_launch(copy, copy.samples, target, tables)]
     if isinstance(copy.aggregate, Counting):
         return list(counting_launches(copy, copy.aggregate, target, tables))
     if copy.aggregate:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from clsched.formula import Formula
-from clsched.graph.plan import Plan
+from clsched.graph.plan import Plan, Resampling
 from clsched.kernels.layout import WIDEST, Tables
 from clsched.tensor import Array
 from clsched.view import Copy
@@ -15,12 +15,13 @@ from clsched.view import Copy
 class Parameters:
     def __init__(self, plan: Plan, tables: Tables) -> None:
         self._gathers, self._constants, self._tables = plan.gathers, plan.parameters, tables
+        self._resamplings = plan.resamplings
         self._alignments: list[list[int]] = []  # For each table of picks, one for each source.
 
     @property
     def nbytes(self) -> int:
         """The size of one run's own tables."""
-        return len(self._tables.data) if self._tables.picks or self._constants else 0
+        return len(self._tables.data) if self._tables.picks or self._constants or self._resamplings else 0
 
     def follow(self, copy: Copy) -> None:
         """Call it when a copy's launches have added their tables. They were chosen for the alignment of its origins."""
@@ -31,8 +32,10 @@ class Parameters:
             alignments = [math.gcd(WIDEST, math.gcd(view.offset, origins) * size) for view, origins, size in sources]
             self._alignments += [alignments] * (len(self._tables.picks) - len(self._alignments))
 
-    def tables(self, origins: Callable[[int], Array], formula: Callable[[int], Formula]) -> bytearray | None:
-        """It is None if the origins are aligned less well than the plan's. Both functions take a value of the graph."""
+    def tables(
+        self, origins: Callable[[int], Array], formula: Callable[[int], Formula], records: Callable[[Resampling], bytes]
+    ) -> bytearray | None:
+        """It is None if the origins are aligned less well than the plan's. An integer is a value of the graph."""
         data = bytearray(self._tables.data)
         if self._tables.picks:
             moves = [(origins(each.value) - each.origins) @ each.steps for each in self._gathers]
@@ -44,4 +47,7 @@ class Parameters:
         for value, starts in self._constants:
             for start, constant in zip(starts, formula(value).constants, strict=True):
                 data[start : start + len(constant.data)] = constant.data
+        for planned in self._resamplings:
+            own = records(planned)
+            data[planned.start : planned.start + len(own)] = own
         return data

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from clsched.errors import InvalidArgument
-from clsched.formula import Formula
+from clsched.formula import Formula, Step
 from clsched.kernels.body import ending_source, formula_source
 from clsched.kernels.functions import ELEMENTS, is_small_float, lane_dtype, lane_type
 from clsched.kernels.layout import MINOR_RANK, Target, grid_rank
@@ -55,6 +55,9 @@ class Loop(NamedTuple):
     """Whether each source stays in place from step to step."""
     ending: Formula | None = None
     """What a reduction makes of its outcome."""
+    volumes: int = 0
+    """The buffers that it samples, which come after its sources."""
+    volume_dtype: DType | None = None
 
 
 def copying_source(target: Target) -> str:
@@ -75,10 +78,12 @@ def computing_source(target: Target, loop: Loop) -> str:
     if loop.ending:
         sections += [*_library(loop.ending, 1), _within(ending_source(loop.ending), WIDTH=1)]
     sections += _library(formula, loop.width)
+    if loop.volume_dtype is not None:
+        sections += _library(Formula((Step("operand", loop.volume_dtype, (0,)),), (0,)), loop.width)
     by_source = {"SIZE_OF(n)": sizes, "ACCESS_OF(n)": loop.accesses, "IS_FIXED(n)": loop.fixed}
     sections.append(_defined(**{name: _lookup(values) for name, values in by_source.items()}))
     sections.append(_defined(WIDTH=loop.width, RESULT=ELEMENTS[loop.result_size], **dict(loop.settings)))
-    return _program(target, len(sizes), [*sections, formula_source(formula), *map(_section, loop.files)])
+    return _program(target, len(sizes), [*sections, formula_source(formula), *map(_section, loop.files)], loop.volumes)
 
 
 def _library(formula: Formula, width: int) -> Iterator[str]:
@@ -109,7 +114,9 @@ def _format(dtype: DType) -> dict[str, object]:
     return {"SHIFT": 23 - info.nmant, **{name: f"{word:#x}u" for name, word in words.items()}}
 
 
-def _program(target: Target, sources: int, sections: list[str]) -> str:
+def _program(target: Target, sources: int, sections: list[str], volumes: int = 0) -> str:
+    arguments = [f"global const uchar *restrict src{n}, long start{n}" for n in range(sources)]
+    arguments += [f"global const uchar *restrict volume{n}, long volume_start{n}" for n in range(volumes)]
     header = _defined(
         GROUP=target.group_size,
         PREFETCH_HINT=target.prefetch_hint,
@@ -118,7 +125,8 @@ def _program(target: Target, sources: int, sections: list[str]) -> str:
         GRID_RANK=grid_rank(sources),
         MINOR_RANK=MINOR_RANK,
         SOURCES=sources,
-        SOURCE_ARGUMENTS=", ".join(f"global const uchar *restrict src{n}, long start{n}" for n in range(sources)),
+        SOURCE_ARGUMENTS=", ".join(arguments),
+        **{"FOR_VOLUMES(DO)": " ".join(f"DO({n})" for n in range(volumes))},
         **{"FOR_SOURCES(DO)": " ".join(f"DO({n})" for n in range(sources))},
         SOURCE_POINTERS=f"{{{', '.join(f'src{n}' for n in range(sources))}}}",
         SOURCE_STARTS=f"{{{', '.join(f'start{n}' for n in range(sources))}}}",

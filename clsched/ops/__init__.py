@@ -25,6 +25,7 @@ from clsched.ops.reduction import (
     Sum,
     Var,
 )
+from clsched.ops.resampling import Resample, Resize, Sample
 from clsched.ops.selection import Restride, Selection, ViewOperator
 from clsched.ops.slicing import Flip, Index, Slice, StridedSlice
 
@@ -32,4 +33,4 @@ __all__ = ["Concatenate", "Pad", "Patches", "Take", "TensorPack", "Flip", "Index
 __all__ += ["AsType", "Dequantize", "Quantize", "Rescale", "ViewAs", "Downsample", "Histogram", "Max", "Mean", "Min"]
 __all__ += ["Broadcast", "ChannelShuffle", "DepthToSpace", "ExpandDims", "Permute", "Rearrange", "Reshape"]
 __all__ += ["SpaceToDepth", "Squeeze", "Sum", "Tile", "Elementwise", "Var", "Std", "ArgMin", "ArgMax", "AnyOf"]
-__all__ += ["AllOf", "Median", "Quantile", "Bincount"]
+__all__ += ["AllOf", "Median", "Quantile", "Bincount", "Resample", "Sample", "Resize"]

@@ -1,16 +1,19 @@
 """Operators whose result is put together from several copies: concatenate, pad, take and patches."""
 
 import contextlib
+import numbers
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from clsched.errors import BadIndex, InvalidArgument, brief
-from clsched.ops.base import Operator, Part, Picks, mixed_axis
+from clsched.ops.base import Operator, Part, Picks, integer_array, mixed_axis
+from clsched.ops.elementwise import Number
+from clsched.ops.resampling import sampled_info, sampled_part, sampling_of
+from clsched.sampling import Sampling
 from clsched.tensor import Array, DType, Quantization, Shape, TensorInfo, integer, integers, is_masked, normal_axis
 from clsched.view import View
 
@@ -118,7 +121,7 @@ def _pairs(what: str, values: Any) -> tuple[tuple[Any, Any], ...]:
 def _bits(constant: Any, dtype: DType) -> bytes:
     with contextlib.suppress(ValueError, TypeError, OverflowError):
         number = constant.item() if isinstance(constant, np.generic) and constant.dtype != dtype else constant
-        if isinstance(number, bytes | Number | np.generic):
+        if isinstance(number, bytes | numbers.Number | np.generic):
             bits = number if isinstance(number, bytes) else np.array(number, dtype).tobytes()
             if len(bits) == dtype.itemsize:
                 return bits
@@ -135,7 +138,7 @@ class Take(Operator):
     axis: int
 
     def __init__(self, indices: ArrayLike, axis: int = 0) -> None:
-        array = _integer_array("take: indices", indices)
+        array = integer_array("take: indices", indices)
         vars(self).update(data=array.tobytes(), shape=array.shape, axis=integer("take: axis", axis))
 
     @property
@@ -169,19 +172,24 @@ class Take(Operator):
 
 @dataclass(frozen=True, init=False)
 class Patches(Operator):
-    """The stack of the boxes of one shape that start at each row of `origins`, an array of n x rank integers."""
+    """The stack of the boxes of one shape that start at each row of `origins`, an array of n x rank integers.
+
+    With a `fill`, a box may reach outside the tensor.
+    """
 
     data: bytes = field(repr=False)
     """The origins as little-endian int64."""
     count: int
     shape: Shape
+    fill: Number | None
 
-    def __init__(self, origins: ArrayLike, shape: Sequence[int]) -> None:
-        shape, array = integers("patches: shape", shape), _integer_array("patches: origins", origins)
+    def __init__(self, origins: ArrayLike, shape: Sequence[int], fill: Any = None) -> None:
+        shape, array = integers("patches: shape", shape), integer_array("patches: origins", origins)
         if array.shape != (0,) and array.shape[1:] != (len(shape),):
             wanted = f"n x {len(shape)} for shape {brief(shape)}"
             raise InvalidArgument(f"patches: origins of shape {brief(array.shape)} must be {wanted}")
         vars(self).update(data=array.tobytes(), count=len(array), shape=shape)
+        vars(self).update(fill=None if fill is None else Number.of(fill), resamples=fill is not None and bool(shape))
 
     @property
     def origins(self) -> Array:
@@ -189,10 +197,12 @@ class Patches(Operator):
 
     @property
     def structure(self) -> Hashable:
-        return self.shape, self.count
+        return self.shape, self.count, self.resamples
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         (source,) = sources
+        if self.resamples and len(self.shape) == source.ndim:
+            return sampled_info(sources, (self.count, *self.shape), 0, self.fill, None)
         origins, quantization = self.origins, source.quantization
         sizes = zip(self.shape, source.shape, strict=True)
         if len(self.shape) != source.ndim or not all(0 <= size <= room for size, room in sizes):
@@ -208,17 +218,18 @@ class Patches(Operator):
             quantization = quantization.picked(slice(start, start + self.shape[axis]), axis + 1)
         return TensorInfo((self.count, *self.shape), source.dtype, quantization)
 
+    def table_entries(self, sources: Sequence[TensorInfo]) -> int:
+        return self.count * len(self.shape) ** 2 * self.resamples
+
+    def sampling(self, sources: Sequence[TensorInfo]) -> Sampling:
+        matrices = np.tile(np.eye(rank := len(self.shape), rank + 1), (self.count, 1, 1))
+        matrices[..., -1] = self.origins
+        which = np.zeros(self.count, np.int64)
+        return sampling_of(sources[0], matrices, which, self.shape, range(rank), 0, self.fill, None)
+
     def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
+        if self.resamples:
+            return [sampled_part(self.sampling(sources), result)]
         if not self.shape:
             return [Part(0, View(result.shape, (0,)))]
         return [Part(0, View.contiguous(sources[0].shape), picks=Picks(0, self.origins, self.shape))]
-
-
-def _integer_array(what: str, values: ArrayLike) -> Array:
-    if is_masked(values):
-        raise BadIndex(f"{what} are masked, and the mask would be lost; give their .compressed() or .filled(VALUE)")
-    with contextlib.suppress(ValueError):  # The rows may be ragged.
-        array = np.asarray(values)
-        if not array.size or (array.dtype.kind in "iu" and array.max() < 1 << 63):
-            return array.astype("<i8", copy=False)
-    raise BadIndex(f"{what} must be an array of integers, not {brief(values)}")

@@ -1,5 +1,6 @@
 """What every operator is: a frozen value that checks metadata and describes its work as views."""
 
+import contextlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -7,10 +8,14 @@ from dataclasses import fields
 from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from clsched.errors import Error, InvalidArgument, brief
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clsched.errors import BadIndex, Error, InvalidArgument, brief
 from clsched.formula import Formula
 from clsched.reduction import Aggregate
-from clsched.tensor import Array, DType, Shape, TensorInfo, broadcast_shape, integer, integers
+from clsched.sampling import Sampling
+from clsched.tensor import Array, DType, Shape, TensorInfo, broadcast_shape, integer, integers, is_masked
 from clsched.view import View
 
 
@@ -37,6 +42,8 @@ class Part(NamedTuple):
     aggregate: Aggregate | None = None
     reduced: int = 0
     """For an aggregate, whose source is a formula: how many of the last axes of `src` make up a block."""
+    sampling: Sampling | None = None
+    """With one, the formula's only operand is the samples that it takes of the operands."""
 
     @staticmethod
     def reducing(formula: Formula, shape: Shape, axes: Sequence[int], aggregate: Aggregate) -> "Part":
@@ -50,6 +57,8 @@ class Operator(ABC):
 
     variadic: ClassVar[bool] = False
     name: ClassVar[str]
+    resamples = False
+    """Whether it has a `sampling`. The shapes and views of its sources are then parameters too."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name") or re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
@@ -88,6 +97,10 @@ class Operator(ABC):
     @abstractmethod
     def parts(self, sources: Sequence[TensorInfo], result: TensorInfo) -> list[Part]:
         """The copies that together write each element of a validated, non-empty result once."""
+
+    def sampling(self, sources: Sequence[TensorInfo]) -> Sampling:
+        """Where it takes its samples of validated sources."""
+        raise NotImplementedError
 
     def table_entries(self, sources: Sequence[TensorInfo]) -> int:
         """About how many numbers its plan holds that its arguments do not. A graph bounds their sum."""
@@ -131,3 +144,13 @@ def check_plain(source: TensorInfo) -> None:
 
 def mixed_axis(axis: int, how: str) -> InvalidArgument:
     return InvalidArgument(f"axis {axis} is quantized per position, and would be {how}", "QUANTIZED_AXIS")
+
+
+def integer_array(what: str, values: ArrayLike) -> Array:
+    if is_masked(values):
+        raise BadIndex(f"{what} are masked, and the mask would be lost; give their .compressed() or .filled(VALUE)")
+    with contextlib.suppress(ValueError):  # The rows may be ragged.
+        array = np.asarray(values)
+        if not array.size or (array.dtype.kind in "iu" and array.max() < 1 << 63):
+            return array.astype("<i8", copy=False)
+    raise BadIndex(f"{what} must be an array of integers, not {brief(values)}")

@@ -36,7 +36,7 @@ class AsType(Pointwise):
     dtype: DType
 
     def __init__(self, dtype: DTypeLike) -> None:
-        vars(self)["dtype"] = _result_dtype(self.name, dtype)
+        vars(self)["dtype"] = real_dtype(self.name, dtype)
 
     @property
     def is_uniform(self) -> bool:
@@ -70,7 +70,7 @@ class Rescale(Pointwise):
             given = f"a scale of shape {brief(scales.shape)} and an offset of shape {brief(offsets.shape)}"
             raise InvalidArgument(f"rescale: {given} do not broadcast along one axis")
         pairs = np.stack(np.broadcast_arrays(scales, offsets), axis=-1)
-        vars(self).update(data=pairs.tobytes(), shape=pairs.shape[:-1], dtype=_result_dtype(self.name, dtype))
+        vars(self).update(data=pairs.tobytes(), shape=pairs.shape[:-1], dtype=real_dtype(self.name, dtype))
 
     @property
     def pairs(self) -> Array:
@@ -90,8 +90,8 @@ class Rescale(Pointwise):
         axis = next((added + a for a, size in enumerate(self.shape) if size != 1), None)
         if added < 0 or (axis is not None and source.shape[axis] != len(self.pairs)):
             raise InvalidArgument(f"a scale or an offset of shape {self.shape} does not broadcast to {source.shape}")
-        x, scale, offset = _terms(source, _precision(source.dtype, self.dtype), axis, *self.pairs.T)
-        return _saturated(x * scale + offset, self.dtype)
+        x, scale, offset = _terms(source, precision(source.dtype, self.dtype), axis, *self.pairs.T)
+        return saturated(x * scale + offset, self.dtype)
 
 
 @dataclass(frozen=True, init=False)
@@ -122,8 +122,8 @@ class Quantize(Pointwise):
         assert fitted
         zeros = np.asarray(fitted.zero_point, float)
         zeros = np.where(zeros, zeros, -0.0)  # Adding -0.0 changes nothing, not even the sign of a float8's zero.
-        x, scale, zero = _terms(source, _precision(source.dtype, self.dtype), fitted.axis, fitted.scale, zeros)
-        return _saturated(((x / scale).call("rint") if is_integer(self.dtype) else x / scale) + zero, self.dtype)
+        x, scale, zero = _terms(source, precision(source.dtype, self.dtype), fitted.axis, fitted.scale, zeros)
+        return saturated(((x / scale).call("rint") if is_integer(self.dtype) else x / scale) + zero, self.dtype)
 
 
 @dataclass(frozen=True, init=False)
@@ -133,7 +133,7 @@ class Dequantize(Pointwise):
     dtype: DType
 
     def __init__(self, dtype: DTypeLike = "float32") -> None:
-        result = _result_dtype(self.name, dtype)
+        result = real_dtype(self.name, dtype)
         if is_integer(result):
             raise InvalidArgument(f"dequantize: the result must be a float, not {result}", "BAD_DTYPE")
         vars(self)["dtype"] = result
@@ -142,9 +142,9 @@ class Dequantize(Pointwise):
         check_real((source := sources[0]).dtype)
         if (given := source.quantization) is None:
             raise InvalidArgument("the tensor has no quantization; use rescale or astype", "NOT_QUANTIZED")
-        precision = FLOAT64 if FLOAT64 in (source.dtype, self.dtype) else FLOAT32
-        x, scale, zero = _terms(source, precision, given.axis, given.scale, given.zero_point)
-        return _saturated((x - zero) * scale, self.dtype)
+        working = FLOAT64 if FLOAT64 in (source.dtype, self.dtype) else FLOAT32
+        x, scale, zero = _terms(source, working, given.axis, given.scale, given.zero_point)
+        return saturated((x - zero) * scale, self.dtype)
 
 
 @dataclass(frozen=True, init=False)
@@ -170,19 +170,19 @@ class ViewAs(Operator):
         return [Part(0, View.contiguous(result.shape))]
 
 
-def _precision(*dtypes: DType) -> DType:
+def precision(*dtypes: DType) -> DType:
     """Float32 would lose some values of the wider integers."""
     return FLOAT64 if any(each == FLOAT64 or (is_integer(each) and each.itemsize >= 4) for each in dtypes) else FLOAT32
 
 
-def _terms(source: TensorInfo, precision: DType, axis: int | None, *constants: ArrayLike) -> list[Term]:
-    """The source's element and the constants, in that precision. The constants vary along the axis, if there is one."""
+def _terms(source: TensorInfo, working: DType, axis: int | None, *constants: ArrayLike) -> list[Term]:
+    """The source's element and the constants, in that dtype. The constants vary along the axis, if there is one."""
     builder, shape = Builder([source.dtype]), () if axis is None else (-1, *[1] * (source.ndim - 1 - axis))
     arrays = [np.asarray(each, float).reshape(shape) for each in constants]
-    return [builder.typed(each, precision) for each in (*builder.operands, *arrays)]
+    return [builder.typed(each, working) for each in (*builder.operands, *arrays)]
 
 
-def _saturated(x: Term, dtype: DType) -> Formula:
+def saturated(x: Term, dtype: DType) -> Formula:
     """It rounds to an integer, and stops at a float8's largest values."""
     if dtype.kind in "iu":
         x = x.call("rint")
@@ -199,7 +199,7 @@ def _native_only(what: str, dtype: DTypeLike) -> DType:
     return result
 
 
-def _result_dtype(what: str, dtype: DTypeLike) -> DType:
+def real_dtype(what: str, dtype: DTypeLike) -> DType:
     if (result := _native_only(what, dtype)).kind == "c":
         raise InvalidArgument(f"{what}: the result must be real, not {result}", "BAD_DTYPE")
     return result

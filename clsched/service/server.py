@@ -149,7 +149,7 @@ class Server:
             server.add_generic_rpc_handlers([self._health.handler])
             await server.start()
         # On a CPU, builds that nobody has asked for would take the cores from jobs.
-        for builds in [asyncio.create_task(prebuild(device)) for device in devices if device.kind != "cpu"]:
+        for builds in [asyncio.create_task(prebuild(device)) for device in devices if device.kind == "gpu"]:
             cleanup.push_async_callback(asyncio.wait, [builds])
             cleanup.callback(builds.cancel)
         cleanup.push_async_callback(self._stop, servers)

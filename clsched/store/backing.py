@@ -37,7 +37,9 @@ class Backing(ABC):
         if self.sequential:
             return Grain(Access.IN_ORDER, decodes=True, layout=self.order)
         chunk = run_shape_in(self.order, self.info.shape, _GAP_BYTES // self.info.dtype.itemsize, self.chunk)
-        return Grain(Access.ANY, chunk, run_bytes=_RUN_BYTES, decodes=self.decodes, layout=self.order)
+        return Grain(
+            Access.ANY, chunk, run_bytes=_RUN_BYTES, decodes=self.decodes, layout=self.order, skips=self.decodes
+        )
 
     @property
     def decodes(self) -> bool:

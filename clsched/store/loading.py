@@ -16,6 +16,7 @@ from clsched.queue.cache import CachedBlock
 from clsched.queue.device_job import DeviceJob, succeeded
 from clsched.queue.transfers import Layer
 from clsched.queue.worker import DISK_THREADS
+from clsched.region import EVERYWHERE, Region
 from clsched.store.backing import Backing
 from clsched.store.grid import Grid
 from clsched.tasks import for_each, in_thread
@@ -33,12 +34,13 @@ class Wanted(NamedTuple):
     """It may have steps."""
 
 
-async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer) -> None:
-    """Fills a buffer with a box, which may have steps."""
+async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer, region: Region = EVERYWHERE) -> None:
+    """Fills a buffer with a box, which may have steps, or at least with what lies in the region."""
     # About half of a job's memory is being filled at a time, and the threads share that. Each piece costs the loop.
     nbytes = max(buffer.nbytes, device_job.booking.need // 2)
     most = min(max(nbytes // (1 if backing.sequential else DISK_THREADS), _LEAST_PIECE_BYTES), PIECE_BYTES)
     parts = pieces(box, backing.chunk, most // backing.chunk_bytes, backing.order)
+    parts = (part for piece in parts for part in near(backing, piece, region)) if region else parts
 
     async def upload(piece: Box) -> None:
         async with backing.turn(), device_job.disk_thread() as thread:
@@ -55,6 +57,15 @@ async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffe
             await for_each(parts, partial(read_into, array), 1 if backing.sequential else DISK_THREADS)
     else:
         await for_each(parts, upload, 1 if backing.sequential else _READERS)
+
+
+def near(backing: Backing, box: Box, region: Region) -> list[Box]:
+    """The box, or only those of its chunks that the region touches."""
+    if not region or not (grain := backing.grain).skips:
+        return [box]
+    chunks = list(pieces(box, grain.chunk, 1, backing.order)) if region.touches(box) else []
+    touched = [chunk for chunk in chunks if region.touches(chunk)]
+    return [box] if chunks and len(touched) == len(chunks) else touched
 
 
 async def load(device_job: DeviceJob, wanted: Sequence[Wanted]) -> None:

@@ -282,7 +282,7 @@ class JobTimes(_message.Message):
     def __init__(self, queued_seconds: _Optional[float] = ..., upload_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take", "patches", "astype", "view", "rescale", "quantize", "dequantize", "min", "max", "sum", "mean", "downsample", "histogram", "elementwise", "var", "std", "argmin", "argmax", "any", "all", "median", "quantile", "bincount")
+    __slots__ = ("operands", "name", "restride", "index", "slice", "strided_slice", "permute", "reshape", "flip", "squeeze", "expand_dims", "broadcast", "tile", "rearrange", "channel_shuffle", "space_to_depth", "depth_to_space", "concatenate", "pad", "take", "patches", "astype", "view", "rescale", "quantize", "dequantize", "min", "max", "sum", "mean", "downsample", "histogram", "elementwise", "var", "std", "argmin", "argmax", "any", "all", "median", "quantile", "bincount", "resample", "resize")
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RESTRIDE_FIELD_NUMBER: _ClassVar[int]
@@ -325,6 +325,8 @@ class Node(_message.Message):
     MEDIAN_FIELD_NUMBER: _ClassVar[int]
     QUANTILE_FIELD_NUMBER: _ClassVar[int]
     BINCOUNT_FIELD_NUMBER: _ClassVar[int]
+    RESAMPLE_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_FIELD_NUMBER: _ClassVar[int]
     operands: _containers.RepeatedScalarFieldContainer[int]
     name: str
     restride: Restride
@@ -367,7 +369,9 @@ class Node(_message.Message):
     median: Reduce
     quantile: Quantile
     bincount: Bincount
-    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., astype: _Optional[_Union[ToDtype, _Mapping]] = ..., view: _Optional[_Union[ToDtype, _Mapping]] = ..., rescale: _Optional[_Union[Rescale, _Mapping]] = ..., quantize: _Optional[_Union[Quantize, _Mapping]] = ..., dequantize: _Optional[_Union[ToDtype, _Mapping]] = ..., min: _Optional[_Union[Reduce, _Mapping]] = ..., max: _Optional[_Union[Reduce, _Mapping]] = ..., sum: _Optional[_Union[Reduce, _Mapping]] = ..., mean: _Optional[_Union[Reduce, _Mapping]] = ..., downsample: _Optional[_Union[Downsample, _Mapping]] = ..., histogram: _Optional[_Union[Histogram, _Mapping]] = ..., elementwise: _Optional[_Union[Elementwise, _Mapping]] = ..., var: _Optional[_Union[Reduce, _Mapping]] = ..., std: _Optional[_Union[Reduce, _Mapping]] = ..., argmin: _Optional[_Union[Reduce, _Mapping]] = ..., argmax: _Optional[_Union[Reduce, _Mapping]] = ..., any: _Optional[_Union[Reduce, _Mapping]] = ..., all: _Optional[_Union[Reduce, _Mapping]] = ..., median: _Optional[_Union[Reduce, _Mapping]] = ..., quantile: _Optional[_Union[Quantile, _Mapping]] = ..., bincount: _Optional[_Union[Bincount, _Mapping]] = ...) -> None: ...
+    resample: Resample
+    resize: Resize
+    def __init__(self, operands: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., restride: _Optional[_Union[Restride, _Mapping]] = ..., index: _Optional[_Union[Index, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., strided_slice: _Optional[_Union[StridedSlice, _Mapping]] = ..., permute: _Optional[_Union[Permute, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., flip: _Optional[_Union[Flip, _Mapping]] = ..., squeeze: _Optional[_Union[Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[ExpandDims, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ..., rearrange: _Optional[_Union[Rearrange, _Mapping]] = ..., channel_shuffle: _Optional[_Union[ChannelShuffle, _Mapping]] = ..., space_to_depth: _Optional[_Union[BlockMove, _Mapping]] = ..., depth_to_space: _Optional[_Union[BlockMove, _Mapping]] = ..., concatenate: _Optional[_Union[Concatenate, _Mapping]] = ..., pad: _Optional[_Union[Pad, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., astype: _Optional[_Union[ToDtype, _Mapping]] = ..., view: _Optional[_Union[ToDtype, _Mapping]] = ..., rescale: _Optional[_Union[Rescale, _Mapping]] = ..., quantize: _Optional[_Union[Quantize, _Mapping]] = ..., dequantize: _Optional[_Union[ToDtype, _Mapping]] = ..., min: _Optional[_Union[Reduce, _Mapping]] = ..., max: _Optional[_Union[Reduce, _Mapping]] = ..., sum: _Optional[_Union[Reduce, _Mapping]] = ..., mean: _Optional[_Union[Reduce, _Mapping]] = ..., downsample: _Optional[_Union[Downsample, _Mapping]] = ..., histogram: _Optional[_Union[Histogram, _Mapping]] = ..., elementwise: _Optional[_Union[Elementwise, _Mapping]] = ..., var: _Optional[_Union[Reduce, _Mapping]] = ..., std: _Optional[_Union[Reduce, _Mapping]] = ..., argmin: _Optional[_Union[Reduce, _Mapping]] = ..., argmax: _Optional[_Union[Reduce, _Mapping]] = ..., any: _Optional[_Union[Reduce, _Mapping]] = ..., all: _Optional[_Union[Reduce, _Mapping]] = ..., median: _Optional[_Union[Reduce, _Mapping]] = ..., quantile: _Optional[_Union[Quantile, _Mapping]] = ..., bincount: _Optional[_Union[Bincount, _Mapping]] = ..., resample: _Optional[_Union[Resample, _Mapping]] = ..., resize: _Optional[_Union[Resize, _Mapping]] = ...) -> None: ...
 
 class Restride(_message.Message):
     __slots__ = ("sizes", "strides", "offset", "shape", "quantization")
@@ -551,14 +555,48 @@ class Take(_message.Message):
     def __init__(self, indices: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ..., indices_shape: _Optional[_Union[Reshape, _Mapping]] = ...) -> None: ...
 
 class Patches(_message.Message):
-    __slots__ = ("origins", "shape", "count")
+    __slots__ = ("origins", "shape", "count", "fill")
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
     origins: _containers.RepeatedScalarFieldContainer[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     count: int
-    def __init__(self, origins: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ...) -> None: ...
+    fill: Argument
+    def __init__(self, origins: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., fill: _Optional[_Union[Argument, _Mapping]] = ...) -> None: ...
+
+class Resample(_message.Message):
+    __slots__ = ("matrices", "rows", "shape", "stacked", "which", "order", "edge", "fill", "dtype")
+    MATRICES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STACKED_FIELD_NUMBER: _ClassVar[int]
+    WHICH_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    EDGE_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    matrices: _containers.RepeatedScalarFieldContainer[float]
+    rows: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    stacked: bool
+    which: _containers.RepeatedScalarFieldContainer[int]
+    order: int
+    edge: bool
+    fill: Argument
+    dtype: str
+    def __init__(self, matrices: _Optional[_Iterable[float]] = ..., rows: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., stacked: bool = ..., which: _Optional[_Iterable[int]] = ..., order: _Optional[int] = ..., edge: bool = ..., fill: _Optional[_Union[Argument, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class Resize(_message.Message):
+    __slots__ = ("shape", "order", "dtype")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    order: int
+    dtype: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., order: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class ToDtype(_message.Message):
     __slots__ = ("dtype",)

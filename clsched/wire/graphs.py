@@ -12,7 +12,7 @@ from clsched import ops
 from clsched.errors import Error, InvalidArgument, brief
 from clsched.graph.graph import Node, node_label
 from clsched.ops.elementwise import Number
-from clsched.tensor import DTYPE_NAMES, Array, Shape, TensorInfo
+from clsched.tensor import DTYPE_NAMES, Array, DType, Shape, TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.tensors import decode_dtype, decode_quantization, encode_quantization, short
@@ -53,6 +53,12 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
             node.take.indices_shape.CopyFrom(pb.Reshape(shape=op.shape))
         case ops.Patches():
             node.patches.CopyFrom(pb.Patches(origins=op.origins.ravel().tolist(), shape=op.shape, count=op.count))
+            if op.fill:
+                node.patches.fill.CopyFrom(_encode_number(op.fill))
+        case ops.Resample():
+            node.resample.CopyFrom(_encode_resample(op))
+        case ops.Resize():
+            node.resize.CopyFrom(pb.Resize(shape=op.shape, order=op.order, dtype=_name_of(op.dtype)))
         case ops.AsType() | ops.Dequantize() | ops.ViewAs():
             getattr(node, op.name).dtype = DTYPE_NAMES[op.dtype]
         case ops.Rescale():
@@ -79,6 +85,18 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
             node.histogram.CopyFrom(pb.Histogram(bins=op.bins, low=low, high=high, range_dtype=op.range_dtype))
         case _:
             raise InvalidArgument(f"a server cannot run the operator {op.name}")
+
+
+def _encode_resample(op: ops.Resample) -> pb.Resample:
+    message = pb.Resample(shape=op.shape, order=op.order, edge=not op.fill, fill=_encode_number(op.fill))
+    message.rows, message.stacked, message.dtype = op.matrix_shape[-2], len(op.matrix_shape) > 2, _name_of(op.dtype)
+    message.matrices.extend(op.matrices.ravel().tolist())
+    message.which.extend(op.which.tolist() if op.variadic else ())
+    return message
+
+
+def _name_of(dtype: DType | None) -> str:
+    return "" if dtype is None else DTYPE_NAMES[dtype]
 
 
 def _encode_reduce(op: ops.Reducer) -> pb.Reduce:
@@ -176,7 +194,25 @@ def _take(message: pb.Take) -> ops.Operator:
 def _patches(message: pb.Patches) -> ops.Operator:
     shape = short("patches: shape", message.shape)
     count = message.count if message.HasField("count") else len(message.origins) // max(len(shape), 1)
-    return ops.Patches(_array("patches", "origins", message.origins, np.int64, (count, len(shape))), shape)
+    origins = _array("patches", "origins", message.origins, np.int64, (count, len(shape)))
+    return ops.Patches(origins, shape, _number(message.fill) if message.fill.WhichOneof("number") else None)
+
+
+def _resample(message: pb.Resample) -> ops.Operator:
+    shape = short("resample: shape", message.shape)
+    sides = message.rows, len(shape) + 1
+    stack = [len(message.matrices) // max(math.prod(sides), 1)] if message.stacked else []
+    matrices = _array("resample", "numbers", message.matrices, np.float64, (*stack, *sides))
+    fill = _number(message.fill) if message.fill.WhichOneof("number") else 0
+    options: dict[str, Any] = _order_and_dtype(message) | {"mode": "edge" if message.edge else "constant", "fill": fill}
+    if message.which:
+        return ops.Sample(message.which[:], matrices, shape, **options)
+    return ops.Resample(matrices, shape, **options)
+
+
+def _order_and_dtype(message: pb.Resample | pb.Resize) -> dict[str, Any]:
+    dtype = decode_dtype(message.dtype) if message.dtype else None
+    return {"order": message.order if message.HasField("order") else 1, "dtype": dtype}
 
 
 def _rescale(message: pb.Rescale) -> ops.Operator:
@@ -252,6 +288,8 @@ _DECODERS: dict[str, Callable[[Any], ops.Operator]] = {
     "pad": _pad,
     "take": _take,
     "patches": _patches,
+    "resample": _resample,
+    "resize": lambda message: ops.Resize(short("resize: shape", message.shape), **_order_and_dtype(message)),
     "astype": lambda message: ops.AsType(decode_dtype(message.dtype)),
     "view": lambda message: ops.ViewAs(decode_dtype(message.dtype)),
     "dequantize": lambda message: ops.Dequantize(decode_dtype(message.dtype or "float32")),

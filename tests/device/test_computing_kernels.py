@@ -1,6 +1,5 @@
 """The generated kernels, in both families, against NumPy, ml_dtypes and TensorStore."""
 
-import asyncio
 import itertools
 import shutil
 import subprocess
@@ -11,19 +10,10 @@ import numpy as np
 import pytest
 
 from clsched import ArgMax, ArgMin, Broadcast, Downsample, Histogram, Max, Mean, Median, Min, Quantile, Std, Sum, Var
-from clsched.device import open_devices
 from clsched.tensor import DTYPES
 from tests.support import arithmetic, computing, oracles
 from tests.support.computing import check_conversion, check_histogram, check_reduction, run
 from tests.support.oracles import REAL, REDUCIBLE, assert_equal, is_float
-
-
-# A CPU takes minutes to compile the kernels that are meant for GPUs.
-@pytest.fixture(scope="module", params=[pytest.param("gpu", marks=pytest.mark.slow), "cpu"])
-def device(request):
-    device = asyncio.run(open_devices(None if request.param == "gpu" else "cpu", kernels=request.param))[0]
-    yield device
-    asyncio.run(device.close())
 
 
 def sampled(cases, count, seed=0):
@@ -182,12 +172,13 @@ async def test_integer_sums_and_means_of_extreme_values_are_exact(device, dtype)
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("family", ["gpu", "cpu"])
-def test_no_stray_access_or_race_under_oclgrind(family):
+@pytest.mark.parametrize("cases", ["computing", "resampling"])
+def test_no_stray_access_or_race_under_oclgrind(family, cases):
     if not shutil.which("oclgrind"):
         pytest.skip("Oclgrind is not installed")
     simulator = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable"]
     run = subprocess.run(
-        [*simulator, sys.executable, "-m", "tests.support.computing", family, "2500"], capture_output=True, text=True
+        [*simulator, sys.executable, "-m", f"tests.support.{cases}", family], capture_output=True, text=True
     )
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.startswith("Oclgrind")

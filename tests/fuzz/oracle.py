@@ -14,6 +14,7 @@ from clsched.tensor import DTYPES
 from clsched.wire import clsched_pb2 as pb
 from tests.fuzz.fixtures import FILES, RESIDENT, TENSORS
 from tests.support import oracles
+from tests.support.resampling import resampled
 
 _MAX_ELEMENTS = 1 << 20
 _REDUCTIONS = "min", "max", "sum", "mean", "var", "std"
@@ -174,7 +175,7 @@ def _apply(kind: str, op: object, operands: list[np.ndarray]) -> np.ndarray:
         case "take":
             shape = tuple(op.indices_shape.shape) if op.HasField("indices_shape") else -1
             return np.take(x, np.array(op.indices, int).reshape(shape), op.axis)
-        case "patches":
+        case "patches" if not op.HasField("fill"):
             count = op.count if op.HasField("count") else len(op.origins) // max(x.ndim, 1)
             _bound([count, *op.shape])
             origins = np.array(op.origins, int).reshape(count, x.ndim)
@@ -218,6 +219,19 @@ def _compute(kind: str, op: object, x: np.ndarray, *others: np.ndarray) -> np.nd
                 not a.dtype and a.WhichOneof("number") in (None, "integer") for a in op.arguments
             ):
                 return getattr(np, op.function)(*(a.integer if a.HasField("integer") else x for a in op.arguments))
+        case "resample" if x.dtype == np.uint8 and x.size and not (op.stacked or op.dtype or op.HasField("fill")):
+            _bound([*op.shape, *x.shape])
+            matrix, order = np.reshape(op.matrices, (op.rows, -1)), op.order if op.HasField("order") else 1
+            if not (matrix * 4 % 1).any() and abs(matrix).max() < 1000:  # Then float32 works exactly too.
+                mode = "edge" if op.edge else "constant"
+                return np.rint(resampled(x, matrix, tuple(op.shape), order, mode)).astype(x.dtype)
+        case "resize" if op.HasField("order") and not op.order and not op.dtype:
+            _bound(op.shape)
+            return x[
+                np.ix_(
+                    *((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(x.shape, op.shape, strict=True))
+                )
+            ]
         case "downsample" if whole and x.size:
             return oracles.downsample(x.copy(), np.minimum(op.factors, x.shape).tolist(), op.method or "mean")
         case "histogram" if whole and x.dtype != bool and not op.range_dtype:

@@ -82,7 +82,10 @@ _PRELUDES = {
     "space_to_depth": [("tile", {"reps": [1, 1, 2, 2]})],
     "depth_to_space": [("tile", {"reps": [1, 4, 1, 1]})],
     "quantize": [_FLOAT],
-    **{kind: [("astype", {"dtype": "uint8"})] for kind in ("var", "std", "median", "quantile", "bincount")},
+    **{
+        kind: [("astype", {"dtype": "uint8"})]
+        for kind in ("var", "std", "median", "quantile", "bincount", "resample", "resize")
+    },
     "dequantize": [_FLOAT, ("quantize", {"quantization": {"scales": [300], "zero_points": [3]}, "dtype": "uint8"})],
 }
 
@@ -124,6 +127,14 @@ def operators(rng: random.Random) -> dict[str, Callable[[], dict]]:
         "pad": lambda: {"axes": pairs(few(0, 2), few(0, 2), "before", "after")},
         "take": lambda: {"indices": few(-1, 1, 4), "axis": rng.randrange(_RANK)},
         "patches": lambda: {"origins": few(0, 1, 2 * _RANK), "shape": rng.choice((few(1, 2), [1] * _RANK))},
+        "resample": lambda: {
+            "matrices": [each / 4 for each in few(-6, 6, 6)],
+            "rows": 2,
+            "shape": few(1, 4, 2),
+            "order": rng.randrange(2),
+            "edge": rng.random() < 0.5,
+        },
+        "resize": lambda: {"shape": few(1, 5), "order": 0},
         **dict.fromkeys(("astype", "view"), lambda: {"dtype": dtype()}),
         "rescale": lambda: {"scales": [rng.random()], "offsets": few(-9, 9, 1), "dtype": dtype()},
         "quantize": lambda: {"quantization": {"scales": [rng.choice((0.5, 300))]}, "dtype": "int8"},

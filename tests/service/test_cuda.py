@@ -235,6 +235,39 @@ def test_with_an_embedded_server(torch):
         assert_same(torch.from_dlpack(out).cpu().numpy(), ARRAY.T)
 
 
-def test_the_training_example_learns(torch, address):
+def test_a_rings_array_is_not_overwritten_while_enqueued_work_reads_it(blocking, torch):
+    """The caller runs far ahead of its card, on a stream that no other waits for."""
+    tensor, copies, addresses = blocking.put(ARRAY), [], set()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in blocking.prefetch(({"x": tensor[n].T, "y": tensor[n, 0]} for n in range(12)), cuda=True):
+            torch.cuda._sleep(_BUSY_CYCLES)
+            copies.append([torch.from_dlpack(each).clone() for each in batch.values()])
+            addresses.add(torch.from_dlpack(batch["x"]).data_ptr())
+    torch.cuda.synchronize()
+    assert len(addresses) == 3
+    for number, (x, y) in enumerate(copies):
+        assert_same(x.cpu().numpy(), ARRAY[number].T)
+        assert_same(y.cpu().numpy(), ARRAY[number, 0])
+
+
+async def test_a_ring_grows_with_its_batches_and_is_freed_when_the_loop_is_left(start, torch):
+    server = await start(shared_memory=True)
+    client, count = await server.client(), 0
+    tensor = await client.put(ARRAY)
+    async for batch in client.prefetch((tensor[: 30 * n] for n in range(10)), cuda=True):
+        assert_same(torch.from_dlpack(batch).cpu().numpy(), ARRAY[: 30 * count])
+        if (count := count + 1) == 7:
+            break
+    del batch
+    await eventually(lambda: not shared_bytes(server))
+
+
+def test_the_training_example_learns_and_trainers_share_its_volumes(spawn):
+    pytest.importorskip("torch")
+    address = spawn("--shared-memory", "--memory", "1GiB").address
     first, *_, last = re.findall(r"loss (\S+)", example("training_patches.py", 61, address))
     assert float(last) < float(first) / 3
+    with sync.connect(address) as client:
+        versions = [each.version for each in client.tensors()]
+        example("training_patches.py", 1, address)
+        assert [each.version for each in client.tensors()] == versions != []

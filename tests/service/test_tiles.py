@@ -22,11 +22,12 @@ from clsched.graph.expression import Expression
 from clsched.limits import MIB
 from clsched.service import server
 from clsched.tensor import DTYPES
-from clsched_client import Chunked, sync
+from clsched_client import Chunked, sample, sync
 from clsched_client._transport.leaves import File, Zeros
 from tests.support import oracles
 from tests.support.arrays import assert_same, noise
 from tests.support.graphs import compute, grow
+from tests.support.resampling import turned
 from tests.support.servers import running
 
 _STATISTICS = ArgMax, ArgMin, Mean, Median, Quantile, Std, Var
@@ -289,3 +290,20 @@ def test_formulas_of_several_sources_across_tiles(bench):
         assert_same(tensors[2].bincount(4, tensors[0]).read(), np.bincount(labels.ravel(), x.ravel())[:4])
         modes = tensors[2].downsample((5, 4, 4), "mode").read()
         oracles.assert_downsampled(modes, labels, (5, 4, 4), "mode")
+
+
+@pytest.mark.parametrize("source", ["chunked", "resident", "opened_in_blocks", "elsewhere"])
+def test_a_resampling_does_not_depend_on_its_tiles(bench, source):
+    rng = np.random.default_rng(0)
+    arrays = [noise(shape, "u2") for shape in ((2, 23, 12, 19), (2, 9, 30, 11))]
+    tensors, shape, which = [getattr(bench, source)(array) for array in arrays], (14, 9, 21), [1, 0, 0]
+    matrices = [turned(rng, arrays[n].shape[1:], shape) * 1.1 for n in which]
+    for options in ({"fill": 9}, {"mode": "edge"}, {"order": 0}):
+        for make in (
+            lambda each: sample(each, which, matrices, shape, **options),  # noqa: B023
+            lambda each: each[0].resample(matrices[1] * 3, shape, **options)[:, ::-2].T,  # noqa: B023
+            lambda each: each[0].resample(matrices[1:], shape, **options).max(2) // 2,  # noqa: B023
+        ):
+            whole = make([bench.resident(array) for array in arrays]).read()
+            assert_same(through(bench, "read", make(tensors), 4096, 32 * 1024), whole)
+    bench.clear()

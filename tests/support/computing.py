@@ -202,11 +202,11 @@ async def check_some(device, seed, count):
         await check_bincount(device, rng, "i2", count, weights)
 
 
-async def main(family, count):
+async def main(family):
     device = await simulated_device(family)
-    await check_some(device, 0, count)
+    await check_some(device, 0, 2500)
     print(device.name, device.program.builds)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1], int(sys.argv[2])))
+    asyncio.run(main(sys.argv[1]))

@@ -7,6 +7,7 @@ from hypothesis.extra import numpy as hnp
 from clsched.tensor import DTYPES
 from clsched_client import concatenate, stack
 from tests.support import oracles
+from tests.support.resampling import resampled, turned
 
 _FORMULAS = [lambda a, b, n: a * n - b, lambda a, b, n: np.where(a > b, a // n, b)]
 
@@ -28,7 +29,21 @@ def compute(draw, tensor, array):
     axis, dtype = draw(st.integers(-array.ndim, array.ndim - 1)), array.dtype
     other = DTYPES[draw(st.sampled_from(["int8", "uint16", "int32", "float16", "bfloat16", "float32", "float64"]))]
     kinds = ["astype", "rescale", "reduce", "downsample", "histogram", "patches", "view", "formula", "formula", "rank"]
-    match draw(st.sampled_from(kinds)):
+    match draw(st.sampled_from([*kinds, "resample"])):
+        case "resample" if draw(st.booleans()):
+            sizes = array.shape[-2:]
+            shape, options = sizes[::-1], {"order": 0, "mode": draw(st.sampled_from(["constant", "edge"])), "fill": 5}
+            matrix = turned(np.random.default_rng(draw(st.integers(0, 9))), sizes, shape)
+            numbers = resampled(np.arange(array.size).reshape(array.shape), matrix, shape, **options | {"fill": -1})
+            tensor, array = (
+                tensor.resample(matrix, shape, **options),
+                np.append(array, dtype.type(5))[numbers.astype(int)],
+            )
+        case "resample":
+            origins = [[draw(st.integers(-2, 2)) for _ in array.shape] for _ in range(2)]
+            padded = np.pad(array, 2, constant_values=3)
+            boxes = [padded[tuple(map(slice, at, at + array.shape))] for at in np.add(origins, 2)]
+            tensor, array = tensor.patches(origins, array.shape, fill=3), np.stack(boxes)
         case "formula":
             formula, number = draw(st.sampled_from(_FORMULAS)), draw(st.integers(1, 9))
             last = (*[slice(None)] * (axis % array.ndim), slice(-1, None))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -45,7 +46,7 @@ class _Call(Generic[T]):
     def stop(self) -> None:
         """Returns only when the coroutine touches no array any more. A further Ctrl-C is raised only then."""
         interrupt = None
-        while not self._ended:
+        while not self._ended and not sys.is_finalizing():  # By then the loop's thread has stopped for good.
             try:
                 self._loop.call_soon_threadsafe(self._cancel)
                 if threading.current_thread().name == _THREAD_NAME:

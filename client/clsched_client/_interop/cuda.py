@@ -2,12 +2,15 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 from clsched.errors import Internal, NotFound, ResourceExhausted, Unavailable
 from clsched.tensor import integer
+
+_CONTEXT_EVENTS_VERSION = 12050  # From CUDA 12.5 on, one event can follow all of a context's streams.
+_BLOCKING_SYNC, _DISABLE_TIMING = 1, 2
 
 
 @cache
@@ -62,6 +65,18 @@ class Card:
         """Waits for all that this process has started on the card, on any stream."""
         with self._current():
             _call("cuCtxSynchronize")
+
+    def fence(self) -> Callable[[], None]:
+        """Returns at once. What it gives waits for all that this process has started on the card so far."""
+        if _call("cuDriverGetVersion") < _CONTEXT_EVENTS_VERSION:
+            return self.synchronize
+        with self._current():
+            event = _call("cuEventCreate", _BLOCKING_SYNC | _DISABLE_TIMING)
+            weakref.finalize(
+                wait := partial(_call, "cuEventSynchronize", event), _driver().cuEventDestroy, event
+            ).atexit = False
+            _call("cuCtxRecordEvent", self._context, event)
+        return wait
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Either address may be the host's. The copy is complete on return."""

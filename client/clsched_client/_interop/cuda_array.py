@@ -1,8 +1,9 @@
 """An array on a CUDA card: one that `cuda_array` made, or another library's."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from clsched.tensor import TensorInfo, integers
 from clsched.view import View, coalesce
 from clsched_client._interop.cuda import Card
 from clsched_client._interop.dlpack import CUDA, Described, capsule_for, describe
+
+_ALIGNMENT = 256
 
 
 class CudaArray:
@@ -70,6 +73,13 @@ class CudaArray:
     def _of(capsule: object) -> "CudaArray":
         return CudaArray(describe(capsule), capsule)
 
+    @classmethod
+    def _in(cls, block: "CudaArray", offset: int, info: TensorInfo) -> Self:
+        """A contiguous array that begins so many bytes into another."""
+        return cls(
+            Described(block._card_number, block._address + offset, View.contiguous(info.shape), info.dtype), block
+        )
+
     @property
     def _info(self) -> TensorInfo:
         return TensorInfo(self.shape, self.dtype)
@@ -103,3 +113,12 @@ class CudaArray:
         assert offset + len(data) <= self.nbytes
         if data:
             self._card.copy(self._address + offset, np.frombuffer(data, np.uint8).ctypes.data, len(data))
+
+
+class IdleArray(CudaArray):
+    """No work that this process has started touches it, so a job need not wait for any."""
+
+
+def packed_offsets(sizes: Iterable[int]) -> list[int]:
+    """Where arrays of these many bytes begin in one block, and then its size."""
+    return [0, *itertools.accumulate(-(-nbytes // _ALIGNMENT) * _ALIGNMENT for nbytes in sizes)]

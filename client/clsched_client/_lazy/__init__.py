@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from clsched import ops
 from clsched.errors import InvalidArgument, brief
@@ -13,9 +15,11 @@ from clsched.graph import compound
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.graph.grain import STREAMED, Access, Grain
 from clsched.graph.planner import plan
+from clsched.graph.resampling import VOLUMES
 from clsched.graph.tiling import Memory, Tiling
 from clsched.labels import describe_axes
 from clsched.limits import format_size
+from clsched.ops.resampling import Mode, check_alike
 from clsched.tensor import integer, integers, normal_axis
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.numpy import ArrayFunction
@@ -145,9 +149,37 @@ class Lazy(Computing):
     def unstack(self, axis: AxisLike = 0) -> list[Self]:
         return [self._with(part) for part in compound.unstack(self._expression, self._numbered(axis))]
 
-    def patches(self, origins: ArrayLike, shape: Sequence[int]) -> Self:
-        """The stack of the boxes of that shape that start at each row of `origins`, a host array of n x rank."""
-        return self._apply(ops.Patches(origins, shape))
+    def patches(self, origins: ArrayLike, shape: Sequence[int], fill: Any = None) -> Self:
+        """The stack of the boxes of that shape that start at each row of `origins`, a host array of n x rank.
+
+        With a `fill`, a box may reach outside the tensor.
+        """
+        if fill is None:
+            return self._apply(ops.Patches(origins, shape))
+        return self._with(compound.resampled(partial(ops.Patches, origins, shape), [self._expression], fill))
+
+    def resample(
+        self,
+        matrix: ArrayLike,
+        shape: Sequence[int],
+        *,
+        order: int = 1,
+        mode: Mode = "constant",
+        fill: Any = 0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """The result at index i is this tensor at `matrix @ (*i, 1)` along its last axes, one for each row.
+
+        Its other axes are carried along in front. A stack of matrices gives a result for each, along a new first axis.
+        """
+        make = partial(ops.Resample, matrix, shape, order=order, mode=mode, dtype=dtype)
+        return self._with(compound.resampled(lambda own: make(fill=own), [self._expression], fill))
+
+    def resize(self, shape: Sequence[int], *, order: int = 1, dtype: DTypeLike | None = None) -> Self:
+        """The same extent in another number of samples. `shape` has a size for each axis; three may change."""
+        return self._with(
+            compound.resampled(lambda _: ops.Resize(shape, order=order, dtype=dtype), [self._expression], 0)
+        )
 
     def explain(self) -> str:
         """Prints and gives the launches, the bytes moved and the workspace, and how often tensors in files are read."""
@@ -240,6 +272,42 @@ def stack(tensors: Sequence[L], axis: int = 0) -> L:
     """NumPy's stack, without dtype promotion."""
     tensors = _joinable("stack", tensors)
     return tensors[0]._with(compound.stack([tensor._expression for tensor in tensors], axis))
+
+
+def sample(
+    tensors: Sequence[L],
+    which: ArrayLike,
+    matrices: ArrayLike,
+    shape: Sequence[int],
+    *,
+    order: int = 1,
+    mode: Mode = "constant",
+    fill: Any = 0,
+    dtype: DTypeLike | None = None,
+) -> L:
+    """The stack of `tensors[which[n]].resample(matrices[n], shape, ...)`. The tensors may differ in size."""
+    tensors, options = _joinable("sample", tensors), {"order": order, "mode": mode, "dtype": dtype}
+    volumes, given = [tensor._expression for tensor in tensors], ops.Sample(which, matrices, shape)
+    try:
+        given.check_picks(len(volumes))
+        for volume in volumes:
+            check_alike(volume.info, volumes[0].info)
+    except InvalidArgument as error:
+        raise error.within("sample") from None
+    picks = given.which
+    # Every batch should have the same graph. So a job names either all of the tensors, or one for each matrix.
+    if len(volumes) > max(len(picks), VOLUMES) or not len(picks):
+        volumes, picks = [_named_again(volumes[n]) for n in picks.tolist() or [0]], np.arange(len(picks))
+    tensors[0]._check_one_server("sample", volumes)
+    make = partial(ops.Sample, picks, given.matrices, shape, **options)
+    return tensors[0]._with(compound.resampled(lambda own: make(fill=own), volumes, fill))
+
+
+def _named_again(value: Expression) -> Expression:
+    """An equal value that is an input of its own, if that moves no more data."""
+    if isinstance(value.op, ops.Restride) and not value.operands[0].op:
+        return replace(value, operands=(_named_again(value.operands[0]),))
+    return replace(value) if isinstance(value.source, Handle) else value
 
 
 def _joinable(what: str, tensors: Sequence[L]) -> list[L]:

@@ -181,6 +181,10 @@ class Computing(Described):
         return self._combined(ops.Elementwise(function, *arguments), operands)
 
     def _combined(self, op: ops.Operator, operands: list[Expression]) -> Self:
+        self._check_one_server(op.name, operands)
+        return self._with(apply(op, operands))
+
+    def _check_one_server(self, what: str, operands: list[Expression]) -> None:
         """Bringing the operands together would be a download that nobody asked for."""
         if len(operands) > 1 and self._session and not self._session._dispatcher.servers.only:
             leaves = (flatten([each]).leaves for each in operands)
@@ -190,9 +194,8 @@ class Computing(Described):
             if len(homes - {frozenset()}) > 1:
                 servers = " and ".join(sorted(frozenset().union(*homes)))
                 raise InvalidArgument(
-                    f"{op.name}: the operands are on different servers, {servers}; read one of them first"
+                    f"{what}: the operands are on different servers, {servers}; read one of them first"
                 )
-        return self._with(apply(op, operands))
 
     def _operand(self, what: str, value: Any) -> Expression:
         """An array is copied, since NumPy's result would not follow later changes to it either."""

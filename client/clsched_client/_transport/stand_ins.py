@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
@@ -10,10 +9,8 @@ import numpy as np
 from clsched.errors import Error, ResourceExhausted
 from clsched.tasks import in_thread
 from clsched.tensor import TensorInfo
-from clsched.view import View
 from clsched_client._interop.cuda import Card
-from clsched_client._interop.cuda_array import CudaArray
-from clsched_client._interop.dlpack import Described
+from clsched_client._interop.cuda_array import CudaArray, IdleArray, packed_offsets
 from clsched_client._transport.connection import Connection
 from clsched_client._transport.retry import is_outage
 from clsched_client._transport.shared import Regions
@@ -21,7 +18,6 @@ from clsched_client._transport.shared import Regions
 Lent = dict[tuple[CudaArray, bool], CudaArray]
 """Stand-ins, by the array and by whether it is an output."""
 
-_ALIGNMENT = 256
 _SPARE_SECONDS = 5  # Making shared memory takes milliseconds, which a loop should pay only once.
 
 
@@ -40,13 +36,17 @@ class StandIns:
         cards, blocks, stand_ins = {array._card for array, _ in arrays}, [], Lent()
         for card in cards:
             foreign = [key for key in arrays if key[0]._card is card and key[0].size and not self._regions.find(key[0])]
-            offsets = [0, *itertools.accumulate(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array, _ in foreign)]
+            offsets = packed_offsets(array.nbytes for array, _ in foreign)
             if foreign and (block := await self._block(card, offsets[-1])) is not None:
                 blocks.append(block)
-                stand_ins |= {key: _placed(key[0], block, at) for key, at in zip(foreign, offsets, strict=False)}
+                stand_ins |= {
+                    key: CudaArray._in(block, at, key[0]._info) for key, at in zip(foreign, offsets, strict=False)
+                }
+
+        busy = {array._card for array, _ in arrays if not isinstance(array, IdleArray)}
 
         def before() -> None:
-            for card in cards:
+            for card in busy:
                 card.synchronize()
             for (array, is_output), stand_in in stand_ins.items():
                 if not is_output:
@@ -57,7 +57,8 @@ class StandIns:
                 if is_output:
                     array._card.copy(array._address, stand_in._address, array.nbytes)
 
-        await in_thread(before)
+        if busy:
+            await in_thread(before)
         yield stand_ins
         if any(is_output for _, is_output in stand_ins):
             await in_thread(after)
@@ -85,8 +86,3 @@ class StandIns:
                 raise
             self._refused.add(refusal)
             return None
-
-
-def _placed(array: CudaArray, block: CudaArray, offset: int) -> CudaArray:
-    view = View.contiguous(array.shape)
-    return CudaArray(Described(block._card_number, block._address + offset, view, array.dtype), block)
