@@ -11,7 +11,7 @@ test: .venv/.test opencl
 	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: .venv/.test opencl
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not exhaustive'
 
 test-browser: .venv/.test opencl
 	$(BIN)/pytest -m browser tests/web/test_web_page.py

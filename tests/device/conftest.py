@@ -11,3 +11,9 @@ def device(request):
     device = asyncio.run(open_devices(None if request.param == "gpu" else "cpu", kernels=request.param))[0]
     yield device
     asyncio.run(device.close())
+
+
+def pytest_itemcollected(item):
+    """A case that is slow both by itself and by its family is left to a real GPU, or to someone with an hour."""
+    if len(list(item.iter_markers("slow"))) > 1:
+        item.add_marker(pytest.mark.exhaustive)

@@ -275,7 +275,9 @@ def test_statistics_across_tiles(bench, name):
     array[::3, 5, 2:9] = array[:, 7, 0] = np.nan if name.startswith("nan") else 0
     kind = next(each for each in _STATISTICS if each.name == name.removeprefix("nan"))
     tensor, q = bench.chunked(array), [[0.2, 0.9]] if "quantile" in name else []
-    with bench.small(4096, MIB), mock.patch.object(quantiles, "SHORT_BLOCK", 1000):
+    # Counting digits takes thousands of launches in tiny tiles, and a CPU is slow to run those of a GPU.
+    tile = 4096 if bench.running.worker.device.kind == "cpu" else 16384
+    with bench.small(tile, MIB), mock.patch.object(quantiles, "SHORT_BLOCK", 1000):
         for axes in ((0,), (1, 2), (0, 1, 2)):
             result = tensor._apply(kind(*q, axes, skip_nan=name.startswith("nan"))).read()
             oracles.assert_statistic(result, array, name, axes, *q)

@@ -54,11 +54,26 @@ INLINE Sample load_sample(global const uchar *from) {
     return SAMPLE_OF_BITS;
 }
 
-// An element that has no weight is never read, so it cannot spoil a sample by being NaN or by lying outside.
+#define EACH_CORNER(corner) UNROLLED for (int corner = 0; corner < 1 << AXES; corner++)
+
+INLINE global const uchar *at_corner(const Volume *volume, global const uchar *from, int corner) {
+    EACH_AXIS(a) from += (corner >> a & 1) * volume->stride[a];
+    return from;
+}
+
+// Moves x towards `other`. A flat region stays exactly flat, and what has no weight spoils nothing by being NaN.
+#define Sample2 GLUE(Sample, 2)
+#define Sample4 GLUE(Sample, 4)
+#define MIX(type, x, other, fraction)                                                          \
+    {                                                                                          \
+        const type y = fraction ? other : x, weight = (Sample)(int)(fraction >> 1) * 0x1p-31f; \
+        x = x == y ? x : x * ((type)1 - weight) + y * weight;                                  \
+    }
+
 INLINE Sample sample(const Volume *volume, const Point *point) {
     global const uchar *from = volume->data + point->offset;
     uint low[AXES], fraction[AXES];
-    bool is_inside = true;
+    bool is_inside = true, is_interior = true, is_near = true;
     EACH_AXIS(a) {
         long position = point->position[a];
         if (volume->may_wrap) position = point->estimate[a] > 0x1.8p30f ? LONG_MAX : point->estimate[a] < -0x1.8p30f ? LONG_MIN : position;
@@ -68,32 +83,43 @@ INLINE Sample sample(const Volume *volume, const Point *point) {
         }
         const ulong nudged = (ulong)position + SNAP * INTERPOLATES;
         low[a] = nudged >> 32, fraction[a] = (uint)nudged < 2 * SNAP ? 0 : position;
-        is_inside &= low[a] < volume->size[a];
+        is_inside &= low[a] < volume->size[a], is_near &= low[a] + 1 <= volume->size[a];
+        is_interior &= (ulong)low[a] + 1 < volume->size[a];
         from += (int)low[a] * volume->stride[a];
     }
 #if !INTERPOLATES
     return CLAMPS || is_inside ? load_sample(from) : volume->fill;
 #else
-    Sample values[1 << AXES];
-    UNROLLED for (int corner = 0; corner < 1 << AXES; corner++) {
-        global const uchar *at = from;
-        bool is_read = true;
-        EACH_AXIS(a) {
-            const int upper = corner >> a & 1;
-            is_read &= (!upper || fraction[a]) & (CLAMPS || low[a] + upper < volume->size[a]);
-            at += upper * volume->stride[a];
-        }
-        values[corner] = is_read ? load_sample(at) : volume->fill;
-    }
-    UNROLLED for (int a = AXES - 1; a >= 0; a--) {
-        const Sample weight = (Sample)fraction[a] * 0x1p-32f, rest = (Sample)-fraction[a] * 0x1p-32f;
-        UNROLLED for (int corner = 0; corner < 1 << AXES - 1; corner++) {
-            if (corner >= 1 << a) continue;
-            const Sample x = values[corner], y = values[corner + (1 << a)];
-            values[corner] = (x == y) | !fraction[a] ? x : x * rest + y * weight;  // So a flat region stays exactly flat.
+    // A CPU is much quicker without a branch for each corner. On a GPU, skipping loads counts for more.
+    Sample values[8];
+    if (GROUP == 1 && is_interior) {
+        EACH_CORNER(corner) values[corner] = load_sample(at_corner(volume, from, corner));
+    } else if (GROUP == 1 && !is_near) {
+        return volume->fill;
+    } else {
+        EACH_CORNER(corner) {
+            bool is_read = true;
+            EACH_AXIS(a) {
+                const int upper = corner >> a & 1;
+                is_read &= (!upper || fraction[a]) & (CLAMPS || low[a] + upper < volume->size[a]);
+            }
+            values[corner] = is_read ? load_sample(at_corner(volume, from, corner)) : volume->fill;
         }
     }
-    return values[0];
+#if AXES == 3
+    Sample4 plane = (Sample4)(values[0], values[1], values[2], values[3]);
+    MIX(Sample4, plane, (Sample4)(values[4], values[5], values[6], values[7]), fraction[2]);
+    Sample2 row = plane.lo;
+    MIX(Sample2, row, plane.hi, fraction[1]);
+#else
+    Sample2 row = (Sample2)(values[0], values[1]);
+#if AXES == 2
+    MIX(Sample2, row, (Sample2)(values[2], values[3]), fraction[1]);
+#endif
+#endif
+    Sample value = row.x;
+    MIX(Sample, value, row.y, fraction[0]);
+    return value;
 #endif
 }
 
