@@ -128,10 +128,11 @@ def boxes(space: Shape, shape: Shape, cuts: Sequence[Cut]) -> Iterator[Box]:
 
 
 def cheapest(choices: Sequence[Choice], memory: int) -> Choice | None:
-    """The smallest that is about as cheap as any that fits."""
+    """The smallest that is about as cheap as any that fits. Smaller tiles that save no memory are only more tiles."""
     fitting = [choice for choice in choices if choice.need <= memory]
     least = min((choice.cost for choice in fitting), default=0)
-    return next((choice for choice in reversed(fitting) if choice.cost <= _WORTHWHILE * least), None)
+    cheap = [choice for choice in fitting if choice.cost <= _WORTHWHILE * least]
+    return next((choice for choice in cheap if choice.need <= _WORTHWHILE * cheap[-1].need), None)
 
 
 def is_worthwhile(cost: float, other: float) -> bool:
