@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +25,11 @@ class Region(tuple[Slab, ...]):
     """What lies in all of some slabs. With none, that is everything."""
 
     @staticmethod
-    def around(matrix: Array, shape: Sequence[int], axes: Sequence[int]) -> "Region":
-        """One that has all the elements beside the positions `matrix @ (*i, 1)`. Only those axes are free."""
+    def around(matrix: Array, shape: Sequence[int], axes: Mapping[int, int]) -> "Region":
+        """One that has all the elements beside the positions `matrix @ (*i, 1)`. Only some axes are free.
+
+        Each of those comes with the distance between the elements along it that are interpolated.
+        """
         edges, origin = (matrix[:, :-1] * np.subtract(shape, 1)).T, matrix[:, -1]
         if len(axes) not in (2, 3) or max(abs(edges).max(initial=0), abs(origin).max()) > _FAR:
             return Region()
@@ -40,8 +43,8 @@ class Region(tuple[Slab, ...]):
         slabs = []
         for own in (each for each in normals if np.count_nonzero(each) > 1):
             (normal := np.zeros(len(matrix)))[list(axes)] = own / abs(own).sum()
-            reaches, start = edges @ normal, origin @ normal
-            low, high = start + reaches.clip(None, 0).sum() - _MARGIN, start + reaches.clip(0).sum() + _MARGIN
+            reaches, start, margin = edges @ normal, origin @ normal, _MARGIN * max(axes.values())
+            low, high = start + reaches.clip(None, 0).sum() - margin, start + reaches.clip(0).sum() + margin
             slabs.append(Slab(tuple(normal.tolist()), float(low), float(high)))
         return Region(slabs)
 

@@ -1,16 +1,18 @@
 """The asynchronous face of the client."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Sequence
 from typing import Any, NoReturn, Self, Unpack
 
 from clsched.errors import InvalidArgument
+from clsched.labels import KEY
+from clsched.ops.downsampling import DownsampleMethod
 from clsched.tensor import Array
 from clsched_client._api.changes import appending, writing
 from clsched_client._api.prefetch import Feed, prefetched_async
-from clsched_client._api.session import Address, Session
+from clsched_client._api.session import Address, Path, Session
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
-from clsched_client._transport.values import KeepOptions, RunOptions, options_of
+from clsched_client._transport.values import KeepOptions, RunOptions, SaveOptions, options_of
 
 
 class Tensor(Lazy):
@@ -25,6 +27,22 @@ class Tensor(Lazy):
     async def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
         """Runs the expression and leaves the result resident. Cancelling the task cancels the job."""
         return (await self._attached.keep([self], [name], **options))[0]  # type: ignore[no-any-return]
+
+    async def save(
+        self,
+        path: Path,
+        *,
+        chunks: Sequence[int] | None = None,
+        levels: int | None = None,
+        method: DownsampleMethod | None = None,
+        **options: Unpack[SaveOptions],
+    ) -> None:
+        """Has the server write it under its data root, in the format that the extension names, whole or not at all.
+
+        An .ome.zarr gets `levels`, by default down to one that fits a screen. The `method` of those is "mean", or for a
+        label image "mode".
+        """
+        await self._attached._save({str(self.attrs.get(KEY, "tensor")): self}, path, chunks, levels, method, options)
 
     async def write(self, data: Any, **options: Unpack[RunOptions]) -> None:
         """Writes an array, a number or an expression to a resident tensor, or to a region as in `t[3].write(x)`."""

@@ -14,13 +14,15 @@ from numpy.typing import DTypeLike
 
 from clsched.graph.expression import flatten
 from clsched.graph.graph import Graph
+from clsched.labels import KEY
 from clsched.limits import MIB
+from clsched.ops.downsampling import DownsampleMethod
 from clsched.tensor import Array, Quantization
 from clsched_client._api.arguments import AxesLike, Names
 from clsched_client._api.background import block_on, submit
 from clsched_client._api.changes import appending, checked_data, writing
 from clsched_client._api.prefetch import Feed, prefetched
-from clsched_client._api.session import Address, Session
+from clsched_client._api.session import Address, Path, Session
 from clsched_client._interop.arrays import as_array
 from clsched_client._interop.cuda import cards_for
 from clsched_client._interop.cuda_array import CudaArray
@@ -29,7 +31,7 @@ from clsched_client._interop.numpy import announce
 from clsched_client._lazy import Lazy
 from clsched_client._transport.connection import TLS
 from clsched_client._transport.leaves import Handle
-from clsched_client._transport.values import KeepOptions, RunOptions, options_of
+from clsched_client._transport.values import KeepOptions, RunOptions, SaveOptions, options_of
 
 __all__ = ["Client", "Tensor", "connect"]
 
@@ -56,6 +58,17 @@ class Tensor(Lazy):
 
     def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
         return block_on(self._usable.keep([self], [name], **options))[0]
+
+    def save(
+        self,
+        path: Path,
+        *,
+        chunks: Sequence[int] | None = None,
+        levels: int | None = None,
+        method: DownsampleMethod | None = None,
+        **options: Unpack[SaveOptions],
+    ) -> None:
+        block_on(self._usable._save({str(self.attrs.get(KEY, "tensor")): self}, path, chunks, levels, method, options))
 
     def write(self, data: Any, **options: Unpack[RunOptions]) -> None:
         block_on(self._usable._change(writing, self, self._data(data, writing), options_of(options)))
@@ -145,6 +158,7 @@ class Client:
     """Made by `connect`. Its calls are those of `clsched_client.Client`."""
 
     run = _blocking(Session[Tensor].run)
+    save = _blocking(Session[Tensor].save)
     zeros = _blocking(Session[Tensor].zeros)
     open = _blocking(Session[Tensor].open)
     load = _blocking(Session[Tensor].load)

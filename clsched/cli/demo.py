@@ -13,9 +13,10 @@ from clsched.cli.terminal import note, printable
 from clsched.errors import Internal, InvalidArgument
 from clsched.formats import Reader
 from clsched.formats.picture import to_bytes
-from clsched.formats.writing import Labelled, check_writable, write
+from clsched.formats.writers import check_writable, write
+from clsched.images import Labelled
 from clsched.limits import format_size
-from clsched.tensor import Array, TensorInfo
+from clsched.tensor import Array
 
 # A head of nested ellipsoids: each is its centre, its radii and its brightness.
 _PHANTOM = (
@@ -41,7 +42,7 @@ def demo(
     stored = None if file is None else open_tensor(file, key)
     if stored and (stored.info.ndim < 3 or not stored.info.size):
         raise InvalidArgument(f"the demo needs a volume with three axes or more, and this is {stored.info}")
-    check_writable(output, {"tensor": TensorInfo((1, 1), np.uint8)})
+    check_writable(output, {"tensor": Labelled(np.zeros((1, 1), np.uint8), (None, None), {})})
     planes = []
     with remote.connect() as client:
         source = tensor_of(client, stored) if stored else client.tensor(array := phantom())

@@ -46,6 +46,7 @@ def serve(
     grace: Annotated[float, option("grace", _GRACE_HELP, "SECONDS")] = DEFAULTS.grace_seconds,
     limit: Annotated[list[str] | None, option("limit", _LIMIT_HELP, "NAME=VALUE")] = None,
     data_root: Annotated[_Path, option("data-root", "Lets clients load files from here.", "DIR")] = None,
+    writable: Annotated[bool, option("writable", "Lets clients save files under the data root.")] = False,
     state_dir: Annotated[_Path, option("state-dir", "Saves named tensors here, across restarts.", "DIR")] = None,
     shared_memory: Annotated[bool, option("shared-memory", "Lets clients on this host share memory.")] = False,
     token_file: Annotated[_Path, option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")] = None,

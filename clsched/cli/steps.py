@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from typer import Option
 
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
-from clsched.formats.writing import moved
+from clsched.images import LABEL_IMAGE, moved
 from clsched.labels import Attrs, Axis
 from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
 from clsched.ops import Index
@@ -63,6 +63,12 @@ class Steps:
         """Whether the result's values are on another scale than the source's."""
         return (self.sum, self.window, self.rescale, self.histogram) != (None,) * 4
 
+    def for_attrs(self, attrs: Attrs) -> "Steps":
+        """Labels are not averaged, unless a method is named that does."""
+        methods = {"downsample": "mode", "resize": "nearest", "spacing": "nearest"} if LABEL_IMAGE in attrs else {}
+        given = {name: text for name in methods if (text := getattr(self, name)) is not None and ":" not in text}
+        return replace(self, **{name: f"{text}:{methods[name]}" for name, text in given.items()})
+
     def apply(self, tensor: sync.Tensor) -> sync.Tensor:
         items = Index.parse(self.index or "").items
         return self._arranged(self._converted(self._reduced(self._resampled(tensor[items] if items else tensor))))
@@ -72,14 +78,16 @@ class Steps:
             text, _, method = self.downsample.partition(":")
             factors: Any = _numbers("--downsample", text, int, "2 or 1,4,4")
             tensor = tensor.downsample(factors[0] if len(factors) == 1 else factors, method.strip() or "mean")  # type: ignore[arg-type]
+        dtype = self.dtype if self.dtype and native_dtype(self.dtype).kind == "f" else None  # It keeps the fractions.
+        dtype = None if self.rescales else dtype
         if self.resize is not None and self.spacing is not None:
             raise InvalidArgument("give --resize or --spacing, but not both")
         if self.resize is not None:
             text, order = _with_order("--resize", self.resize)
-            tensor = tensor.resize(_numbers("--resize", text, int, "64,128,128"), order=order)
+            tensor = tensor.resize(_numbers("--resize", text, int, "64,128,128"), order=order, dtype=dtype)
         if self.spacing is not None:
             text, order = _with_order("--spacing", self.spacing)
-            tensor = _spaced(tensor, _numbers("--spacing", text, float, "1 or 2,0.5,0.5"), order)
+            tensor = _spaced(tensor, _numbers("--spacing", text, float, "1 or 2,0.5,0.5"), order, dtype)
         return tensor
 
     def _reduced(self, tensor: sync.Tensor) -> sync.Tensor:
@@ -136,7 +144,7 @@ def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: St
     """Those of the attrs that still hold after the steps."""
     false: list[str] = []
     if steps.computes or not np.can_cast(source.dtype, result.dtype):
-        false += "_Unsigned", *_MARKS
+        false += "_Unsigned", LABEL_IMAGE, *_MARKS
         for value in (attrs[key] for key in _MARKS if key in attrs):
             note(f"the value {brief(value)} stands for no data, and the result is computed from it as from any other")
     if steps.rescales:
@@ -163,7 +171,7 @@ def _with_order(option: str, given: str) -> tuple[str, int]:
     return text, order
 
 
-def _spaced(tensor: sync.Tensor, spacings: list[float], order: int) -> sync.Tensor:
+def _spaced(tensor: sync.Tensor, spacings: list[float], order: int, dtype: _Text) -> sync.Tensor:
     """The spacings are exact. So the extent changes by up to half a sample, and keeps its centre."""
     placed = {n: axis for n, axis in enumerate(tensor.axes) if axis and axis.placed and kind_of(axis) == "space"}
     if not 1 <= len(placed) <= 3:
@@ -179,7 +187,7 @@ def _spaced(tensor: sync.Tensor, spacings: list[float], order: int) -> sync.Tens
         new = np.rint(old / steps).clip(1, 2.0**62)
     matrix = np.column_stack([np.diag(steps), (old - 1 - (new - 1) * steps) / 2])
     axes = [*(n for n in range(tensor.ndim) if n not in placed), *placed]
-    resampled = tensor.permute(axes).resample(matrix, new.astype(int).tolist(), order=order, mode="edge")
+    resampled = tensor.permute(axes).resample(matrix, new.astype(int).tolist(), order=order, mode="edge", dtype=dtype)
     return resampled.permute(np.argsort(axes).tolist())
 
 

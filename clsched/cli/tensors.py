@@ -14,17 +14,17 @@ from clsched.cli.steps import Steps, still_true
 from clsched.cli.terminal import note, printable, progress_bar, show, table
 from clsched.errors import InvalidArgument, NotFound, brief
 from clsched.formats import open_file, stem
-from clsched.formats.writing import Labelled, check_writable, write
+from clsched.formats.writers import WRITTEN, check_writable, write
 from clsched.graph.expression import Expression
+from clsched.images import Labelled
 from clsched.labels import KEY, describe_axes
 from clsched.limits import format_size
-from clsched.tensor import Array, TensorInfo, native_dtype
+from clsched.tensor import Array, native_dtype
 from clsched_client import sync
 
-_READ = ".npy, .npz, safetensors or a picture; with the formats extra, NIfTI, TIFF, Zarr, HDF5 or MRC."
-_WRITTEN = ".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif or, for a plane, .png."
+_READ = ".npy, .npz, safetensors or a picture; with the formats extra, NIfTI, TIFF, Zarr, HDF5, MRC or DICOM."
 Input = Annotated[Path, Argument(help=_READ)]
-Output = Annotated[Path, Option("--output", "-o", help=_WRITTEN)]
+Output = Annotated[Path, Option("--output", "-o", help=f"{WRITTEN}.")]
 _NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and mod* for all that begin so."
 Name = Annotated[str, Argument(help=_NAME_HELP)]
 Group = dict[str, sync.Tensor]
@@ -38,9 +38,9 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     key = key or str(reader.attrs.get(KEY, "tensor"))
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
-    draft = steps.apply(whole)
-    check_writable(output, {key: TensorInfo(draft.shape, draft.dtype)})
+    draft = (steps := steps.for_attrs(reader.attrs)).apply(whole)
     attrs = still_true(reader.attrs, whole, draft, steps)
+    check_writable(output, {key: Labelled(draft, draft.axes, attrs)})
     with remote.connect() as client:
         _save(client, output, {key: Labelled(steps.apply(tensor_of(client, reader)), draft.axes, attrs)})
 
@@ -91,15 +91,16 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
     with remote.connect() as client:
         found = _find(client, name, client.snapshot)
         sources = found if isinstance(found, dict) else {str(found.attrs.get(KEY, name)): found}
-        spared, results = _whole_numbers(sources, steps), {}
+        spared, results, own = _whole_numbers(sources, steps), {}, {}
         for key, tensor in sources.items():
             try:
-                results[key] = (dataclasses.replace(steps, dtype=None) if key in spared else steps).apply(tensor)
+                own[key] = (dataclasses.replace(steps, dtype=None) if key in spared else steps).for_attrs(tensor.attrs)
+                results[key] = own[key].apply(tensor)
             except InvalidArgument as error:
                 raise (error.within(brief(key)) if sources is found else error) from None
         if any(tensor.quantization for tensor in results.values()):
             note("the values are as stored, and the file cannot say that they are quantized; --dtype gives real ones")
-        attrs = {key: still_true(source.attrs, source, results[key], steps) for key, source in sources.items()}
+        attrs = {key: still_true(source.attrs, source, results[key], own[key]) for key, source in sources.items()}
         _save(client, output, {key: Labelled(result, result.axes, attrs[key]) for key, result in results.items()})
 
 

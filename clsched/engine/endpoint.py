@@ -80,6 +80,8 @@ class Sink(Endpoint, ABC):
     inline = False
     """Whether it goes in the reply, as `data`. A batch then sets that itself, and calls nothing."""
     data: bytes | memoryview | None = None
+    notes: Sequence[str] = ()
+    """What its user should know."""
 
     @property
     def kept(self) -> tuple[Resident, TensorInfo] | None:
@@ -93,6 +95,14 @@ class Sink(Endpoint, ABC):
         """
         self.info = info
         return True
+
+    async def begin(self) -> None:
+        """Does whatever I/O has to come before the first write, once all sinks are prepared."""
+        return
+
+    async def finish(self) -> None:
+        """Does whatever I/O has to come after the last write to any sink."""
+        return
 
     @abstractmethod
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:

@@ -84,8 +84,13 @@ class Execution:
         if (nbytes := sum(claim.terms.labels.nbytes for claim in transaction.claims)) > _MAX_LABELS_BYTES:
             message = f"{format_size(nbytes)} of labels in one job are over the limit"
             raise ResourceExhausted(f"{message} of {format_size(_MAX_LABELS_BYTES)}", "LIMIT_ATTRS")
+        sinks = () if spec.dry_run else spec.sinks
+        for sink in sinks:
+            await sink.begin()
         for worker, inputs, outputs in shares:
             await self._run_share(form, plan, Share(worker, inputs, [n for n in outputs if n in unwritten]))
+        for sink in sinks:
+            await sink.finish()
         if not spec.dry_run and not transaction.is_empty:
             await transaction.save(self._flow, self._label)
 

@@ -158,7 +158,7 @@ class Job:
 
     def _batch_worker(self, shares: list[Share], plan: FormPlan) -> Worker | None:
         """A row's inputs all came with it, or lie ready on the device."""
-        if not self._may_batch or len(shares) > 1 or self.reply_bytes > CHUNK_BYTES or not plan.is_bounded:
+        if not self._may_batch or len(shares) > 1 or self.reply_bytes > CHUNK_BYTES or not plan.may_run_whole:
             return None
         worker = shares[0].worker
         for source in self._spec.sources:

@@ -11,7 +11,7 @@ from clsched.errors import Error
 from clsched.formula import Formula
 from clsched.graph.cropping import picks_of
 from clsched.graph.form import Form
-from clsched.graph.graph import scale_count
+from clsched.graph.graph import Graph, scale_count
 from clsched.graph.plan import Resampling
 from clsched.graph.planner import passed_through
 from clsched.graph.tiling import exceeds_one_run
@@ -45,7 +45,7 @@ class FormPlan:
         self.read = [n for n in range(len(graph.inputs)) if n in live]
         """The inputs that the outputs depend on."""
         self.rank = max(value.ndim for value in graph.values)
-        self.is_bounded = not exceeds_one_run(graph.nodes, graph.values)
+        self.may_run_whole = not exceeds_one_run(graph.nodes, graph.values) and not _needs_cropping(graph)
         self.operators: dict[Worker, ConfiguredOperator] = {}
         self.shifts: list[tuple[int, int, int]] = []
         """For each of the form's views: its input, the bytes of an element, and its offset in the plan."""
@@ -190,6 +190,16 @@ class Plans:
         plan.host_bytes += BYTES_PER_VALUE + operator.host_bytes
         self.remember(plan.form, plan, plan.host_bytes)
         return self.run(form, plan, worker)
+
+
+def _needs_cropping(graph: Graph) -> bool:
+    """Whether a resampling takes computed values, of which it may need only a few."""
+
+    def is_computed(value: int) -> bool:
+        node = graph.nodes[value - len(graph.inputs)] if value >= len(graph.inputs) else None
+        return bool(node and (not isinstance(node.op, Restride) or node.operands[0] >= len(graph.inputs)))
+
+    return any(is_computed(value) for op, operands, _ in graph.nodes if op.resamples for value in operands)
 
 
 def _is_trivial(form: Form) -> bool:

@@ -123,7 +123,7 @@ def _as_one_tile(plans: Plans, demand: Demand, *, at_once: bool) -> Schedule | N
     form, plan, sources, sinks, memory, worker = demand
     lent = [n for n, grain in sources.items() if grain.access in LENDING]
     read = {n: footprint(form.inputs[n].nbytes) for n, grain in sources.items() if grain.access is Access.WHOLE}
-    if len(lent) + len(read) < len(sources) or not plan.is_bounded:
+    if len(lent) + len(read) < len(sources) or not plan.may_run_whole:
         return None
     held, passing, untaken = list(read.values()), 0, set(read)
     for number, grain in enumerate(sinks.values()):

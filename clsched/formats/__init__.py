@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from clsched.errors import InvalidArgument, brief
-from clsched.formats import hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
+from clsched.formats import dicom, hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import head
 from clsched.formats.reader import FileTensors, Format, Reader, Unsupported, reading
@@ -38,7 +38,9 @@ _FORMATS: dict[tuple[str, ...], Format] = {
     _HDF5: hdf5.read_hdf5,
     _compressible(".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"): _single(mrc.read_mrc),
     _PICTURE: _single(picture.Picture),
+    dicom.EXTENSIONS: dicom.read_file,
 }
+_NOT_DICOM = *_PICTURE, *_TIFF, *_ZIPPED_ZARR, ".npy", ".json", ".txt", ".xml"
 _STARTS: dict[tuple[bytes, ...], tuple[str, ...]] = {
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): _TIFF,
     (b"\x89HDF\r\n\x1a\n",): _HDF5,
@@ -49,7 +51,25 @@ _STARTS: dict[tuple[bytes, ...], tuple[str, ...]] = {
     (b"\x1f\x8b\x08",): (".gz",),
 }
 """The first bytes of some kinds of file, and the extensions that go with them."""
-_KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, pictures, and folders of slices or shards"
+_KNOWN = ".npy, .npz, safetensors, NIfTI, TIFF, Zarr, HDF5, MRC, DICOM, pictures, and folders of slices or shards"
+_UNREAD = {
+    (b"ZISRAWFILE",): "a Zeiss CZI file",
+    (b"\xda\xce\xbe\x0a",): "a Nikon ND2 file",
+    (b"NRRD000",): "an NRRD file",
+    (b"ObjectType",): "a MetaImage file",
+    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a classic netCDF file, and not netCDF-4",
+    (b"\x0e\x03\x13\x01",): "an HDF4 file",
+    (b"MATLAB 5.0",): "a MATLAB file that was saved without -v7.3",
+    (b"SIMPLE  =",): "a FITS file",
+    (b"GRIB",): "a GRIB file",
+    (b"\0\0\0\x0cjP  ",): "a JPEG 2000 file",
+    (b"v/1\x01",): "an OpenEXR file",
+    (b"GGUF",): "a GGUF file",
+    (b"PAR1",): "a Parquet file",
+    (b"%PDF",): "a PDF file",
+}
+_START_BYTES = 16
+_USER_BLOCKS = 0, 512, 1024, 2048, 4096  # HDF5 may begin after one of these, as it does in MATLAB's files.
 
 
 def open_file(path: Path, root: Path | None = None, *, raw: bool = False) -> FileTensors:
@@ -93,25 +113,41 @@ def _read_file(contents: FileTensors, file: File) -> None:
     except InvalidArgument as error:
         if error.reason != "BAD_FILE":
             raise
-        if not (start := head(file, 8)):
+        if not (start := head(file, _START_BYTES)):
             raise ValueError("the file is empty") from None
+        _refuse_unread(file)
         for starts, ends in _STARTS.items():
-            fitting = file.path.name.lower().endswith(ends) or read is _FORMATS.get(ends)
+            fitting = file.path.name.lower().endswith(ends) or read in (_FORMATS.get(ends), dicom.read_file)
             if start.startswith(starts) and not fitting:
                 raise ValueError(f"it starts as a {ends[0]} file does, so its extension seems to be wrong") from None
         raise
 
 
 def _format(file: File) -> Format:
-    """The extension decides. TIFF and HDF5 go by too many to list, so a file with another is known by its start."""
+    """The extension decides. TIFF, HDF5 and DICOM go by too many to list, so they are also known by their start."""
     for ends, read in _FORMATS.items():
         if file.path.name.lower().endswith(ends):
             return read
     safetensors.refuse_pickle(file.disk, file.path)
-    for starts, ends in _STARTS.items():
-        if ends in (_TIFF, _HDF5) and head(file, 8).startswith(starts):
+    if dicom.is_dicom(file.disk, file.path):
+        return dicom.read_file
+    start = head(file, _USER_BLOCKS[-1] + _START_BYTES)
+    for ends, offsets in ((_TIFF, [0]), (_HDF5, _USER_BLOCKS)):
+        if any(start.startswith(_starts(ends), offset) for offset in offsets):
             return _FORMATS[ends]
+    _refuse_unread(file)
     raise InvalidArgument(f"cannot tell the format of {file.name}; clsched reads {_KNOWN}", "BAD_FILE")
+
+
+def _starts(ends: tuple[str, ...]) -> tuple[bytes, ...]:
+    return next(starts for starts, own in _STARTS.items() if own == ends)
+
+
+def _refuse_unread(file: File) -> None:
+    start = head(file, _START_BYTES)
+    for starts, kind in _UNREAD.items():
+        if start.startswith(starts):
+            raise InvalidArgument(f"{file.name} is {kind}; clsched reads {_KNOWN}", "BAD_FILE") from None
 
 
 def _read_folder(contents: FileTensors, folder: Path) -> None:
@@ -134,9 +170,15 @@ def _read_folder(contents: FileTensors, folder: Path) -> None:
         safetensors.read_index(contents, contents.disk.file(paths[0]))
     elif paths := files(_SHARD):
         safetensors.read_folder(contents, paths)
+    elif len(series := list(dicom.files_in(contents.disk, folder, _NOT_DICOM, not files(_PICTURE)))) > len(
+        files(_PICTURE)
+    ):
+        dicom.read_folder(contents, folder, series)
     elif paths := files(_PICTURE):
         read_slices(contents, paths, _FORMATS[_PICTURE])
     else:
         for name in names:
             safetensors.refuse_pickle(contents.disk, folder / name)
-        raise ValueError("the folder is no Zarr store, and holds no TIFF files, pictures or safetensors files")
+        raise ValueError(
+            "the folder is no Zarr store, and holds no TIFF files, DICOM files, pictures or safetensors files"
+        )

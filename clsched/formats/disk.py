@@ -187,6 +187,14 @@ class Disk:
         finally:
             os.close(descriptor)
 
+    def resolved(self, path: Path) -> list[str]:
+        """The names on the way from the root to a path that need not exist, with no link among them."""
+        assert self.root
+        if "\0" in str(path):
+            raise InvalidArgument("a path cannot hold a null character")
+        self._inside(self.root, written := os.path.normpath(path), path)
+        return self._inside(self.root, os.path.realpath(written), path)
+
     def library(self, module: str) -> Any:
         try:
             return importlib.import_module(module)

@@ -15,14 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from clsched.boxes import Box, box_shape, box_size, common, index_of, slices, whole_box
-from clsched.errors import Error, NotFound, brief
+from clsched.boxes import Box, box_size, common, index_of, slices, whole_box, within
+from clsched.errors import Error, NotFound, PermissionDenied, brief
 from clsched.formats.disk import File
+from clsched.formats.hdf5_swmr import as_if_closed
 from clsched.formats.inflate import inflate, stored_limit
 from clsched.formats.raw import Raw
 from clsched.formats.reader import MAX_MEMBERS, Reader, Unsupported, chunks_of, tensor_info
 from clsched.labels import warnings_in
-from clsched.tensor import Array, Shape
+from clsched.tensor import Array, DType, Shape
 
 _MAX_LINKS = 16  # On the way to one object, as in the library.
 _MAX_NESTING = 4  # Of virtual data sets.
@@ -45,7 +46,7 @@ class Opener(contextlib.AbstractContextManager["Opener"]):
 
     def root(self, file: File) -> Any:
         if file not in self._open:
-            self._open[file] = self.h5py.File(file.stream(), "r", rdcc_nbytes=0)
+            self._open[file] = self.h5py.File(as_if_closed(file), "r", rdcc_nbytes=0)
         return self._open[file]
 
     def identity(self, file: File, node: Any) -> object:
@@ -73,12 +74,16 @@ class Opener(contextlib.AbstractContextManager["Opener"]):
 
 
 def _beside(file: File, name: str) -> File:
-    """The file that another names. As in the library, one that has moved with it is found by its last name."""
+    """The file that another names. As in the library, it may lie beside a link's target, or have moved too."""
+    if name == ".":
+        return file
     try:
-        return file if name == "." else file.disk.file(file.path.parent / name)
+        return file.disk.file(file.path.parent / name)
     except Error:
-        if Path(name).is_absolute() and file.disk.exists(moved := file.path.parent / Path(name).name):
-            return file.disk.file(moved)
+        for folder in (file.path.parent, file.path.resolve().parent):
+            with contextlib.suppress(PermissionDenied):
+                if file.disk.exists(path := folder / (Path(name).name if Path(name).is_absolute() else name)):
+                    return file.disk.file(path)
         raise
 
 
@@ -101,24 +106,39 @@ def _has_own_fill_value(opener: Opener, dataset: Any) -> bool:
     return bool(dataset.id.get_create_plist().fill_value_defined() == opener.h5py.h5d.FILL_VALUE_USER_DEFINED)
 
 
+def _dtype(dataset: Any) -> DType:
+    """h5py takes only the fields `r` and `i` for a complex number."""
+    dtype: DType = dataset.dtype
+    if [name.lower() for name in dtype.names or ()] in (["real", "imag"], ["re", "im"]):
+        part = dtype[0]
+        if part.kind == "f" and part.itemsize >= 4 and dtype == np.dtype([(name, part) for name in dtype.names or ()]):
+            return np.dtype(f"{part.byteorder}c{dtype.itemsize}")
+    return dtype
+
+
 class _Stored(Reader):
     def __init__(self, opener: Opener, file: File, dataset: Any) -> None:
-        info = tensor_info(dataset.shape, dataset.dtype)
+        self._dtype = _dtype(dataset)
+        info = tensor_info(dataset.shape, self._dtype)
         super().__init__(file.disk, f"{brief(dataset.name)} of {file.name}", info, dataset.chunks)
         self._file, self._path = file, dataset.name
         file.disk.check_chunk(self.chunk_bytes, info.nbytes)
         settings = dataset.id.get_create_plist()
         filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
-        self._filters = [code for code in filters if code != _CHECKSUM]
-        if _DEFLATE in self._filters[:-1]:
+        self._filters = filters
+        if _DEFLATE in [code for code in filters if code != _CHECKSUM][:-1]:
             raise Unsupported("it is compressed twice over", "BAD_FILE")
-        self._deflate_bit = 1 << filters.index(_DEFLATE) if _DEFLATE in filters else 0
+        # The library converts a type that NumPy does not have, such as one with padding bits.
+        is_plain = dataset.id.get_type() == opener.h5py.h5t.py_create(dataset.dtype, logical=True)
+        self._decodes = is_plain and _DEFLATE in filters and {*filters} <= {_DEFLATE, _SHUFFLE, _CHECKSUM}
         for code in filters:
             if not opener.h5py.h5z.filter_avail(code):
                 with contextlib.suppress(ImportError):
                     importlib.import_module("hdf5plugin")
             if not opener.h5py.h5z.filter_avail(code):
-                raise ValueError(f"{file.disk.side} lacks HDF5's filter {code}; try `pip install hdf5plugin` there")
+                raise ValueError(
+                    f"{file.disk.side} lacks HDF5's filter {code}; try `pip install 'clsched[formats]'` there"
+                )
         if info.size and dataset.chunks is None and not dataset.id.get_storage_size():
             raise Unsupported("no data was ever written to it", "BAD_FILE")
         if dataset.chunks and not _has_own_fill_value(opener, dataset):
@@ -129,32 +149,50 @@ class _Stored(Reader):
     def fill(self, box: Box, out: Array) -> None:
         with Opener(self._file) as opener:
             dataset = opener.root(self._file)[self._path]
-            if self._filters:
-                for cell, _, _ in chunks_of(box, self.chunk):
-                    self._check(dataset, tuple(n * size for n, size in zip(cell, self.chunk, strict=True)))
-            # The library is slow at picking within a chunk.
-            spans = zip(box, self.chunk, strict=True)
-            dense = tuple(range(s.start, s[-1] + 1) if s.step < size else s for s, size in spans)
-            if out.flags.c_contiguous and box and dense == box:
-                dataset.read_direct(out, slices(box))
-            else:
-                out[...] = np.asarray(dataset[slices(dense)])[index_of(box, dense)]
+            chunks = chunks_of(box, self.chunk) if self._filters else ()
+            for cell, part, place in chunks:
+                data = self._inflated(dataset, tuple(n * size for n, size in zip(cell, self.chunk, strict=True)))
+                if self._decodes and data is None:
+                    self._by_library(dataset, within(box, tuple(range(at.start, at.stop) for at in place)), out[place])
+                elif self._decodes:
+                    out[place] = np.ndarray(self.chunk, self._dtype, data)[slices(part)]
+            if not self._decodes:
+                self._by_library(dataset, box, out)
 
-    def _check(self, dataset: Any, corner: Shape) -> None:
+    def _by_library(self, dataset: Any, box: Box, out: Array) -> None:
+        """It is slow at picking within a chunk."""
+        dense = tuple(
+            range(s.start, s[-1] + 1) if s.step < size else s for s, size in zip(box, self.chunk, strict=True)
+        )
+        if out.flags.c_contiguous and box and dense == box and not dataset.dtype.names:
+            dataset.read_direct(out, slices(box))
+        else:
+            values = np.asarray(dataset[slices(dense)])
+            out[...] = (values.view(self._dtype) if values.dtype.names else values)[index_of(box, dense)]
+
+    def _inflated(self, dataset: Any, corner: Shape) -> Any:
         """The library lets a chunk inflate to any size. Inflating here takes no lock, so threads do it side by side."""
         limit = stored_limit(self.chunk_bytes)
         try:
-            skipped, stored = dataset.id.read_direct_chunk(corner, out=np.empty(limit, np.uint8))
+            skipped, data = dataset.id.read_direct_chunk(corner, out=np.empty(limit, np.uint8))
         except RuntimeError:  # The chunk was never written. If it is damaged instead, reading it fails too.
-            return
+            return None
         except (ValueError, OSError):  # With no chunk written at all, the library gives any size for this one.
             if dataset.id.get_storage_size():
                 raise
-            return
-        if self._deflate_bit & ~skipped:
-            data = inflate({"id": "zlib"}, bytes(stored), limit)
-            if len(data) < self.chunk_bytes and set(self._filters) <= {_DEFLATE, _SHUFFLE}:
-                raise ValueError(f"a chunk of {self.chunk_bytes} bytes inflates to only {len(data)}")
+            return None
+        for code in [code for number, code in enumerate(self._filters) if not skipped >> number & 1][::-1]:
+            if code == _DEFLATE:
+                data = inflate({"id": "zlib"}, bytes(data), limit)
+            elif self._decodes and code == _CHECKSUM:
+                data = self.disk.library("numcodecs").Fletcher32().decode(data)
+            elif self._decodes:
+                data, size = np.frombuffer(data, np.uint8), self._dtype.itemsize
+                whole = len(data) // size * size
+                data = np.append(self.disk.library("numcodecs").Shuffle(size).decode(data[:whole]), data[whole:])
+        if self._decodes and len(data) < self.chunk_bytes:
+            raise ValueError(f"a chunk of {self.chunk_bytes} bytes inflates to only {len(data)}")
+        return data
 
 
 class _Mapping(NamedTuple):
@@ -187,8 +225,8 @@ class _Virtual(Reader):
                 box = _resized(box, axis, len(source_box[source_axis]))
             if box_size(source_box) < box_size(box):
                 raise ValueError(f"its source {source.name} is smaller than it should be")
-            if [n for n in box_shape(box) if n != 1] != [n for n in box_shape(source_box) if n != 1]:
-                raise Unsupported(f"it reshapes its source {source.name}", "BAD_FILE")
+            if box_size(source_box) > box_size(box):
+                raise Unsupported(f"it takes only some of its selection from {source.name}", "BAD_FILE")
             self._mappings.append(_Mapping(box, source, source_box))
         for axis in growing:  # The library cannot find the sources from here, so its size for such an axis is wrong.
             shape[axis] = max((each.box[axis][-1] + 1 for each in self._mappings if each.box[axis]), default=0)
@@ -211,11 +249,24 @@ class _Virtual(Reader):
         out[...] = self._fill_value
         for mapping in self._mappings:
             if (both := common(box, mapping.box)) is not None:
-                index = index_of(both, mapping.box)
-                picks = (at for at, whole in zip(index, mapping.box, strict=False) if len(whole) != 1)
-                part = tuple(span if len(span) == 1 else span[next(picks)] for span in mapping.source_box)  # type: ignore[arg-type]
-                place = out[index_of(both, box)]
-                _convert(mapping.source.read(part).reshape(place.shape), place)
+                _fill_from(mapping, index_of(both, mapping.box)[:-1], out[index_of(both, box)])
+
+
+def _fill_from(mapping: _Mapping, index: tuple[Any, ...], out: Array) -> None:
+    """Both boxes end with some axes of the same sizes. The others may differ, as a list and a grid of frames do."""
+    ours, theirs = ([a for a, span in enumerate(box) if len(span) > 1] for box in (mapping.box, mapping.source_box))
+    part = list(mapping.source_box)
+    while ours and theirs and len(mapping.box[ours[-1]]) == len(part[theirs[-1]]):
+        part[theirs[-1]] = part[theirs[-1]][index[ours.pop()]]
+        theirs.pop()
+    sizes, source_sizes = [len(mapping.box[a]) for a in ours], [len(part[a]) for a in theirs]
+    for place in np.ndindex(*(out.shape[a] for a in ours)):
+        positions = [range(size)[index[a]][at] for a, size, at in zip(ours, sizes, place, strict=True)]
+        source_positions = np.unravel_index(np.ravel_multi_index(positions, sizes), source_sizes) if ours else ()
+        for axis, at in zip(theirs, source_positions, strict=True):
+            part[axis] = mapping.source_box[axis][at : at + 1]
+        target = out[(*(place[ours.index(a)] if a in ours else slice(None) for a in range(out.ndim)), ...)]
+        _convert(mapping.source.read(tuple(part)).reshape(target.shape), target)
 
 
 def _convert(values: Array, out: Array) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 COMPRESSORS = frozenset({"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"})
 
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+_STREAM_STARTS = {"gzip": (b"\x1f\x8b",), "bz2": (b"BZh",), "lzma": (b"\xfd7zXZ",)}
+_MOST_STREAMS = 4096
 
 
 def stored_limit(nbytes: int) -> int:
@@ -33,12 +35,13 @@ def inflate(config: dict[str, Any], data: bytes, limit: int) -> bytes:
         if len(size) < 4 or int.from_bytes(size, "little") > limit or int.from_bytes(stored, "little") > len(data):
             raise too_much
         return bytes(numcodecs.get_codec({"id": name}).decode(data))
-    decoder: Any
-    if name == "lzma":
-        decoder = lzma.LZMADecompressor(config.get("format", lzma.FORMAT_AUTO), filters=config.get("filters"))
-    else:
-        decoder = bz2.BZ2Decompressor() if name == "bz2" else zlib.decompressobj(_ZLIB_OR_GZIP)
-    result: bytes = decoder.decompress(data, limit + 1)
-    if len(result) > limit or not decoder.eof:
-        raise too_much
-    return result
+    result, streams = b"", 0
+    while True:  # Parallel compressors write several streams, one after another.
+        decoder: Any = bz2.BZ2Decompressor() if name == "bz2" else zlib.decompressobj(_ZLIB_OR_GZIP)
+        if name == "lzma":
+            decoder = lzma.LZMADecompressor(config.get("format", lzma.FORMAT_AUTO), filters=config.get("filters"))
+        result += decoder.decompress(data, limit + 1 - len(result))
+        if len(result) > limit or not decoder.eof or (streams := streams + 1) > _MOST_STREAMS:
+            raise too_much
+        if not (data := decoder.unused_data).startswith(_STREAM_STARTS.get(name, ())):
+            return bytes(result)

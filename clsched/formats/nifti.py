@@ -16,8 +16,8 @@ from clsched.formats.reader import Permuted, Reader, label, unplaced
 from clsched.netcdf import SCALE_ATTRS
 from clsched.tensor import TensorInfo
 
-_SPACE_UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
-_TIME_UNITS = {8: "second", 16: "millisecond", 24: "microsecond", 32: "hertz", 40: "ppm", 48: "radian per second"}
+SPACE_UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
+TIME_UNITS = {8: "second", 16: "millisecond", 24: "microsecond", 32: "hertz", 40: "ppm", 48: "radian per second"}
 _CIFTI_INTENTS = range(3000, 3100)
 _PAIRED = re.compile(r"(?i)\.(hdr|img)(\.gz|\.bz2)?$")
 
@@ -45,9 +45,9 @@ def read_nifti(file: File) -> Reader:
         return reader
     units = int(header["xyzt_units"]) if "xyzt_units" in header else 0
     zooms = [float(str(zoom)) for zoom in header.get_zooms()]  # As text, a float32 of 0.1 stays 0.1.
-    axes = [label(name, zoom, 0, _SPACE_UNITS.get(units & 7)) for name, zoom in zip("xyz", zooms, strict=False)]
+    axes = [label(name, zoom, 0, SPACE_UNITS.get(units & 7)) for name, zoom in zip("xyz", zooms, strict=False)]
     if len(shape) > 3:
-        axes.append(label("t", zooms[3], header.get("toffset", 0), _TIME_UNITS.get(units & 56)))
+        axes.append(label("t", zooms[3], header.get("toffset", 0), TIME_UNITS.get(units & 56)))
     axes += [None] * (len(shape) - 4) + [label("c")] * len(colours)
     if paired and isinstance(header, nibabel.Spm2AnalyzeHeader) and _is_placed_by_spm(file):
         reader.warn("SPM's .mat file beside it is not read, so it has no affine and no voxel size")

@@ -1,20 +1,23 @@
 """OME-Zarr's metadata: the labels of an image's levels. Versions 0.1 to 0.6 are read, and 0.5 is written."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from clsched.formats.reader import FileTensors, joined, label, unplaced
-from clsched.labels import Axis
-from clsched.tensor import Shape
+from clsched.images import LABEL_IMAGE
+from clsched.labels import Axis, fitting_attrs
 from clsched.units import KINDS, Kind, kind_of, unit_name
 
 Json = dict[str, Any]
 
 BAD_LABELS = LookupError, TypeError, ValueError, AttributeError  # They cost no data.
-RANKS = {"time": 0, "channel": 1, None: 1, "space": 2}  # The axes of an image stand in this order.
+MOST_LISTED_CHANNELS = 1024
+
+_WINDOW = "min", "max", "start", "end"
 
 
 def image_metadata(levels: Mapping[str, Sequence[Axis]], kinds: Sequence[Kind | None], **fields: object) -> Json:
@@ -30,29 +33,22 @@ def image_metadata(levels: Mapping[str, Sequence[Axis]], kinds: Sequence[Kind | 
     return {"version": "0.5", "multiscales": [fields | {"axes": axes, "datasets": datasets}]}
 
 
-def arrangement(
-    shape: Shape, axes: Sequence[Axis], kinds: Sequence[Kind | None]
-) -> tuple[tuple[slice, ...], list[int], tuple[Axis, ...]]:
-    """The index and then the permutation that make a tensor an image, and the labels that it has after both.
-
-    neuroglancer refuses a negative scale. Reversing such an axis leaves every sample where it lies in space.
-    Channels lie nowhere, and keep the order of their names.
-    """
-    index, labels = [slice(None)] * len(axes), list(axes)
-    for number, axis in enumerate(axes):
-        if axis.spacing < 0 and (kinds[number] or kind_of(axis)) == "channel":
-            labels[number] = Axis(axis.name)
-        elif axis.spacing < 0:
-            index[number], labels[number] = slice(None, None, -1), axis.sampled(shape[number] - 1, -1)
-    order = sorted(range(len(axes)), key=lambda number: RANKS[kinds[number]])
-    return tuple(index), order, tuple(labels[number] for number in order)
+def channels_metadata(labels: Sequence[tuple[str, str]], windows: Sequence[Sequence[float]]) -> Json:
+    """An image's attribute `omero`. A label is a name and a colour, and a window the range and then the contrast."""
+    channels = [
+        {"label": name, "color": colour, "active": True, "window": dict(zip(_WINDOW, window, strict=True))}
+        for (name, colour), window in zip(labels, itertools.cycle(windows))
+    ]
+    return {"channels": channels, "rdefs": {"model": "color" if len(channels) > 1 else "greyscale"}}
 
 
 def label_levels(contents: FileTensors, group: str, group_attrs: Json) -> list[str]:
     """Gives the keys of the levels of a group's image, the finest first."""
-    keys, attrs, ome = [], {}, group_attrs.get("ome", group_attrs)
+    keys, attrs, ome = [], Json(), group_attrs.get("ome", group_attrs)
     with contextlib.suppress(*BAD_LABELS):
         attrs = {"channels": [channel["label"] for channel in ome["omero"]["channels"]]}
+    if LABEL_IMAGE in ome:  # Its lists of colours and properties may be too long for attrs.
+        attrs |= {LABEL_IMAGE: {}} | fitting_attrs({LABEL_IMAGE: ome[LABEL_IMAGE]}, attrs)
     for image in ome["multiscales"]:
         for level in image["datasets"]:
             keys.append(key := contents.resolve(joined(group, level["path"])))

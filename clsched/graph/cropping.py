@@ -182,29 +182,46 @@ def _sampled(sources: Sequence[Expression], sampling: Sampling) -> _Steps:
             which[group] = len(parts)
             part, matrix = (yield source, box), sampling.rounded[group[0]].copy()
             matrix[:, -1] -= starts[group[0]]
-            parts.append(_near(part, matrix, sampling) if len(group) == 1 and sampling.fill is not None else part)
+            # Positions beyond an edge move onto it, and so out of the region.
+            stays = sampling.fill is not None or all(
+                0 < box[a].start < box[a].stop < source.info.shape[a] for a in sampling.axes
+            )
+            parts.append(_near(part, matrix, sampling) if len(group) == 1 and stays else part)
     return apply(TakeSamples(sampling.within(starts, which)), parts)
 
 
 def _near(part: Expression, matrix: Array, sampling: Sampling) -> Expression:
-    """The same value where one of the sampling's matrices reads it, from a leaf that says where that is."""
-    base, view = part, View.contiguous(part.info.shape)
-    if isinstance(part.op, ops.Restride):
-        base, view = part.operands[0], part.op.selection.view
-    if base.op or base.source.in_place or not part.info.size or not (own := view.reshape(part.info.shape)):
-        return part
+    """The same value where one of the sampling's matrices reads it, from leaves that say where that is."""
+    stand_ins, reached = {}, {part}
+    for step in reversed(flatten([part]).steps):
+        if step in reached and isinstance(step.op, Evaluate):
+            reached.update(each for each in step.operands if each.info.shape == part.info.shape)
+    for value in reached:
+        if not isinstance(value.op, Evaluate) and (near := _near_view(value, matrix, sampling)):
+            stand_ins[value] = near
+    # Only along this way is an element needed just at its own position. Any other use keeps the leaf as it was.
+    for step in flatten([part]).steps:
+        if step in reached and isinstance(step.op, Evaluate):
+            stand_ins[step] = apply(step.op, [stand_ins.get(each, each) for each in step.operands])
+    return stand_ins.get(part, part)
+
+
+def _near_view(value: Expression, matrix: Array, sampling: Sampling) -> Expression | None:
+    base, view = value, View.contiguous(value.info.shape)
+    if isinstance(value.op, ops.Restride):
+        base, view = value.operands[0], value.op.selection.view
+    if base.op or base.source.in_place or not value.info.size or not (own := view.reshape(value.info.shape)):
+        return None
     leaf, walk, long = base.source, Walk.of(own, base.info.shape), [a for a, n in enumerate(own.shape) if n > 1]
-    if not walk or not len({leg.axis for leg in walk.legs if abs(leg.step * leaf.box[leg.axis].step) == 1}) == len(
-        walk.legs
-    ) == len(long):
-        return part
-    in_holder = np.zeros((base.info.ndim, matrix.shape[1]))
+    if not walk or not len({leg.axis for leg in walk.legs if leg.step}) == len(walk.legs) == len(long):
+        return None
+    in_holder, steps = np.zeros((base.info.ndim, matrix.shape[1])), dict[int, int]()
     in_holder[:, -1] = [span[at] for span, at in zip(leaf.box, walk.start, strict=True)]
     for axis, leg in zip(long, walk.legs, strict=True):
-        in_holder[leg.axis] += leg.step * matrix[axis]
-    axes = [leg.axis for axis, leg in zip(long, walk.legs, strict=True) if axis in sampling.axes]
-    near = leaf._replace(region=Region.around(in_holder, sampling.shape, axes)).of(base.info.dtype)
-    return replaced([part], {base: near})[0]
+        in_holder[leg.axis] += (step := leg.step * leaf.box[leg.axis].step) * matrix[axis]
+        steps |= {leg.axis: abs(step)} if axis in sampling.axes else {}
+    near = leaf._replace(region=Region.around(in_holder, sampling.shape, steps)).of(base.info.dtype)
+    return replaced([value], {base: near})[0]
 
 
 def _is_in_place(value: Expression) -> bool:

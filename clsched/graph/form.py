@@ -98,4 +98,4 @@ def _volumes(inputs: Sequence[TensorInfo], nodes: Sequence[Node], outputs: Seque
 
 
 def _kind(info: TensorInfo) -> Hashable:
-    return info.dtype.num, info.ndim, info.quantization
+    return info.dtype.num, info.quantization

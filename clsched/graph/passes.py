@@ -1,6 +1,6 @@
 """A pass goes over one space, tile by tile: a value on its way to a target, or the operand of a reduction."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +69,24 @@ def copying(value: Expression, target: Destination, place: Box | None = None) ->
     """By default the value is all of the target."""
     place = place or whole_box(value.info.shape)
     return Pass(value, target, lambda box: [Portion(Cropper().crop(value, box), target, within(place, box))])
+
+
+def with_levels(over: Pass, levels: Mapping[int, ops.Downsample]) -> Pass:
+    """A copying pass whose tiles also give those sinks the blocks that begin in them, of some downsamplings."""
+
+    def tile(box: Box) -> list[Portion]:
+        cropper, value = Cropper(), over.operand
+        assert over.target is not None
+        portions = [Portion(cropper.crop(value, box), over.target, box)]
+        for sink, op in levels.items():
+            blocks = tuple(range(-(-s.start // f), -(-s.stop // f)) for s, f in zip(box, op.factors, strict=True))
+            sides = zip(blocks, op.factors, over.space, strict=True)
+            if all(blocks):
+                part = cropper.crop(value, tuple(range(s.start * f, min(s.stop * f, n)) for s, f, n in sides))
+                portions.append(Portion(apply(op, [part]), sink, blocks))
+        return portions
+
+    return over._replace(tile=tile) if levels else over
 
 
 def computed_once(value: Expression) -> tuple[Pass, Expression]:

@@ -101,7 +101,8 @@ class _Planner:
             weight = len(value.pieces) + sum(len(table) // 1024 for table in tables)
             readers = uses[number] + len(self.unwritten[number])
             costly = weight > 1 and weight * readers > _FUSION_BUDGET and (readers > 1 or value.age > _MAX_AGE)
-            if costly or (readers > 1 and _reduces(value.pieces)):
+            # An output has to be written anyway, and what follows it then need not compute it again.
+            if costly or (readers > 1 and _reduces(value.pieces)) or (uses[number] and self.unwritten[number]):
                 self._write(number)
         for number in self.outputs:
             while self.unwritten[number]:

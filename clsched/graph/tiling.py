@@ -24,7 +24,16 @@ from clsched.graph.form import Form
 from clsched.graph.grain import Access, Choice, Cut, Grain, Grains, boxes, cheapest, descent, is_worthwhile
 from clsched.graph.graph import Graph, Node
 from clsched.graph.lowering import lowered
-from clsched.graph.passes import Destination, Pass, Portion, Temporary, computed_early, computed_once, copying
+from clsched.graph.passes import (
+    Destination,
+    Pass,
+    Portion,
+    Temporary,
+    computed_early,
+    computed_once,
+    copying,
+    with_levels,
+)
 from clsched.graph.primitives import Reduce
 from clsched.graph.reading import Reading, only_source, unplaced
 from clsched.limits import KIB, MIB, footprint, format_size
@@ -133,7 +142,9 @@ class Tiling:
             raise self._shortage(0)
         if not self._fits_one_tile(outputs, kept):
             self._endings = {n: value.source.holder for value, n in taken.items()}
-            routes = [route for n in outputs if n not in self._endings for route in self._routes_to(n, outputs[n])]
+            levels = _levels(graph, sinks)
+            own = [n for n in outputs if n not in self._endings and all(n not in each for each in levels.values())]
+            routes = [route for n in own for route in self._routes_to(n, outputs[n], levels[n])]
             self._routes = self._shared(routes)
             self.read_bytes = sum(route.read_bytes for route in self._routes)
         self.need = self._held + self._nested + self.budget
@@ -191,7 +202,7 @@ class Tiling:
         self._only = _tile(values, targets)._replace(need=self.budget, work=1)
         return True
 
-    def _routes_to(self, number: int, value: Expression) -> list[_Route]:
+    def _routes_to(self, number: int, value: Expression, levels: dict[int, ops.Downsample]) -> list[_Route]:
         target: Destination = number
         if self._sinks[number].access is Access.WHOLE:
             target = self._endings[number] = Temporary(value.info)
@@ -203,7 +214,8 @@ class Tiling:
         if not self._nested and any(isinstance(step.op, _REDUCING) for step in steps):
             self._nested = min(self._memory.tile, (self._spare - self.budget) // 3)
         routes = [self._booked(self._route(each)) for each in passes]
-        route, leaves = self._route(copying(value, target), may_nest=True), unplaced(flatten([value]).leaves)
+        route = self._route(with_levels(copying(value, target), levels), may_nest=True)
+        leaves = unplaced(flatten([value]).leaves)
         # An input that the tiles would read again and again is read once instead, if there is room for it.
         nbytes = sum(footprint(leaf.info.nbytes) for leaf in leaves)
         is_reread = is_worthwhile(self._reading.cost(leaves, overheads=False), route.read_bytes)
@@ -211,7 +223,8 @@ class Tiling:
             copies = {leaf: computed_once(leaf) for leaf in leaves}
             self._held += nbytes
             routes += [self._booked(self._route(each)) for each, _ in copies.values()]
-            route = self._route(copying(replaced([value], {leaf: copies[leaf][1] for leaf in leaves})[0], target))
+            (value,) = replaced([value], {leaf: copies[leaf][1] for leaf in leaves})
+            route = self._route(with_levels(copying(value, target), levels))
         return [*routes, self._booked(route)]
 
     def _shared(self, routes: list[_Route]) -> list[_Route]:
@@ -265,6 +278,8 @@ class Tiling:
         now, start_cost = (most, 0) if over.accumulates else (min(most, self._idle), _TILE_COST)
         small = min(self._ordinary, self._memory.tile // (1 + over.accumulates), most // IN_FLIGHT)
         cuts, found = [Cut(unit) for unit in sink.chunk or (1,) * len(over.space)], self._reading.cuts(over)
+        # A sink's chunks are kept whole too, if they are made of the source's.
+        found = {axis: cut for axis, cut in found.items() if cut.phase or cuts[axis].unit % cut.unit}
         cuts = list(over.cuts) or [found.get(axis, cut) for axis, cut in enumerate(cuts)]
         if 0 in over.space:
             return _Route(over, Choice(whole_box(over.space), 0, 0), cuts, 0)
@@ -375,6 +390,18 @@ class Tiling:
         need = f"{format_size(nbytes)} of memory" if self._memory.available < nbytes < math.inf else "more memory"
         message = f"the job needs {need}, and resident tensors and quotas leave {format_size(self._memory.available)}"
         return ResourceExhausted(message, "OUT_OF_MEMORY")
+
+
+def _levels(graph: Graph, sinks: Grains) -> dict[int, dict[int, ops.Downsample]]:
+    """For each output, the others that are downsamplings of it, as in a pyramid. One pass makes them all."""
+    found, free = defaultdict[int, dict[int, ops.Downsample]](dict), [n for n in sinks if sinks[n].access is Access.ANY]
+    nodes = {n: graph.nodes[at] for n in free if (at := graph.outputs[n] - len(graph.inputs)) >= 0}
+    smaller = {n: (op, operands[0]) for n, (op, operands, _) in nodes.items() if isinstance(op, ops.Downsample)}
+    finest = {graph.outputs[n]: n for n in free if n not in smaller or smaller[n][1] not in graph.outputs}
+    for number, (op, operand) in smaller.items():
+        if operand in finest and graph.values[operand].size and not graph.values[operand].quantization:
+            found[finest[operand]][number] = op
+    return found
 
 
 def _tile(values: Sequence[Expression], targets: Sequence[tuple[Destination, Box]]) -> Tile:

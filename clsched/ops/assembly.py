@@ -201,7 +201,9 @@ class Patches(Operator):
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         (source,) = sources
-        if self.resamples and len(self.shape) == source.ndim:
+        if self.resamples:
+            if len(self.shape) != source.ndim:
+                raise BadIndex(f"a patch of shape {brief(self.shape)} needs a size for each axis of {source}")
             return sampled_info(sources, (self.count, *self.shape), 0, self.fill, None)
         origins, quantization = self.origins, source.quantization
         sizes = zip(self.shape, source.shape, strict=True)

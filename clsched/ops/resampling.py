@@ -182,7 +182,9 @@ def sampled_info(
         raise mixed_axis(source.quantization.axis, "resampled")
     result = TensorInfo(shape, source.dtype if dtype is None else dtype, source.quantization)
     if order and BOOL in (source.dtype, result.dtype):
-        raise InvalidArgument("bools have no values between them; give order=0, or use astype first", "BAD_DTYPE")
+        raise InvalidArgument(
+            "bools have no values between them; take the nearest, which is order=0, or convert them", "BAD_DTYPE"
+        )
     if fill is None and result.size and not all(each.size for each in sources):
         raise InvalidArgument("an empty tensor has no edge to take values from", "BAD_SHAPE")
     if fill is not None and is_integer(result.dtype):

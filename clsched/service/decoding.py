@@ -8,6 +8,7 @@ from clsched.endpoints.file import JobFiles
 from clsched.endpoints.inline import InlineSink, InlineSource
 from clsched.endpoints.keep import ChangeSink, KeepSink
 from clsched.endpoints.resident import OpenedSource, ResidentSource
+from clsched.endpoints.save import SavedFile, SaveSink
 from clsched.endpoints.shared import SharedPlaces
 from clsched.endpoints.stream import Listener, Streams
 from clsched.endpoints.zeros import StoredZerosSource, ZerosSource
@@ -100,7 +101,7 @@ class _Endpoints:
     def __init__(self, core: Core, client: Client, job: pb.Job, mode: Mode, updates: Updates | None) -> None:
         self._core, self._client, self._job, self._mode, self._updates = core, client, job, mode, updates
         self.streams: Streams | None = None
-        self._places = SharedPlaces()
+        self._places, self._saved = SharedPlaces(), dict[str, SavedFile]()
 
     def _streams(self) -> Streams:
         self.streams = self.streams or Streams(self._client, self._updates)
@@ -147,6 +148,11 @@ class _Endpoints:
                 return ChangeSink(readable(core, client, given.write.ref), write)
             case "append":
                 return ChangeSink(readable(core, client, given.append), Append)
+            case "save":
+                if (save := given.save).path not in self._saved:
+                    chunks = short("chunks", save.chunks)
+                    self._saved[save.path] = SavedFile(core.files, client, save.path, chunks, replace=save.replace)
+                return SaveSink(self._saved[save.path], save.key, decode_new_labels(save.labels))
             case "shared":
                 return self._places.sink(core.shared_memory().find(client, given.shared.region), given.shared.offset)
             case "streamed" if mode & (Mode.DOWNLOADS | Mode.VALIDATE):

@@ -19,8 +19,8 @@ def encode_result(job: Job, *, with_infos: bool) -> Parts:
     parts: Parts = []
     for sink, info in zip(job.sinks, job.results, strict=True):
         output: Parts = [] if sink.data is None else field(_DATA, [sink.data])
-        if (kept := sink.kept) or with_infos:
-            message = pb.OutputResult()
+        if (kept := sink.kept) or with_infos or sink.notes:
+            message = pb.OutputResult(notes=sink.notes)
             if kept:
                 encode_tensor(kept[0], message.kept, kept[1])
             if with_infos:

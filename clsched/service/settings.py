@@ -31,8 +31,11 @@ class Settings:
     """An address or "off". By default there is a free port beside each plaintext TCP listener."""
     spin: bool = False
     state_dir: Path | None = None
+    writable: bool = False
 
     def __post_init__(self) -> None:
+        if self.writable and not self.data_root:
+            raise InvalidArgument("--writable needs --data-root")
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
         guarded = self.tls_cert and (self.token_file or self.tls_client_ca)

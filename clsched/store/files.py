@@ -9,10 +9,11 @@ from pathlib import Path
 
 from cachetools import LRUCache
 
-from clsched.errors import Error, PermissionDenied
+from clsched.errors import Error, PermissionDenied, brief
 from clsched.formats import FileTensors, open_file
 from clsched.limits import MIB
-from clsched.store.clients import SHARED_PREFIX
+from clsched.store.clients import SHARED_PREFIX, Client
+from clsched.store.outputs import FileOutput
 
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
 _LARGE_CHUNKS, LARGE_CHUNK_BYTES = 2, 16 * MIB
@@ -23,7 +24,8 @@ _Key = tuple[Path, Path, bool]  # The root, the path, and whether the stored num
 class DataRoot:
     """Gives each tenant the files in its own folder and in the shared one, and keeps the headers last used."""
 
-    def __init__(self, directory: Path | None) -> None:
+    def __init__(self, directory: Path | None, *, writable: bool = False) -> None:
+        self._writable = writable
         self._directory, self._large_chunks = directory, asyncio.Semaphore(_LARGE_CHUNKS)
         self._cache: LRUCache[_Key, FileTensors] = LRUCache(_CACHED_PARTS, _weight)
         self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
@@ -35,20 +37,38 @@ class DataRoot:
 
     def open(self, tenant: str, path: str, *, raw: bool) -> FileTensors:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""
-        if self._directory is None:
-            raise PermissionDenied("this server reads no files; start it with --data-root", "NO_DATA_ROOT")
-        shared = bool(tenant) and path.startswith(SHARED_PREFIX)
-        root = Path(os.path.realpath(self._directory / (SHARED_PREFIX if shared else tenant)))
-        key = root, root / (path.removeprefix(SHARED_PREFIX) if shared else path), raw
+        key = *self._place(tenant, path), raw
         with self._lock:
             parsing = self._parsing.setdefault(key, threading.Lock())
         with parsing:
             with self._lock:
                 cached = self._cache.pop(key, None)
-            contents = cached if cached and _is_current(cached) else open_file(key[1], root, raw=raw)
+            contents = cached if cached and _is_current(cached) else open_file(key[1], key[0], raw=raw)
             with self._lock:
                 self._cache[key] = contents
         return contents
+
+    def check_writable(self, client: Client, path: str) -> None:
+        if self._directory and not self._writable:
+            raise PermissionDenied("this server writes no files; start it with --writable", "NOT_WRITABLE")
+        if client.tenant.name and path.startswith(SHARED_PREFIX) and not client.may_publish:
+            raise PermissionDenied(f"only a token marked publish=true may write {brief(path)}", "NOT_A_PUBLISHER")
+        if "://" in path:
+            raise PermissionDenied(
+                f"a file is saved under the data root, and not at {brief(path)}", "OUTSIDE_DATA_ROOT"
+            )
+
+    def output(self, tenant: str, path: str, *, replace: bool) -> FileOutput:
+        """Blocks."""
+        return FileOutput(*self._place(tenant, path), path, replace=replace)
+
+    def _place(self, tenant: str, path: str) -> tuple[Path, Path]:
+        """The folder that a path must stay in, and the whole path."""
+        if self._directory is None:
+            raise PermissionDenied("this server has no files; start it with --data-root", "NO_DATA_ROOT")
+        shared = bool(tenant) and path.startswith(SHARED_PREFIX)
+        root = Path(os.path.realpath(self._directory / (SHARED_PREFIX if shared else tenant)))
+        return root, root / (path.removeprefix(SHARED_PREFIX) if shared else path)
 
 
 def _weight(contents: FileTensors) -> int:

@@ -9,21 +9,19 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from clsched import images
 from clsched.errors import ResourceExhausted
 from clsched.limits import MIB
 from clsched.web.image import Image
 from clsched_client import Tensor
 
 _BINS = 256
-_TAIL = 0.001  # This share of the values may lie beyond each limit, so that a hot pixel does not darken the rest.
 _SAMPLE_SIZE = 1 << 18
 _SAMPLE_PLANES = 8  # A tensor in a file is read only where these cross it.
 _SAMPLES_IN_MEMORY = 4
 _MOST_SCANNED_BYTES = 1024 * MIB  # Reading all of a larger file would keep its viewer waiting.
 _MOST_CHANNELS = 16  # More than these share one histogram.
 _CACHED_TENSORS = 64
-_RGB = "FF0000", "00FF00", "0000FF", "000000"
-_COLOURS = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
 
 
 class Histogram(NamedTuple):
@@ -71,30 +69,23 @@ async def _measured(image: Image) -> list[Histogram]:
 
 def _histogram(values: NDArray[Any]) -> Histogram:
     finite = np.sort(values[np.isfinite(values)].astype(np.float64))  # NumPy sorts small integers more slowly.
+    least, most, low, high = images.window_of(finite)
     if not finite.size:
-        return Histogram([0] * _BINS, 0, 1, 0, 1)
-    least, most, tail = float(finite[0]), float(finite[-1]), int(finite.size * _TAIL)
-    if least == most:
-        least, most = (min(least, 0), max(most, 0)) if least else (0, 1)
-    low, high = float(finite[tail]), float(finite[-1 - tail])
+        return Histogram([0] * _BINS, least, most, low, high)
     # With fewer integers than bins, the bins between them would be empty.
     bins = _BINS if values.dtype.kind == "f" else int(min(_BINS, most - least + 1))
     shares = np.arange(1, bins) / bins
     ends = np.searchsorted(finite, least * (1 - shares) + most * shares)
     counts = np.diff(ends, prepend=0, append=finite.size).clip(0).tolist()
-    return Histogram(counts, least, most, *((low, high) if low < high else (least, most)))
+    return Histogram(counts, least, most, low, high)
 
 
 def channel_labels(tensor: Tensor, image: Image) -> list[tuple[str, str]]:
     """A name and a colour for each channel. The names are the attribute `channels`, which files may give."""
     if (axis := image.channel_axis) is None:
         return [(tensor.name or "", "FFFFFF")]
-    count, names = image.values.shape[axis], tensor.attrs.get("channels")
-    if not isinstance(names, list) or len(names) != count:
-        names = ["real", "imaginary"] if axis == tensor.ndim else [None] * count
-    is_photo = axis == image.values.ndim - 1 and count in (3, 4)
-    colours = _RGB if is_photo else _COLOURS if count > 1 else ("FFFFFF",)
-    return [(str(name or f"channel {n}"), colours[n % len(colours)]) for n, name in enumerate(names)]
+    names = ["real", "imaginary"] if axis == tensor.ndim else tensor.attrs.get("channels")
+    return images.channel_labels(names, image.values.shape[axis], are_last=axis == image.values.ndim - 1)
 
 
 def _sample(shape: tuple[int, ...], size: int) -> list[slice]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from clsched.errors import InvalidArgument
-from clsched.formats.ome_zarr import Json, arrangement, image_metadata
+from clsched.formats.ome_zarr import MOST_LISTED_CHANNELS, Json, channels_metadata, image_metadata
+from clsched.images import arrangement, level_axes, level_factors, screen_levels
 from clsched.units import ome_unit
 from clsched.web.arrays import Method, ZarrArray
 from clsched.web.contrast import Histogram, channel_labels
@@ -15,8 +16,6 @@ from clsched.web.image import Image
 from clsched_client import Axis, Tensor
 
 _CHUNK_SHAPES = {2: (512, 512), 3: (32, 128, 128)}  # By the number of axes of space.
-_COARSEST_SIZE = 128  # napari draws a volume from its last level, so that one must not be too small.
-_MOST_LISTED_CHANNELS = 1024
 
 
 class Pyramid:
@@ -39,8 +38,8 @@ class Pyramid:
         apart = values.ndim - kinds.count("space")
         usual, names = (1,) * apart + _CHUNK_SHAPES[values.ndim - apart], [axis.name for axis in self._axes]
         self.arrays: dict[str, ZarrArray] = {}
-        for level in range(max(2, 1 + ((max(source.shape[apart:]) - 1) // _COARSEST_SIZE).bit_length())):
-            factors = [1] * apart + [1 << level] * (values.ndim - apart)
+        count = max(len(screen_levels(source.shape, self._axes, self._kinds)), 2)
+        for level, factors in zip(range(count), level_factors(self._axes, self._kinds), strict=False):
             # The tensor's axis 0 may grow, and a reader's idea of a chunk must stay good when it does.
             chunk_shape = [
                 extent if number == 0 else min(extent, -(-size // factor) or 1)
@@ -49,23 +48,16 @@ class Pyramid:
             self.arrays[str(level)] = ZarrArray(source, dtype, chunk_shape, names, {}, factors, method)
 
     def attributes(self, histograms: Sequence[Histogram], suffix: str) -> Json:
-        levels = {path + suffix: self._placed(array.factors) for path, array in self.arrays.items()}
+        levels = {
+            path + suffix: level_axes(self._axes, array.factors, self._method) for path, array in self.arrays.items()
+        }
         ome = image_metadata(levels, self._kinds, name=self._tensor.name, type=self._method)
         axis = self._image.channel_axis
-        if axis is None or self._image.values.shape[axis] <= _MOST_LISTED_CHANNELS:
-            channels = [
-                {"label": name, "color": colour, "active": True, "window": _window(histograms[n % len(histograms)])}
-                for n, (name, colour) in enumerate(channel_labels(self._tensor, self._image))
-            ]
-            ome["omero"] = {"channels": channels, "rdefs": {"model": "color" if len(channels) > 1 else "greyscale"}}
+        if axis is None or self._image.values.shape[axis] <= MOST_LISTED_CHANNELS:
+            ome["omero"] = channels_metadata(
+                channel_labels(self._tensor, self._image), [each[1:] for each in histograms]
+            )
         return {"ome": ome}
-
-    def _placed(self, factors: Sequence[int]) -> list[Axis]:
-        """A mean lies at the centre of its block, and a stride's sample at the block's first position."""
-        return [
-            axis.sampled((factor - 1) / 2 if self._method == "mean" else 0, factor)
-            for axis, factor in zip(self._axes, factors, strict=True)
-        ]
 
 
 def _readable(values: Tensor, method: Method) -> tuple[Tensor, np.dtype[Any]]:
@@ -74,7 +66,3 @@ def _readable(values: Tensor, method: Method) -> tuple[Tensor, np.dtype[Any]]:
         values = values.view(np.uint64) if method == "stride" else values.astype(np.float32)
     # Casting float64 first would take device memory for a copy of all that a chunk covers.
     return values, np.dtype(np.float32) if values.dtype == np.float64 else values.dtype
-
-
-def _window(histogram: Histogram) -> Json:
-    return {"min": histogram.least, "max": histogram.most, "start": histogram.low, "end": histogram.high}

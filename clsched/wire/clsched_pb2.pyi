@@ -206,20 +206,36 @@ class SharedPlace(_message.Message):
     def __init__(self, region: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("value", "keep", "streamed", "shared", "write", "append")
+    __slots__ = ("value", "keep", "streamed", "shared", "write", "append", "save")
     VALUE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     STREAMED_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
     value: int
     keep: Keep
     streamed: Streamed
     shared: SharedPlace
     write: Write
     append: TensorRef
-    def __init__(self, value: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., streamed: _Optional[_Union[Streamed, _Mapping]] = ..., shared: _Optional[_Union[SharedPlace, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., append: _Optional[_Union[TensorRef, _Mapping]] = ...) -> None: ...
+    save: Save
+    def __init__(self, value: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., streamed: _Optional[_Union[Streamed, _Mapping]] = ..., shared: _Optional[_Union[SharedPlace, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., append: _Optional[_Union[TensorRef, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("path", "key", "labels", "replace", "chunks")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    key: str
+    labels: Labels
+    replace: bool
+    chunks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., replace: bool = ..., chunks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Write(_message.Message):
     __slots__ = ("ref", "starts", "steps")
@@ -260,14 +276,16 @@ class JobResult(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[OutputResult, _Mapping]]] = ..., times: _Optional[_Union[JobTimes, _Mapping]] = ...) -> None: ...
 
 class OutputResult(_message.Message):
-    __slots__ = ("info", "data", "kept")
+    __slots__ = ("info", "data", "kept", "notes")
     INFO_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     info: TensorInfo
     data: bytes
     kept: Tensor
-    def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., data: _Optional[bytes] = ..., kept: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ..., data: _Optional[bytes] = ..., kept: _Optional[_Union[Tensor, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JobTimes(_message.Message):
     __slots__ = ("queued_seconds", "upload_seconds", "kernel_seconds", "download_seconds")

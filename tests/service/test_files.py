@@ -18,8 +18,9 @@ from clsched.cli import main
 from clsched.device import CommandQueue, ConfiguredOperator, selftest
 from clsched.errors import Internal
 from clsched.formats import Reader, open_file
-from clsched.formats.writing import Labelled, write
+from clsched.formats.writers import write
 from clsched.graph.expression import Expression
+from clsched.images import Labelled
 from clsched.labels import Axis
 from clsched.limits import MIB
 from clsched.queue.device_job import DeviceJob
@@ -283,8 +284,8 @@ def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch, name, fail
 @pytest.mark.parametrize("dtype", ["bool", "uint16", "complex64"])
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 5, 150), (9, 11, 3), (4, 30, 7)])
 def test_an_output_is_written_in_pieces(tmp_path, monkeypatch, name, dtype, shape):
-    monkeypatch.setattr("clsched.formats.writing._PIECE_BYTES", 128)
-    monkeypatch.setattr("clsched.formats.writing._CHUNK_BYTES", 256)
+    monkeypatch.setattr("clsched.formats.writers.output._PIECE_BYTES", 128)
+    monkeypatch.setattr("clsched.formats.writers.zarr._CHUNK_BYTES", 256)
     array = noise(shape, dtype)
     if name.endswith(".tif") and len(shape) < 3:
         pytest.skip("OME-TIFF cannot hold it")

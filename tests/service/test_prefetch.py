@@ -37,7 +37,7 @@ async def test_batches_come_in_order_and_so_many_are_read_ahead(client, blocking
     async for batch in client.prefetch(batches(client.tensor(ARRAY), asked), ahead=ahead):
         check(seen, batch)
         seen += 1
-        assert len(asked) == min(seen + ahead, 8)
+        await eventually(lambda: len(asked) == min(seen + ahead, 8))  # noqa: B023
     assert number + 1 == seen == 8
 
 
@@ -98,3 +98,13 @@ def test_submit_gives_a_future_for_a_list_or_a_dict(blocking):
     tensor = blocking.tensor(ARRAY)
     listed, keyed = blocking.submit([tensor[1], tensor[2]]), blocking.submit({"a": tensor[3]})
     assert_same(np.stack([*listed.result(), keyed.result()["a"]]), ARRAY[1:4])
+
+
+async def test_a_source_that_pauses_holds_back_no_batch_and_batches_may_be_nested(client):
+    async def live():
+        yield {"x": [client.tensor(ARRAY)[1]]}
+        await asyncio.Event().wait()
+
+    results = client.prefetch(live())
+    assert_same((await anext(results))["x"][0], ARRAY[1])
+    await results.aclose()

@@ -78,12 +78,13 @@ async def test_a_training_run_plans_once(start, count, batch):
     client, shape = await server.client(), (6, 5, 7)
     arrays = [noise((2, *rng.integers(5, 14, 3)), "u1", seed) for seed in range(count)]
     tensors = [await client.put(array) for array in arrays]
+    mixed = [each[1] if number % 2 else await each[1].keep() for number, each in enumerate(tensors)]
     with mock.patch.object(Device, "configure_values", autospec=True, side_effect=Device.configure_values) as planning:
         for _ in range(8):
             which = rng.integers(count, size=batch)
             matrices = [turned(rng, arrays[n].shape[1:], shape) for n in which]
             images = sample([each[0] for each in tensors], which, matrices, shape, dtype="f4") * rng.random()
-            labels = sample([each[1] for each in tensors], which, matrices, shape, order=0)
+            labels = sample(mixed, which, matrices, shape, order=0)
             plain = sample([each[0] for each in tensors], which, matrices, shape, dtype="f4")
             results = await client.read([plain, labels, images])
             for channel, (result, dtype) in enumerate(zip(results, ("f4", "u1"), strict=False)):
@@ -162,17 +163,18 @@ async def test_an_axis_may_be_longer_than_a_position_has_bits_for(client):
     assert result.tolist() == [[[1, 1, 9], [2, 2, 9]]]
 
 
-@pytest.mark.parametrize("memory", [32, 160])
-async def test_an_oblique_plane_decodes_only_the_chunks_near_it(start, tmp_path, memory):
+@pytest.mark.parametrize(("memory", "step"), [(32, 1), (160, 1), (64, 2)])
+async def test_an_oblique_plane_decodes_only_the_chunks_near_it(start, tmp_path, memory, step):
     array = noise((384, 384, 384), "u2")
     zarr.create_array(tmp_path / "a.zarr", data=array, chunks=(32, 32, 32), compressors=None)
     client = await (await start(memory=memory * MIB, data_root=tmp_path)).client()
     matrix = np.array([[0.45, 0.5, 10.3], [0.9, -0.3, 70.2], [-0.2, 0.9, 60.6]])
-    tensor = (await client.open("a.zarr")).resample(matrix, (400, 400))
+    tensor, sparse = await client.open("a.zarr"), np.s_[::step, ::step, ::step]
+    tensor = (tensor if step == 1 else tensor[sparse] // 1).resample(matrix / step, (400, 400))
     positions = np.tensordot(matrix, [*np.indices((400, 400)), np.ones((400, 400))], 1).reshape(3, -1).T
     near = len(np.unique(positions[((positions >= 0) & (positions < 384)).all(1)] // 32, axis=0))
     with mock.patch.object(Inventory, "check", autospec=True) as decoded:
-        assert_near(await tensor.read(), resampled(array, matrix, (400, 400)), "u2")
+        assert_near(await tensor.read(), resampled(array[sparse], matrix / step, (400, 400)), "u2")
     assert near <= decoded.call_count < 2 * near < 12**3 / 3
 
 
@@ -208,3 +210,14 @@ def test_the_commands_name_what_is_wrong_with_a_spacing(clsched, tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((4, 4)))
     assert "use --resize" in clsched("run", tmp_path / "a.npy", "--spacing", "1", "-o", tmp_path / "b.npy")
     assert "linear or nearest" in clsched("run", tmp_path / "a.npy", "--resize", "2,2:cubic", "-o", tmp_path / "b.npy")
+
+
+async def test_only_what_is_sampled_of_a_formula_is_computed(start):
+    server, array = await start(), noise((100, 100, 100), "u1")
+    volume = await (await server.client()).put(array)
+    pool = server.worker.pool
+    with mock.patch.object(pool, "allocate", side_effect=pool.allocate) as allocated:
+        assert_same(
+            await sample([volume // 2] * 3, [1], [np.eye(3, 4)], (9, 9, 9)).read(), array[None, :9, :9, :9] // 2
+        )
+    assert max(call.args[0] for call in allocated.call_args_list) < array.nbytes / 10

@@ -31,13 +31,17 @@ def prefixed(prefix: str | None, keys: Iterable[Any]) -> list[str | None]:
     return [checked_prefix(prefix) + text("a key", key, may_be_empty=True) or None for key in keys]
 
 
+def attrs_of(leaf: Expression) -> str:
+    source = leaf.source
+    return source.attrs if isinstance(source, Handle) else source._attrs if isinstance(source, Chunked) else ""
+
+
 def _inherited(output: Expression) -> str:
     """A checkpoint's metadata says nothing of the values, so it is the one attr that operators leave true."""
     origin = output
     while origin.operands:
         origin = origin.operands[0]
-    source = origin.source
-    attrs = source.attrs if isinstance(source, Handle) else source._attrs if isinstance(source, Chunked) else ""
+    attrs = attrs_of(origin)
     if origin is output:
         return attrs
     metadata = parsed_attrs(attrs).get(METADATA) if METADATA in attrs else None

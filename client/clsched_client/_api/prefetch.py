@@ -20,6 +20,7 @@ from clsched_client._lazy import Lazy
 from clsched_client._transport.values import RunOptions, options_of
 
 _Job = Coroutine[Any, Any, Any]
+_MOST_AHEAD = 1 << 16
 
 
 class _Slot:
@@ -37,8 +38,8 @@ class Feed:
     def __init__(self, session: Session[Any], batches: object, ahead: int, cuda: bool, options: RunOptions) -> None:
         if not isinstance(batches, Iterable | AsyncIterable) or isinstance(batches, Lazy | Mapping):
             raise InvalidArgument(f"prefetch takes an iterable of batches, not {brief(batches)}")
-        if (ahead := integer("prefetch: ahead", ahead)) < 0:
-            raise InvalidArgument(f"prefetch: ahead must be 0 or more, not {ahead}")
+        if (ahead := integer("prefetch: ahead", ahead)) not in range(_MOST_AHEAD + 1):
+            raise InvalidArgument(f"prefetch: ahead must be from 0 to {_MOST_AHEAD}, not {brief(ahead)}")
         options_of(options)
         self.depth = ahead + 1
         """The batch that the caller waits for or has, and those after it."""
@@ -47,18 +48,13 @@ class Feed:
         self._spare: _Slot | None = None
 
     def job(self, batch: Any) -> _Job:
-        """A list or a dict is copied now, since the caller may reuse it. Any other members pass as they are."""
+        """Lists and dicts are copied now, since the caller may reuse them. Their other members pass as they are."""
         self._slots.append(slot := self._spare or _Slot())
-        self._spare = None
-        if isinstance(batch, Mapping):
-            keys = list(batch)
-            return self._read(list(batch.values()), slot, lambda values: dict(zip(keys, values, strict=True)))
-        if isinstance(batch, list | tuple):
-            kind = getattr(batch, "_make", list if isinstance(batch, list) else tuple)
-            return self._read(list(batch), slot, kind)
-        if isinstance(batch, Lazy):
-            return self._read([batch], slot, lambda values: values[0])
-        return _failing(InvalidArgument(f"a batch is a tensor, or a list or a dict of them, not {brief(batch)}"))
+        self._spare, tensors = None, list[Lazy]()
+        if not isinstance(batch, Lazy | Mapping | list | tuple):
+            return _failing(InvalidArgument(f"a batch is a tensor, or a list or a dict of them, not {brief(batch)}"))
+        _mapped(batch, tensors.append)
+        return self._read(_mapped(batch, lambda tensor: tensor), tensors, slot)
 
     def release(self) -> None:
         """The caller has enqueued all its work on the oldest batch."""
@@ -69,8 +65,7 @@ class Feed:
         self._slots.clear()
         self._spare = None
 
-    async def _read(self, members: list[Any], slot: _Slot, assemble: Callable[[list[Any]], Any]) -> Any:
-        tensors = [each for each in members if isinstance(each, Lazy)]
+    async def _read(self, batch: Any, tensors: list[Lazy], slot: _Slot) -> Any:
         if self._cards and tensors:
             infos = [TensorInfo(each.shape, each.dtype) for each in tensors]
             block = await self._block(slot, (offsets := packed_offsets(each.nbytes for each in infos))[-1])
@@ -79,7 +74,7 @@ class Feed:
             results: Iterator[Any] = iter([CudaArray._in(block, *at) for at in places])
         else:
             results = iter(await self._session.read(tensors, **self._options))
-        return assemble([next(results) if isinstance(each, Lazy) else each for each in members])
+        return _mapped(batch, lambda _: next(results))
 
     async def _block(self, slot: _Slot, nbytes: int) -> CudaArray:
         if slot.wait:
@@ -93,6 +88,8 @@ class Feed:
 def prefetched(feed: Feed, batches: Iterable[Any]) -> Iterator[Any]:
     def jobs() -> Iterator[_Job]:
         try:
+            if not isinstance(batches, Iterable):
+                raise InvalidArgument("only the asynchronous client prefetches from an asynchronous iterable")
             yield from map(feed.job, batches)
         except Exception as error:
             yield _failing(error)
@@ -125,22 +122,43 @@ async def prefetched_async(feed: Feed, batches: Iterable[Any] | AsyncIterable[An
         except Exception as error:
             yield _failing(error)
 
-    pending, upcoming = deque[asyncio.Task[Any]](), jobs()
+    async def top_up() -> None:
+        while len(pending) < feed.depth and (job := await anext(upcoming, None)):
+            pending.append(asyncio.create_task(job))
+            started.set()
+        started.set()
+
+    # A live source may keep its next batch waiting, which must not hold back those that are ready.
+    pending, upcoming, started = deque[asyncio.Task[Any]](), jobs(), asyncio.Event()
+    starting = asyncio.create_task(top_up())
     try:
         while True:
-            while len(pending) < feed.depth and (job := await anext(upcoming, None)):
-                pending.append(asyncio.create_task(job))
+            while not pending and not starting.done():
+                started.clear()
+                await started.wait()
             if not pending:
                 return
             await asyncio.wait([pending[0]])
-            yield pending.popleft().result()
+            yield pending[0].result()
+            pending.popleft()
             feed.release()
+            starting = asyncio.create_task(top_up()) if starting.done() else starting
     finally:
-        for task in pending:
+        for task in (starting, *pending):
             task.cancel()
-        await wait_out(asyncio.gather(*pending, return_exceptions=True))
+        await wait_out(asyncio.gather(starting, *pending, return_exceptions=True))
         pending.clear()
         feed.close()
+
+
+def _mapped(batch: Any, change: Callable[[Lazy], Any]) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _mapped(each, change) for key, each in batch.items()}
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", list if isinstance(batch, list) else tuple)(
+            [_mapped(each, change) for each in batch]
+        )
+    return change(batch) if isinstance(batch, Lazy) else batch
 
 
 async def _failing(error: Exception) -> None:

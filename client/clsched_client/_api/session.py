@@ -21,6 +21,7 @@ from clsched_client._api.arguments import AxesLike, Names, checked_prefix, keep_
 from clsched_client._api.changes import Editing, checked_data
 from clsched_client._api.files import LabelledInfo, file_leaves, file_of, inspect_file, warn_of
 from clsched_client._api.groups import Groups
+from clsched_client._api.saving import saving
 from clsched_client._interop.arrays import AnyArray, as_array, destination
 from clsched_client._interop.chunked import Chunked
 from clsched_client._interop.cuda import Card, cards_for
@@ -33,7 +34,15 @@ from clsched_client._transport.embedded import embedded_server
 from clsched_client._transport.leaves import File, Handle, Zeros, borrowed
 from clsched_client._transport.retry import retry
 from clsched_client._transport.servers import Server, Servers
-from clsched_client._transport.values import DeviceStatus, KeepOptions, Options, RunOptions, options_of, text
+from clsched_client._transport.values import (
+    DeviceStatus,
+    KeepOptions,
+    Options,
+    RunOptions,
+    SaveOptions,
+    options_of,
+    text,
+)
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -168,6 +177,12 @@ class Session(Generic[L]):
             raise InvalidArgument(f"{len(names)} names do not go with {len(outputs)} tensors")
         return await self._keep(outputs, names, options) if outputs else []
 
+    async def save(self, tensors: Mapping[str, Lazy], path: Path, **options: Unpack[SaveOptions]) -> None:
+        """Has the server write a .safetensors or .npz file under its data root, whole or not at all."""
+        if not isinstance(tensors, Mapping):
+            raise InvalidArgument(f"save takes a dict of tensors, not {brief(tensors)}; a tensor has its own save")
+        await self._save(tensors, path, None, None, None, options)
+
     async def put(
         self,
         array: Any,
@@ -287,6 +302,11 @@ class Session(Generic[L]):
             return self._tensor_type(self, (await dispatcher.run([value], [sink], options))[0])
         finally:
             sink.tensor.count(jobs=-1)
+
+    async def _save(self, tensors: Mapping[str, Lazy], *arguments: Any) -> None:
+        for tensor in tensors.values():
+            self._own(tensor)
+        await self._ready().run(*saving(tensors, *arguments))
 
     async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Mapping[str, Any]) -> list[L]:
         leaves = await self._ready().run(outputs, *keep_sinks(outputs, names, options))

@@ -45,6 +45,9 @@ class DuckArray(NDArrayOperatorsMixin):
     def imag(self) -> Any:
         return np.asarray(self).imag if self.dtype.kind == "c" else np.zeros_like(self)
 
+    def round(self, decimals: int = 0, out: None = None) -> Any:
+        return np.round(self, decimals)
+
     def astype(self, dtype: DTypeLike, **options: Any) -> Any:
         if np.dtype(dtype) == self.dtype:
             return DuckArray(self._stored, self._packing)

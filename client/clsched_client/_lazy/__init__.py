@@ -30,6 +30,8 @@ from clsched_client._transport.leaves import Handle
 
 Sizes = int | Sequence[int]
 
+_ALL = ops.Index((...,))
+
 
 class Lazy(Computing):
     """Operators check their arguments at once and run nothing. The arguments are NumPy's unless stated."""
@@ -298,6 +300,7 @@ def sample(
     # Every batch should have the same graph. So a job names either all of the tensors, or one for each matrix.
     if len(volumes) > max(len(picks), VOLUMES) or not len(picks):
         volumes, picks = [_named_again(volumes[n]) for n in picks.tolist() or [0]], np.arange(len(picks))
+    volumes = [each if each.op else apply(_ALL, [each]) for each in volumes]  # Some of the others may be views.
     tensors[0]._check_one_server("sample", volumes)
     make = partial(ops.Sample, picks, given.matrices, shape, **options)
     return tensors[0]._with(compound.resampled(lambda own: make(fill=own), volumes, fill))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from clsched.graph.expression import Expression, Flattened, flatten, replaced
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.arrays import destination
-from clsched_client._transport.encoding import Edit, Keep, Sink, Work
+from clsched_client._transport.encoding import Edit, Keep, Save, Sink, Work
 from clsched_client._transport.gather import Gatherer
 from clsched_client._transport.jobs import Job, sparing_inputs
 from clsched_client._transport.leaves import Handle, Handles, in_use
@@ -116,6 +117,8 @@ class Dispatcher:
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
             if isinstance(sink, Edit):
                 groups[sink.tensor.server].append(number)
+            elif isinstance(sink, Save) and groups:  # One server writes all of a file.
+                next(iter(groups.values())).append(number)
             elif isinstance(sink, Keep) and sink.server:
                 groups[sink.server].append(number)
             elif isinstance(sink, Keep) and sink.name:
@@ -136,6 +139,8 @@ class Dispatcher:
 
     async def _run_on(self, server: Server | None, work: Work) -> list[Expression]:
         server, result = await Job(work).run(self.servers, server)
+        for text in result.outputs[0].notes if isinstance(work.sinks[0], Save) else ():
+            warnings.warn(text, stacklevel=1)
         resident = isinstance(work.sinks[0], Keep | Edit)
         return [self.handles.leaf(server, output.kept) for output in result.outputs] if resident else []
 

@@ -35,6 +35,7 @@ async def embedded_server() -> AsyncIterator[str]:
             device=os.environ.get("CLSCHED_DEVICE") or None,
             memory=parse_size(memory) if memory else None,
             data_root=Path(os.environ.get("CLSCHED_DATA_ROOT", ".")).absolute(),
+            writable=True,
             shared_memory=memfd.AVAILABLE,
             lease_seconds=_FOREVER,
             grace_seconds=0,

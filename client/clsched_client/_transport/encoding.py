@@ -58,7 +58,17 @@ class Edit(NamedTuple):
     appends: bool = False
 
 
-Sink = AnyArray | Keep | Edit
+class Save(NamedTuple):
+    """A tensor of a file that the server writes."""
+
+    path: str
+    key: str
+    labels: Labels
+    chunks: Sequence[int]
+
+
+Remote = Keep | Edit | Save
+Sink = AnyArray | Remote
 
 
 class Work(NamedTuple):
@@ -160,6 +170,11 @@ class Encoded:
         """Gives the bytes that will come inline."""
         if isinstance(sink, Keep):
             sink.encode(self._options, message.keep)
+        elif isinstance(sink, Save):
+            message.save.CopyFrom(
+                pb.Save(path=sink.path, key=sink.key, chunks=sink.chunks, replace=bool(self._options.replace))
+            )
+            encode_labels(sink.labels, message.save.labels)
         elif isinstance(sink, Edit) and sink.appends:
             message.append.CopyFrom(sink.tensor.ref)
         elif isinstance(sink, Edit):

@@ -16,7 +16,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import lost
 from clsched_client._interop.arrays import AnyArray, destination, overlapping, wire_bytes, write_bytes
 from clsched_client._interop.cuda_array import CudaArray
-from clsched_client._transport.encoding import Edit, Encoded, Keep, Sink, Work
+from clsched_client._transport.encoding import Edit, Encoded, Keep, Remote, Save, Sink, Work
 from clsched_client._transport.links import Links
 from clsched_client._transport.pipeline import Pending, Pipeline
 from clsched_client._transport.retry import is_outage, outage_patience, retry
@@ -35,7 +35,7 @@ _ARRAYS = np.ndarray, CudaArray
 def _over_inputs(sinks: Sequence[Sink], leaves: Sequence[Expression]) -> dict[int, AnyArray]:
     """The sinks that overlap an input, by their numbers."""
     inputs = [leaf.source for leaf in leaves if isinstance(leaf.source, _ARRAYS)]
-    arrays = {n: sink for n, sink in enumerate(sinks) if not isinstance(sink, Keep | Edit)}
+    arrays = {n: sink for n, sink in enumerate(sinks) if not isinstance(sink, Remote)}
     return dict(compress(arrays.items(), overlapping(arrays.values(), inputs)))
 
 
@@ -132,8 +132,11 @@ class Job:
 
     def _learn_from(self, error: Error, server: Server, encoded: Encoded, pending: Pending) -> None:
         """Prepares for another attempt, or raises an error that rules one out."""
-        if pending.sent and not pending.answered and any(isinstance(sink, Edit) for sink in self._sinks):
-            raise Unavailable(f"{error}; the tensor may or may not have been changed", "OUTCOME_UNKNOWN") from None
+        if pending.sent and not pending.answered and isinstance(sink := self._sinks[0], Edit | Save):
+            what = (
+                "tensor may or may not have been changed" if isinstance(sink, Edit) else "file may or may not be there"
+            )
+            raise Unavailable(f"{error}; the {what}", "OUTCOME_UNKNOWN") from None
         if error.reason == "NO_SUCH_REGION":
             server.regions.forget(encoded.regions)
             return

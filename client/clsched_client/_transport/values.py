@@ -64,12 +64,15 @@ class RunOptions(TypedDict, total=False):
     """A W3C trace context, for the job's line in the server's log."""
 
 
-class KeepOptions(RunOptions, total=False):
+class SaveOptions(RunOptions, total=False):
     replace: bool
-    ttl: float | None
     device: int | str | None
     axes: Sequence[Axis | str | None] | None
     attrs: Mapping[str, Any] | None
+
+
+class KeepOptions(SaveOptions, total=False):
+    ttl: float | None
 
 
 @dataclass(slots=True)

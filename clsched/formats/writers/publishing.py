@@ -1,0 +1,136 @@
+"""How an output takes its name, whole or not at all. Until then it lies in a hidden folder beside its place."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from clsched.errors import AlreadyExists, InvalidArgument
+from clsched.formats.reader import MAX_HEADER_BYTES
+from clsched.formats.zarr import MARKERS
+
+_PREFIX, _LOCK = ".clsched-", "lock"
+_NO_REPLACE, _EXCHANGE, _HERE = 1, 2, -100  # Of Linux's renameat2.
+
+
+class Draft:
+    """Close it whatever happens. What a killed process has left goes when the next draft is made beside it."""
+
+    def __init__(self, place: Path) -> None:
+        for lock in place.parent.glob(f"{_PREFIX}*/{_LOCK}"):
+            with (
+                contextlib.suppress(OSError),
+                os.fdopen(os.open(lock, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)) as file,
+            ):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.parent)
+        self._place, self._folder = place, Path(tempfile.mkdtemp(prefix=_PREFIX, dir=place.parent))
+        self.path, self.spool = self._folder / "partial", self._folder / "spool"
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            file = cleanup.enter_context((self._folder / "unlocked").open("x"))
+            with contextlib.suppress(OSError):  # Without locks, nobody can take the draft for abandoned.
+                fcntl.flock(file, fcntl.LOCK_EX)
+                Path(file.name).rename(self._folder / _LOCK)
+            self.close = cleanup.pop_all().close
+
+    def flush(self) -> None:
+        for written in [*self.path.rglob("*"), self.path]:
+            _flush(written)
+
+    def publish(self, *, replace: bool) -> None:
+        """It has been flushed."""
+        place = self._place
+        if not replace or not os.path.lexists(place):
+            if not _renamed(self.path, place, _NO_REPLACE):
+                _refuse_existing(place)
+                self.path.rename(place)
+        elif not self.path.is_dir():
+            self.path.replace(place)
+        elif not _renamed(self.path, place, _EXCHANGE):  # The old folder then has to step aside first.
+            old = place.rename(self._folder.with_suffix(".old"))
+            try:
+                self.path.rename(place)
+            except BaseException:
+                old.rename(place)
+                raise
+            old.rename(self.path)
+        _flush(place.parent)
+
+
+def check_place(place: Path, *, is_store: bool, replace: bool) -> None:
+    """Only a file takes the place of a file, and a store that of a store with no more than one image."""
+    if not replace:
+        _refuse_existing(place)
+    if not is_store and place.is_dir():
+        raise InvalidArgument("it is a folder")
+    if is_store and place.exists() and (not place.is_dir() or any(place.iterdir())):
+        if not any((place / marker).exists() for marker in MARKERS):
+            raise InvalidArgument("it exists, and is not a Zarr store")
+        if (count := _arrays_in(place)) > max(_levels_in(place), 1):
+            raise InvalidArgument(f"it holds {count} arrays, which would all be lost")
+
+
+def _refuse_existing(place: Path) -> None:
+    if os.path.lexists(place):
+        raise AlreadyExists("it exists; give replace=True", "FILE_EXISTS")
+
+
+def _renamed(source: Path, target: Path, flag: int) -> bool:
+    """It is False if the system or the file system has no such way to rename."""
+    if not (rename := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)):
+        return False
+    if rename(_HERE, os.fsencode(source), _HERE, os.fsencode(target), flag) == 0:
+        return True
+    if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EEXIST):
+        raise OSError(code, os.strerror(code))
+    return False
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _levels_in(store: Path) -> int:
+    """How many arrays are levels of the image at the root."""
+    for name in ("zarr.json", ".zattrs"):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            attrs = (document := json.loads(_text(store / name))).get("attributes", document)
+            (image,) = attrs.get("ome", attrs)["multiscales"]
+            paths = {level["path"] for level in image["datasets"]}
+            return sum(_may_be_array(child) for child in store.iterdir() if child.name in paths)
+    return 0
+
+
+def _text(path: Path) -> bytes:
+    """Neither a pipe nor a huge file holds it up."""
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return file.read(MAX_HEADER_BYTES) or b""
+
+
+def _arrays_in(folder: Path) -> int:
+    """It does not open the store, since one that cannot be opened here may still hold good data.
+
+    What is in doubt counts as an array: a link to a folder, and a folder with damaged metadata and no array inside.
+    """
+    with os.scandir(folder) as entries:
+        inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
+    return inside or int(_may_be_array(folder))
+
+
+def _may_be_array(folder: Path) -> bool:
+    if not (metadata := folder / "zarr.json").exists():
+        return (folder / ".zarray").exists()
+    try:
+        return bool(json.loads(_text(metadata))["node_type"] != "group")
+    except (ValueError, LookupError, TypeError):
+        return True
