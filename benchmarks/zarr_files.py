@@ -1,7 +1,7 @@
 """python -m benchmarks.zarr_files [--size SIZE] [--rounds N] [PART...]
 
-First reads of Zarr through a server, and saving a pyramid, beside TensorStore on all cores. The parts are plain, sharded
-and save. The volume is 12-bit noise in chunks of 64 x 64 x 64 under zstd, and its files are in the kernel's cache.
+First reads of Zarr through a server, and saving a pyramid, beside TensorStore on all cores. The parts are plain,
+sharded and save. The volume is 12-bit noise in chunks of 64 x 64 x 64 under zstd, in the kernel's cache.
 """
 
 import argparse

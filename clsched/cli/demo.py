@@ -34,7 +34,7 @@ _PHANTOM = (
 @with_remote(embedded=True)
 def demo(
     remote: Remote,
-    file: Annotated[Path | None, Argument(help="A volume. By default, a synthetic head.")] = None,
+    file: Annotated[str | None, Argument(help="A volume. By default, a synthetic head.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The picture.")] = Path("clsched-demo.png"),
     key: Key = None,
 ) -> None:

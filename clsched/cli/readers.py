@@ -1,19 +1,31 @@
 """Tensors from files on the client's side."""
 
+import re
 from pathlib import Path
 
 from clsched.boxes import run_shape_in
 from clsched.cli.terminal import note
-from clsched.formats import FileTensors, Reader, open_file
+from clsched.formats import FileTensors, Reader, open_file, open_url
+from clsched.formats.buckets import is_url
 from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES
 from clsched.labels import KEY, METADATA, warnings_in
 from clsched.tensor import Array
 from clsched_client import Chunked, sync
 
 
-def open_tensor(path: Path, key: str | None, *, raw: bool = False) -> Reader:
+def open_input(given: str, *, raw: bool) -> FileTensors:
+    """The commands run with their user's rights, so they take any URL."""
+    return open_url(given, "", name_of(given), raw=raw) if is_url(given) else open_file(Path(given), raw=raw)
+
+
+def name_of(given: str) -> str:
+    """A URL's credentials and its query are left out."""
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", given) if is_url(given) else given
+
+
+def open_tensor(given: str, key: str | None, *, raw: bool = False) -> Reader:
     """One tensor of a file. If it is taken only because nothing else can be read, the other members are named."""
-    contents = open_file(path, raw=raw)
+    contents = open_input(given, raw=raw)
     reader = lone(contents, key)
     if key is None and contents.default is None:
         _note_left_out(contents)

@@ -29,6 +29,7 @@ _LEASE_HELP = "How long a silent client keeps its jobs and unnamed tensors."
 _GRACE_HELP = "How long accepted jobs get after SIGTERM."
 _LIMIT_HELP = f"May repeat. The names: {', '.join(vars(Limits()))}."
 _INSECURE_HELP = "Allows listening beyond loopback without TLS and credentials."
+_STORE_HELP = "An s3://, gs:// or https:// prefix, whose Zarr stores clients reach as NAME://path. May repeat."
 _Level = Literal["debug", "info", "warning", "error"]
 _DIRECT_HELP = "Where unencrypted connections for bulk data arrive. By default a free port, unless TLS."
 
@@ -47,6 +48,7 @@ def serve(
     limit: Annotated[list[str] | None, option("limit", _LIMIT_HELP, "NAME=VALUE")] = None,
     data_root: Annotated[_Path, option("data-root", "Lets clients load files from here.", "DIR")] = None,
     writable: Annotated[bool, option("writable", "Lets clients save files under the data root.")] = False,
+    store: Annotated[list[str] | None, option("store", _STORE_HELP, "NAME=URL")] = None,
     state_dir: Annotated[_Path, option("state-dir", "Saves named tensors here, across restarts.", "DIR")] = None,
     shared_memory: Annotated[bool, option("shared-memory", "Lets clients on this host share memory.")] = False,
     token_file: Annotated[_Path, option("token-file", "Lines of `tenant token [key=value ...]`.", "FILE")] = None,
@@ -65,6 +67,7 @@ def serve(
     given["listen"] = tuple(_items(listen or [])) or DEFAULTS.listen
     given["memory"] = None if memory is None else parse_size(memory)
     given["limits"] = reduce(Limits.with_setting, _items(limit or []), Limits())
+    given["stores"] = dict(item.partition("=")[::2] for item in _items(store or []))
     settings = Settings(**given, lease_seconds=lease, grace_seconds=grace)
     logs.configure(log_level)
     _fill_standard_descriptors()

@@ -9,11 +9,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from clsched.cli.options import Key, Raw, Remote, with_options, with_remote
-from clsched.cli.readers import lone, note_warnings, open_tensor, several, tensor_of
+from clsched.cli.readers import lone, name_of, note_warnings, open_input, open_tensor, several, tensor_of
 from clsched.cli.steps import Steps, still_true
 from clsched.cli.terminal import note, printable, progress_bar, show, table
 from clsched.errors import InvalidArgument, NotFound, brief
-from clsched.formats import open_file, stem
+from clsched.formats import stem
 from clsched.formats.writers import WRITTEN, check_writable, write
 from clsched.graph.expression import Expression
 from clsched.images import Labelled
@@ -22,8 +22,8 @@ from clsched.limits import format_size
 from clsched.tensor import Array, native_dtype
 from clsched_client import sync
 
-_READ = ".npy, .npz, safetensors or a picture; with the formats extra, NIfTI, TIFF, Zarr, HDF5, MRC or DICOM."
-Input = Annotated[Path, Argument(help=_READ)]
+_READ = ".npy, .npz, safetensors or a picture; with clsched[formats], NIfTI, TIFF, Zarr or its URL, HDF5, MRC, DICOM."
+Input = Annotated[str, Argument(help=_READ)]
 Output = Annotated[Path, Option("--output", "-o", help=f"{WRITTEN}.")]
 _NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and mod* for all that begin so."
 Name = Annotated[str, Argument(help=_NAME_HELP)]
@@ -61,12 +61,14 @@ def put(
     if open_:
         with remote.connect() as client, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            tensor = client.open(file, key, raw=raw, name=name or stem(file), replace=replace, ttl=ttl, device=device)
+            tensor = client.open(
+                file, key, raw=raw, name=name or stem(Path(file)), replace=replace, ttl=ttl, device=device
+            )
         for warning in caught:
             note(str(warning.message))
         _print_kept([tensor])
         return
-    contents, name = open_file(file, raw=raw), name or stem(file)
+    contents, name = open_input(file, raw=raw), name or stem(Path(name_of(file)))
     group = several(contents, key)
     prefix, readers = (f"{name.removesuffix('/')}/", group) if group else ("", {name: lone(contents, key)})
     for reader in readers.values():

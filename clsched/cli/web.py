@@ -18,10 +18,11 @@ from typer import Argument, Option
 
 from clsched.cli.demo import phantom
 from clsched.cli.options import Raw, Remote, with_options, with_remote
-from clsched.cli.readers import several
+from clsched.cli.readers import name_of, open_input, several
 from clsched.cli.serve import option, tune_process
 from clsched.errors import InvalidArgument, Unavailable
-from clsched.formats import open_file, stem
+from clsched.formats import stem
+from clsched.formats.buckets import is_url
 from clsched.service import logs, reloading
 from clsched.service.certificates import HttpsCertificates
 from clsched.service.listeners import tcp_listener
@@ -81,7 +82,7 @@ def web(remote: Remote, site: Site) -> None:
 @with_options(site=_site)
 def view(
     site: Site,
-    file: Annotated[Path | None, Argument(help="Any file that put reads. By default, a synthetic head.")] = None,
+    file: Annotated[str | None, Argument(help="Any file that put reads. By default, a synthetic head.")] = None,
     key: Annotated[str | None, Option(help="Which of the file's tensors. By default, all.")] = None,
     raw: Raw = False,
 ) -> None:
@@ -92,19 +93,22 @@ def view(
         _run(site, connect(), _put_demo)
         return
     # The header is read here first, to find mistakes before a device takes its seconds to open.
-    contents, name = open_file(file, raw=raw), stem(file) or file.name
+    contents, place = open_input(file, raw=raw), Path(name_of(file))
+    name = stem(place) or place.name
     names: dict[str, str | None] = {f"{name}/{each}": each for each in several(contents, key)}
     if not names:
         contents.one(key)
         names[name] = key
-    # A link to a file keeps its own name, which tells its format.
-    path = file.resolve() if file.is_dir() else file.parent.resolve() / file.name
-    # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
-    os.environ["CLSCHED_DATA_ROOT"] = path.anchor
+    if is_url(file):
+        os.environ["CLSCHED_STORE"], path = f"given={file.replace(',', '%2C')}", "given://"
+    else:  # A link to a file keeps its own name, which tells its format.
+        place = place.resolve() if place.is_dir() else place.parent.resolve() / place.name
+        # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
+        os.environ["CLSCHED_DATA_ROOT"], path = place.anchor, str(place.relative_to(place.anchor))
 
     async def open_all(client: Client) -> None:
         for name, key in names.items():
-            await client.open(path.relative_to(path.anchor), key=key, raw=raw, name=name)
+            await client.open(path, key=key, raw=raw, name=name)
 
     _run(site, connect(), open_all)
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from clsched.errors import InvalidArgument, brief
 from clsched.formats import dicom, hdf5, mrc, nifti, npy, ome_tiff, picture, safetensors, tiff, zarr
+from clsched.formats.buckets import Bucket
 from clsched.formats.disk import Disk, File
 from clsched.formats.raw import head
 from clsched.formats.reader import FileTensors, Format, Reader, Unsupported, reading
 from clsched.formats.slices import read_slices
 
-__all__ = ["FileTensors", "Reader", "open_file", "stem"]
+__all__ = ["FileTensors", "Reader", "open_file", "open_url", "stem"]
 
 
 def _single(read: Callable[[File], Reader]) -> Format:
@@ -83,6 +84,17 @@ def open_file(path: Path, root: Path | None = None, *, raw: bool = False) -> Fil
             zarr.read_folder(contents, path.parent)
         else:
             _read_file(contents, disk.file(path))
+        contents.decode()
+    _require_readable(contents)
+    return contents
+
+
+def open_url(url: str, path: str, name: str, root: Path | None = None, *, raw: bool = False) -> FileTensors:
+    """Reads the metadata of the Zarr store at a path under a URL. Errors call it `name`. A server gives a root."""
+    bucket = Bucket(url, path, brief(name), root)
+    contents = FileTensors(bucket, brief(name), raw)
+    with reading(contents.name, bucket):
+        zarr.read_bucket(contents, bucket)
         contents.decode()
     _require_readable(contents)
     return contents

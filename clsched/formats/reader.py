@@ -160,7 +160,7 @@ class FileTensors:
             with reading(f"{brief(key)} of {self.name}" if key else self.name, self.disk):
                 yield
         except Error as error:
-            if error.reason in ("OUT_OF_DESCRIPTORS", "OUT_OF_MEMORY", "FILE_CHANGED"):
+            if error.reason in ("OUT_OF_DESCRIPTORS", "OUT_OF_MEMORY", "FILE_CHANGED", "STORE_FAILED"):
                 raise
             self.refused[key] = _copy(error)
 

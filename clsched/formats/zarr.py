@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clsched.errors import Error
+from clsched.errors import Error, NotFound
 from clsched.formats.archive import Archive
+from clsched.formats.buckets import Bucket
 from clsched.formats.coordinates import listed_axis
 from clsched.formats.decoded import follow_conventions
 from clsched.formats.disk import File
@@ -32,6 +33,12 @@ def read_folder(contents: FileTensors, path: Path) -> None:
 
 def read_zip(contents: FileTensors, file: File) -> None:
     _read(contents, Zipped(Archive(file), MARKERS))
+
+
+def read_bucket(contents: FileTensors, bucket: Bucket) -> None:
+    if not _node(bucket, ""):
+        raise NotFound(f"there is no Zarr store at {contents.name}, and only those are read by URL", "NO_SUCH_FILE")
+    _read(contents, bucket)
 
 
 def _label_lone_level(contents: FileTensors, path: Path) -> bool:
@@ -70,21 +77,24 @@ def _read(contents: FileTensors, tree: Tree, folder: Path | None = None) -> None
         return reader.labelled(attrs=attrs)
 
     groups, seen, listed = {}, dict[object, str](), list[str]()
-    pending = deque([""])
+    pending, is_remote = deque([""]), isinstance(tree, Bucket)
+    if is_remote and (text := tree.header(".zmetadata", MAX_HEADER_BYTES)):
+        listed += {name.rpartition("/")[0] for name in json.loads(text)["metadata"]} - {""}
     while pending:
         with contents.member(key := pending.popleft()):
             if (node := _node(tree, key)) is None:
                 if not key:
                     raise ValueError(f"it has none of the files {', '.join(MARKERS)}, so it is not a Zarr store")
-            elif (first := seen.setdefault(tree.identity(key), key)) != key:
+            elif (first := seen.setdefault(tree.place(key), key)) != key:
                 contents.aliases[key] = first
             elif "shape" in node[0]:
                 contents.add(key, array, key, *node)
             else:
-                groups[key] = node[1]
-                pending += [joined(key, name) for name in tree.names(key)]
+                groups[key], prefix = node[1], f"{key}/".lstrip("/")
                 with contextlib.suppress(*BAD_LABELS):
                     listed += [joined(key, name) for name in node[0]["consolidated_metadata"]["metadata"]]
+                known = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)] if is_remote else []
+                pending += [joined(key, name) for name in tree.children(key, node[1], known)]
     for key in listed:
         if contents.resolve(key) not in groups:
             contents.expect(contents.resolve(key), "the consolidated metadata")

@@ -70,8 +70,13 @@ class ZarrArray(Reader):
         return reader
 
     def fill(self, box: Box, out: Array) -> None:
-        for position, part, place in chunks_of(box, self._outer):
-            self._codecs.fill(partial(self._stored, self._chunk_key(position)), part, out[place] if place else out)
+        self._tree.run(
+            fill
+            for position, part, place in chunks_of(box, self._outer)
+            for fill in self._codecs.fills(
+                partial(self._stored, self._chunk_key(position)), part, out[place] if place else out
+            )
+        )
 
     def _stored(self, name: str, part: slice, limit: int) -> bytes | None:
         """Older writers put the chunk 0.1 in 0/1 without saying so in the metadata."""

@@ -1,7 +1,7 @@
 """Decoding the files of a Zarr array. zarr's own codecs inflate without a bound, and take several times as long."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -50,20 +50,26 @@ class Codecs:
                 itemsize = max(itemsize, stored.itemsize)
         self._limit = stored_limit(math.prod(shape) * itemsize + 4 * self.index_bytes)
 
-    def fill(self, stored: Stored, box: Box, out: Array) -> None:
+    def fills(self, stored: Stored, box: Box, out: Array) -> Iterator[Callable[[], None]]:
+        """What fills `out` from one file, as a call for each chunk. They may run side by side."""
         if self.index_bytes and len(self._steps) == 1:
-            self._fill_from_shard(stored, self._steps[0][0], box, out)
+            yield from self._from_shard(stored, self._steps[0][0], box, out)
         else:
-            data = stored(slice(None), self._limit)
-            out[...] = self._fill if data is None else self._decoded(data)[slices(box)]
+            yield partial(self._fill_chunk, stored, box, out)
 
-    def _fill_from_shard(self, stored: Stored, config: dict[str, Any], box: Box, out: Array) -> None:
+    def _fill_chunk(self, stored: Stored, box: Box, out: Array) -> None:
+        data = stored(slice(None), self._limit)
+        out[...] = self._fill if data is None else self._decoded(data)[slices(box)]
+
+    def _from_shard(self, stored: Stored, config: dict[str, Any], box: Box, out: Array) -> Iterator[Callable[[], None]]:
         size = 8 * math.prod(self._index._shape) + 4 * sum(step["id"] in _CHECKSUMS for step, _ in self._index._steps)
         data = stored(slice(size) if config.get("index_location") == "start" else slice(-size, None), size)
         index = None if data is None else self._index._decoded(data)
         for cell, part, place in chunks_of(box, self._inner._shape):
             start, size = (_ABSENT, _ABSENT) if index is None else index[cell].tolist()
-            self._inner.fill(partial(_part_of, stored, range(start, start + size)), part, out[place] if place else out)
+            yield from self._inner.fills(
+                partial(_part_of, stored, range(start, start + size)), part, out[place] if place else out
+            )
 
     def _decoded(self, data: Any) -> Array:
         for config, shape in reversed(self._steps):
@@ -72,7 +78,8 @@ class Codecs:
                 data = inflate(config, bytes(data), self._limit)
             elif name == "sharding_indexed":
                 shard, data = bytes(data), np.empty(shape, self._dtype)
-                self._fill_from_shard(lambda part, _: shard[part], config, whole_box(shape), data)  # noqa: B023
+                for fill in self._from_shard(lambda part, _: shard[part], config, whole_box(shape), data):  # noqa: B023
+                    fill()
             elif name == "transpose":
                 turned = np.ndarray([shape[axis] for axis in config["order"]], f"V{width}", data)
                 data = turned.transpose(np.argsort(config["order"])).tobytes()
@@ -92,4 +99,10 @@ def _configuration(codec: Any) -> dict[str, Any]:
 
 
 def _part_of(stored: Stored, span: range, part: slice, limit: int) -> bytes | None:
-    return None if span.start == _ABSENT else stored(slice(span[part].start, span[part].stop), limit)
+    if span.start == _ABSENT:
+        return None
+    if span[part].stop - span[part].start > limit:
+        raise ValueError(
+            f"its index gives a chunk {span[part].stop - span[part].start} bytes, over the {limit} that it may have"
+        )
+    return stored(slice(span[part].start, span[part].stop), limit)

@@ -1,18 +1,26 @@
-"""The two places in which the files of a Zarr store can lie: a folder, and a zip file."""
+"""The places in which the files of a Zarr store can lie: a folder, a zip file, and an object store."""
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from clsched.errors import NotFound, brief
 from clsched.formats.archive import Archive
+from clsched.formats.buckets import Bucket
 from clsched.formats.disk import Disk
 from clsched.formats.reader import joined
 from clsched.formats.zarr_chunks import Inventory
 
 
-class Folder:
+class _Local:
+    def run(self, work: Iterable[Callable[[], None]]) -> None:
+        for each in work:
+            each()
+
+
+class Folder(_Local):
     def __init__(self, disk: Disk, path: Path, inventory: Inventory | None = None) -> None:
         """With an inventory, it gives only the chunks of one array, and only as they were."""
         self.disk, self._path, self.inventory = disk, path, inventory
@@ -20,10 +28,10 @@ class Folder:
     def pinned(self, key: str, cells: Sequence[range]) -> "Folder":
         return Folder(self.disk, self._path, Inventory(self.disk, self._path, key, cells))
 
-    def names(self, key: str) -> list[str]:
+    def children(self, key: str, attrs: dict[str, Any], listed: Iterable[str]) -> list[str]:
         return self.disk.names(self._path / key)
 
-    def identity(self, key: str) -> object:
+    def place(self, key: str) -> object:
         return os.path.realpath(self._path / key)
 
     def header(self, key: str, limit: int) -> bytes | None:
@@ -57,7 +65,7 @@ class Folder:
             return None
 
 
-class Zipped:
+class Zipped(_Local):
     inventory = None  # The zip file is watched as a whole.
 
     def __init__(self, archive: Archive, markers: Sequence[str]) -> None:
@@ -72,10 +80,10 @@ class Zipped:
     def pinned(self, key: str, cells: Sequence[range]) -> "Zipped":
         return self
 
-    def names(self, key: str) -> list[str]:
+    def children(self, key: str, attrs: dict[str, Any], listed: Iterable[str]) -> list[str]:
         return sorted(filter(None, self._names[joined(self._root, key).rstrip("/")]))
 
-    def identity(self, key: str) -> object:
+    def place(self, key: str) -> object:
         return key
 
     def header(self, key: str, limit: int) -> bytes | None:
@@ -87,7 +95,7 @@ class Zipped:
         return self._archive.read(name, _span(key, info.file_size, part, limit))
 
 
-Tree = Folder | Zipped
+Tree = Folder | Zipped | Bucket
 
 
 def _span(key: str, size: int, part: slice, limit: int) -> range:

@@ -101,7 +101,7 @@ class Server:
         most = min(2 * limits.calls + _REFUSALS, 1 << 30)
         servers = [grpc.aio.server(interceptors=gates, options=options, maximum_concurrent_rpcs=most)]
 
-        root, state = DataRoot(settings.data_root, writable=settings.writable), None
+        root, state = DataRoot(settings.data_root, settings.stores, writable=settings.writable), None
         if settings.state_dir:
             state = await asyncio.to_thread(StateDirectory, settings.state_dir, root)
             files.callback(state.close)

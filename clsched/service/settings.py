@@ -2,10 +2,13 @@
 
 import ipaddress
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from clsched.errors import InvalidArgument, brief
+from clsched.formats.buckets import SCHEMES, spec_of
 from clsched.limits import Limits
 
 
@@ -32,8 +35,14 @@ class Settings:
     spin: bool = False
     state_dir: Path | None = None
     writable: bool = False
+    stores: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The URL of each object store, by its name."""
 
     def __post_init__(self) -> None:
+        for name, url in self.stores.items():
+            if not re.fullmatch(r"[A-Za-z][\w.-]*", name) or name.lower() in SCHEMES:
+                raise InvalidArgument(f"--store takes NAME=URL, with a plain name that is none of {', '.join(SCHEMES)}")
+            spec_of(url)
         if self.writable and not self.data_root:
             raise InvalidArgument("--writable needs --data-root")
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):

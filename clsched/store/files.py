@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import os
+import re
 import threading
 import weakref
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from cachetools import LRUCache
 
 from clsched.errors import Error, PermissionDenied, brief
-from clsched.formats import FileTensors, open_file
+from clsched.formats import FileTensors, open_file, open_url
 from clsched.limits import MIB
 from clsched.store.clients import SHARED_PREFIX, Client
 from clsched.store.outputs import FileOutput
@@ -24,8 +27,11 @@ _Key = tuple[Path, Path, bool]  # The root, the path, and whether the stored num
 class DataRoot:
     """Gives each tenant the files in its own folder and in the shared one, and keeps the headers last used."""
 
-    def __init__(self, directory: Path | None, *, writable: bool = False) -> None:
-        self._writable = writable
+    def __init__(
+        self, directory: Path | None, stores: Mapping[str, str] | None = None, *, writable: bool = False
+    ) -> None:
+        """`stores` has the URL of each object store, by its name."""
+        self._stores, self._writable = stores or {}, writable
         self._directory, self._large_chunks = directory, asyncio.Semaphore(_LARGE_CHUNKS)
         self._cache: LRUCache[_Key, FileTensors] = LRUCache(_CACHED_PARTS, _weight)
         self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
@@ -37,13 +43,18 @@ class DataRoot:
 
     def open(self, tenant: str, path: str, *, raw: bool) -> FileTensors:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""
-        key = *self._place(tenant, path), raw
+        if "://" in path:
+            url, inside = self._in_store(tenant, path)
+            key, parse = (Path(path), Path(inside), raw), partial(open_url, url, inside, path, Path("/"))
+        else:
+            key = *self._place(tenant, path), raw
+            parse = partial(open_file, key[1], key[0])
         with self._lock:
             parsing = self._parsing.setdefault(key, threading.Lock())
         with parsing:
             with self._lock:
                 cached = self._cache.pop(key, None)
-            contents = cached if cached and _is_current(cached) else open_file(key[1], key[0], raw=raw)
+            contents = cached if cached and _is_current(cached) else parse(raw=raw)
             with self._lock:
                 self._cache[key] = contents
         return contents
@@ -61,6 +72,21 @@ class DataRoot:
     def output(self, tenant: str, path: str, *, replace: bool) -> FileOutput:
         """Blocks."""
         return FileOutput(*self._place(tenant, path), path, replace=replace)
+
+    def _in_store(self, tenant: str, path: str) -> tuple[str, str]:
+        """The store's URL, and the path under that. Only the operator ever names a URL."""
+        name, _, given = path.partition("://")
+        if name not in self._stores:
+            cure = f"its stores are {brief(sorted(self._stores))}" if self._stores else "start it with --store NAME=URL"
+            raise PermissionDenied(
+                f"this server has no store named {brief(name)}, and takes no URL; {cure}", "NO_SUCH_STORE"
+            )
+        parts = [part for part in given.split("/") if part not in ("", ".")]
+        # A web server may take any of these for a way up.
+        if any(part == ".." or re.search(r"\\|\.\.;|%(2e|2f|5c|25)", part.lower()) for part in parts):
+            raise PermissionDenied(f"the path {brief(path)} leaves its place in the store", "OUTSIDE_DATA_ROOT")
+        is_own = tenant and not f"{'/'.join(parts)}/".startswith(SHARED_PREFIX)
+        return self._stores[name], "/".join([tenant, *parts] if is_own else parts)
 
     def _place(self, tenant: str, path: str) -> tuple[Path, Path]:
         """The folder that a path must stay in, and the whole path."""

@@ -1046,3 +1046,73 @@ def test_bombs_are_refused_in_bounded_memory(tmp_path):
             assert tracemalloc.get_traced_memory()[1] < 16 * MIB, name
         finally:
             tracemalloc.stop()
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"fletcher32": True, "shuffle": True}, {}])
+@pytest.mark.parametrize("dtype", ["<u2", ">f8", "?"])
+def test_an_hdf5_chunk_is_inflated_once_and_checked(tmp_path, options, dtype, monkeypatch):
+    array = noise((9, 11), np.dtype(dtype).newbyteorder("="))
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        data = file.create_dataset("a", data=array.astype(dtype), chunks=(4, 5), compression="gzip", **options)
+        start = data.id.get_chunk_info(0).byte_offset
+    for name in ("read_direct", "__getitem__"):
+        monkeypatch.delattr(h5py.Dataset, name)
+    np.testing.assert_array_equal(open_file(path).one().read((range(1, 9, 3), range(2, 11))), array[1::3, 2:])
+    path.write_bytes((stored := path.read_bytes())[: start + 4] + bytes([stored[start + 4] ^ 1]) + stored[start + 5 :])
+    with pytest.raises(InvalidArgument):
+        open_file(path).one().read()
+
+
+def test_hdf5_as_detectors_and_matlab_write_it(tmp_path):
+    import hdf5plugin
+
+    waves = (VOLUME * (1 + 2j)).astype("c8")
+    with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
+        file.create_dataset("frames", data=VOLUME, **hdf5plugin.Bitshuffle())
+        for name, options in (("waves", {}), ("packed", {"compression": "gzip"})):
+            file.create_dataset(name, data=waves.view([("real", "f4"), ("imag", "f4")]), **options)
+    for key, expected in (("frames", VOLUME), ("waves", waves), ("packed", waves)):
+        np.testing.assert_array_equal(open_file(tmp_path / "a.mat").one(key).read(), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "virtual"), [((6, 4, 5), (2, 3, 4, 5)), ((2, 3, 20), (6, 1, 20)), ((6, 20), (8, 15))]
+)
+def test_a_virtual_data_set_may_have_another_shape_than_its_source(tmp_path, stored, virtual):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["frames"] = array = noise(stored, "u2")
+        (layout := h5py.VirtualLayout(virtual, "u2"))[...] = h5py.VirtualSource(file["frames"])
+        file.create_virtual_dataset("grid", layout)
+    box = tuple(range(size > 2, size, 2) for size in virtual)
+    np.testing.assert_array_equal(
+        open_file(tmp_path / "a.h5").one("grid").read(box), array.reshape(virtual)[slices(box)]
+    )
+
+
+def test_hdf5_is_read_through_a_link_and_while_it_is_being_written(tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "latest.h5").symlink_to("raw/master.h5")
+    with h5py.File(tmp_path / "raw/master.h5", "w") as master:
+        master["data"] = h5py.ExternalLink("live.h5", "data")
+    with h5py.File(tmp_path / "raw/live.h5", "w", libver="latest") as live:
+        growing = live.create_dataset("data", (0, 6), "u2", maxshape=(None, 6), chunks=(1, 6))
+        live.swmr_mode = True
+        growing.resize(4, 0)
+        growing[...] = array = noise((4, 6), "u2")
+        growing.flush()
+        np.testing.assert_array_equal(open_file(tmp_path / "latest.h5", tmp_path).one().read(), array)
+
+
+def test_a_zarr_chunk_may_have_several_gzip_members(tmp_path):
+    zarr.create_array(path := tmp_path / "a.zarr", data=GREY, chunks=GREY.shape, compressors=zarr.codecs.GzipCodec())
+    (path / "c/0/0").write_bytes(gzip.compress(GREY[:2].tobytes()) + gzip.compress(GREY[2:].tobytes()))
+    np.testing.assert_array_equal(open_file(path).one().read(), GREY)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "kind"), [("a.czi", b"ZISRAWFILE", "Zeiss CZI"), ("a.h5", b"CDF\x01", "classic netCDF")]
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, start, kind):
+    (tmp_path / name).write_bytes(start + bytes(300))
+    with pytest.raises(InvalidArgument, match=kind):
+        open_file(tmp_path / name)

@@ -36,6 +36,7 @@ async def embedded_server() -> AsyncIterator[str]:
             memory=parse_size(memory) if memory else None,
             data_root=Path(os.environ.get("CLSCHED_DATA_ROOT", ".")).absolute(),
             writable=True,
+            stores=dict(each.partition("=")[::2] for each in os.environ.get("CLSCHED_STORE", "").split(",") if each),
             shared_memory=memfd.AVAILABLE,
             lease_seconds=_FOREVER,
             grace_seconds=0,

@@ -1,0 +1,163 @@
+"""Object stores, as the place where the files of a Zarr store lie. TensorStore makes the requests.
+
+No error has any text of a URL or of an answer, since either may hold credentials. And no request goes to a cloud's
+metadata address unless the environment asks for that, as TensorStore's would by default.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from cachetools import LRUCache
+
+from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief
+from clsched.formats.disk import Disk, digest
+from clsched.formats.reader import joined
+
+SCHEMES = "s3", "gs", "https", "http"
+
+_RETRIES = {"max_retries": 4, "initial_delay": "0.1s", "max_delay": "2s"}
+_KNOWN_CHUNKS = 1 << 14
+_CAUSES: dict[str, tuple[type[Error], str, str]] = {
+    "PERMISSION_DENIED": (PermissionDenied, "denies access to it", "STORE_DENIED"),
+    "UNAUTHENTICATED": (PermissionDenied, "does not accept the credentials", "STORE_DENIED"),
+    "NOT_FOUND": (NotFound, "has no such bucket", "NO_SUCH_FILE"),
+    "OUT_OF_RANGE": (InvalidArgument, "has only a part of it", "BAD_FILE"),
+}
+
+_requests = ThreadPoolExecutor(32, "clsched-store")  # Each spends most of its time waiting for an answer.
+
+
+def is_url(text: str) -> bool:
+    return text.partition("://")[0].lower() in SCHEMES and "://" in text
+
+
+def spec_of(url: str) -> dict[str, Any]:
+    """TensorStore's description of a prefix, with the credentials, the region and the endpoint all settled."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in SCHEMES or not parts.hostname:
+        raise InvalidArgument("a store's URL begins with s3://, gs:// or https://, and then names a bucket or a host")
+    path, environment = f"{parts.path.strip('/')}/".lstrip("/"), os.environ
+    if parts.scheme == "s3":
+        endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL")
+        region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or (endpoint and "us-east-1")
+        given = {key: value for key, value in (("endpoint", endpoint), ("aws_region", region)) if value}
+        spec = {"driver": "s3", "bucket": parts.hostname, "path": path, "s3_request_retries": _RETRIES}
+        return spec | given | {"aws_credentials": {"type": _aws_credentials()}}
+    if parts.scheme == "gs" and (
+        _uses_own_role() or Path(environment.get("GOOGLE_APPLICATION_CREDENTIALS", "")).is_file()
+    ):
+        return {"driver": "gcs", "bucket": parts.hostname, "path": path, "gcs_request_retries": _RETRIES}
+    if parts.scheme == "gs":
+        return spec_of(f"https://storage.googleapis.com/{parts.hostname}/{path}")
+    base = parts._replace(path=f"/{path}", fragment="").geturl()
+    return {"driver": "http", "base_url": base, "http_request_retries": _RETRIES}
+
+
+def _uses_own_role() -> bool:
+    return os.environ.get("CLSCHED_INSTANCE_ROLE", "").lower() in ("1", "true")
+
+
+def _aws_credentials() -> str:
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        return "environment"
+    if _uses_own_role():
+        return "default"
+    profiles = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or os.path.expanduser("~/.aws/credentials")  # noqa: PTH111
+    return "profile" if Path(profiles).is_file() else "anonymous"
+
+
+class Bucket(Disk):
+    """It notices a change to the metadata, and to an object that it reads for a second time."""
+
+    inventory = None
+
+    def __init__(self, url: str, path: str, name: str, root: Path | None) -> None:
+        """The store lies at `path` under the URL. With a root it has the server's limits."""
+        super().__init__(root)
+        self.disk, self._name, self._lock = self, name, threading.Lock()
+        self._headers: dict[str, bytes | None] = {}
+        self._chunks: LRUCache[str, bytes] = LRUCache(_KNOWN_CHUNKS)
+        opening = self.library("tensorstore").KvStore.open
+        self._store = self._answer(lambda: opening(spec_of(url)).result())
+        self._prefix = f"{path}/".lstrip("/")
+
+    @property
+    def version(self) -> str:
+        return digest([self._prefix, sorted((key, digest([text])) for key, text in self._headers.items() if text)])
+
+    def check(self) -> None:
+        for key, text in self._headers.items():
+            if self._read(key)[0] != text:
+                raise self._changed()
+
+    def pinned(self, key: str, cells: Sequence[range]) -> "Bucket":
+        return self
+
+    def children(self, key: str, attrs: dict[str, Any], listed: Iterable[str]) -> list[str]:
+        """A store lists only all of its objects, or none at all. So a group's own metadata is asked first."""
+        names = {name.partition("/")[0] for name in listed}
+        if not names and isinstance(ome := attrs.get("ome", attrs), dict):
+            paths = [level["path"] for image in ome.get("multiscales", ()) for level in image["datasets"]]
+            paths += ["labels"] * bool(paths) + [*ome.get("labels", ())] + ["0"] * ("bioformats2raw.layout" in ome)
+            names = {str(path).partition("/")[0] for path in paths}
+        if not names and self._store.spec().to_json()["driver"] != "http":
+            start = self._prefix + f"{key}/".lstrip("/")
+            keys = self._answer(lambda: (self._store + start).list().result())
+            names = {name.decode().partition("/")[0] for name in keys if b"/" in name}
+        return sorted(name for name in names if name and not name.startswith("."))
+
+    def place(self, key: str) -> object:
+        return key
+
+    def header(self, key: str, limit: int) -> bytes | None:
+        if len(text := self._headers.setdefault(key, self._read(key)[0]) or b"") > limit:
+            raise ValueError(f"{brief(key)} has {len(text)} bytes, which is over the limit of {limit}")
+        self.parts += 1
+        return self._headers[key]
+
+    def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
+        """Only an object that the store says it does not have is a chunk of fill values."""
+        data, generation = self._read(key, part)
+        with self._lock:
+            if self._chunks.setdefault(key, generation) != generation:
+                self._headers[""] = b"stale"  # So that nobody takes this for current again.
+                raise self._changed()
+        if data is not None and not 0 < len(data) <= limit:
+            raise ValueError(f"{brief(key)} has {len(data)} bytes, and should have 1 to {limit}")
+        return data
+
+    def run(self, work: Iterable[Callable[[], None]]) -> None:
+        """All of it has ended when this returns or raises."""
+        futures: list[Future[None]] = []
+        try:
+            futures.extend(map(_requests.submit, work))
+        finally:
+            wait(futures)
+        for future in futures:
+            future.result()
+
+    def _read(self, key: str, part: slice = slice(None)) -> tuple[bytes | None, bytes]:
+        found = self._answer(lambda: self._store.read(joined(self._prefix.rstrip("/"), key), byte_range=part).result())
+        return found.value if found.state == "value" else None, found.stamp.generation
+
+    def _answer(self, request: Callable[[], Any]) -> Any:
+        try:
+            return request()
+        except Error:
+            raise
+        except (ValueError, IndexError) as error:
+            status = re.search(r"http_response_code='(\d{3})'", text := str(error))
+            kind, cause, reason = _CAUSES.get(text.partition(":")[0], (Unavailable, "failed to answer", "STORE_FAILED"))
+            raise kind(f"the store of {self._name} {cause}{f' (HTTP {status[1]})' if status else ''}", reason) from None
+
+    def _changed(self) -> InvalidArgument:
+        return InvalidArgument(f"{self._name} has changed since it was opened", "FILE_CHANGED")
