@@ -36,7 +36,8 @@ def image_metadata(levels: Mapping[str, Sequence[Axis]], kinds: Sequence[Kind | 
 def channels_metadata(labels: Sequence[tuple[str, str]], windows: Sequence[Sequence[float]]) -> Json:
     """An image's attribute `omero`. A label is a name and a colour, and a window the range and then the contrast."""
     channels = [
-        {"label": name, "color": colour, "active": True, "window": dict(zip(_WINDOW, window, strict=True))}
+        {"color": colour, "active": True, "window": dict(zip(_WINDOW, window, strict=True))}
+        | ({"label": name} if name else {})
         for (name, colour), window in zip(labels, itertools.cycle(windows))
     ]
     return {"channels": channels, "rdefs": {"model": "color" if len(channels) > 1 else "greyscale"}}

@@ -85,7 +85,8 @@ def channel_labels(tensor: Tensor, image: Image) -> list[tuple[str, str]]:
     if (axis := image.channel_axis) is None:
         return [(tensor.name or "", "FFFFFF")]
     names = ["real", "imaginary"] if axis == tensor.ndim else tensor.attrs.get("channels")
-    return images.channel_labels(names, image.values.shape[axis], are_last=axis == image.values.ndim - 1)
+    labels = images.channel_labels(names, image.values.shape[axis], are_last=axis == image.values.ndim - 1)
+    return [(name or f"channel {number}", colour) for number, (name, colour) in enumerate(labels)]
 
 
 def _sample(shape: tuple[int, ...], size: int) -> list[slice]:

@@ -1104,9 +1104,10 @@ def test_hdf5_is_read_through_a_link_and_while_it_is_being_written(tmp_path):
 
 
 def test_a_zarr_chunk_may_have_several_gzip_members(tmp_path):
-    zarr.create_array(path := tmp_path / "a.zarr", data=GREY, chunks=GREY.shape, compressors=zarr.codecs.GzipCodec())
-    (path / "c/0/0").write_bytes(gzip.compress(GREY[:2].tobytes()) + gzip.compress(GREY[2:].tobytes()))
-    np.testing.assert_array_equal(open_file(path).one().read(), GREY)
+    plane = noise((5, 6))
+    zarr.create_array(path := tmp_path / "a.zarr", data=plane, chunks=plane.shape, compressors=zarr.codecs.GzipCodec())
+    (path / "c/0/0").write_bytes(gzip.compress(plane[:2].tobytes()) + gzip.compress(plane[2:].tobytes()))
+    np.testing.assert_array_equal(open_file(path).one().read(), plane)
 
 
 @pytest.mark.parametrize(

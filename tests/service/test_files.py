@@ -274,7 +274,7 @@ def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch, name, fail
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, failing, full)
-    with pytest.raises(InvalidArgument, match="No space"):
+    with pytest.raises(ResourceExhausted, match="No space"):
         write(path, {"x": unlabelled(VOLUME[0])}, print)
     assert list(tmp_path.iterdir()) == [path]
     assert_same(read_one(path), VOLUME)
