@@ -90,7 +90,7 @@ def screen_levels(shape: Shape, axes: Sequence[Axis], kinds: Sequence[Kind | Non
 
 
 def channel_labels(names: object, count: int, *, are_last: bool) -> list[tuple[str, str]]:
-    """A name, which may be empty, and a colour for each channel. `names` is the attr `channels`, which files may give."""
+    """A name, which may be empty, and a colour for each channel. `names` is the attr `channels`."""
     given = names if isinstance(names, list) and len(names) == count else [None] * count
     colours = _RGB if are_last and count in (3, 4) else _COLOURS if count > 1 else ("FFFFFF",)
     return [(str(name or ""), colours[n % len(colours)]) for n, name in enumerate(given)]

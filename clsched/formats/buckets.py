@@ -7,8 +7,7 @@ metadata address unless the environment asks for that, as TensorStore's would by
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +17,7 @@ from cachetools import LRUCache
 from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief
 from clsched.formats.disk import Disk, digest
 from clsched.formats.reader import joined
+from clsched.formats.zarr_chunks import Place
 
 SCHEMES = "s3", "gs", "https", "http"
 
@@ -29,8 +29,6 @@ _CAUSES: dict[str, tuple[type[Error], str, str]] = {
     "NOT_FOUND": (NotFound, "has no such bucket", "NO_SUCH_FILE"),
     "OUT_OF_RANGE": (InvalidArgument, "has only a part of it", "BAD_FILE"),
 }
-
-_requests = ThreadPoolExecutor(32, "clsched-store")  # Each spends most of its time waiting for an answer.
 
 
 def is_url(text: str) -> bool:
@@ -96,7 +94,7 @@ class Bucket(Disk):
 
     def check(self) -> None:
         for key, text in self._headers.items():
-            if self._read(key)[0] != text:
+            if self._read(key) != text:
                 raise self._changed()
 
     def pinned(self, key: str, cells: Sequence[range]) -> "Bucket":
@@ -119,35 +117,28 @@ class Bucket(Disk):
         return key
 
     def header(self, key: str, limit: int) -> bytes | None:
-        if len(text := self._headers.setdefault(key, self._read(key)[0]) or b"") > limit:
+        if len(text := self._headers.setdefault(key, self._read(key)) or b"") > limit:
             raise ValueError(f"{brief(key)} has {len(text)} bytes, which is over the limit of {limit}")
         self.parts += 1
         return self._headers[key]
 
-    def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
-        """Only an object that the store says it does not have is a chunk of fill values."""
-        data, generation = self._read(key, part)
-        with self._lock:
-            if self._chunks.setdefault(key, generation) != generation:
-                self._headers[""] = b"stale"  # So that nobody takes this for current again.
-                raise self._changed()
-        if data is not None and not 0 < len(data) <= limit:
-            raise ValueError(f"{brief(key)} has {len(data)} bytes, and should have 1 to {limit}")
-        return data
+    def chunks(self, places: Sequence[Place]) -> Iterator[bytes | None]:
+        """All are asked for at once. Only an object that the store says it does not have is a chunk of fill values."""
+        for (key, _, limit), request in [(place, self._request(place.key, place.part)) for place in places]:
+            found = self._answer(request.result)
+            with self._lock:
+                if self._chunks.setdefault(key, found.stamp.generation) != found.stamp.generation:
+                    self._headers[""] = b"stale"  # So that nobody takes this for current again.
+                    raise self._changed()
+            if (data := _value(found)) is not None and not 0 < len(data) <= limit:
+                raise ValueError(f"{brief(key)} has {len(data)} bytes, and should have 1 to {limit}")
+            yield data
 
-    def run(self, work: Iterable[Callable[[], None]]) -> None:
-        """All of it has ended when this returns or raises."""
-        futures: list[Future[None]] = []
-        try:
-            futures.extend(map(_requests.submit, work))
-        finally:
-            wait(futures)
-        for future in futures:
-            future.result()
+    def _request(self, key: str, part: slice = slice(None)) -> Any:
+        return self._answer(lambda: self._store.read(joined(self._prefix.rstrip("/"), key), byte_range=part))
 
-    def _read(self, key: str, part: slice = slice(None)) -> tuple[bytes | None, bytes]:
-        found = self._answer(lambda: self._store.read(joined(self._prefix.rstrip("/"), key), byte_range=part).result())
-        return found.value if found.state == "value" else None, found.stamp.generation
+    def _read(self, key: str) -> bytes | None:
+        return _value(self._answer(self._request(key).result))
 
     def _answer(self, request: Callable[[], Any]) -> Any:
         try:
@@ -161,3 +152,7 @@ class Bucket(Disk):
 
     def _changed(self) -> InvalidArgument:
         return InvalidArgument(f"{self._name} has changed since it was opened", "FILE_CHANGED")
+
+
+def _value(found: Any) -> bytes | None:
+    return found.value if found.state == "value" else None

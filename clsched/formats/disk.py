@@ -12,7 +12,7 @@ import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import xxhash
 
@@ -35,7 +35,8 @@ _STAND_INS = {
     b"<html>": _WEB_PAGE,
     b"<html ": _WEB_PAGE,
 }
-_STAND_IN_BYTES = max(map(len, _STAND_INS))
+STAND_IN_BYTES = 1 << 17
+"""A larger chunk of a Zarr is not looked at for those, which saves a read. Its codecs refuse such a text too."""
 
 
 class Version(NamedTuple):
@@ -86,7 +87,7 @@ class Disk:
                 if path not in self._files:
                     self._watch(found, stream.fileno())
                 file = self._confirm(path, stream.fileno())
-                file.refuse_stand_in(stream)
+                file.refuse_stand_in(stream.fileno())
         except NotFound:
             self._files.setdefault(path, None)
             raise
@@ -95,12 +96,13 @@ class Disk:
     @contextlib.contextmanager
     def unwatched(self, path: Path) -> Iterator[tuple["File", BinaryIO]]:
         """The file as it is now, and its stream as `File.opened` gives it."""
-        with self.descriptor(path) as descriptor:
-            if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-                raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
-            file = File(self, path, Version(status.st_size, status.st_mtime_ns), Status.of(status))
-            with file.reading(descriptor) as stream:
-                yield file, stream
+        with self.descriptor(path) as descriptor, (file := self.found(path, descriptor)).reading(descriptor) as stream:
+            yield file, stream
+
+    def found(self, path: Path, descriptor: int) -> "File":
+        if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+            raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
+        return File(self, path, Version(status.st_size, status.st_mtime_ns), Status.of(status))
 
     @contextlib.contextmanager
     def for_labels(self) -> Iterator[None]:
@@ -316,9 +318,9 @@ class File(NamedTuple):
         with self.opened() as stream:
             return stream.read()
 
-    def refuse_stand_in(self, stream: BinaryIO) -> None:
-        """Names the text that a tool has left in the place of the data. The stream is this file's, at its start."""
-        start = stream.read(_STAND_IN_BYTES).lower()
+    def refuse_stand_in(self, descriptor: int) -> None:
+        """Names the text that a tool has left in the place of the data."""
+        start = os.pread(descriptor, max(map(len, _STAND_INS)), 0).lower()
         for mark, cause in _STAND_INS.items():
             if start.startswith(mark):
                 raise InvalidArgument(f"{self.name} {cause}", "BAD_FILE")
@@ -339,6 +341,38 @@ class File(NamedTuple):
             if swapped or _sample(descriptor, size, whole) != sample:
                 raise self.disk.changed(self.path)
             self.disk.confirmed[self.path] = status
+
+
+class Opener:
+    """Opens one file after another. It keeps the last one's folder open, since the way there takes most of the time."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk, self._folder, self._descriptor = disk, Path(), -1
+        self._key: str | None = None
+        self._for_folder, self._for_file = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._for_file.close()
+        self._for_folder.close()
+
+    def open(self, start: Path, key: str) -> tuple[File, int]:
+        """The file at a path from a start that is always the same. Its descriptor is good until the next call."""
+        self._for_file.close()
+        folder, _, name = key.rpartition("/")
+        if folder != self._key:
+            self._for_folder.close()
+            self._key, self._folder, self._descriptor = folder, start / folder, -1
+            with contextlib.suppress(Error):
+                self._descriptor = self._for_folder.enter_context(self._disk.descriptor(self._folder))
+        try:
+            descriptor = os.open(name, _FLAGS | os.O_NOFOLLOW, dir_fd=self._descriptor)
+            self._for_file.callback(os.close, descriptor)
+        except OSError:  # The long way follows a link that stays inside, and names any other cause.
+            descriptor = self._for_file.enter_context(self._disk.descriptor(self._folder / name))
+        return self._disk.found(self._folder / name, descriptor), descriptor
 
 
 class _Reopening(io.RawIOBase):

@@ -17,9 +17,16 @@ def stored_limit(nbytes: int) -> int:
     return nbytes + nbytes // 8 + 4096
 
 
+def check_stated_size(name: str | None, data: bytes, limit: int) -> None:
+    """Blosc and LZ4 state how much they give, and their libraries take that on trust."""
+    if name in ("blosc", "lz4"):
+        size, stored = (data[4:8], data[12:16]) if name == "blosc" else (data[:4], b"")
+        if len(size) < 4 or int.from_bytes(size, "little") > limit or int.from_bytes(stored, "little") > len(data):
+            raise _too_much(limit)
+
+
 def inflate(config: dict[str, Any], data: bytes, limit: int) -> bytes:
     """Undoes the compressor that a numcodecs configuration names, unless that would give more than `limit` bytes."""
-    too_much = ValueError(f"a chunk is damaged, or inflates to more than the {limit} bytes that it should have")
     name = config["id"]
     if name == "zstd":
         import imagecodecs  # Unlike numcodecs, it takes a bound for a frame that does not state its size.
@@ -27,13 +34,11 @@ def inflate(config: dict[str, Any], data: bytes, limit: int) -> bytes:
         try:
             return bytes(imagecodecs.zstd_decode(data, out=limit))
         except imagecodecs.ZstdError:
-            raise too_much from None
+            raise _too_much(limit) from None
     if name in ("blosc", "lz4"):
         import numcodecs
 
-        size, stored = (data[4:8], data[12:16]) if name == "blosc" else (data[:4], b"")
-        if len(size) < 4 or int.from_bytes(size, "little") > limit or int.from_bytes(stored, "little") > len(data):
-            raise too_much
+        check_stated_size(name, data, limit)
         return bytes(numcodecs.get_codec({"id": name}).decode(data))
     result, streams = b"", 0
     while True:  # Parallel compressors write several streams, one after another.
@@ -42,6 +47,10 @@ def inflate(config: dict[str, Any], data: bytes, limit: int) -> bytes:
             decoder = lzma.LZMADecompressor(config.get("format", lzma.FORMAT_AUTO), filters=config.get("filters"))
         result += decoder.decompress(data, limit + 1 - len(result))
         if len(result) > limit or not decoder.eof or (streams := streams + 1) > _MOST_STREAMS:
-            raise too_much
+            raise _too_much(limit)
         if not (data := decoder.unused_data).startswith(_STREAM_STARTS.get(name, ())):
             return bytes(result)
+
+
+def _too_much(limit: int) -> ValueError:
+    return ValueError(f"a chunk is damaged, or inflates to more than the {limit} bytes that it should have")

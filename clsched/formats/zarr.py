@@ -57,7 +57,7 @@ def _label_lone_level(contents: FileTensors, path: Path) -> bool:
 
 def _read(contents: FileTensors, tree: Tree, folder: Path | None = None) -> None:
     """zarr's own listing stops at the first array that it cannot open, and follows links in circles."""
-    for module in ("zarr", "imagecodecs"):
+    for module in ("zarr", "imagecodecs", "tensorstore"):
         contents.disk.library(module)
     from clsched.formats.zarr_arrays import ZarrArray
 

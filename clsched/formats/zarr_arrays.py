@@ -1,19 +1,21 @@
 """One array of a Zarr store: its metadata, and which chunks a box touches."""
 
 import copy
+import itertools
 import json
 import math
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 import zarr
 from zarr.storage import MemoryStore, StorePath
 
-from clsched.boxes import Box, whole_box
+from clsched.boxes import Box, cells_of, whole_box
 from clsched.errors import brief
 from clsched.formats.disk import digest
-from clsched.formats.reader import Reader, Unsupported, chunks_of, joined, reading, tensor_info
+from clsched.formats.reader import Reader, Unsupported, joined, reading, tensor_info
+from clsched.formats.zarr_chunks import Place
 from clsched.formats.zarr_codecs import Codecs
 from clsched.formats.zarr_trees import Tree
 from clsched.tensor import DTYPES, Array
@@ -70,16 +72,16 @@ class ZarrArray(Reader):
         return reader
 
     def fill(self, box: Box, out: Array) -> None:
-        self._tree.run(
-            fill
-            for position, part, place in chunks_of(box, self._outer)
-            for fill in self._codecs.fills(
-                partial(self._stored, self._chunk_key(position)), part, out[place] if place else out
-            )
+        cells = itertools.product(
+            *([cell for cell, _ in cells_of(*pair)] for pair in zip(box, self._outer, strict=True))
         )
+        self._codecs.fill(self._read, {cell: Place(self._chunk_key(cell)) for cell in cells}, box, out)
 
-    def _stored(self, name: str, part: slice, limit: int) -> bytes | None:
+    def _read(self, places: Sequence[Place], *, nested: bool = False) -> list[bytes | None]:
         """Older writers put the chunk 0.1 in 0/1 without saying so in the metadata."""
-        if (data := self._tree.chunk(joined(self._key, name), part, limit)) is not None or not self._may_nest:
-            return data
-        return self._tree.chunk(joined(self._key, name.replace(".", "/")), part, limit)
+        keys = (joined(self._key, place.key.replace(".", "/") if nested else place.key) for place in places)
+        found = list(self._tree.chunks([Place(key, *place[1:]) for key, place in zip(keys, places, strict=True)]))
+        if self._may_nest and not nested and (absent := [n for n, data in enumerate(found) if data is None]):
+            for number, data in zip(absent, self._read([places[n] for n in absent], nested=True), strict=True):
+                found[number] = data
+        return found

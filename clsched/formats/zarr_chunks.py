@@ -1,22 +1,53 @@
-"""Which chunks a Zarr array had at one moment. That tells later changes by no clock, since a disk may have its own."""
+"""Where the chunks of a Zarr array lie, and which it had at one moment.
+
+That tells later changes by no clock, since a disk may have its own.
+"""
 
 import contextlib
 import os
 import re
 import stat
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from clsched.errors import Error
+from clsched.errors import Error, brief
 from clsched.formats.disk import Disk, File, digest, wait_out_tick
 from clsched.formats.reader import joined
 
 _NAME = re.compile(r"c|(c\.)?[0-9]{1,19}(\.[0-9]{1,19})*")
 _WATCHED = 4  # So many chunks stand for all, in case their times have been set back.
+
+
+class Place(NamedTuple):
+    """Some of the bytes of a store's file, and the most that those may be."""
+
+    key: str
+    part: slice = slice(None)
+    limit: int = 0
+
+    def within(self, part: slice) -> "Place":
+        if self.part.start is not None:
+            part = slice((span := range(self.part.start, self.part.stop)[part]).start, span.stop)
+        return Place(self.key, part)
+
+    def at_most(self, limit: int) -> "Place":
+        if self.part.stop is not None and (nbytes := self.part.stop - self.part.start) > limit:
+            raise ValueError(f"its index gives a chunk {nbytes} bytes, over the {limit} that it may have")
+        return Place(self.key, self.part, limit)
+
+    def span(self, size: int) -> range:
+        """In a file of that size."""
+        if len(span := range(size)[self.part]) > self.limit:
+            raise ValueError(f"{brief(self.key)} has {len(span)} bytes, and should have at most {self.limit}")
+        if not span or (self.part.stop or 0) > size:
+            raise ValueError(f"{brief(self.key)} is truncated")
+        return span
 
 
 class Inventory:
@@ -35,7 +66,7 @@ class Inventory:
             if len(watched) < _WATCHED or number < watched[-1][0]:  # The choice does not depend on the listing's order.
                 watched = sorted([*watched, (number, name)])[:_WATCHED]
         order = np.argsort(keys)
-        self._keys, self._states = np.asarray(keys)[order], np.asarray(states)[order]
+        self._keys, self._states = (array("Q", np.asarray(each)[order].tobytes()) for each in (keys, states))
         self.watched = Disk(disk.root)
         for _, name in watched:
             with contextlib.suppress(Error):  # Reading that chunk names what is wrong with it.
@@ -51,9 +82,9 @@ class Inventory:
 
     def check(self, key: str, file: File | None) -> None:
         """Raises an error unless a chunk, or its absence, is as it was."""
-        place = int(np.searchsorted(self._keys, np.uint64(number := _number(key))))
-        known = place < len(self._keys) and int(self._keys[place]) == number
-        if (int(self._states[place]) if known else None) != (file and _state(*file.version[:2])):
+        place = bisect_left(self._keys, number := _number(key))
+        known = place < len(self._keys) and self._keys[place] == number
+        if (self._states[place] if known else None) != (file and _state(*file.version[:2])):
             raise self._disk.changed(self._store / key)
         if file and file.status.changed_ns > self.changed_ns:  # Something has happened that left the time as it was.
             self.watched.check()

@@ -1,21 +1,26 @@
-"""Decoding the files of a Zarr array. zarr's own codecs inflate without a bound, and take several times as long."""
+"""The codecs of a Zarr array: where its chunks lie in shards, and the steps that TensorStore cannot undo."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numcodecs
 import numpy as np
 
-from clsched.boxes import Box, slices, whole_box
+from clsched.boxes import Box, cell_count, cells_of, slices, whole_box
 from clsched.errors import brief
 from clsched.formats.inflate import COMPRESSORS, inflate, stored_limit
 from clsched.formats.reader import Unsupported, chunks_of
-from clsched.tensor import Array, DType, Shape
+from clsched.formats.zarr_chunks import Place
+from clsched.formats.zarr_decoder import Decoder
+from clsched.tensor import MAX_BYTES, Array, DType, Shape
 
-Stored = Callable[[slice, int], bytes | None]
-"""Gives a part of a chunk's stored bytes, which may be no longer than a limit, or None if there is no such chunk."""
+Read = Callable[[Sequence[Place]], Iterable[bytes | None]]
+"""Gives the bytes at each place, or None where there is no such file."""
+_Step = tuple[dict[str, Any], Shape]  # As numcodecs would configure it, and the shape that it is given.
 
 _ABSENT = (1 << 64) - 1
 # These give at most a few bytes for each one that they take. The others include pickle.
@@ -24,10 +29,10 @@ _CHECKSUMS = {"crc32", "crc32c", "adler32", "fletcher32", "jenkins_lookup3"}
 
 
 class Codecs:
-    """The steps from a chunk to its bytes, each as numcodecs would configure it. A shard has further ones inside."""
+    """The steps from a chunk to its bytes. A shard has further ones inside."""
 
     def __init__(self, listed: list[Any], shape: Shape, dtype: DType, fill: Any = 0) -> None:
-        self._shape, self._dtype, self._fill, self._steps = shape, dtype, fill, list[tuple[dict[str, Any], Shape]]()
+        self._shape, self._dtype, self._fill, self._steps = shape, dtype, fill, list[_Step]()
         self.innermost, self.index_bytes, itemsize = shape, 0, dtype.itemsize
         """The least that can be decoded by itself, and the size of the largest index of a shard."""
         if min(shape, default=1) < 1:
@@ -38,9 +43,11 @@ class Codecs:
                 shape = tuple(shape[axis] for axis in config["order"])
             elif config["id"] == "sharding_indexed":
                 self._inner = Codecs(config["codecs"], chunk := tuple(config["chunk_shape"]), dtype, fill)
-                grid = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
-                self._index = Codecs(config["index_codecs"], (*grid, 2), np.dtype(np.uint64))
-                self.index_bytes = max(16 * math.prod(grid), self._inner.index_bytes)
+                grid, left = zip(*itertools.starmap(divmod, zip(shape, chunk, strict=True)), (2, 0), strict=True)
+                if any(left):
+                    raise ValueError(f"its shards of {brief(shape)} are not whole chunks of {brief(chunk)}")
+                self._index = Codecs(config["index_codecs"], grid, np.dtype(np.uint64))
+                self.index_bytes = max(8 * math.prod(grid), self._inner.index_bytes)
                 self.innermost = self._inner.innermost if len(listed) == 1 else self.innermost
             elif config["id"] not in COMPRESSORS | _FILTERS | _CHECKSUMS:
                 raise Unsupported(f"it needs the codec {brief(config['id'])}, which is not supported", "BAD_FILE")
@@ -49,37 +56,58 @@ class Codecs:
                     raise ValueError(f"its codec {brief(config['id'])} has the dtype {stored}")
                 itemsize = max(itemsize, stored.itemsize)
         self._limit = stored_limit(math.prod(shape) * itemsize + 4 * self.index_bytes)
+        self._decoder = Decoder([config for config, _ in self._steps], self._shape, dtype, self._limit)
 
-    def fills(self, stored: Stored, box: Box, out: Array) -> Iterator[Callable[[], None]]:
-        """What fills `out` from one file, as a call for each chunk. They may run side by side."""
+    def fill(self, read: Read, places: Mapping[Shape, Place], box: Box, out: Array) -> None:
+        """`places` has where the chunks that the box touches lie, by their positions in the grid."""
         if self.index_bytes and len(self._steps) == 1:
-            yield from self._from_shard(stored, self._steps[0][0], box, out)
-        else:
-            yield partial(self._fill_chunk, stored, box, out)
+            self._inner.fill(read, self._in_shards(read, places, box, self._steps[0][0]), box, out)
+            return
+        found = zip(places, read([place.at_most(self._limit) for place in places.values()]), strict=True)
+        stored, outer = {cell: data for cell, data in found if data is not None}, self._steps[self._decoder.steps :]
+        is_decoded = self._decoder.decode(((cell, self._undone(stored[cell], outer)) for cell in stored), box, out)
+        if is_decoded and len(stored) == cell_count((range(MAX_BYTES),) * len(box), self._shape, box):
+            return
+        for cell, part, place in chunks_of(box, self._shape):
+            if cell not in stored:
+                out[place or ...] = self._fill
+            elif not is_decoded:
+                out[place or ...] = self._decoded(stored[cell])[slices(part)]
 
-    def _fill_chunk(self, stored: Stored, box: Box, out: Array) -> None:
-        data = stored(slice(None), self._limit)
-        out[...] = self._fill if data is None else self._decoded(data)[slices(box)]
+    def _in_shards(
+        self, read: Read, shards: Mapping[Shape, Place], box: Box, config: dict[str, Any]
+    ) -> dict[Shape, Place]:
+        """Where those of their chunks lie that the box touches."""
+        grid, places = self._index._shape[:-1], {}
+        size = 16 * math.prod(grid) + 4 * sum(step["id"] in _CHECKSUMS for step, _ in self._index._steps)
+        part = slice(0, size) if config.get("index_location") == "start" else slice(-size, None)
+        touched = [[cell for cell, _ in cells_of(*pair)] for pair in zip(box, self._inner._shape, strict=True)]
+        indexes = read([place.within(part).at_most(size) for place in shards.values()])
+        for (shard, place), data in zip(shards.items(), indexes, strict=True):
+            if data is None:
+                continue
+            index, axes = self._index._decoded(data), zip(touched, grid, shard, strict=True)
+            for cell in itertools.product(*([n for n in cells if n // count == at] for cells, count, at in axes)):
+                start, nbytes = index[tuple(map(operator.mod, cell, grid))].tolist()
+                if start != _ABSENT:
+                    places[cell] = place.within(slice(start, start + nbytes))
+        return places
 
-    def _from_shard(self, stored: Stored, config: dict[str, Any], box: Box, out: Array) -> Iterator[Callable[[], None]]:
-        size = 8 * math.prod(self._index._shape) + 4 * sum(step["id"] in _CHECKSUMS for step, _ in self._index._steps)
-        data = stored(slice(size) if config.get("index_location") == "start" else slice(-size, None), size)
-        index = None if data is None else self._index._decoded(data)
-        for cell, part, place in chunks_of(box, self._inner._shape):
-            start, size = (_ABSENT, _ABSENT) if index is None else index[cell].tolist()
-            yield from self._inner.fills(
-                partial(_part_of, stored, range(start, start + size)), part, out[place] if place else out
-            )
+    def _decoded(self, data: bytes) -> Array:
+        """Unlike TensorStore, it takes any chain of codecs, and names what is wrong with a chunk."""
+        values = self._undone(data, self._steps)
+        if (nbytes := memoryview(values).nbytes) != (wanted := math.prod(self._shape) * self._dtype.itemsize):
+            raise ValueError(f"a chunk has {nbytes} bytes, and should have {wanted}")
+        return np.ndarray(self._shape, self._dtype, values)
 
-    def _decoded(self, data: Any) -> Array:
-        for config, shape in reversed(self._steps):
+    def _undone(self, data: Any, steps: Sequence[_Step]) -> Any:
+        for config, shape in reversed(steps):
             width = memoryview(data).nbytes // math.prod(shape)  # Of an element, as a filter may have left it.
             if (name := config["id"]) in COMPRESSORS:
                 data = inflate(config, bytes(data), self._limit)
             elif name == "sharding_indexed":
-                shard, data = bytes(data), np.empty(shape, self._dtype)
-                for fill in self._from_shard(lambda part, _: shard[part], config, whole_box(shape), data):  # noqa: B023
-                    fill()
+                read, data, box = partial(_parts_of, bytes(data)), np.empty(shape, self._dtype), whole_box(shape)
+                self._inner.fill(read, self._in_shards(read, {(0,) * len(shape): Place("")}, box, config), box, data)
             elif name == "transpose":
                 turned = np.ndarray([shape[axis] for axis in config["order"]], f"V{width}", data)
                 data = turned.transpose(np.argsort(config["order"])).tobytes()
@@ -87,9 +115,7 @@ class Codecs:
                 data = numcodecs.get_codec(config).decode(data)
             elif config.get("endian") == "big":
                 data = np.frombuffer(data, f"u{width // 2 if self._dtype.kind == 'c' else width}").byteswap()
-        if (nbytes := memoryview(data).nbytes) != (wanted := math.prod(self._shape) * self._dtype.itemsize):
-            raise ValueError(f"a chunk has {nbytes} bytes, and should have {wanted}")
-        return np.ndarray(self._shape, self._dtype, data)
+        return data
 
 
 def _configuration(codec: Any) -> dict[str, Any]:
@@ -98,11 +124,5 @@ def _configuration(codec: Any) -> dict[str, Any]:
     return {**(codec if "id" in codec else codec.get("configuration", {})), "id": name}
 
 
-def _part_of(stored: Stored, span: range, part: slice, limit: int) -> bytes | None:
-    if span.start == _ABSENT:
-        return None
-    if span[part].stop - span[part].start > limit:
-        raise ValueError(
-            f"its index gives a chunk {span[part].stop - span[part].start} bytes, over the {limit} that it may have"
-        )
-    return stored(slice(span[part].start, span[part].stop), limit)
+def _parts_of(shard: bytes, places: Sequence[Place]) -> list[bytes]:
+    return [shard[place.part] for place in places]

@@ -2,25 +2,21 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from clsched.errors import NotFound, brief
+from clsched.errors import NotFound
 from clsched.formats.archive import Archive
 from clsched.formats.buckets import Bucket
-from clsched.formats.disk import Disk
+from clsched.formats.disk import STAND_IN_BYTES, Disk, Opener
 from clsched.formats.reader import joined
-from clsched.formats.zarr_chunks import Inventory
+from clsched.formats.zarr_chunks import Inventory, Place
 
 
-class _Local:
-    def run(self, work: Iterable[Callable[[], None]]) -> None:
-        for each in work:
-            each()
-
-
-class Folder(_Local):
+class Folder:
     def __init__(self, disk: Disk, path: Path, inventory: Inventory | None = None) -> None:
         """With an inventory, it gives only the chunks of one array, and only as they were."""
         self.disk, self._path, self.inventory = disk, path, inventory
@@ -45,27 +41,35 @@ class Folder(_Local):
                 raise
             return None
 
-    def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
+    def chunks(self, places: Sequence[Place]) -> Iterator[bytes | None]:
+        with Opener(self.disk) as opener:
+            for key, own in groupby(places, attrgetter("key")):
+                yield from self._parts(opener, key, list(own))
+
+    def _parts(self, opener: Opener, key: str, places: list[Place]) -> Sequence[bytes | None]:
         """Zarr leaves out the chunks that hold only the fill value."""
-        path = found = self._path / key
         try:
-            with self.disk.unwatched(path) as (file, stream):
-                if self.inventory is not None:
-                    self.inventory.check(key, file)
-                file.refuse_stand_in(stream)
-                span = _span(key, file.version.size, part, limit)
-                stream.seek(span.start)
-                return stream.read(len(span))
+            file, descriptor = opener.open(self._path, key)
         except NotFound:
             if self.inventory is not None:
                 self.inventory.check(key, None)
+            found = self._path / key
             while not self.disk.exists(found) and found != self._path:
                 found = found.parent
             self.disk.status(found)  # A link that leads nowhere stands for data that is missing.
-            return None
+            return [None] * len(places)
+        try:
+            if self.inventory is not None:
+                self.inventory.check(key, file)
+            if file.version.size < STAND_IN_BYTES:
+                file.refuse_stand_in(descriptor)
+            spans = [place.span(file.version.size) for place in places]
+            return [os.pread(descriptor, len(span), span.start) for span in spans]
+        finally:
+            file.check(descriptor)
 
 
-class Zipped(_Local):
+class Zipped:
     inventory = None  # The zip file is watched as a whole.
 
     def __init__(self, archive: Archive, markers: Sequence[str]) -> None:
@@ -87,21 +91,15 @@ class Zipped(_Local):
         return key
 
     def header(self, key: str, limit: int) -> bytes | None:
-        return self.chunk(key, slice(None), limit)
+        return self._read(Place(key, limit=limit))
 
-    def chunk(self, key: str, part: slice, limit: int) -> bytes | None:
-        if (info := self._archive.members.get(name := joined(self._root, key))) is None:
+    def chunks(self, places: Sequence[Place]) -> Iterator[bytes | None]:
+        return map(self._read, places)
+
+    def _read(self, place: Place) -> bytes | None:
+        if (info := self._archive.members.get(name := joined(self._root, place.key))) is None:
             return None
-        return self._archive.read(name, _span(key, info.file_size, part, limit))
+        return self._archive.read(name, place.span(info.file_size))
 
 
 Tree = Folder | Zipped | Bucket
-
-
-def _span(key: str, size: int, part: slice, limit: int) -> range:
-    span = range(size)[part]
-    if len(span) > limit:
-        raise ValueError(f"{brief(key)} has {len(span)} bytes, and should have at most {limit}")
-    if not span or (part.stop or 0) > size:
-        raise ValueError(f"{brief(key)} is truncated")
-    return span
