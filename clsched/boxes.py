@@ -182,6 +182,16 @@ def runs(box: Box, shape: Shape) -> tuple[int, Iterator[int]]:
     return view.shape[-1] if inner else 1, (view.offset + sum(each) for each in steps)
 
 
+def run_from(box: Box, start: int, most: int) -> Box:
+    """The largest part of up to `most` elements that is contiguous in the box, and begins so many elements into it."""
+    spans, size, grows = [], 1, True
+    for span in reversed(box):
+        start, at = divmod(start, len(span))
+        spans.append(part := span[at : at + (most // size if grows else 1)])
+        size, grows = size * len(part), grows and len(part) == len(span)
+    return tuple(reversed(spans))
+
+
 def run_count(box: Box, shape: Shape) -> int:
     partial = max((axis for axis, span in enumerate(box) if len(span) < shape[axis]), default=0)
     return box_size(box[: partial + (bool(box) and box[partial].step > 1)])

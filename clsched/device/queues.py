@@ -63,28 +63,32 @@ class CommandQueue:
         assert buffer.raw
         return cl.enqueue_copy(self.raw, buffer.raw, host, dst_offset=buffer.offset + offset, is_blocking=False)
 
-    def write_view(self, buffer: Buffer, view: View, host: memoryview, events: list[Event]) -> None:
-        """Scatters contiguous bytes over a view of the buffer, in bytes, that is a box of a row-major tensor."""
-        (view,) = coalesce(view._replace(offset=buffer.offset + view.offset))
-        sizes, strides = list(view.shape) or [1], list(view.strides) or [1]
-        if strides[-1] > 1:
-            sizes, strides = [*sizes, 1], [*strides, 1]
-        inner = min(sum(stride < _MAX_PITCH for stride in strides), 3)  # So many axes go in one command.
-        region, pitches = sizes[: -inner - 1 : -1], strides[-2 : -inner - 1 : -1]
-        each = math.prod(region)
-        outer = zip(sizes[-inner - 1 :: -1], strides[-inner - 1 :: -1], strict=True)
+    def write_view(self, buffer: Buffer, view: View, host: memoryview, source: View, events: list[Event]) -> None:
+        """Copies a view of host memory to one of the buffer. Each is a box of a row-major tensor, in bytes."""
+        views = coalesce(view._replace(offset=buffer.offset + view.offset), source)
+        if not views[0].shape or max(each.strides[-1] for each in views) > 1:
+            views = tuple(View((*each.shape, 1), (*each.strides, 1), each.offset) for each in views)
+        # So many axes go in one command.
+        inner = min(3, *(sum(stride < _MAX_PITCH for stride in each.strides) for each in views))
+        region, (pitches, host_pitches) = (
+            views[0].shape[: -inner - 1 : -1],
+            (v.strides[-2 : -inner - 1 : -1] for v in views),
+        )
+        outer = (
+            offsets(zip(v.shape[-inner - 1 :: -1], v.strides[-inner - 1 :: -1], strict=True)) + v.offset for v in views
+        )
         assert buffer.raw
-        for number, offset in enumerate((offsets(outer) + view.offset).tolist()):
-            part = host[number * each : (number + 1) * each]
+        for offset, start in zip(*(each.tolist() for each in outer), strict=True):
             if not pitches:
-                events.append(self.write(buffer, offset - buffer.offset, part))
+                events.append(self.write(buffer, offset - buffer.offset, host[start : start + region[0]]))
                 continue
             origin: list[int] = []
             for pitch in reversed(pitches):
                 position, offset = divmod(offset, pitch)
                 origin.insert(0, position)
             place: Any = {"buffer_origin": (offset, *origin), "buffer_pitches": pitches, "region": region}
-            events.append(cl.enqueue_copy(self.raw, buffer.raw, part, host_origin=(0,), is_blocking=False, **place))
+            place |= {"host_origin": (0,), "host_pitches": host_pitches}
+            events.append(cl.enqueue_copy(self.raw, buffer.raw, host[start:], is_blocking=False, **place))
 
     def map(self, buffer: Buffer) -> tuple[Any, Event]:
         """An array of the buffer's bytes, for the host to overwrite once the event has ended, and until `unmap`."""

@@ -95,6 +95,7 @@ class _Arranged(Backing):
             axes = tuple(sorted(axes, key=lambda axis: reader.chunk[axis] >= shape[axis]))
         self.info, self.chunk = TensorInfo([shape[a] for a in axes], dtype), tuple(reader.chunk[a] for a in axes)
         self.axes, self.order, self.sequential = axes, tuple(range(len(axes))), reader.sequential
+        self.parallel = reader.parallel
         self._root, self._reader, self._places = root, reader, [axes.index(axis) for axis in self.order]
 
     def read(self, box: Box, out: Array) -> None:

@@ -25,7 +25,7 @@ from clsched.store.opened import Opened
 from clsched.store.tensors import Resident
 
 _IN_PLACE, _CACHED, _SCATTERED = Grain(Access.IN_PLACE), Grain(Access.CACHED), Grain(run_bytes=128)
-_PINNED_SHARE, _MOST_PINNED_BYTES = 16, GIB  # Of the small blocks that one read has at a time.
+_PINNED_SHARE, _MOST_PINNED_BYTES = 4, GIB  # Of the small blocks that one read has at a time.
 
 
 class ContentsSource(Source):

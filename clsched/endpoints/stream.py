@@ -12,11 +12,11 @@ import bisect
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Protocol, TypeVar
 
-from clsched.boxes import BOX_NUMBERS, Box, box_size, pieces, runs, view_of, whole_box
+from clsched.boxes import BOX_NUMBERS, Box, box_size, run_from, runs, view_of, whole_box
 from clsched.device import Buffer
 from clsched.engine.endpoint import Endpoint, Sink, Source
 from clsched.errors import InvalidArgument
@@ -33,9 +33,8 @@ _Announce = Callable[[], None] | None
 _Steps = Sequence[asyncio.Future[None]]
 
 _MAX_GAPS = 4096
-_BOX_BYTES = CHUNK_BYTES // 2  # No chunk is smaller for being one of several.
-
-_IN_RUNS = Grain(run_bytes=_BOX_BYTES // 4)  # Each is a chunk of its own.
+_TRAILER_BYTES = 8
+_IN_RUNS = Grain(run_bytes=CHUNK_BYTES // 8)  # Each is a chunk of its own.
 
 _bad_length = partial(InvalidArgument, reason="BAD_LENGTH")
 
@@ -68,18 +67,25 @@ class _Loan:
 
 
 class _Output(_Loan):
-    def __init__(self, number: int, nbytes: int, parts: Iterator[tuple[int, int, bytes]]) -> None:
-        """The buffer has those parts in turn, each as its size, its offset in the output, and a box's trailer."""
-        super().__init__(number, nbytes)
-        self._parts, self._left, self._offset = parts, 0, 0
+    def __init__(self, number: int, info: TensorInfo, box: Box, *, in_boxes: bool) -> None:
+        """Its chunks are contiguous in the output, unless they may be boxes."""
+        super().__init__(number, box_size(box) * info.dtype.itemsize)
+        self._info, self._box, self._in_boxes = info, box, in_boxes
 
     def claim(self, most: int) -> tuple[Buffer, int, int, bytes]:
-        """The next chunk, with the number and the offset that it is sent under, and its trailer."""
-        left, offset, trailer = (self._left, self._offset, b"") if self._left else next(self._parts)
+        """The next chunk, with the number and the offset that it is sent under, and a box's trailer."""
+        shape, itemsize = self._info.shape, self._info.dtype.itemsize
+        run, start = runs(self._box, shape)[0], self.claimed // itemsize
+        if is_box := self._in_boxes and run * itemsize < min(most // 2, self.nbytes):
+            part = run_from(self._box, start, (most - _TRAILER_BYTES) // itemsize)
+            size = box_size(part)
+        else:
+            part, size = run_from(self._box, start, 1), min(-(-most // itemsize), run - start % run)
         assert self.buffer
-        chunk = self.buffer.part(self.claimed, size := min(most, left))
-        self.claimed, self._left, self._offset = self.claimed + size, left - size, offset + size
-        return chunk, self.number + BOX_NUMBERS * bool(trailer), offset, trailer
+        chunk, extent = self.buffer.part(self.claimed, size * itemsize), view_of(part, whole_box(shape)).extent()
+        self.claimed += chunk.nbytes
+        trailer = (extent[-1] * itemsize).to_bytes(_TRAILER_BYTES, "little") if is_box else b""
+        return chunk, self.number + BOX_NUMBERS * is_box, extent[0] * itemsize, trailer
 
 
 class _Input(_Loan):
@@ -297,15 +303,5 @@ class _StreamedSource(_Streamed, Source):
 
 class _StreamedSink(_Streamed, Sink):
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
-        loan = _Output(self._number, buffer.nbytes, self._parts(box))
+        loan = _Output(self._number, self.info, box, in_boxes=self._grain is STREAMED)
         await self._streams.send(device_job, loan, self.info.nbytes, buffer)
-
-    def _parts(self, box: Box) -> Iterator[tuple[int, int, bytes]]:
-        shape, itemsize = self.info.shape, self.info.dtype.itemsize
-        length, starts = runs(box, shape)
-        if self._grain is not STREAMED or length * itemsize >= _IN_RUNS.run_bytes or length == box_size(box):
-            yield from ((length * itemsize, start * itemsize, b"") for start in starts)
-            return
-        for piece in pieces(box, (1,) * len(box), _BOX_BYTES // itemsize, range(len(box))):
-            extent = view_of(piece, whole_box(shape)).extent()
-            yield box_size(piece) * itemsize, extent[0] * itemsize, (extent[-1] * itemsize).to_bytes(8, "little")

@@ -36,6 +36,8 @@ class Reader(ABC):
 
     sequential = False
     """Whether the data is one compressed stream, which is quick to read only from front to back."""
+    parallel = False
+    """Whether it decodes on threads of its own, so that few large reads are best."""
     decoder: "Callable[[Reader], Reader] | None" = None
     """It makes the reader of the values that the format's own readers show, if those are not the stored numbers."""
     chunks_changed_ns = 0

@@ -27,6 +27,8 @@ _LAYOUT = (
 
 
 class ZarrArray(Reader):
+    parallel = True
+
     def __init__(self, tree: Tree, key: str, metadata: dict[str, Any], name: str) -> None:
         version_2 = metadata["zarr_format"] == 2
         kind = metadata["dtype" if version_2 else "data_type"]

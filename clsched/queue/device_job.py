@@ -158,12 +158,13 @@ class DeviceJob:
 
         return self.step(lane, LAUNCH_COST + len(data), enqueue)
 
-    def upload_view(self, buffer: Buffer, view: View, pinned: memoryview) -> "asyncio.Future[None]":
-        """Scatters pinned memory that outlives the job over a box of the buffer. The view counts in bytes."""
+    def upload_views(self, pinned: memoryview, parts: Sequence[tuple[View, Buffer, View]]) -> "asyncio.Future[None]":
+        """Copies boxes of pinned memory that outlives the job to boxes of buffers. The views count in bytes."""
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            queue.write_view(buffer, view, pinned, stages[0])
-            self.worker.bytes_uploaded += len(pinned)
+            for source, buffer, view in parts:
+                queue.write_view(buffer, view, pinned, source, stages[0])
+                self.worker.bytes_uploaded += view.size
 
         return self.step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
 

@@ -25,6 +25,8 @@ class Backing(ABC):
     """The axes as they lie in the files, from the slowest to the fastest."""
     sequential = False
     """Whether it is quick to read only from front to back."""
+    parallel = False
+    """Whether it decodes on threads of its own, so that few large reads are best."""
     failure: Error | None = None
     """Once its file is known to have changed, what the device still has of it serves no more either."""
 

@@ -2,14 +2,28 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from clsched.boxes import Box, box_shape, box_size, cells, index_of, overlap, part_at, pieces, view_of, whole_box
+from clsched.boxes import (
+    Box,
+    box_shape,
+    box_size,
+    cell_count,
+    cells,
+    hull,
+    index_of,
+    overlap,
+    part_at,
+    pieces,
+    view_of,
+    whole_box,
+)
 from clsched.device import Buffer
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.cache import CachedBlock
@@ -34,17 +48,24 @@ class Wanted(NamedTuple):
     """It may have steps."""
 
 
+class _Lack(NamedTuple):
+    """Whole pages around those that a job wants of one piece of a block, and that the device lacks."""
+
+    wanted: Wanted
+    piece: Box
+    box: Box
+
+
 async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer, region: Region = EVERYWHERE) -> None:
     """Fills a buffer with a box, which may have steps, or at least with what lies in the region."""
-    # About half of a job's memory is being filled at a time, and the threads share that. Each piece costs the loop.
-    nbytes = max(buffer.nbytes, device_job.booking.need // 2)
-    most = min(max(nbytes // (1 if backing.sequential else DISK_THREADS), _LEAST_PIECE_BYTES), PIECE_BYTES)
+    # About half of a job's memory is being filled at a time.
+    most = _piece_bytes(backing, max(buffer.nbytes, device_job.booking.need // 2))
     parts = pieces(box, backing.chunk, most // backing.chunk_bytes, backing.order)
     parts = (part for piece in parts for part in near(backing, piece, region)) if region else parts
 
     async def upload(piece: Box) -> None:
         async with backing.turn(), device_job.disk_thread() as thread:
-            uploads = await _transfer(device_job, thread, backing, piece, Layer(box, buffer))
+            uploads = await _transfer(device_job, thread, backing, piece, [Layer(box, buffer)])
         await succeeded(uploads)
 
     async def read_into(array: Array, piece: Box) -> None:
@@ -69,56 +90,93 @@ def near(backing: Backing, box: Box, region: Region) -> list[Box]:
 
 
 async def load(device_job: DeviceJob, wanted: Sequence[Wanted]) -> None:
-    """Returns when the device has those boxes, all of one tensor. Jobs that want the same page read it once."""
-    missing = [each for each in wanted if not each.block.complete and _missing(*each) is not None]
+    """Returns when the device has those boxes, all of one grid. Jobs that want the same page read it once."""
+    missing = [each for each in wanted if not each.block.complete and not _pages(*each).all()]
     cache, missed = device_job.worker.cache, len({each.block for each in missing})
     cache.misses += missed
     cache.hits += len({each.block for each in wanted}) - missed
     if not missing:
         return
-    backing, parts = missing[0].grid.backing, itertools.chain.from_iterable(map(_pieces, missing))
+    grid, parts = missing[0].grid, itertools.chain.from_iterable(map(_pieces, missing))
+    backing, page = grid.backing, grid.page_and_piece[0]
     assert backing
     if backing.sequential:
-        parts = itertools.chain(sorted(parts, key=lambda part: [part[0][axis].start for axis in backing.order]))
+        parts = itertools.chain(sorted(parts, key=lambda part: [part[1][axis].start for axis in backing.order]))
+    itemsize, pages = backing.info.dtype.itemsize, sum(cell_count(each.block.box, page, each.box) for each in missing)
+    most = _piece_bytes(backing, pages * math.prod(page) * itemsize) // itemsize
 
-    async def work(part: tuple[Box, Wanted]) -> None:
-        await _load_piece(device_job, *part)
+    async def work(run: list[_Lack]) -> None:
+        await _load_run(device_job, backing, run)
         await asyncio.sleep(0)  # Thousands of pieces in a row may be there already, and need no other await.
 
-    await for_each(parts, work, 1 if backing.sequential else DISK_THREADS)
+    await for_each(_runs(itertools.starmap(_lack, parts), most), work, 1 if backing.sequential else _READERS)
 
 
-def _pieces(wanted: Wanted) -> Iterator[tuple[Box, Wanted]]:
+def _piece_bytes(backing: Backing, nbytes: int) -> int:
+    """The threads share so many bytes. Each piece costs the loop and the reader some time."""
+    threads = 1 if backing.sequential or backing.parallel else DISK_THREADS
+    return min(max(nbytes // threads, _LEAST_PIECE_BYTES), PIECE_BYTES)
+
+
+def _pieces(wanted: Wanted) -> Iterator[tuple[Wanted, Box]]:
     for piece in cells(wanted.block.box, wanted.grid.page_and_piece[1], wanted.box):
-        yield piece, wanted._replace(box=overlap(wanted.box, piece) or ())
+        yield Wanted(wanted.grid, wanted.block, overlap(wanted.box, piece) or ()), piece
 
 
-async def _load_piece(device_job: DeviceJob, piece: Box, wanted: Wanted) -> None:
-    grid, block, _ = wanted
-    while _missing(*wanted) is not None:
-        if piece in block.loading:
-            await block.loading[piece].wait()
+def _runs(lacks: Iterable[_Lack | None], most: float) -> Iterator[list[_Lack]]:
+    """Neighbours that make one box of up to so many elements. A piece that lacks nothing ends a run."""
+    run, around = list[_Lack](), Box()
+    for lack in lacks:
+        both = hull([around, lack.box]) if lack and run else ()
+        if lack and run and box_size(around) + box_size(lack.box) == box_size(both) <= most:
+            run, around = [*run, lack], both
             continue
-        # The piece is claimed only once it has a thread, so an urgent job never waits for one that stands in a queue.
-        assert grid.backing
-        async with grid.backing.turn(), device_job.disk_thread() as thread:
-            if piece in block.loading or (box := _missing(*wanted)) is None:
+        if run or not lack:
+            yield run
+        run, around = ([lack], lack.box) if lack else ([], ())
+    yield run
+
+
+async def _load_run(device_job: DeviceJob, backing: Backing, lacks: list[_Lack]) -> None:
+    while lacks:
+        # Pieces are claimed only once they have a thread, so an urgent job never waits for one that stands in a queue.
+        async with backing.turn(), device_job.disk_thread() as thread:
+            lacks = [own for lack in lacks if (own := _lack(lack.wanted, lack.piece))]
+            if run := next(_runs((each for each in lacks if each.piece not in each.wanted.block.loading), math.inf)):
+                await _fill_pages(device_job, thread, backing, run)
+                lacks = [lack for lack in lacks if lack not in run]
                 continue
-            assert block.buffer
-            block.loading[piece] = asyncio.Event()
-            try:
-                await succeeded(await _transfer(device_job, thread, grid.backing, box, Layer(block.box, block.buffer)))
-            except BaseException:
-                device_job.when_idle(lambda: block.loading.pop(piece).set())
-                raise
-            block.loading.pop(piece).set()
-            if not block.complete:
-                _pages(grid, block, box)[...] = True
-                block.complete = _missing(grid, block, block.box) is None
+        for lack in lacks:
+            if loading := lack.wanted.block.loading.get(lack.piece):
+                await loading.wait()
+
+
+async def _fill_pages(device_job: DeviceJob, thread: Executor, backing: Backing, run: list[_Lack]) -> None:
+    ended, targets = asyncio.Event(), []
+    for (_, block, _), piece, box in run:
+        assert block.buffer
+        block.loading[piece] = ended
+        targets.append(Layer(block.box, block.buffer, box))
+
+    def end() -> None:
+        for lack in run:
+            lack.wanted.block.loading.pop(lack.piece, None)
+        ended.set()
+
+    try:
+        await succeeded(await _transfer(device_job, thread, backing, hull(lack.box for lack in run), targets))
+    except BaseException:
+        device_job.when_idle(end)
+        raise
+    end()
+    for (grid, block, _), _, box in run:
+        if not block.complete:
+            _pages(grid, block, box)[...] = True
+            block.complete = bool(_pages(grid, block, block.box).all())
 
 
 async def _transfer(
-    device_job: DeviceJob, thread: Executor, backing: Backing, box: Box, target: Layer
+    device_job: DeviceJob, thread: Executor, backing: Backing, box: Box, targets: Sequence[Layer]
 ) -> "list[asyncio.Future[None]]":
     """Reads a box into pinned memory, and gives its uploads. One that is too large for that is decoded first."""
     dtype, decoded, uploads = backing.info.dtype, None, list["asyncio.Future[None]"]()
@@ -128,35 +186,42 @@ async def _transfer(
     for part in [box] if decoded is None else pieces(box, ones, PIECE_BYTES // dtype.itemsize, order):
         async with device_job.staging(uploads) as pinned:
             memory = pinned[: box_size(part) * dtype.itemsize]
-            out = np.frombuffer(memory, dtype).reshape(box_shape(part))
+            out, views = np.frombuffer(memory, dtype).reshape(box_shape(part)), []
             if decoded is None:
                 await in_thread(partial(backing.read, part, out), thread)
             else:
                 await in_thread(partial(np.copyto, out, decoded[index_of(part, box)]), thread)
-            view = view_of(part, target.box).in_bytes(dtype.itemsize)
-            uploads.append(device_job.upload_view(target.buffer, view, memory))
+            for holder, buffer, shown in targets:
+                if (own := part if shown is None else overlap(part, shown)) is not None:
+                    source, view = (view_of(own, each).in_bytes(dtype.itemsize) for each in (part, holder))
+                    views.append((source, buffer, view))
+            uploads.append(device_job.upload_views(memory, views))
     return uploads
 
 
-def _missing(grid: Grid, block: CachedBlock, box: Box) -> Box | None:
-    """A box of whole pages around those that this one touches and the device lacks, up to the tensor's last row."""
-    assert grid.backing
-    whole = whole_box(grid.backing.info.shape)
-    if block.complete or (inside := overlap(box, whole)) is None or (pages := _pages(grid, block, inside)).all():
+def _lack(wanted: Wanted, piece: Box) -> _Lack | None:
+    """It reaches no further than the tensor's last row."""
+    grid, block, box = wanted
+    if block.complete or (had := np.count_nonzero(pages := _pages(*wanted))) == pages.size:
         return None
+    assert grid.backing
     spans = []
-    for axis, (span, own, size) in enumerate(zip(inside, block.box, grid.page_and_piece[0], strict=True)):
-        lacking = np.flatnonzero(~pages.all(axis=tuple(other for other in range(pages.ndim) if other != axis)))
-        first = span[0] - (span[0] - own.start) % size
-        spans.append(range(first + int(lacking[0]) * size, min(first + (int(lacking[-1]) + 1) * size, own.stop)))
-    return overlap(tuple(spans), whole)
+    for axis, (span, own, size) in enumerate(zip(box, block.box, grid.page_and_piece[0], strict=True)):
+        others = tuple(other for other in range(pages.ndim) if other != axis)
+        low, high = np.flatnonzero(~pages.all(others))[[0, -1]].tolist() if had else (0, pages.shape[axis] - 1)
+        first, end = span[0] - (span[0] - own.start) % size, min(own.stop, grid.backing.info.shape[axis])
+        spans.append(range(first + low * size, min(first + (high + 1) * size, end)))
+    return _Lack(wanted, piece, tuple(spans))
 
 
 def _pages(grid: Grid, block: CachedBlock, box: Box) -> Array:
-    """A view of the flags of the pages that lie around the box."""
+    """A view of the flags of the pages that lie around the box, up to the tensor's last row."""
+    assert grid.backing
+    if (inside := overlap(box, whole_box(grid.backing.info.shape))) is None:
+        return np.ones(0, bool)
     page = grid.page_and_piece[0]
     if block.pages is None:
         block.pages = np.zeros([-(-len(span) // size) for span, size in zip(block.box, page, strict=True)], bool)
-    spans = zip(box, block.box, page, strict=True)
+    spans = zip(inside, block.box, page, strict=True)
     places = (range((s[0] - own.start) // size, (s[-1] - own.start) // size + 1) for s, own, size in spans)
     return part_at(block.pages, tuple(places))

@@ -40,6 +40,7 @@ class Opened(Backing):
         """Without a reader, the file is opened again at its first use."""
         self.record, self.info, self.chunk, self.sequential = record, info, record.chunk, record.order is not None
         self.order = reader.order if reader else record.order or tuple(range(info.ndim))
+        self.parallel = bool(reader and reader.parallel)
         self._root, self._reader, self._opening = root, reader, threading.Lock()
 
     @staticmethod
@@ -62,7 +63,7 @@ class Opened(Backing):
         def reopen() -> None:
             with self._opening, self._remembering():
                 reader = self._reader or self._reopen()
-                self.order, self._reader = reader.order, reader
+                self.order, self.parallel, self._reader = reader.order, reader.parallel, reader
 
         if not self._reader:
             await asyncio.to_thread(reopen)

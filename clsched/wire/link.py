@@ -162,6 +162,14 @@ class Link:
             self._sending = False
             self._flush()
 
+    async def beside(self, function: Callable[[], T]) -> T:
+        """Calls it on one of the link's threads, where `idle` waits for it too."""
+        call = self._loop.run_in_executor(self._threads.fast if self._fast else self._threads.slow, function)
+        self._calls.add(call)
+        call.add_done_callback(self._call_ended)
+        await wait_out(call)
+        return call.result()
+
     async def idle(self) -> None:
         """Returns when the calls that are in threads now have ended, even if it is cancelled."""
         await wait_out(asyncio.gather(*self._calls, return_exceptions=True))
@@ -204,11 +212,7 @@ class Link:
 
     async def _call(self, function: Callable[[], T]) -> T:
         with self._breaking():
-            call = self._loop.run_in_executor(self._threads.fast if self._fast else self._threads.slow, function)
-            self._calls.add(call)
-            call.add_done_callback(self._call_ended)
-            await wait_out(call)
-            return call.result()
+            return await self.beside(function)
 
     def _call_ended(self, call: "asyncio.Future[Any] | None") -> None:
         if call:

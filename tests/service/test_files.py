@@ -451,8 +451,10 @@ async def test_chunks_across_the_last_axis_take_few_uploads(start, tmp_path, mon
     monkeypatch.setattr("clsched.store.loading.PIECE_BYTES", MIB // 4)
     array = noise((200, 300, 16))
     save_hdf5(tmp_path / "a.h5", array, chunks=(200, 300, 1))
-    server, uploads, upload = await start(data_root=tmp_path), [], DeviceJob.upload_view
+    server, uploads, upload = await start(data_root=tmp_path), [], DeviceJob.upload_views
     monkeypatch.setattr(server.worker.device, "kind", "accelerator")
-    monkeypatch.setattr(DeviceJob, "upload_view", lambda *given: uploads.append(given[2]) or upload(*given))
+    monkeypatch.setattr(
+        DeviceJob, "upload_views", lambda *given: uploads.extend(view for *_, view in given[2]) or upload(*given)
+    )
     assert_same(await (await (await server.client()).load("a.h5")).read(), array)
     assert [len(coalesce(view)[0].shape) for view in uploads] == [1] * 8

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from clsched.boxes import BOX_NUMBERS
 from clsched.errors import Unavailable
 from clsched.tasks import first, together
 from clsched.wire.link import Frame, Link, Threads, lost, piece_bytes
@@ -106,8 +107,12 @@ class Links:
                 if frame.job_id not in self._expected:
                     return
                 await link.receive_into(memory[frame.size - link.unread :])
+            if frame.job_id in self._expected and frame.number >= BOX_NUMBERS:
+                await link.beside(partial(transfer.place, frame.number, frame.offset, memory))
+            elif frame.job_id in self._expected and not own:
+                transfer.place(frame.number, frame.offset, memory)
             if frame.job_id in self._expected:
-                transfer.received(frame.number, frame.offset, memory, in_place=bool(own))
+                transfer.received(frame.number, frame.size)
                 if not transfer.missing:
                     expected.settle(None)
         except Exception as error:

@@ -69,7 +69,8 @@ class Stripes:
         async def read() -> None:
             while isinstance(raw := await call.read(), bytes):
                 message, data = decode_chunk(pb.DownloadResponse, raw)
-                transfer.received(message.output, message.offset, data)
+                transfer.place(message.output, message.offset, data)
+                transfer.received(message.output, len(data))
                 del raw, data  # So gRPC reuses their memory for the next chunk, while it is in the cache.
                 await self._connection.pacer.turn(transfer.priority)
 

@@ -92,12 +92,15 @@ class Transfer:
             raise Internal(f"the server sent bytes up to {offset + size} of a result that has {array.nbytes}")
         return raw_bytes(array)[offset:][:size] if isinstance(array, np.ndarray) else None
 
-    def received(self, number: int, offset: int, data: memoryview, *, in_place: bool = False) -> None:
-        if is_box := number >= BOX_NUMBERS:
+    def place(self, number: int, offset: int, data: memoryview) -> None:
+        """Copies a chunk that was not received in place. Any thread may place a box."""
+        if number >= BOX_NUMBERS:
             write_box(np.asarray(self.outputs[number - BOX_NUMBERS]), offset, data)
-        elif not in_place:
+        else:
             write_bytes(self.outputs[number], offset, data)
-        self.missing -= (size := len(data) - 8 * is_box)
+
+    def received(self, number: int, size: int) -> None:
+        self.missing -= (size := size - 8 * (number >= BOX_NUMBERS))
         self._progress.moved(size)
 
     async def _next_array(self) -> AnyArray:
