@@ -1,11 +1,13 @@
-"""python -m benchmarks.zarr_files [--size SIZE] [--rounds N] [PART...]
+"""python -m benchmarks.zarr_files [--size SIZE] [--memory SIZE] [--rounds N] [PART...]
 
 First reads of Zarr through a server, and saving a pyramid, beside TensorStore on all cores. The parts are plain,
-sharded and save. The volume is 12-bit noise in chunks of 64 x 64 x 64 under zstd, in the kernel's cache.
+sharded, save and minio, which needs MinIO on the PATH. The volume is 12-bit noise in chunks of 64 x 64 x 64 under
+zstd, in the kernel's cache.
 """
 
 import argparse
 import asyncio
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -18,6 +20,7 @@ import tensorstore
 from benchmarks.harness import check, noise, report, server, timed
 from clsched.limits import GIB, parse_size
 from clsched_client import Client, connect
+from tests.support import minio
 
 ZSTD = ["bytes", {"name": "zstd", "configuration": {"level": 1}}]
 READS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any] | None]] = {
@@ -47,19 +50,18 @@ def show(measure: str, times: list[tuple[float, float]]) -> None:
     report(measure, f"{ours:.0f} ms", f"TensorStore {theirs:.0f} ms", ours / theirs)
 
 
-async def reads(client: Client, path: Path, array: np.ndarray, rounds: int) -> None:
-    await created(path, array.shape, sharded=path.stem == "sharded").write(array)
+async def reads(client: Client, path: str, spec: dict[str, Any], rounds: int) -> None:
     for name, (ours, theirs) in READS.items():
         times = []
         for _ in range(rounds + 1):
-            tensor, store = await client.open(path.name), await tensorstore.open(spec_of(path))
+            tensor, store = await client.open(path), await tensorstore.open(spec)
             seconds, result = await timed(ours(tensor).read())
             baseline, expected = await timed(asyncio.to_thread(lambda t=(theirs or ours)(store): t.read().result()))  # noqa: B008
             check(result, expected)
             times.append((seconds, baseline))
             del result, expected
             await tensor.delete()
-        show(f"{path.stem}: {name}", times)
+        show(f"{path}: {name}", times)
 
 
 async def save(client: Client, folder: Path, array: np.ndarray, rounds: int) -> None:
@@ -88,17 +90,30 @@ async def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--size", type=parse_size, default=GIB)
+    parser.add_argument("--memory", help="the server's, for the reads")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     side = round((options.size / 2) ** (1 / 3) / 8) * 8
     array = noise((side, side, side), np.uint16) >> 4
-    with tempfile.TemporaryDirectory() as name, server("--data-root", name, "--writable") as served:
-        async with connect(served.address) as client:
-            for part in options.parts or ("plain", "sharded", "save"):
-                if part == "save":
-                    await save(client, Path(name), array, options.rounds)
-                else:
-                    await reads(client, Path(name, f"{part}.zarr"), array, options.rounds)
+    for part in options.parts or ("plain", "sharded", "save"):
+        flags = ["--memory", options.memory] if options.memory and part != "save" else []
+        async with contextlib.AsyncExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            spec = spec_of(folder / (path := f"{part}.zarr"))
+            if part != "save":
+                await created(folder / path, array.shape, sharded=part == "sharded").write(array)
+            if part == "minio":
+                spec["kvstore"] = minio.store_at(
+                    await stack.enter_async_context(minio.serving(folder)), f"data/{path}/"
+                )
+                path, flags = f"store://{path}", [*flags, "--store", "store=s3://bucket/data"]
+            served = stack.enter_context(server("--data-root", str(folder), "--writable", *flags))
+            client = await stack.enter_async_context(connect(served.address))
+            await (
+                save(client, folder, array, options.rounds)
+                if part == "save"
+                else reads(client, path, spec, options.rounds)
+            )
 
 
 if __name__ == "__main__":

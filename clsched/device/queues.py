@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -63,9 +63,9 @@ class CommandQueue:
         assert buffer.raw
         return cl.enqueue_copy(self.raw, buffer.raw, host, dst_offset=buffer.offset + offset, is_blocking=False)
 
-    def write_view(self, buffer: Buffer, view: View, host: memoryview, source: View, events: list[Event]) -> None:
-        """Copies a view of host memory to one of the buffer. Each is a box of a row-major tensor, in bytes."""
-        views = coalesce(view._replace(offset=buffer.offset + view.offset), source)
+    def move_view(self, buffer: Buffer, view: View, host: memoryview, own: View, *, upload: bool) -> Iterator[Event]:
+        """Copies between a view of the buffer and the host's own. Each is a box of a row-major tensor, in bytes."""
+        views = coalesce(view._replace(offset=buffer.offset + view.offset), own)
         if not views[0].shape or max(each.strides[-1] for each in views) > 1:
             views = tuple(View((*each.shape, 1), (*each.strides, 1), each.offset) for each in views)
         # So many axes go in one command.
@@ -80,7 +80,7 @@ class CommandQueue:
         assert buffer.raw
         for offset, start in zip(*(each.tolist() for each in outer), strict=True):
             if not pitches:
-                events.append(self.write(buffer, offset - buffer.offset, host[start : start + region[0]]))
+                yield (self.write if upload else self.read)(buffer, offset - buffer.offset, host[start:][: region[0]])
                 continue
             origin: list[int] = []
             for pitch in reversed(pitches):
@@ -88,7 +88,8 @@ class CommandQueue:
                 origin.insert(0, position)
             place: Any = {"buffer_origin": (offset, *origin), "buffer_pitches": pitches, "region": region}
             place |= {"host_origin": (0,), "host_pitches": host_pitches}
-            events.append(cl.enqueue_copy(self.raw, buffer.raw, host[start:], is_blocking=False, **place))
+            ends: Any = (buffer.raw, host[start:]) if upload else (host[start:], buffer.raw)
+            yield cl.enqueue_copy(self.raw, *ends, is_blocking=False, **place)
 
     def map(self, buffer: Buffer) -> tuple[Any, Event]:
         """An array of the buffer's bytes, for the host to overwrite once the event has ended, and until `unmap`."""

@@ -1,6 +1,7 @@
 """The sink that writes a file under the data root."""
 
 import asyncio
+import math
 from functools import partial
 
 import numpy as np
@@ -99,10 +100,13 @@ class SaveSink(Sink):
         async def move(piece: Box) -> None:
             async with device_job.disk_thread() as thread, device_job.staging() as pinned:
                 memory = pinned[: box_size(piece) * dtype.itemsize]
-                await device_job.download(buffer.part(view_of(piece, box).offset * dtype.itemsize, len(memory)), memory)
+                await device_job.download_view(buffer, view_of(piece, box).in_bytes(dtype.itemsize), memory)
                 await in_thread(partial(store, piece, memory), thread)
 
-        await for_each(pieces(box, (1,) * len(box), PIECE_BYTES // dtype.itemsize, range(len(box))), move, DISK_THREADS)
+        # A file of a store that comes whole is encoded straight from pinned memory.
+        unit, most = file.output.unit(self._key), PIECE_BYTES // dtype.itemsize
+        unit = unit if unit and math.prod(unit) <= most else (1,) * len(box)
+        await for_each(pieces(box, unit, most // math.prod(unit), range(len(box))), move, DISK_THREADS)
 
     async def finish(self) -> None:
         if self._is_first:

@@ -163,7 +163,7 @@ class DeviceJob:
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             for source, buffer, view in parts:
-                queue.write_view(buffer, view, pinned, source, stages[0])
+                stages[0].extend(queue.move_view(buffer, view, pinned, source, upload=True))
                 self.worker.bytes_uploaded += view.size
 
         return self.step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
@@ -177,6 +177,15 @@ class DeviceJob:
 
         result = (lambda slot: into(slot[: buffer.nbytes])) if callable(into) else None
         return self.step(Lane.DOWNLOAD, LAUNCH_COST + buffer.nbytes, enqueue, result)
+
+    def download_view(self, buffer: Buffer, view: View, pinned: memoryview) -> "asyncio.Future[None]":
+        """Gathers a box of the buffer in pinned memory that outlives the job. The view counts in bytes."""
+
+        def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
+            stages[2].extend(queue.move_view(buffer, view, pinned, View.contiguous(view.shape), upload=False))
+            self.worker.bytes_downloaded += view.size
+
+        return self.step(Lane.DOWNLOAD, LAUNCH_COST + view.size, enqueue)
 
     async def copy(self, source: Buffer | None, target: Buffer) -> None:
         """Fills the target from a buffer on the same device, or with zeros."""

@@ -2,12 +2,9 @@
 
 import os
 import shutil
-import socket
-import subprocess
 
 import numpy as np
 import pytest
-import tensorstore
 import zarr
 from aiohttp import web
 from aiohttp.test_utils import TestServer as WebServer
@@ -15,11 +12,12 @@ from aiohttp.test_utils import TestServer as WebServer
 from clsched.formats.buckets import spec_of
 from clsched_client import Error, InvalidArgument, NotFound, PermissionDenied, Unavailable, connect
 from tests.support.arrays import assert_same, noise
-from tests.support.servers import ServerProcess, closed_port, command, eventually
+from tests.support.minio import SECRET, serving
+from tests.support.servers import ServerProcess, command
 
 ARRAY = noise((40, 50, 60), "u2")
 ARRAY[:16] = 0
-KEY, SECRET, TOKEN = "testing-key", "testing-secret", "a" * 16
+TOKEN = "a" * 16
 
 
 @pytest.fixture
@@ -34,32 +32,11 @@ def files(tmp_path):
 
 
 @pytest.fixture
-async def minio(files, tmp_path_factory):
-    """Gives the environment that reaches it. Nothing is left to a default, which might ask a cloud for credentials."""
+async def minio(files):
     if not shutil.which("minio"):
         pytest.skip("MinIO is not installed")
-    (data := tmp_path_factory.mktemp("minio")).joinpath("bucket").mkdir()
-    address, quiet = closed_port(), {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    own = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_REGION": "us-east-1"}
-    own["AWS_ENDPOINT_URL"] = own["AWS_ENDPOINT_URL_S3"] = f"http://{address}"
-    environment = os.environ | quiet | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
-
-    def is_up():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", int(address.rpartition(":")[2])))
-
-    with subprocess.Popen(["minio", "server", data, "--address", address, "--quiet"], env=environment) as process:
-        try:
-            await eventually(is_up)
-            with pytest.MonkeyPatch.context() as patch:
-                for name, value in own.items():
-                    patch.setenv(name, value)
-                store = await tensorstore.KvStore.open(spec_of("s3://bucket/data") | {"s3_request_retries": {}})
-                for path in filter(os.path.isfile, files.rglob("*")):
-                    await store.write(path.relative_to(files).as_posix(), path.read_bytes())
-            yield own
-        finally:
-            process.kill()
+    async with serving(files) as environment:
+        yield environment
 
 
 @pytest.fixture

@@ -19,13 +19,13 @@ from clsched.formats.writers.output import Member, Output
 from clsched.formats.zarr import AXES_ATTRIBUTE
 from clsched.images import LABEL_IMAGE, as_ome, channel_labels, window_of
 from clsched.labels import axes_json
-from clsched.limits import KIB, MIB, format_size
+from clsched.limits import KIB, MIB, PIECE_BYTES, format_size
 from clsched.netcdf import for_xarray
 from clsched.tensor import Array, Shape
 from clsched.units import kind_of, kinds_of
 
 _CHUNK_BYTES, _MOST_CHUNK_BYTES = 512 * KIB, 256 * MIB
-_SHARD_BYTES, _MOST_SHARD_CHUNKS = 16 * MIB, 4096
+_SHARD_BYTES, _MOST_SHARD_CHUNKS = PIECE_BYTES, 4096
 _HELD_BYTES = 256 * MIB  # Further files that have come only in part wait on the disk.
 _SAMPLE_SIZE = 1 << 18
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -138,7 +138,7 @@ class ZarrOutput(Output):
 def _created(path: Path, metadata: Json) -> Any:
     import tensorstore
 
-    context = {"file_io_sync": False, "file_io_locking": {"mode": "none"}}  # Nobody else knows of the store yet.
+    context = {"file_io_locking": {"mode": "none"}}  # Nobody else knows of the store yet.
     store = {"driver": "file", "path": f"{path.absolute()}/"}
     return _done(
         tensorstore.open({"driver": "zarr3", "kvstore": store, "metadata": metadata, "context": context}, create=True)
