@@ -1,6 +1,8 @@
 """Clients in processes of their own that keep a server busy."""
 
 import asyncio
+import os
+import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Clients, check, noise
-from clsched_client import TLS, connect
+from clsched_client import connect
 
 Load = tuple[Any, ...]
 """A coroutine function, and its arguments between the address and the signals."""
@@ -33,10 +35,10 @@ async def start_loads(
     return stop
 
 
-async def permutes(address: str, name: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
+async def permutes(address: str, token: str, name: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
     """Keeps and deletes permutes of a tensor, `depth` at a time. Gives when each ended, and its bytes."""
     ends = []
-    async with connect(address) as client:
+    async with connect(address, token=token) as client:
         large = await client.get(name)
 
         async def repeat() -> None:
@@ -52,7 +54,9 @@ async def permutes(address: str, name: str, depth: int, ready: Any, stop: Any) -
     return ends
 
 
-async def transfers(address: str, nbytes: int, tls: bool | TLS, ready: Any, stop: Any) -> list[tuple[float, int]]:
+async def transfers(
+    address: str, options: dict[str, Any], nbytes: int, ready: Any, stop: Any
+) -> list[tuple[float, int]]:
     """Uploads and downloads a tensor over and over. Gives when each chunk passed, and its bytes."""
     array, ends, moved = noise((nbytes,)), [], [0]
     out = np.ones_like(array)
@@ -61,11 +65,57 @@ async def transfers(address: str, nbytes: int, tls: bool | TLS, ready: Any, stop
         ends.append((time.monotonic(), done - moved[0]))
         moved[0] = done % total
 
-    async with connect(address, tls=tls) as client:
+    async with connect(address, **options) as client:
         stopped = await _begin(ready, stop)
         while not stopped.done():
             await (await client.put(array, progress=progress)).read(out=out, progress=progress)
     check(out, array)
+    return ends
+
+
+async def saves(address: str, token: str, name: str, ready: Any, stop: Any) -> list[tuple[float, int]]:
+    """Saves a turned tensor as a Zarr, over and over. Gives when each tile ended, and its bytes."""
+    ends, moved, path = [], [0], f"{os.getpid()}.zarr"
+
+    def progress(done: int, total: int) -> None:
+        ends.append((time.monotonic(), done - moved[0]))
+        moved[0] = done % total
+
+    async with connect(address, token=token) as client:
+        large, stopped = await client.get(name), await _begin(ready, stop)
+        while not stopped.done():
+            await large.T.save(path, replace=True, progress=progress)
+        check(*await client.read([(await client.open(path))[:, 5, :], large[:, 5, :].T]))
+    return ends
+
+
+async def formulas(address: str, token: str, ready: Any, stop: Any) -> list[tuple[float, int]]:
+    """Reads formulas that no cache has. Gives when each ended."""
+    array, ends = noise((64, 64), np.uint32), []
+    async with connect(address, token=token) as client:
+        tensor, stopped = await client.put(array), await _begin(ready, stop)
+        while not stopped.done():
+            ours, expected = tensor, array
+            for function in random.choices([np.add, np.subtract, np.multiply, np.bitwise_xor, np.maximum], k=16):
+                ours, expected = function(ours, tensor), function(expected, array)
+            check(await ours.read(), expected)
+            ends.append((time.monotonic(), 1))
+    return ends
+
+
+async def small_jobs(address: str, token: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
+    """Keeps that many jobs of 1 KiB in flight, which the client cannot merge. Gives when each ended."""
+    array, ends = noise((32, 32)), []
+    async with connect(address, token=token) as client:
+
+        async def repeat() -> None:
+            while not stopped.done():
+                result = await client.tensor(array).T.read()
+                ends.append((time.monotonic(), 1))
+            check(result, array.T)
+
+        stopped = await _begin(ready, stop)
+        await asyncio.gather(*(repeat() for _ in range(depth)))
     return ends
 
 

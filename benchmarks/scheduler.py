@@ -1,6 +1,7 @@
-"""python -m benchmarks.scheduler [--timeline PICTURE] [--fairness]
+"""python -m benchmarks.scheduler [--timeline PICTURE] [PART...]
 
-On a GPU: urgent reads beside bulk work, bulk throughput, and fairness. On a CPU: overtaking and cancelling a backlog.
+The parts are `urgency`, for urgent reads beside each kind of load, `fairness`, `weights` and `backlog`, for overtaking
+and cancelling one. By default all run. On a CPU the tensors are smaller, and one client makes each load.
 """
 
 import argparse
@@ -10,29 +11,34 @@ import random
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Clients, check, noise, report, server, timed
-from benchmarks.loads import Load, permutes, start_loads, transfers
+from benchmarks.harness import Clients, check, medians, noise, report, server, timed
+from benchmarks.loads import Load, formulas, permutes, saves, small_jobs, start_loads, transfers
 from clsched import Permute, TensorInfo, TensorPack, Tile
 from clsched.device import open_devices
-from clsched.limits import GIB, MIB
+from clsched.limits import GIB, MIB, format_size
 from clsched.queue.policy import Lane
-from clsched_client import Client, connect
+from clsched_client import Client, Tensor, connect
 
 SECONDS = 6
-CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and tiled to 8 GiB
+CUBE, REPEATS = (512, 512, 512), (2, 4, 4)  # of uint16: 256 MiB, and on a GPU tiled to 8 GiB
+TOKENS = "viewer viewer publish=true\nbulk bulk\nlight light\nheavy heavy weight=3\n"
 
 
 class Bench:
-    def __init__(self, address: str, client: Client, cube: np.ndarray, pool: Clients) -> None:
-        self.address, self.client, self.cube, self.pool = address, client, cube, pool
+    def __init__(self, address: str, client: Client, cube: np.ndarray, pool: Clients, *, is_gpu: bool) -> None:
+        self.address, self.client, self.cube, self.pool, self.is_gpu = address, client, cube, pool, is_gpu
+
+    async def enlarge(self, repeats: tuple[int, ...]) -> Tensor:
+        """Makes the tensor that the loads permute."""
+        cube = await self.client.get("shared/cube")
+        return await (cube.tile(repeats) if self.is_gpu else cube[:128]).keep("shared/large", replace=True)
 
     async def urgent_reads(self, seconds: float) -> np.ndarray:
         """About 150 a second, as from a few viewers. Gives each one's milliseconds: in all, queued, on the device."""
-        volume, latencies, times, until = await self.client.get("cube"), [], [], time.monotonic() + seconds
+        volume, latencies, times, until = await self.client.get("shared/cube"), [], [], time.monotonic() + seconds
         while time.monotonic() < until:
             y = random.randrange(CUBE[1])
             latency, plane = await timed(volume[:, y, :].read(priority="high", on_times=times.append))
@@ -60,7 +66,7 @@ class Bench:
     async def rates(self, *loads: Load) -> np.ndarray:
         """Each load's bytes a second, with all of them running."""
         stop, start = await start_loads(self.pool, self.address, loads), time.monotonic()
-        await asyncio.sleep(SECONDS / 4)
+        await asyncio.sleep(SECONDS / 4 if self.is_gpu else SECONDS)
         end = time.monotonic()
         return (await stop([start, end]))[:, 0] / (end - start)
 
@@ -79,85 +85,88 @@ async def back_to_back(shape: tuple[int, ...]) -> float:
     return 40 * info.nbytes / seconds
 
 
-async def on_gpu(address: str, client: Client, only_fairness: bool) -> None:
-    cube = noise(CUBE, np.uint16)
-    large = await (await client.put(cube, name="cube")).tile(REPEATS).keep("large")
-    with Clients(4) as pool:
-        bench = Bench(address, client, cube, pool)
-        if not only_fairness:
-            await urgency(bench, large.shape)
-        await large[:512].keep("large", replace=True)  # 4 GiB, which leaves room for results that await deletion.
-        await fairness(bench)
-        if not only_fairness:  # This load is the one that the timeline shows.
-            await bench.under([(permutes, "large", 16), *((transfers, n * MIB, False) for n in (64, 48))], 0.5)
-
-
-async def urgency(bench: Bench, shape: tuple[int, ...]) -> None:
+async def urgency(bench: Bench) -> None:
+    large, clients = await bench.enlarge(REPEATS), 4 if bench.is_gpu else 1
+    await bench.urgent_reads(0.5)
     idle, idle_p99 = np.percentile((await bench.urgent_reads(SECONDS))[:, 0], (50, 99))
     report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
-    for name, load in (("8 GiB permutes", (permutes, "large", 1)), ("1 GiB transfers", (transfers, GIB, False))):
-        alone, beside, latencies = await bench.under([load] * 4, SECONDS)
+    for name, loads, unit in (
+        ("permutes", [(permutes, "bulk", "shared/large", 1)] * clients, "GB"),
+        ("transfers", [(transfers, {"token": "bulk"}, GIB if bench.is_gpu else 128 * MIB)] * clients, "GB"),
+        ("a tiled save", [(saves, "bulk", "shared/cube")], "GB"),
+        ("new formulas", [(formulas, "bulk")] * clients, "jobs"),
+        ("small jobs", [(small_jobs, "bulk", 256)] * clients, "jobs"),
+    ):
+        alone, beside, latencies = await bench.under(loads, SECONDS)
         p50, p99 = np.percentile(latencies[:, 0], (50, 99))
         measure = f"urgent 512 KiB read beside {name}, p99"
-        report(measure, f"{p99:.2f} ms", f"idle p50 {idle:.2f} ms (loaded {p50:.2f})", p99 / idle)
-        report(measure, f"{p99:.2f} ms", f"idle p99 {idle_p99:.2f} ms", p99 / idle_p99)
+        report(measure, f"{p99:.2f} ms", f"idle p99 {idle_p99:.2f} ms (loaded p50 {p50:.2f})", p99 / idle_p99)
         whole, queued, on_device = latencies[latencies[:, 0] >= p99].mean(axis=0)
         parts = f"{queued:.2f} ms queued, {on_device:.2f} ms in commands"
         report(f"the slowest 1% of those {len(latencies)}, mean", f"{whole:.2f} ms", parts)
-        alone, beside = alone.sum() / 1e9, beside.sum() / 1e9
-        report(f"{name} beside urgent reads", f"{beside:.2f} GB/s", f"alone {alone:.2f} GB/s", beside / alone)
-        if load[0] is permutes:
-            raw = await back_to_back(shape) / 1e9
+        alone, beside = (each.sum() / (1e9 if unit == "GB" else 1) for each in (alone, beside))
+        report(f"{name} beside urgent reads", f"{beside:.2f} {unit}/s", f"alone {alone:.2f}", beside / alone)
+        if name == "permutes" and bench.is_gpu:
+            raw = await back_to_back(large.shape) / 1e9
             report(f"{name} alone", f"{alone:.0f} GB/s", f"back to back {raw:.0f} GB/s", alone / raw)
 
 
 async def fairness(bench: Bench) -> None:
     """A client is due the lesser of its rate alone and half the card's."""
-    heavy = (permutes, "large", 200)
+    large = await bench.enlarge((1, 4, 4))  # 4 GiB, which leaves room for results that await deletion.
+    heavy = (permutes, "bulk", large.name, 200 if bench.is_gpu else 20)
     (card,) = await bench.rates(heavy) / 1e9
-    for name, depth in (("large", 1), ("cube", 4), ("cube", 1)):
-        (alone,) = await bench.rates((permutes, name, depth)) / 1e9
-        light, other = await bench.rates((permutes, name, depth), heavy) / 1e9
-        what = f"{'4 GiB' if name == 'large' else '256 MiB'} jobs, {depth} at a time, beside 200 of 4 GiB"
-        report(what, f"{light:.0f} GB/s", f"alone {alone:.0f}, the card {card:.0f}", light / min(alone, card / 2))
-        report("the client with 200", f"{other:.0f} GB/s", f"half the card {card / 2:.0f}", other / (card / 2))
+    for name, depth in (("shared/large", 1), ("shared/cube", 4), ("shared/cube", 1)):
+        (alone,) = await bench.rates(load := (permutes, "bulk", name, depth)) / 1e9
+        light, other = await bench.rates(load, heavy) / 1e9
+        what = f"{format_size((await bench.client.get(name)).nbytes)} jobs, {depth} at a time, beside a backlog"
+        report(what, f"{light:.4g} GB/s", f"alone {alone:.4g}, the card {card:.4g}", light / min(alone, card / 2))
+        report("the client with the backlog", f"{other:.4g} GB/s", f"half the card {card / 2:.4g}", other / (card / 2))
 
 
-async def on_cpu(client: Client) -> None:
-    cube = noise((256, 512, 512), np.uint16)
-    volume = await client.put(cube)
+async def weights(bench: Bench) -> None:
+    """Each ratio should be 3."""
+    large, depth = await bench.enlarge((1, 4, 4)), 40 if bench.is_gpu else 8
+    light, heavy = await bench.rates((permutes, "light", large.name, 5 * depth), (permutes, "heavy", large.name, depth))
+    report("permutes at weight 3", f"{heavy / 1e9:.4g} GB/s", f"at weight 1 {light / 1e9:.4g}", heavy / light)
+    light, heavy = await bench.rates((small_jobs, "light", 1000), (small_jobs, "heavy", 200))
+    report("small jobs at weight 3", f"{heavy:.0f} /s", f"at weight 1 {light:.0f}", heavy / light)
+
+
+async def backlog(bench: Bench) -> None:
+    client, cube = bench.client, bench.cube
+    volume, firsts, laters = await client.get("shared/cube"), [], []
 
     async def permute() -> None:
         await (await volume.T.keep()).delete()
 
-    def backlog() -> asyncio.Future[Any]:
-        return asyncio.gather(*(permute() for _ in range(150)))
+    async def urgent(y: int) -> float:
+        latency, row = await timed(volume[0, y].read(priority="high"))
+        check(row, cube[0, y])
+        return latency
 
-    whole, _ = await timed(backlog())
-    jobs, latencies = backlog(), []
-    for y in range(20):
-        await asyncio.sleep(whole / 100)
-        latency, plane = await timed(volume[0, y].read(priority="high"))
-        latencies.append(latency)
-        check(plane, cube[0, y])
-    report(
-        "urgent read behind a backlog, worst of 20",
-        f"{max(latencies) * 1e3:.1f} ms",
-        f"backlog {whole:.2f} s",
-        max(latencies) / whole,
-    )
-    start = time.perf_counter()
-    jobs.cancel()
-    while (await client.devices())[0].queued:
-        pass
-    freed = time.perf_counter() - start
-    report(
-        "cancelling the backlog, until the device is idle",
-        f"{freed * 1e3:.1f} ms",
-        f"backlog {whole:.2f} s",
-        freed / whole,
-    )
-    await asyncio.gather(jobs, return_exceptions=True)
+    one = (await medians({"permute": permute}, 5))["permute"]
+    for number in range(10):
+        jobs = asyncio.gather(*(permute() for _ in range(30)))
+        await asyncio.sleep(0.002 * number)
+        firsts.append(await urgent(0))
+        laters += [await urgent(y) for y in range(20)]
+        start = time.perf_counter()
+        jobs.cancel()
+        while (await client.devices())[0].queued:
+            pass
+        freed = time.perf_counter() - start
+        await asyncio.gather(jobs, return_exceptions=True)
+    for measure, seconds in (
+        ("the first urgent read behind 30 permutes, worst of 10", max(firsts)),
+        ("the same, median", float(np.median(firsts))),
+        ("later ones, median", float(np.median(laters))),
+        ("cancelling the backlog, until the device is idle", freed),
+    ):
+        report(measure, f"{seconds * 1e3:.1f} ms", f"one permute {one * 1e3:.1f} ms", seconds / one)
+
+
+PARTS = {part.__name__: part for part in (backlog, urgency, fairness, weights)}
 
 
 def draw(trace: Path, picture: Path) -> None:
@@ -179,14 +188,22 @@ def draw(trace: Path, picture: Path) -> None:
     figure.savefig(picture, dpi=90)
 
 
-async def main(timeline: Path | None, only_fairness: bool) -> None:
-    with tempfile.TemporaryDirectory() as directory:
-        trace = Path(directory, "trace.json")
-        with server(*(["--trace", str(trace)] if timeline else [])) as served:
-            async with connect(served.address) as client:
-                (device, *_) = await client.devices()
+async def main(timeline: Path | None, parts: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as directory, Clients(4) as pool:
+        trace, tokens = Path(directory, "trace.json"), Path(directory, "tokens")
+        tokens.write_text(TOKENS)
+        flags = "--token-file", str(tokens), "--data-root", directory, "--writable"
+        with server(*flags, *(["--trace", str(trace)] if timeline else [])) as served:
+            async with connect(served.address, token="viewer") as client:
+                (device, *_), cube = await client.devices(), noise(CUBE, np.uint16)
                 print(device.name)
-                await (on_cpu(client) if device.kind == "cpu" else on_gpu(served.address, client, only_fairness))
+                await client.put(cube, name="shared/cube")
+                bench = Bench(served.address, client, cube, pool, is_gpu=device.kind == "gpu")
+                for part in parts or PARTS:
+                    await PARTS[part](bench)
+                if timeline:
+                    moving = ((transfers, {"token": "bulk"}, n * MIB) for n in (64, 48))
+                    await bench.under([(permutes, "bulk", (await bench.enlarge((1, 4, 4))).name, 16), *moving], 0.5)
         if timeline:
             draw(trace, timeline)
 
@@ -194,6 +211,6 @@ async def main(timeline: Path | None, only_fairness: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--timeline", type=Path)
-    parser.add_argument("--fairness", action="store_true", help="measure nothing else")
+    parser.add_argument("parts", nargs="*")
     arguments = parser.parse_args()
-    asyncio.run(main(arguments.timeline, arguments.fairness))
+    asyncio.run(main(arguments.timeline, arguments.parts))

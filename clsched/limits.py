@@ -43,12 +43,17 @@ class Limits:
     stall_seconds: int = 20
     direct_connections: int = 512
     tenant_disk_bytes: int = MAX_BYTES
+    job_seconds: float = MAX_BYTES
 
     def with_setting(self, setting: str) -> "Limits":
         """These limits with one `NAME=VALUE` applied."""
         name, _, text = setting.partition("=")
         if name not in (names := [limit.name for limit in fields(self)]):
             raise InvalidArgument(f"there is no limit {brief(name)}; the limits are {', '.join(names)}")
+        if name == "job_seconds":
+            if not re.fullmatch(r"\d{1,15}(\.\d+)?", text) or not float(text):
+                raise InvalidArgument(f"limit {name} must be a positive number of seconds, not {brief(text)}")
+            return replace(self, job_seconds=float(text))
         ceiling = {"rank": MAX_RANK, "request_bytes": GIB, "calls": GIB}.get(name, MAX_BYTES)
         floor = 2 * CHUNK_BYTES if name == "request_bytes" else 1
         if not floor <= (value := parse_size(text)) <= ceiling:

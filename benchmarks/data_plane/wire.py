@@ -128,7 +128,7 @@ async def urgent(served: Served, scale: int) -> None:
     with tls_server(*_SMALL_SERVER) as (encrypted, tls), Clients(4) as pool:
         for how, address, security in (("direct", served.address, False), ("under TLS", encrypted.address, tls)):
             idle = np.median(await latencies(address, security))
-            stop = await start_loads(pool, address, [(transfers, GIB // scale, security)] * 4)
+            stop = await start_loads(pool, address, [(transfers, {"tls": security}, GIB // scale)] * 4)
             start, loaded = time.monotonic(), await latencies(address, security, _URGENT_SECONDS)
             seconds = time.monotonic() - start
             rate, (p50, p99) = (await stop([start, start + seconds])).sum() / seconds, np.percentile(loaded, (50, 99))

@@ -28,7 +28,9 @@ from clsched_client._lazy import sample as sample
 from clsched_client._lazy import stack as stack
 from clsched_client._transport.connection import TLS as TLS
 from clsched_client._transport.values import DeviceStatus as DeviceStatus
+from clsched_client._transport.values import JobStatus as JobStatus
 from clsched_client._transport.values import JobTimes as JobTimes
+from clsched_client._transport.values import TenantStatus as TenantStatus
 
 if not typing.TYPE_CHECKING:  # Type checkers find the same names in the imports above.
     __all__ = [name for name in dir() if name[0] != "_" and name != "typing"]

@@ -170,6 +170,9 @@ class Client:
     snapshot = _blocking(Session[Tensor].snapshot)
     delete = _blocking(Session[Tensor].delete)
     devices = _blocking(Session[Tensor].devices)
+    jobs = _blocking(Session[Tensor].jobs)
+    cancel = _blocking(Session[Tensor].cancel)
+    tenants = _blocking(Session[Tensor].tenants)
     shared_array = _blocking(Session[Tensor].shared_array)
 
     def __init__(self, session: Session[Tensor]) -> None:

@@ -20,7 +20,7 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 def application() -> typer.Typer:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what errors say; it is read at import
-    from clsched.cli import bench, demo, serve, status, tensors, web
+    from clsched.cli import backup, bench, demo, serve, status, tensors, web
 
     app = typer.Typer(
         help="Slices, permutes, converts and reduces tensors on OpenCL devices, and serves them over gRPC.",
@@ -31,7 +31,8 @@ def application() -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_options)
     commands = serve.serve, demo.demo, tensors.run, tensors.put, tensors.get, tensors.ls, tensors.rm
-    for command in (*commands, status.devices, status.top, bench.bench, web.web, web.view):
+    operating = status.devices, status.top, status.jobs, status.cancel, backup.backup
+    for command in (*commands, *operating, bench.bench, web.web, web.view):
         app.command()(command)
     return app
 

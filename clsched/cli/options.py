@@ -14,6 +14,7 @@ from clsched_client import TLS, sync
 Command = Callable[..., None]
 _Text = str | None
 Key = Annotated[_Text, Option(help="Which of the file's tensors.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Raw = Annotated[bool, Option("--raw", help="The stored numbers, with no scale or mask of the file's applied.")]
 
 

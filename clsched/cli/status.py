@@ -1,28 +1,71 @@
-"""The commands that show devices."""
+"""The commands that show what a server is doing, and stop a job."""
 
 import time
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from typing import Annotated, NamedTuple
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
-from typer import Option
+from typer import Argument, Option
 
-from clsched.cli.options import Remote, with_remote
-from clsched.cli.terminal import show, table
+from clsched.cli.options import Json, Remote, with_remote
+from clsched.cli.terminal import show, show_json, table
+from clsched.errors import NotFound, brief
 from clsched.limits import format_size
-from clsched_client import DeviceStatus, sync
+from clsched_client import DeviceStatus, JobStatus, TenantStatus, sync
 
 _HEADINGS = ("device", "kind", "name", "memory", "queued")
 _RATES = ("jobs/s", "launches/s", "busy", "up/s", "down/s", "cached", "hits/s", "misses/s", "evictions/s")
+_TOP_ROWS = 10
+_CLIENT_LENGTH = 12  # That much of an id tells clients apart.
+
+
+class _Sample(NamedTuple):
+    time: float
+    devices: list[DeviceStatus]
+    tenants: list[TenantStatus]
+    jobs: list[JobStatus]
+
+    def device_seconds(self) -> dict[tuple[str, str], float]:
+        statuses: list[TenantStatus | JobStatus] = [*self.tenants, *self.jobs]
+        return {_key(status): status.device_seconds for status in statuses}
 
 
 @with_remote(embedded=True)
-def devices(remote: Remote) -> None:
+def devices(remote: Remote, json: Json = False) -> None:
     """List a server's devices, or without --server those that one would use here."""
     with remote.connect() as client:
-        show(table((*_HEADINGS, "launches"), [(*_row(remote, d), d.launches) for d in client.devices()]))
+        found = client.devices()
+    if json:
+        show_json(found)
+    else:
+        show(table((*_HEADINGS, "launches"), [(*_row(remote, d), d.launches) for d in found]))
+
+
+@with_remote(embedded=False)
+def jobs(remote: Remote, json: Json = False) -> None:
+    """List the tenant's unfinished jobs, or with an admin's token every tenant's."""
+    with remote.connect() as client:
+        found = client.jobs()
+    if json:
+        show_json(found)
+    else:
+        show(_job_table(found))
+
+
+@with_remote(embedded=False)
+def cancel(remote: Remote, ids: Annotated[list[str], Argument(metavar="ID...", help="From `clsched jobs`.")]) -> None:
+    """Stop jobs. One that is not found is an error, and the others are still stopped."""
+    unknown = []
+    with remote.connect() as client:
+        for job_id in dict.fromkeys(ids):
+            try:
+                client.cancel(job_id)
+            except NotFound:
+                unknown.append(job_id)
+    if unknown:
+        raise NotFound(f"there is no unfinished job {', '.join(map(brief, unknown))}", "NO_SUCH_JOB")
 
 
 @with_remote(embedded=False)
@@ -30,32 +73,108 @@ def top(
     remote: Remote,
     interval: Annotated[float, Option(min=0.05, help="Seconds between updates.")] = 1.0,
     once: Annotated[bool, Option("--once", help="Print one update, as when the output is not a terminal.")] = False,
+    json: Json = False,
 ) -> None:
-    """Watch a server's devices."""
+    """Watch a server's devices, and its busiest tenants and jobs."""
     with remote.connect() as client:
-        updates = _updates(remote, client, interval)
-        if once or not Console().is_terminal:
-            show(next(updates))
-            return
-        with Live(auto_refresh=False) as live:
-            for update in updates:
-                live.update(update, refresh=True)
+        updates = _updates(client, interval)
+        if json:
+            show_json(next(updates)[1]._asdict())
+        elif once or not Console().is_terminal:
+            show(_view(remote, *next(updates)))
+        else:
+            with Live(auto_refresh=False) as live:
+                for before, after in updates:
+                    live.update(_view(remote, before, after), refresh=True)
 
 
-def _updates(remote: Remote, client: sync.Client, interval: float) -> Iterator[Table]:
-    after, now = client.devices(), time.monotonic()
+def _updates(client: sync.Client, interval: float) -> Iterator[tuple[_Sample, _Sample]]:
+    """Each sample with the one before it, and with its tenants and jobs in order of how busy they were in between."""
+
+    def sample() -> _Sample:
+        return _Sample(time.time(), client.devices(), client.tenants(), client.jobs())
+
+    after = sample()
     while True:
-        before, then = {(d.server, d.number): d for d in after}, now
         time.sleep(interval)
-        after, now = client.devices(), time.monotonic()
-        rows = [(*_row(remote, d), *_rates(before.get((d.server, d.number), d), d, now - then)) for d in after]
-        yield table((*_HEADINGS, *_RATES), rows)
+        before, after = after, sample()
+        busy = _busy(before, after)
+        after.tenants.sort(key=lambda tenant: (busy[_key(tenant)], tenant.job_memory + tenant.memory), reverse=True)
+        after.jobs.sort(key=lambda job: (busy[_key(job)], job.memory, job.seconds), reverse=True)
+        yield before, after
+
+
+def _key(status: TenantStatus | JobStatus) -> tuple[str, str]:
+    return ("", status.id) if isinstance(status, JobStatus) else (status.server, status.name)
+
+
+def _busy(before: _Sample, after: _Sample) -> dict[tuple[str, str], float]:
+    """The share of the time between them that each tenant's and each job's commands took."""
+    old, new = before.device_seconds(), after.device_seconds()
+    return {key: max(seconds - old.get(key, 0), 0) / (after.time - before.time) for key, seconds in new.items()}
+
+
+def _view(remote: Remote, before: _Sample, after: _Sample) -> Group:
+    old, seconds, busy = (
+        {(d.server, d.number): d for d in before.devices},
+        after.time - before.time,
+        _busy(before, after),
+    )
+    rows = [(*_row(remote, d), *_rates(old.get((d.server, d.number), d), d, seconds)) for d in after.devices]
+    tenants = [
+        (
+            _at(remote, tenant.server, tenant.name or "-"),
+            tenant.weight,
+            f"{busy[_key(tenant)]:.0%}",
+            tenant.jobs,
+            format_size(tenant.job_memory),
+            tenant.tensors,
+            *map(format_size, (tenant.memory, tenant.disk_bytes)),
+        )
+        for tenant in after.tenants[:_TOP_ROWS]
+    ]
+    headings = "tenant", "weight", "busy", "jobs", "their memory", "tensors", "their memory", "disk"
+    # The job that fills a card may be idle, and so the last in order.
+    largest = sorted(after.jobs, key=lambda job: job.memory, reverse=True)[: _TOP_ROWS // 2]
+    shown = [job for n, job in enumerate(after.jobs) if n < _TOP_ROWS or (job.memory and job in largest)]
+    more = [f"and {len(after.jobs) - len(shown)} more jobs"] if len(shown) < len(after.jobs) else []
+    return Group(table((*_HEADINGS, *_RATES), rows), "", table(headings, tenants), "", _job_table(shown), *more)
+
+
+def _job_table(found: Sequence[JobStatus]) -> Table:
+    rows = [
+        (
+            job.id,
+            job.tenant or "-",
+            job.client[-_CLIENT_LENGTH:],
+            job.priority,
+            f"{job.state} for {job.waiting_for}" if job.state == "waiting" else job.state,
+            f"{job.seconds:.1f} s",
+            f"{job.device_seconds:.1f} s",
+            f"{job.progress:.0%}",
+            format_size(job.memory),
+            ", ".join(job.tensors),
+        )
+        for job in found
+    ]
+    result = table(("id", "tenant", "client", "priority", "state", "age", "busy", "done", "memory", "tensors"), rows)
+    result.columns[0].no_wrap = True  # It has to be copied.
+    return result
+
+
+def _at(remote: Remote, server: str, name: object) -> object:
+    return name if remote.address in (..., [server]) else f"{server}/{name}"
 
 
 def _row(remote: Remote, device: DeviceStatus) -> tuple[object, ...]:
-    label = device.number if remote.address in (..., [device.server]) else f"{device.server}/{device.number}"
     memory = f"{format_size(device.memory_used)} / {format_size(device.memory_total)}"
-    return label, "lost" if device.lost else device.kind, device.name, memory, device.queued
+    return (
+        _at(remote, device.server, device.number),
+        "lost" if device.lost else device.kind,
+        device.name,
+        memory,
+        device.queued,
+    )
 
 
 def _rates(old: DeviceStatus, new: DeviceStatus, seconds: float) -> list[str]:

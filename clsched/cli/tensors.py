@@ -8,16 +8,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from clsched.cli.options import Key, Raw, Remote, with_options, with_remote
+from clsched.cli.options import Json, Key, Raw, Remote, with_options, with_remote
 from clsched.cli.readers import lone, name_of, note_warnings, open_input, open_tensor, several, tensor_of
 from clsched.cli.steps import Steps, still_true
-from clsched.cli.terminal import note, printable, progress_bar, show, table
+from clsched.cli.terminal import note, printable, progress_bar, show, show_json, table
 from clsched.errors import InvalidArgument, NotFound, brief
 from clsched.formats import stem
 from clsched.formats.writers import WRITTEN, check_writable, write
 from clsched.graph.expression import Expression
 from clsched.images import Labelled
-from clsched.labels import KEY, describe_axes
+from clsched.labels import KEY, axes_json, describe_axes
 from clsched.limits import format_size
 from clsched.tensor import Array, native_dtype
 from clsched_client import sync
@@ -107,14 +107,24 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
 
 
 @with_remote(embedded=False)
-def ls(remote: Remote, prefix: Annotated[str, Argument(help="Only those whose names begin so.")] = "") -> None:
+def ls(
+    remote: Remote, prefix: Annotated[str, Argument(help="Only those whose names begin so.")] = "", json: Json = False
+) -> None:
     """List the named tensors."""
     with remote.connect() as client:
         held = client.tensors(prefix.removesuffix("*"))
+    if json:
+        show_json(list(map(_facts, held)))
+        return
     rows = [
         (t.name, t.dtype, [*t.shape], format_size(t.nbytes), t.server, t.device, describe_axes(t.axes)) for t in held
     ]
     show(table(("name", "dtype", "shape", "size", "server", "device", "axes"), rows))
+
+
+def _facts(tensor: sync.Tensor) -> dict[str, object]:
+    facts = {name: getattr(tensor, name) for name in ("name", "dtype", "shape", "nbytes", "server", "device")}
+    return facts | {"dtype": str(tensor.dtype), "axes": axes_json(tensor.axes)}
 
 
 @with_remote(embedded=False)

@@ -1,10 +1,11 @@
 """Tables and progress bars. Whatever comes from a server or a file is shown as plain text."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -28,8 +29,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
-def show(content: Table) -> None:
+def show(content: RenderableType) -> None:
     Console(width=None if Console().is_terminal else _PIPE_WIDTH).print(content)
+
+
+def show_json(content: object) -> None:
+    """On one line, and all in ASCII. Dataclasses become objects."""
+    print(json.dumps(content, default=vars), flush=True)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Device memory in a bounded pool, and host memory that a device can reach at full speed."""
 
 import contextlib
+import ctypes
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from clsched.tensor import Array
 
 _MAX_IDLE_BLOCKS = 1024
 _HUGE_PAGE_FROM = 4 * MIB
+_MADV_POPULATE_WRITE = 23
 _HOST_RESERVE_BYTES = 160 * MIB  # Room for two more of glibc's heaps, and a few threads.
 _CARD_SHARE, _HOST_SHARE = 0.9, 0.6  # The host's memory is needed by others too, and by this process itself.
 
@@ -55,6 +57,7 @@ class Pool:
         self._on_host = bool(context.devices[0].type & cl.device_type.CPU)
         self._by_size: dict[int, dict[int, cl.Buffer]] = defaultdict(dict)
         self._by_age: dict[int, int] = {}  # id of an idle block -> its size, oldest first
+        self._fresh: dict[int, int] = {}  # The address of each mapped block that is in its first use, by its id.
 
     def check(self, nbytes: int, what: str = "a tensor") -> None:
         if footprint(nbytes) > self.largest:
@@ -81,10 +84,21 @@ class Pool:
 
     def recycle(self, block: cl.Buffer, size: int) -> None:
         self.used -= size
+        self._fresh.pop(id(block), None)
         self.idle += size
         self._by_size[size][id(block)], self._by_age[id(block)] = block, size
         if self.idle > self._max_idle or len(self._by_age) > _MAX_IDLE_BLOCKS:
             self.trim(self._max_idle)
+
+    def is_fresh(self, buffer: Buffer) -> bool:
+        """Whether it lies in the host's memory, and may have no pages yet."""
+        return id(buffer.raw) in self._fresh
+
+    def populate(self, buffer: Buffer) -> None:
+        """Blocks, on any thread. Gives a fresh buffer its pages, and changes no byte. An old kernel does nothing."""
+        skipped = (start := self._fresh[id(buffer.raw)] + buffer.offset) % mmap.PAGESIZE
+        place = ctypes.c_void_p(start - skipped), ctypes.c_size_t(skipped + buffer.nbytes)
+        ctypes.CDLL(None).madvise(*place, _MADV_POPULATE_WRITE)  # `mmap.madvise` would hold the interpreter's lock.
 
     def trim(self, idle_bytes: int) -> None:
         """Gives the oldest idle blocks back to the driver."""
@@ -115,7 +129,9 @@ class Pool:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # The kernel may have no huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
-        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        block = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        self._fresh[id(block)] = np.frombuffer(memory, np.uint8).ctypes.data
+        return block
 
     def _take(self, key: int) -> cl.Buffer:
         size = self._by_age.pop(key)

@@ -1,6 +1,5 @@
 """The source that reads a file under the data root."""
 
-import asyncio
 from contextlib import AbstractAsyncContextManager
 
 from clsched.boxes import Box, run_shape_in
@@ -12,6 +11,7 @@ from clsched.graph.grain import Grain
 from clsched.labels import Labels
 from clsched.limits import PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
+from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.region import EVERYWHERE, Region
 from clsched.store.backing import Backing
@@ -34,7 +34,7 @@ class JobFiles:
         self._uninspected.append(source := FileSource(self, path, key, version, raw))
         return source
 
-    async def inspect(self) -> None:
+    async def inspect(self, waiter: Waiter) -> None:
         """Reads the headers of all sources in one call on a thread, since a checkpoint has hundreds."""
 
         def read_headers() -> None:
@@ -43,7 +43,7 @@ class JobFiles:
 
         try:
             if self._uninspected:
-                await asyncio.to_thread(read_headers)
+                await self.root.threads.run(waiter, read_headers)
         finally:  # After a cancellation, this stops the thread.
             self._uninspected.clear()
 
@@ -62,8 +62,8 @@ class FileSource(Source):
     def __init__(self, files: JobFiles, path: str, key: str | None, version: str, raw: bool) -> None:
         self._files, self._which = files, (path, key, version, raw)
 
-    async def inspect(self) -> None:
-        await self._files.inspect()
+    async def inspect(self, waiter: Waiter) -> None:
+        await self._files.inspect(waiter)
 
     def read_header(self) -> None:
         """Blocks."""
@@ -101,5 +101,5 @@ class _Arranged(Backing):
     def read(self, box: Box, out: Array) -> None:
         self._reader.read(tuple(box[place] for place in self._places), out.transpose(self._places))
 
-    def turn(self) -> AbstractAsyncContextManager[None]:
-        return self._root.turn(self.chunk_bytes)
+    def turn(self, waiter: Waiter) -> AbstractAsyncContextManager[None]:
+        return self._root.turn(waiter, self.chunk_bytes)

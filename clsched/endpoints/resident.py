@@ -1,6 +1,6 @@
 """The sources that the store has, or is about to: a resident tensor, and a file that is to stay where it is."""
 
-import asyncio
+from functools import partial
 from itertools import islice
 
 from clsched.boxes import Box, box_shape, box_size, cell_count, cells, overlap, run_count, view_of, whole_box
@@ -14,6 +14,7 @@ from clsched.limits import GIB
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import Layer, gather, paste
+from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.region import EVERYWHERE, Region
 from clsched.store.clients import Tenant
@@ -37,10 +38,10 @@ class ContentsSource(Source):
         if self.contents:
             self.contents.release()
 
-    async def inspect(self) -> None:
+    async def inspect(self, waiter: Waiter) -> None:
         if self.contents and (backing := self.contents.backing):
             try:
-                await backing.ready()
+                await backing.ready(waiter)
             except Error as error:
                 raise error.within(str(self._subject)) from None
 
@@ -128,9 +129,9 @@ class OpenedSource(ContentsSource):
     """A file under the data root, of which the job reads only what it needs. Keeping it keeps no copy."""
 
     def __init__(self, root: DataRoot, tenant: Tenant, path: str, key: str | None, raw: bool, worker: Worker) -> None:
-        self._arguments, self._worker = (root, tenant, path, key, raw), worker
+        self._root, self._open, self._worker = root, partial(Opened.open, root, tenant, path, key, raw), worker
 
-    async def inspect(self) -> None:
-        opened, reader = await asyncio.to_thread(Opened.open, *self._arguments)
+    async def inspect(self, waiter: Waiter) -> None:
+        opened, reader = await self._root.threads.run(waiter, self._open)
         self.info, self.labels = reader.info, Labels.of(reader.axes, reader.attrs)
         self._hold(Contents.over(opened, self._worker))

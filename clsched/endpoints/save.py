@@ -15,7 +15,9 @@ from clsched.graph.grain import Grain
 from clsched.labels import Labels, checked_axes, parsed_attrs
 from clsched.limits import KIB, MIB, PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
-from clsched.queue.worker import DISK_THREADS, Worker
+from clsched.queue.threads import DISK_THREADS
+from clsched.queue.waiter import Waiter
+from clsched.queue.worker import Worker
 from clsched.store.clients import Client
 from clsched.store.files import DataRoot
 from clsched.store.outputs import FileOutput
@@ -44,23 +46,22 @@ class SavedFile:
             raise InvalidArgument(f"two outputs of the job are to be saved in {brief(self._path)} as {brief(key)}")
         return len(self.members) == 1
 
-    async def begin(self) -> None:
+    async def begin(self, waiter: Waiter) -> None:
         """It counts against the quota as if it were not compressed."""
-        tenant = self._tenant
-        file = self.file = await in_thread(partial(self._root.output, tenant.name, self._path, replace=self._replace))
-        await in_thread(partial(file.check, self.members, self._chunks))
+        tenant, run = self._tenant, partial(self._root.threads.run, waiter, abandon=False)
+        file = self.file = await run(partial(self._root.output, tenant.name, self._path, replace=self._replace))
+        await run(partial(file.check, self.members, self._chunks))
         self._reserved = sum(member.info.nbytes for member in self.members.values())
         tenant.disk_bytes += self._reserved
         if tenant.limits.tenant_disk_bytes < MAX_BYTES:
-            used = tenant.disk_bytes + await in_thread(file.saved_bytes)
+            used = tenant.disk_bytes + await run(file.saved_bytes)
             tenant.limits.check("tenant_disk_bytes", used, "the bytes of the tenant's stored tensors and saved files")
-        await in_thread(partial(file.begin, self.members, self._chunks, self.notes.append))
+        await run(partial(file.begin, self.members, self._chunks, self.notes.append))
 
-    async def finish(self) -> None:
+    async def finish(self, waiter: Waiter) -> None:
         assert self.file
-        await in_thread(self.file.complete)
-        await in_thread(self.file.publish)
-        await in_thread(self.file.close)
+        for step in self.file.complete, self.file.publish, self.file.close:
+            await self._root.threads.run(waiter, step, abandon=False)
 
     def close(self) -> None:
         file, self.file = self.file, None
@@ -81,9 +82,9 @@ class SaveSink(Sink):
         self.notes = self._saved.notes if self._is_first else ()
         return True
 
-    async def begin(self) -> None:
+    async def begin(self, waiter: Waiter) -> None:
         if self._is_first:
-            await self._saved.begin()
+            await self._saved.begin(waiter)
 
     def grain(self, worker: Worker) -> Grain:
         unit = self._saved.file.output.unit(self._key) if self._saved.file else ()
@@ -108,9 +109,9 @@ class SaveSink(Sink):
         unit = unit if unit and math.prod(unit) <= most else (1,) * len(box)
         await for_each(pieces(box, unit, most // math.prod(unit), range(len(box))), move, DISK_THREADS)
 
-    async def finish(self) -> None:
+    async def finish(self, waiter: Waiter) -> None:
         if self._is_first:
-            await self._saved.finish()
+            await self._saved.finish(waiter)
 
     def close(self) -> None:
         self._saved.close()

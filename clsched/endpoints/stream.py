@@ -221,8 +221,9 @@ class Streams:
         if buffer.nbytes:
             if announce:
                 announce()
-            async with StallTimeout(self._client, lambda: self._moved, lambda: self._on_device > 0):
-                await loan.complete.wait()
+            with device_job.waiter.waiting_for("its reader" if isinstance(loan, _Output) else "its sender"):
+                async with StallTimeout(self._client, lambda: self._moved, lambda: self._on_device > 0):
+                    await loan.complete.wait()
         if loan.error:
             raise loan.error
 

@@ -13,10 +13,10 @@ from clsched.engine.endpoint import JobSpec
 from clsched.engine.plans import Run
 from clsched.engine.quota import Quotas
 from clsched.errors import Cancelled, Error, typed
+from clsched.fairness import Flow
 from clsched.limits import CHUNK_BYTES, MIB, footprint
 from clsched.queue.admission import Booking
 from clsched.queue.device_job import DeviceJob
-from clsched.queue.fairness import Flow
 from clsched.queue.placement import expected_seconds
 from clsched.queue.policy import Lane
 from clsched.queue.worker import Account, Stages, Worker
@@ -51,7 +51,7 @@ class Row:
     def is_small(self, worker: Worker) -> bool:
         """Its one step holds no more than the compute queue would be given at once anyway."""
         operator = self.run.operator
-        most = SHORT_BYTES if self.spec.priority == "high" else 2 * worker.device.window_cost
+        most = SHORT_BYTES if self.spec.waiter.flow.priority == "high" else 2 * worker.device.window_cost
         is_few = max(len(self.run.plan.passed), operator.launches) <= WINDOW_LAUNCHES
         is_short = operator.cost <= most and operator.workspace() <= SHORT_BYTES
         return is_few and is_short and max(self.sent, self.received) <= CHUNK_BYTES
@@ -79,7 +79,7 @@ class Batch:
         self._rows: dict[Row, None] = {}
         self._sent = self._received = self._cost = self._workspace = self._tables = 0
         self._replies: list[tuple[Row, int, int]] = []  # Each output, with its place in the slot.
-        self._job: DeviceJob | None = None
+        self.job: DeviceJob | None = None
         self._settled = self._enqueued = False  # Once it is settled, no row leaves before the end.
         self._task = asyncio.create_task(self._live(batches))
 
@@ -101,7 +101,7 @@ class Batch:
             return
         del self._rows[row]
         asyncio.get_running_loop().call_soon(row.on_end, None, None)
-        if job := self._job:
+        if job := self.job:
             job.account.jobs = len(self._rows)
             if not self._rows:
                 job.stop(Cancelled("the batch has no jobs left"))
@@ -115,7 +115,8 @@ class Batch:
             return
         need = footprint(self._sent) + footprint(self._received) + footprint(self._workspace) + self._tables
         account = Account(first.label, expected_seconds(worker, 0, self._cost), len(rows))
-        job = self._job = DeviceJob(worker, Booking(flow, need, 0, quick=True), account, urgent=flow.priority == "high")
+        booking = Booking(flow, need, 0, quick=True)
+        job = self.job = DeviceJob(worker, first.spec.waiter, booking, account, urgent=flow.priority == "high")
         try:
             await batches.quotas.admit(first.spec.client.tenant, job)
             self._borrow(job)
@@ -148,10 +149,10 @@ class Batch:
 
     def _enqueue(self, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
         """The downloads reuse the uploads' part of the slot, which is safe in an in-order queue."""
-        assert self._job
+        assert self.job
         self._settled = self._enqueued = True
-        sent = self._upload(self._job, queue, slot, stages) if self._sent else 0
-        received = self._compute(self._job, queue, slot[sent:], stages)
+        sent = self._upload(self.job, queue, slot, stages) if self._sent else 0
+        received = self._compute(self.job, queue, slot[sent:], stages)
         if received:
             stages[2].append(queue.read(self._outbox, 0, slot[:received]))
         for row in self._rows:

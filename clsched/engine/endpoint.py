@@ -13,7 +13,7 @@ from clsched.graph.grain import Grain
 from clsched.graph.graph import Node
 from clsched.labels import NO_LABELS, Labels
 from clsched.queue.device_job import DeviceJob
-from clsched.queue.fairness import Priority
+from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.region import Region
 from clsched.store.clients import Client
@@ -59,7 +59,7 @@ class Source(Endpoint, ABC):
     data: bytes | None = None
     """Its bytes, if they came with the job. A batch then uploads them itself."""
 
-    async def inspect(self) -> None:
+    async def inspect(self, waiter: Waiter) -> None:
         """Does whatever I/O has to come before planning."""
         return
 
@@ -96,11 +96,11 @@ class Sink(Endpoint, ABC):
         self.info = info
         return True
 
-    async def begin(self) -> None:
+    async def begin(self, waiter: Waiter) -> None:
         """Does whatever I/O has to come before the first write, once all sinks are prepared."""
         return
 
-    async def finish(self) -> None:
+    async def finish(self, waiter: Waiter) -> None:
         """Does whatever I/O has to come after the last write to any sink."""
         return
 
@@ -132,7 +132,7 @@ class JobSpec(NamedTuple):
     """One for each input of the graph."""
     sinks: Sequence[Sink]
     """One for each output."""
-    priority: Priority = "normal"
+    waiter: Waiter
     timeout_seconds: float | None = None
     device: str = ""
     """A device's position, kind or part of its name."""
@@ -144,3 +144,5 @@ class JobSpec(NamedTuple):
     """Whether the job ends once it has been checked and planned."""
     on_progress: Callable[[int, int], None] | None = None
     """It is called as tiles finish, with the work done and in all."""
+    names: Sequence[str] = ()
+    """Those of the first tensors that it reads, keeps or changes."""

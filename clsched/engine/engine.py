@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import math
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from clsched.device import Device
 from clsched.engine.batches import Batches
@@ -20,6 +23,19 @@ from clsched.store.clients import Clients
 from clsched.store.folding import PatchFolding
 from clsched.store.state import StateDirectory
 from clsched.store.tensors import Store
+
+_TAG_LENGTH = 6
+
+
+@dataclass
+class Load:
+    """What one tenant's jobs take."""
+
+    jobs: int = 0
+    job_memory: int = 0
+    oldest_job_seconds: float = 0
+    device_seconds: float = 0
+    """Since the server started."""
 
 
 class Engine:
@@ -54,11 +70,34 @@ class Engine:
 
         def ended(job: Job) -> None:
             del self.jobs[job]
+            _, upload, kernel, download = job.times
+            job.client.tenant.waiting_seconds += max(time.monotonic() - job.arrived - upload - kernel - download, 0)
             on_end(job)
 
-        job = Job(self._resources, spec, spec.id or -next(self._serials), ended)
+        job = Job(self._resources, spec, next(self._serials), ended)
         self.jobs[job] = None
         return job
+
+    def public_id(self, job: Job) -> str:
+        """It means no job of another server, or of another run of this one."""
+        return f"{self.store.server_run[-_TAG_LENGTH:]}-{job.serial}"
+
+    def find(self, public_id: str) -> Job | None:
+        serial = public_id.rpartition("-")[2]
+        return next((job for job in self.jobs if str(job.serial) == serial and self.public_id(job) == public_id), None)
+
+    def loads(self) -> defaultdict[str, Load]:
+        """By tenant. Any thread may call it."""
+        loads, now = defaultdict[str, Load](Load), time.monotonic()
+        for job in list(self.jobs):
+            load = loads[job.flow.tenant]
+            load.jobs, load.oldest_job_seconds = load.jobs + 1, max(load.oldest_job_seconds, now - job.arrived)
+        for worker in self.workers:
+            for booking in list(worker.policy.memory.running):
+                loads[booking.flow.tenant].job_memory += booking.need
+            for tenant, nanoseconds in dict(worker.tenant_ns).items():
+                loads[tenant].device_seconds += nanoseconds / 1e9
+        return loads
 
     async def drain(self, seconds: float) -> None:
         """Refuses new jobs, and gives those that were accepted that long to end and have their replies sent."""
@@ -80,8 +119,8 @@ class Engine:
         await self._resources.folding.close()
         await self.store.close()
         await self.planner.close()
-        for thread in (thread for worker in self.workers for thread in worker.disk_threads):
-            thread.shutdown(wait=False)
+        for worker in self.workers:
+            worker.close()
 
     def _device_lost(self, worker: Worker) -> None:
         for job in reversed(self.jobs):

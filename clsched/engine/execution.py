@@ -1,6 +1,6 @@
 """A job's work on its devices, one after another: where it runs, in which tiles, and with what memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +18,6 @@ from clsched.graph.tiling import Memory
 from clsched.limits import CHUNK_BYTES, MIB, format_size
 from clsched.queue.admission import Booking
 from clsched.queue.device_job import DeviceJob
-from clsched.queue.fairness import Flow
 from clsched.queue.placement import Share, eligible, expected_seconds, place
 from clsched.queue.worker import Account, Worker
 from clsched.store.clients import Clients
@@ -65,16 +64,23 @@ def shares_of(spec: JobSpec, plan: FormPlan, workers: Sequence[Worker]) -> list[
 class Execution:
     """Its user stops and closes the `device_jobs`, whatever has happened."""
 
-    def __init__(self, resources: Resources, spec: JobSpec, flow: Flow, label: str) -> None:
-        self.transaction = Transaction(resources.store, spec.client)
+    def __init__(self, resources: Resources, spec: JobSpec, label: str, on_start: Callable[[], None]) -> None:
+        """`on_start` is called when the job first has memory on a device."""
+        self.transaction = Transaction(resources.store, spec.client, spec.waiter)
         self.device_jobs: list[DeviceJob] = []
         self.need = 0
         """The device memory that it reserves."""
-        self._resources, self._spec, self._flow, self._label = resources, spec, flow, label
+        self._resources, self._spec, self._label, self._on_start = resources, spec, label, on_start
+        self._loops: list[TileLoop] = []
+        self._shares = 1
+
+    @property
+    def progress(self) -> float:
+        return sum(loop.progress for loop in self._loops) / self._shares
 
     async def run(self, form: Form, plan: FormPlan, shares: Sequence[Share]) -> None:
         """No device's memory is held while another's is awaited, since two such jobs could deadlock."""
-        spec, transaction = self._spec, self.transaction
+        spec, transaction, self._shares = self._spec, self.transaction, len(shares)
         workers = {number: share.worker for share in shares for number in share.outputs}
         unwritten = set()
         for number, (sink, value) in enumerate(zip(spec.sinks, form.outputs, strict=True)):
@@ -86,13 +92,13 @@ class Execution:
             raise ResourceExhausted(f"{message} of {format_size(_MAX_LABELS_BYTES)}", "LIMIT_ATTRS")
         sinks = () if spec.dry_run else spec.sinks
         for sink in sinks:
-            await sink.begin()
+            await sink.begin(spec.waiter)
         for worker, inputs, outputs in shares:
             await self._run_share(form, plan, Share(worker, inputs, [n for n in outputs if n in unwritten]))
         for sink in sinks:
-            await sink.finish()
+            await sink.finish(spec.waiter)
         if not spec.dry_run and not transaction.is_empty:
-            await transaction.save(self._flow, self._label)
+            await transaction.save(self._label)
 
     async def _run_share(self, form: Form, plan: FormPlan, share: Share) -> None:
         """If its memory cannot be had, it is planned again: for what is left now, and then with its results spilled."""
@@ -124,6 +130,9 @@ class Execution:
                     reason = "LIMIT_TENANT_MEMORY" if (error.reason, available) == ("OUT_OF_MEMORY", quota) else None
                     cure = _CURE if kept and not self._resources.store.state else ""
                     raise ResourceExhausted(f"{first or error}{cure}", reason or error.reason) from None
+        if not self._loops:
+            self._on_start()
+        self._loops.append(loop)
         await transaction.begin()
         await loop.run()
 
@@ -139,7 +148,7 @@ class Execution:
 
     async def _admitted(self, demand: Demand, kept_bytes: int) -> TileLoop | None:
         """It is None in a dry run."""
-        spec, planner, worker, flow = self._spec, self._resources.planner, demand.worker, self._flow
+        spec, planner, worker, flow = self._spec, self._resources.planner, demand.worker, self._spec.waiter.flow
         for earlier in self.device_jobs:
             await earlier.finish()
         make = partial(scheduled, planner.plans, demand)
@@ -159,7 +168,8 @@ class Execution:
         quick = quick and all(n in schedule.lent or spec.sources[n].data is not None for n in demand.sources)
         account = Account(self._label, expected_seconds(worker, moved, int(schedule.cost)))
         booking = Booking(flow, schedule.need, kept_bytes, quick)
-        self.device_jobs.append(job := DeviceJob(worker, booking, account, urgent=short and flow.priority == "high"))
+        job = DeviceJob(worker, spec.waiter, booking, account, urgent=short and flow.priority == "high")
+        self.device_jobs.append(job)
         job.scans = not fits(int(schedule.read_bytes), worker)
         await self._resources.quotas.admit(spec.client.tenant, job)
-        return TileLoop(job, spec, schedule, planner)
+        return TileLoop(job, spec, schedule, planner, moved + schedule.cost)

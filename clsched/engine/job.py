@@ -21,7 +21,7 @@ import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from clsched.engine.batches import Batch, Row
 from clsched.engine.endpoint import JobSpec, Sink
@@ -31,10 +31,10 @@ from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted
 from clsched.graph.form import Form
 from clsched.graph.grain import LENDING
 from clsched.limits import CHUNK_BYTES, format_size
-from clsched.queue.fairness import Flow
 from clsched.queue.placement import Share
+from clsched.queue.waiter import Cause
 from clsched.queue.worker import Account, Worker
-from clsched.tensor import TensorInfo
+from clsched.tensor import MAX_BYTES, TensorInfo
 
 
 class Phase(Enum):
@@ -56,14 +56,24 @@ class Times(NamedTuple):
     download: float
 
 
+class Status(NamedTuple):
+    """A job that has not ended, as an operator sees it."""
+
+    state: Literal["waiting", "running", "ending"]
+    waiting_for: Cause | None
+    progress: float
+    memory: int
+    device_seconds: float
+
+
 class Job:
     """Made by `Engine.submit`. It ends exactly once, in a later turn of the loop, and then calls `on_end`."""
 
-    def __init__(self, resources: Resources, spec: JobSpec, job_id: int, on_end: Callable[["Job"], None]) -> None:
-        client = spec.client
-        resources.clients.add_job(client, job_id, self, spec.request_bytes)
-        self.id, self.client, self.priority = job_id, client, spec.priority
-        self.label = f"{client.id}/{abs(job_id)}"
+    def __init__(self, resources: Resources, spec: JobSpec, serial: int, on_end: Callable[["Job"], None]) -> None:
+        self.serial, self.id, self.client = serial, spec.id or -serial, spec.client
+        """The first tells it from all of the server's jobs, and the second from its client's."""
+        resources.clients.add_job(self.client, self.id, self, spec.request_bytes)
+        self.flow, self.names, self.label = spec.waiter.flow, spec.names, f"{self.client.id}/{abs(self.id)}"
         self.phase = Phase.ACCEPTED
         self.error: Error | None = None
         """The first thing that went wrong."""
@@ -77,7 +87,6 @@ class Job:
         self.times: Times
         """It is there once the job has ended."""
         self._resources, self._spec, self._on_end = resources, spec, on_end
-        self._flow = Flow(self.priority, client.tenant.name, client.id)
         self._planned: tuple[Form, FormPlan] | None = None
         self._row: tuple[Batch, Row] | None = None
         self._execution: Execution | None = None
@@ -90,10 +99,30 @@ class Job:
             self._cleanups.append(endpoint.close)
         if (seconds := spec.timeout_seconds) is not None:
             error = DeadlineExceeded(f"the job did not finish within its timeout of {seconds:g} s")
-            self._cleanups.append(asyncio.get_running_loop().call_later(seconds, self.abort, error).cancel)
+            self._abort_in(seconds, error)
             self.error = error if seconds <= 0 else None
         if self.error or not self._batch_at_once():
             self._task = asyncio.create_task(self._live())
+
+    @property
+    def can_abort(self) -> bool:
+        return not self.error and self.phase in (Phase.ACCEPTED, Phase.WORKING)
+
+    def status(self) -> Status:
+        """A row has an equal part of what its batch takes."""
+        if self._row:
+            device_jobs = list(filter(None, [self._row[0].job]))
+        else:
+            device_jobs = self._execution.device_jobs if self._execution else []
+        causes: list[Cause] = self._spec.waiter.causes or ["its turn"]
+        cause = device_jobs[-1].waiting_for if device_jobs else causes[0]
+        return Status(
+            ("waiting" if cause else "running") if self.can_abort else "ending",
+            cause,
+            self._execution.progress if self._execution else 0.0,
+            sum(each.memory // max(each.account.jobs, 1) for each in device_jobs),
+            sum(sum(each.account.stage_ns) / max(each.account.jobs, 1) for each in device_jobs) / 1e9,
+        )
 
     def runs_on(self, worker: Worker) -> bool:
         return any(each.worker is worker for each in self._execution.device_jobs) if self._execution else False
@@ -112,7 +141,7 @@ class Job:
 
     def abort(self, error: Error) -> None:
         """Ends the job as soon as its devices allow. Does nothing if it is ending already."""
-        if self.error or self.phase in (Phase.ENDING, Phase.ENDED):
+        if not self.can_abort:
             return
         self.error = error
         for device_job in self._execution.device_jobs if self._execution else ():
@@ -129,6 +158,15 @@ class Job:
             self._drop_reply()
         else:
             self.abort(error or Cancelled("the job's call was cancelled or broke off"))
+
+    def _abort_in(self, seconds: float, error: Error) -> None:
+        self._cleanups.append(asyncio.get_running_loop().call_later(seconds, self.abort, error).cancel)
+
+    def _limit_time(self) -> None:
+        """The time before this was not the job's own doing. A row needs no limit, since it is one short step."""
+        if (seconds := self.client.tenant.limits.job_seconds) < MAX_BYTES:
+            message = f"the job ran for longer than the limit job_seconds={seconds:g}"
+            self._abort_in(seconds, DeadlineExceeded(message, "LIMIT_JOB_SECONDS"))
 
     def _batch_at_once(self) -> bool:
         """Most small jobs have their plan at hand, and need no task. An error is left for the task to find again."""
@@ -168,7 +206,7 @@ class Job:
 
     def _join(self, worker: Worker, run: Run | None) -> bool:
         if run and (row := Row(self._spec, self.label, run, self._left)).kernels is not None and row.is_small(worker):
-            self._row = self._resources.batches.add(worker, self._flow, row), row
+            self._row = self._resources.batches.add(worker, self.flow, row), row
         return self._row is not None
 
     def _left(self, account: Account | None, error: Error | None) -> None:
@@ -204,7 +242,7 @@ class Job:
     async def _work(self) -> None:
         spec, planner = self._spec, self._resources.planner
         for source in spec.sources:
-            await source.inspect()
+            await source.inspect(spec.waiter)
         self._planned = self._planned or planner.uncounted(spec) or await planner.acquire(spec, self._cleanups.append)
         form, plan = self._planned
         if worker := self._batch_worker(shares := self._accept(plan), plan):
@@ -215,7 +253,7 @@ class Job:
                 self._cleanups.append((await planner.built(spec, worker, run.operator)).clear)
                 if self._join(worker, run):
                     return
-        execution = self._execution = Execution(self._resources, spec, self._flow, self.label)
+        execution = self._execution = Execution(self._resources, spec, self.label, self._limit_time)
         self._cleanups.append(execution.transaction.close)
         await execution.run(form, plan, shares)
         self.need = execution.need
@@ -232,7 +270,7 @@ class Job:
             return
         self._release()
         for change in execution.transaction.changes:
-            await self._resources.folding.settle(change.tensor, self._flow)
+            await self._resources.folding.settle(change.tensor, self._spec.waiter)
 
     def _release(self) -> None:
         """Gives everything back. A step that fails is logged, and keeps none of the others from being taken."""

@@ -9,7 +9,6 @@ never wait: the limits on jobs bound them.
 import asyncio
 import weakref
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
@@ -20,14 +19,13 @@ from clsched.engine.endpoint import JobSpec
 from clsched.engine.plans import BYTES_PER_VALUE, FormPlan, Plans
 from clsched.graph.form import Form
 from clsched.limits import KIB, MIB
+from clsched.queue.threads import FairThreads
 from clsched.queue.worker import Worker
 from clsched.tasks import Budget
 
 T = TypeVar("T")
 
-THREADS = 4
-"""Of each kind. They share one interpreter, but a long plan then only slows other tenants' down."""
-
+_THREADS = 4  # Of each kind. They share one interpreter, but a long plan then only slows other tenants' down.
 _UNCOUNTED_BYTES, _ORDINARY_BYTES = 64 * KIB, 4 * MIB  # Of one plan.
 _ORDINARY_BUDGET, _LARGE_BUDGET = 16 * MIB, 32 * MIB
 
@@ -41,12 +39,11 @@ class Planner:
 
     def __init__(self) -> None:
         self.plans = Plans()
-        kinds = [(high, sort) for high in (False, True) for sort in ("quick", "slow", "build")]
-        self.threads = {kind: ThreadPoolExecutor(THREADS, "clsched-plan") for kind in kinds}
-        """By whether the priority is high and by the sort of work, so that none waits behind another kind."""
+        # Each sort of work has its own, so that none waits behind another sort.
+        self._quick, self._slow = (FairThreads("plan", "planning", _THREADS, share=1) for _ in range(2))
+        self._building = FairThreads("build", "a build", _THREADS, share=1)
         self.budgets: weakref.WeakValueDictionary[Hashable, Budget] = weakref.WeakValueDictionary()
         """Each lasts as long as a job holds it or waits for it."""
-        self._turns: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
 
     def uncounted(self, spec: JobSpec) -> tuple[Form, FormPlan] | None:
         """A job's form and plan, if those are small and at hand."""
@@ -60,7 +57,8 @@ class Planner:
         while True:
             with ExitStack() as reservations:
                 for budget in self._budgets(spec, needed) if needed > _UNCOUNTED_BYTES else ():
-                    await budget.reserve(needed)
+                    with spec.waiter.waiting_for("memory"):
+                        await budget.reserve(needed)
                     reservations.callback(budget.release, needed)
                 planned = await self._planned(spec)
                 if planned[1].host_bytes <= max(needed, _UNCOUNTED_BYTES):
@@ -71,31 +69,19 @@ class Planner:
                 del planned
 
     async def on_thread(self, spec: JobSpec, work: Callable[[], T]) -> T:
-        return await self._in_turn(spec, "slow" if _is_slow(spec) else "quick", work)
+        return await (self._slow if _is_slow(spec) else self._quick).run(spec.waiter, work)
 
     async def built(self, spec: JobSpec, worker: Worker, operator: ConfiguredOperator) -> list[Kernels]:
         """Hold these while the operator is enqueued. Each build takes a turn of its own."""
         program = worker.device.program
         return [
-            program.built(launch) or await self._in_turn(spec, "build", partial(program.build, launch))
+            program.built(launch) or await self._building.run(spec.waiter, partial(program.build, launch))
             for launch in operator.generated
         ]
 
-    async def _in_turn(self, spec: JobSpec, sort: str, work: Callable[[], T]) -> T:
-        """A tenant's clients take turns at one thread of each kind. Cancelled work keeps its turn until it ends."""
-        client, kind = spec.client, (spec.priority == "high", sort)
-        owners = [client, client.tenant] if client.tenant.name else [client]
-        with ExitStack() as turns:
-            for owner in owners:
-                await (turn := self._turns.setdefault((owner, kind), asyncio.Lock())).acquire()
-                turns.callback(turn.release)
-            future, end = asyncio.wrap_future(self.threads[kind].submit(work)), turns.pop_all().close
-        future.add_done_callback(lambda _: (end(), future.cancelled() or future.exception()))
-        return await asyncio.shield(future)
-
     async def close(self) -> None:
-        for thread in self.threads.values():
-            await asyncio.to_thread(thread.shutdown, cancel_futures=True)
+        for threads in self._quick, self._slow, self._building:
+            await asyncio.to_thread(threads.shutdown, wait=True)
 
     async def _planned(self, spec: JobSpec) -> tuple[Form, FormPlan]:
         form = self._form(spec, at_once=True) or await self.on_thread(spec, partial(self._form, spec))
@@ -119,10 +105,10 @@ class Planner:
 
     def _budgets(self, spec: JobSpec, nbytes: int) -> list[Budget]:
         """The narrowest comes first, so that a job which waits for its own client's share holds up no other."""
-        large, client = nbytes > _ORDINARY_BYTES, spec.client
+        large, client, priority = nbytes > _ORDINARY_BYTES, spec.client, spec.waiter.flow.priority
         limit = _LARGE_BUDGET if large else _ORDINARY_BUDGET
         shares = [(client, 4), (client.tenant, 2), (None, 1)] if client.tenant.name else [(client, 4), (None, 1)]
-        return [self.budgets.setdefault((owner, spec.priority, large), Budget(limit // n)) for owner, n in shares]
+        return [self.budgets.setdefault((owner, priority, large), Budget(limit // n)) for owner, n in shares]
 
 
 def _values(spec: JobSpec) -> int:

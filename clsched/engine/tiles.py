@@ -28,12 +28,21 @@ _Write = tuple[int, Box, Buffer]
 class TileLoop:
     """If a tile fails, its buffers stay with the DeviceJob, which frees them when its steps have ended."""
 
-    def __init__(self, device_job: DeviceJob, spec: JobSpec, schedule: Schedule, planner: Planner) -> None:
-        self._job, self._spec, self._schedule, self._planner = device_job, spec, schedule, planner
+    def __init__(self, device_job: DeviceJob, spec: JobSpec, schedule: Schedule, planner: Planner, cost: float) -> None:
+        """`cost` is about that of all its steps."""
+        self._job, self._spec, self._schedule, self._planner, self._cost = device_job, spec, schedule, planner, cost
         self._in_place: dict[Hashable, Buffer] = {}  # What sources have lent, and the temporaries.
         self._in_order: dict[int, asyncio.Lock] = {}
         self._computed: asyncio.Event | None = None  # That of the latest tile.
         self._done = 0.0
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1. A job of one tile is measured by its steps."""
+        schedule = self._schedule
+        if isinstance(schedule.tiles, list):
+            return min(self._job.account.cost_done / max(self._cost, 1), 1)
+        return min(self._done / max(schedule.work, 1), 1)
 
     def borrow(self) -> bool:
         """Gives False if a source cannot lend its memory after all. Nothing has been read then."""
@@ -143,6 +152,8 @@ class TileLoop:
         job, data = self._job, memoryview(run.tables or b"")
         kernels = await self._planner.built(self._spec, job.worker, run.operator)
         workspace, tables = job.allocate(run.operator.workspace()), job.allocate(len(data))
+        for buffer in (*results, workspace):
+            await job.populate(buffer)
         starts, pack = range(0, len(data), CHUNK_BYTES), run.pack(inputs, results, workspace)
         steps = [job.upload(tables, at, data[at : at + CHUNK_BYTES], lane=Lane.COMPUTE) for at in starts]
         await succeeded(steps + job.compute([Invocation(run.operator, pack, tables if data else None)]))

@@ -22,6 +22,7 @@ from clsched.formats.zarr_chunks import Place
 SCHEMES = "s3", "gs", "https", "http"
 
 _RETRIES = {"max_retries": 4, "initial_delay": "0.1s", "max_delay": "2s"}
+_REQUESTS = {"limit": 32}  # Of each open store. By default all would share one queue, and a slow one would fill it.
 _KNOWN_CHUNKS = 1 << 14
 _CAUSES: dict[str, tuple[type[Error], str, str]] = {
     "PERMISSION_DENIED": (PermissionDenied, "denies access to it", "STORE_DENIED"),
@@ -85,7 +86,9 @@ class Bucket(Disk):
         self._headers: dict[str, bytes | None] = {}
         self._chunks: LRUCache[str, bytes] = LRUCache(_KNOWN_CHUNKS)
         opening = self.library("tensorstore").KvStore.open
-        self._store = self._answer(lambda: opening(spec_of(url)).result())
+        spec = spec_of(url)
+        spec[f"{spec['driver']}_request_concurrency"] = _REQUESTS
+        self._store = self._answer(lambda: opening(spec).result())
         self._prefix = f"{path}/".lstrip("/")
 
     @property

@@ -2,8 +2,9 @@
 
 A job reserves all of its memory before it starts, so a running job never waits for memory and cannot deadlock.
 
-The waiting jobs stand in order of priority, and then of age. The first of them that does not fit is *blocked*. A job
-behind it may still start if it fits, as long as that cannot keep the blocked one waiting for ever:
+The waiting jobs stand in order of priority. Within one, tenants take turns by the memory that they ask for over their
+weights, and a tenant's jobs stand by age. The first job that does not fit is *blocked*. One behind it may still start
+if it fits, as long as that cannot keep the blocked one waiting for ever:
 
 - it is *harmless*: it fits beside the blocked job, so that job waits only for those that ran before it; or
 - the blocked job *waits anyway*, for running jobs that rank below the newcomer. Slow jobs rank by priority, and quick
@@ -20,7 +21,7 @@ priority that needs 120 is blocked. Then four more arrive:
 | High, 15 MiB | Yes | It stands first, and fits in the 50 MiB that are free |
 
 Priority alone could starve a large job of low priority. So once higher priorities have overtaken it `_MAX_OVERTAKES`
-times, the oldest job of a priority stands first until it has started.
+times, the first job of a priority stands before all until it has started.
 """
 
 from collections import defaultdict
@@ -28,8 +29,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
+from operator import itemgetter
 
-from clsched.queue.fairness import Flow, Priority
+from clsched.fairness import Flow, Priority, virtual_time
 
 # A flow's further jobs hold no memory until one of these has ended. Four slow ones are enough to overlap the stages.
 _QUICK_JOBS_PER_FLOW, _SLOW_JOBS_PER_FLOW = 64, 4
@@ -85,6 +87,33 @@ class _Backlog:
     running: int = 0
 
 
+class _Line:
+    """The bookings of one priority that compete for memory. Each gets its place as it joins, so none is starved."""
+
+    def __init__(self) -> None:
+        self.starts: dict[Booking, int] = {}
+        """On a virtual clock, the earliest first."""
+        self.overtakes = 0
+        """How often higher priorities have passed the first."""
+        self._now = 0
+        self._finishes: dict[str, int] = {}  # Of each tenant's last booking.
+
+    def join(self, booking: Booking) -> None:
+        _, tenant, _, weight = booking.flow
+        last = next(reversed(self.starts.values()), 0)
+        start = self.starts[booking] = max(self._now, self._finishes.get(tenant, 0))
+        self._finishes[tenant] = start + virtual_time(booking.need, weight)
+        if start < last:
+            self.starts = dict(sorted(self.starts.items(), key=itemgetter(1)))
+
+    def leave(self, booking: Booking) -> None:
+        if booking is next(iter(self.starts), None):
+            self.overtakes, self._now = 0, self.starts[booking]
+        self.starts.pop(booking, None)
+        if not self.starts:  # With nobody waiting, nobody is owed anything.
+            self._finishes.clear()
+
+
 class Admission:
     """Always resident + reserved <= capacity."""
 
@@ -100,8 +129,8 @@ class Admission:
         """The part of `reserved` that is cached blocks, which running jobs use for a moment."""
         self._to_keep = self._slow_running = self._clock = 0
         self._backlogs: dict[tuple[Flow, bool, bool], _Backlog] = defaultdict(_Backlog)
-        self._competing: dict[Priority, dict[Booking, None]] = {priority: {} for priority in _RANKS}  # Oldest first.
-        self._overtakes = dict.fromkeys(_RANKS, 0)  # Of each priority's oldest competitor.
+        self._lines = {priority: _Line() for priority in _RANKS}
+        self._competing = 0
 
     @property
     def room(self) -> int:
@@ -122,11 +151,15 @@ class Admission:
         """The first booking that waits although nothing runs, for deleted memory that jobs still use."""
         return None if self.running or not self._backlogs else next(iter(self._in_order()), None)
 
+    def is_held_back(self, booking: Booking) -> bool:
+        """Whether a waiting booking's flow has as many jobs running as it may, so that memory would not help."""
+        return not self._may_run_more(booking, self._backlogs[booking.backlog_key])
+
     def add(self, booking: Booking) -> bool:
         """Gives True if the booking is admitted at once, as most are: none waits, and it leaves the headroom free."""
         backlog = self._backlogs[booking.backlog_key]
         self._to_keep += booking.keeps
-        is_first = not any(self._competing.values()) and self._may_run_more(booking, backlog)
+        is_first = not self._competing and self._may_run_more(booking, backlog)
         if is_first and booking.need + self.room // _HEADROOM_SHARE <= self.free:
             self._clock = booking.age = self._clock + 1
             self.running.add(booking)
@@ -171,7 +204,7 @@ class Admission:
 
     def decide(self) -> tuple[Booking, bool] | None:
         """A booking that is admitted now (True), or that never could be and is forgotten (False), if there is one."""
-        if not any(self._competing.values()) or not (decision := self._next()):
+        if not self._competing or not (decision := self._next()):
             return None
         booking, admitted = decision
         if admitted:
@@ -201,10 +234,9 @@ class Admission:
         return booking.need + self.room // _HEADROOM_SHARE * (self._slow_running > 0 and booking.rank < _RANKS["high"])
 
     def _in_order(self) -> Iterable[Booking]:
-        if max(self._overtakes.values()) < _MAX_OVERTAKES:
-            return chain(*self._competing.values())
-        overdue = [next(iter(self._competing[p])) for p in _RANKS if self._overtakes[p] >= _MAX_OVERTAKES]
-        return chain(sorted(overdue, key=lambda booking: booking.age), *self._competing.values())
+        lines = self._lines.values()
+        overdue = [next(iter(line.starts)) for line in lines if line.overtakes >= _MAX_OVERTAKES]
+        return chain(sorted(overdue, key=lambda booking: booking.age), *(line.starts for line in lines))
 
     def _admit(self, booking: Booking) -> None:
         backlog = self._backlogs[booking.backlog_key]
@@ -212,16 +244,14 @@ class Admission:
         self.running.add(booking)
         self._count(booking, backlog, 1)
         self._advance(booking, backlog)
-        for priority, bookings in self._competing.items():
-            if bookings and _RANKS[priority] < _RANKS[booking.flow.priority]:
-                self._overtakes[priority] += 1
+        for priority, line in self._lines.items():
+            if line.starts and _RANKS[priority] < _RANKS[booking.flow.priority]:
+                line.overtakes += 1
 
     def _stop_waiting(self, booking: Booking, backlog: _Backlog) -> None:
         del backlog.waiting[booking]
-        competing = self._competing[booking.flow.priority]
-        if booking is next(iter(competing), None):
-            self._overtakes[booking.flow.priority] = 0
-        competing.pop(booking, None)
+        self._competing -= booking in (line := self._lines[booking.flow.priority]).starts
+        line.leave(booking)
 
     def _count(self, booking: Booking, backlog: _Backlog, sign: int) -> None:
         backlog.running += sign
@@ -234,10 +264,11 @@ class Admission:
             if not backlog.running:
                 del self._backlogs[member.backlog_key]
         elif self._may_run_more(member, backlog):
-            first, competing = next(iter(backlog.waiting)), self._competing[member.flow.priority]
-            if first not in competing:
+            first, line = next(iter(backlog.waiting)), self._lines[member.flow.priority]
+            if first not in line.starts:
                 self._clock = first.age = self._clock + 1
-                competing[first] = None
+                self._competing += 1
+                line.join(first)
 
     def _may_run_more(self, member: Booking, backlog: _Backlog) -> bool:
         return backlog.running < self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)

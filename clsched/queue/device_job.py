@@ -16,8 +16,8 @@ from clsched.ops import TensorPack
 from clsched.queue.admission import Booking, State
 from clsched.queue.block import Block
 from clsched.queue.cache import CachedBlock
-from clsched.queue.fairness import Flow
 from clsched.queue.policy import Lane
+from clsched.queue.waiter import Cause, Waiter
 from clsched.queue.worker import Account, Enqueue, Result, Stages, Worker
 from clsched.tasks import for_each, wait_out
 from clsched.view import View
@@ -25,7 +25,7 @@ from clsched.view import View
 T = TypeVar("T")
 
 _PIECES_IN_FLIGHT = 4
-_COPY_STEP_BYTES = 256 * MIB
+_COPY_STEP_BYTES, _POPULATED_BYTES = 256 * MIB, 8 * MIB
 _Group = list[tuple["Invocation", Window]]
 
 
@@ -44,9 +44,9 @@ class DeviceJob:
     Steps give futures. If the job is stopped first, they raise its error, and the device may still be at work.
     """
 
-    def __init__(self, worker: Worker, booking: Booking, account: Account, *, urgent: bool) -> None:
+    def __init__(self, worker: Worker, waiter: Waiter, booking: Booking, account: Account, *, urgent: bool) -> None:
         """An urgent job has all of its steps on the urgent queue."""
-        self.worker, self.booking, self.account, self.urgent = worker, booking, account, urgent
+        self.worker, self.waiter, self.booking, self.account, self.urgent = worker, waiter, booking, account, urgent
         self.scans = False
         """Whether it reads more than the device can cache, and so should pass the cache by."""
         self._buffers: dict[Buffer, CachedBlock | None] = {}  # Its own, and those of the blocks that it pins.
@@ -54,6 +54,19 @@ class DeviceJob:
         self._on_close: tuple[Callable[[], None], ...] = ()
         self._permits: asyncio.Semaphore | None = None
         self._submitted = False
+
+    @property
+    def memory(self) -> int:
+        """What it has reserved by now."""
+        return self.booking.need if self.booking in self.worker.policy.memory.running else 0
+
+    @property
+    def waiting_for(self) -> Cause | None:
+        if self.booking.state is State.WAITING:
+            return "its turn" if self._submitted and self.worker.policy.memory.is_held_back(self.booking) else "memory"
+        if self.booking.steps_in_flight:
+            return None
+        return "its turn" if self.account.unanswered else next(iter(self.waiter.causes), None)
 
     async def admit(self) -> None:
         """Returns when the booking's memory is reserved."""
@@ -200,6 +213,17 @@ class DeviceJob:
 
         await self.in_pieces(range(0, target.nbytes, _COPY_STEP_BYTES), piece)
 
+    async def populate(self, buffer: Buffer) -> None:
+        """A transposition's first window touches every page of its result. The faults would hold up all other jobs."""
+        worker = self.worker
+
+        async def piece(offset: int) -> None:
+            part = buffer.part(offset, min(_POPULATED_BYTES, buffer.nbytes - offset))
+            await worker.paging.run(self.waiter, partial(worker.pool.populate, part), abandon=False)
+
+        if buffer.nbytes > worker.device.window_cost and worker.pool.is_fresh(buffer):
+            await for_each(range(0, buffer.nbytes, _POPULATED_BYTES), piece, worker.device.compute_units)
+
     @contextlib.asynccontextmanager
     async def staging(self, unawaited: Sequence["asyncio.Future[None]"] = ()) -> AsyncIterator[memoryview]:
         """A piece of pinned memory for this job's steps and the caller's threads. Never wait on a peer with it.
@@ -208,7 +232,8 @@ class DeviceJob:
         and the caller must still see to it that their failure fails the job.
         """
         pool = self.worker.staging[self.booking.flow.priority]
-        piece = await pool.acquire(self.booking.flow)
+        with self.waiter.waiting_for("its turn"):
+            piece = await pool.acquire(self.booking.flow)
         release = partial(pool.release, piece)
 
         def ended(step: "asyncio.Future[None]") -> None:
@@ -256,8 +281,7 @@ class DeviceJob:
 
     def disk_thread(self, *, to_flush: bool = False) -> contextlib.AbstractAsyncContextManager[Executor]:
         """A turn at reading or writing files. Take it before staging memory, never while holding some."""
-        flow = self.booking.flow
-        return (self.worker.flushing if to_flush else self.worker.disk)[flow.priority].lent(flow)
+        return (self.worker.flushing if to_flush else self.worker.disk).lent(self.waiter)
 
     async def in_pieces(self, pieces: Iterable[T], move: Callable[[T], Awaitable[None]]) -> None:
         """Awaits the move of every piece. Only a few run at once in a job, which bounds its host memory."""
@@ -317,10 +341,10 @@ async def succeeded(steps: Sequence["asyncio.Future[None]"]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def visiting(worker: Worker, flow: Flow, label: str, *, urgent: bool = False) -> AsyncIterator[DeviceJob]:
+async def visiting(worker: Worker, waiter: Waiter, label: str, *, urgent: bool = False) -> AsyncIterator[DeviceJob]:
     """A job that allocates nothing, and so waits for no memory. Its steps use memory that the caller holds."""
-    booking = Booking(flow, need=0, keeps=0, quick=True)
-    device_job = DeviceJob(worker, booking, Account(label, 0.0), urgent=urgent)
+    booking = Booking(waiter.flow, need=0, keeps=0, quick=True)
+    device_job = DeviceJob(worker, waiter, booking, Account(label, 0.0), urgent=urgent)
     try:
         await device_job.admit()
         yield device_job

@@ -1,11 +1,12 @@
-"""What jobs borrow for a moment: pinned host memory, and threads that read and write files."""
+"""What jobs borrow for a moment: pinned host memory, threads, and the right to change something."""
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic, TypeVar
 
-from clsched.queue.fairness import FairQueue, Flow, Priority
+from clsched.fairness import FairQueue, Flow, Priority
 
 T = TypeVar("T")
 
@@ -16,12 +17,15 @@ class Lender(Generic[T]):
     def __init__(self, items: Sequence[T]) -> None:
         self.free = list(items)
         """The last to come back is the first to go, so a lone transfer touches few."""
-        self._waiting: FairQueue[asyncio.Future[T]] = FairQueue(credit=len(items))
+        self._count = len(items)
+        self._waiting: FairQueue[asyncio.Future[T]] | None = None  # Each tensor has a lender, and few need a queue.
 
     async def acquire(self, flow: Flow) -> T:
         if self.free:
             return self.free.pop()
         granted: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if self._waiting is None:
+            self._waiting = FairQueue(credit=self._count)
         self._waiting.push(flow, granted, cost=1)
         try:
             return await granted
@@ -50,3 +54,20 @@ def lenders(items: Sequence[T], urgent: int) -> dict[Priority, Lender[T]]:
     """So many of the items are for high priority alone, which then never waits for other work to give one back."""
     ordinary = Lender(items[urgent:])
     return {"high": Lender(items[:urgent]), "normal": ordinary, "low": ordinary}
+
+
+class Shares:
+    """Bounds what one tenant has of something that it may keep for long. Its urgent work has as much again.
+
+    On a server with no tenants, the bound is each client's.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._lenders: weakref.WeakValueDictionary[tuple[bool, str], Lender[None]] = weakref.WeakValueDictionary()
+
+    def of(self, flow: Flow) -> Lender[None]:
+        """It lasts as long as somebody holds it."""
+        if (lender := self._lenders.get(key := (flow.priority == "high", flow.tenant or flow.client))) is None:
+            lender = self._lenders[key] = Lender([None] * self._count)
+        return lender

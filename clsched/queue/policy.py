@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any
 
+from clsched.fairness import FairQueue
 from clsched.queue.admission import Admission, Booking, State
-from clsched.queue.fairness import FairQueue
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
 

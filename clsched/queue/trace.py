@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import IO
 
-from clsched.queue.fairness import Flow
+from clsched.fairness import Flow
 from clsched.queue.policy import Lane
 
 _MAX_SPANS = 100_000

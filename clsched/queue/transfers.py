@@ -101,7 +101,7 @@ async def scatter(job: DeviceJob, dtype: DType, source: Layer, worker: Worker, s
 
 
 def _beside(job: DeviceJob, worker: Worker) -> contextlib.AbstractAsyncContextManager[DeviceJob]:
-    return visiting(worker, job.booking.flow, job.account.label, urgent=job.urgent)
+    return visiting(worker, job.waiter, job.account.label, urgent=job.urgent)
 
 
 def _parts(box: Box, itemsize: int, *, pinned: bool = False) -> Iterator[Box]:

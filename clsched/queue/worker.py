@@ -6,8 +6,8 @@ The worker knows bookings and commands, and nothing of the jobs that they belong
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from clsched.queue.admission import Booking, State
 from clsched.queue.cache import Cache
 from clsched.queue.lending import lenders
 from clsched.queue.policy import Lane, Order, Policy, Step
+from clsched.queue.threads import DiskThreads, FairThreads
 from clsched.queue.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,11 @@ Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
 
 Result = Callable[[memoryview], Any] | None
 
-DISK_THREADS = 8
-
 _KERNEL_STAGE = 1
 _PASSING_LANES = Lane.URGENT, Lane.OVERTAKING
 _STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
 _TRANSFER_BUDGET = 32 * MIB
-_URGENT_PIECES, _URGENT_THREADS = 8, 4
+_URGENT_PIECES = 8
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
 
 
@@ -56,6 +55,7 @@ class Account:
     first_command: float = 0.0
     """On the clock of `time.monotonic`."""
     stage_ns: list[int] = field(default_factory=lambda: [0, 0, 0])
+    cost_done: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -78,14 +78,16 @@ class Worker:
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
         self.cache = Cache(self.pool, self.policy)
         self.staging = lenders(device.pieces, _URGENT_PIECES)
-        self.disk_threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(2 * (DISK_THREADS + _URGENT_THREADS))]
-        self.disk, self.flushing = (lenders(self.disk_threads[n::2], _URGENT_THREADS) for n in range(2))
+        self.disk, self.flushing = DiskThreads(), DiskThreads()
+        self.paging = FairThreads("pages", "memory", count := max(device.compute_units // 2, 1), share=count)
         self.lost = False
         self.accounts: dict[Booking, Account] = {}
         self.backlog_seconds = 0.0
         self.bytes_per_second = device.compute_units * (3e9 if device.kind == "cpu" else 1e10)
         """How fast its kernels write: a guess, until some have been measured."""
         self.jobs = self.bytes_uploaded = self.bytes_downloaded = self.kernel_ns = 0
+        self.tenant_ns: Counter[str] = Counter()
+        """The time that each tenant's commands have taken."""
         self._trace, self._on_lost = trace, on_lost
         self._loop = asyncio.get_running_loop()
         self._stuck_timer: asyncio.TimerHandle | None = None
@@ -151,6 +153,11 @@ class Worker:
         if self.policy.memory.deleted and not self._stuck_timer and (booking := self.policy.memory.stuck):
             self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, booking)
 
+    def close(self) -> None:
+        self.disk.close()
+        self.flushing.close()
+        self.paging.shutdown()
+
     def loss(self) -> Unavailable:
         return Unavailable(f"device {self.number} ({self.device.name}) is lost", "DEVICE_LOST")
 
@@ -207,10 +214,12 @@ class Worker:
         self.obey()
 
     def _measure(self, command: _Command, account: Account, stages: Stages) -> None:
+        account.cost_done += command.cost
         for stage, events in enumerate(stages):
             if events and (span := span_ns(events, (stages[2] or events)[-1])):
                 start, end = span
                 account.stage_ns[stage] += end - start
+                self.tenant_ns[command.booking.flow.tenant] += end - start
                 if stage == _KERNEL_STAGE:
                     self.kernel_ns += end - start
                     if command.cost >= _MEASURABLE_COST and end > start:

@@ -4,27 +4,41 @@ import asyncio
 import contextlib
 import hashlib
 import hmac
+import itertools
 import re
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
 
 from clsched.errors import InvalidArgument, Unauthenticated
+from clsched.fairness import MAX_WEIGHT
 from clsched.limits import Limits
 from clsched.store.clients import Client, Clients, Tenant
 from clsched.wire.status import to_status
 
 _QUOTAS = ("memory", "tensors", "shared_arrays", "shared_bytes", "disk_bytes")
+_LIMITS = {key: f"tenant_{key}" for key in _QUOTAS} | {"job_seconds": "job_seconds"}
+_RIGHTS = ("publish", "admin")
 
 
 class Identity(NamedTuple):
     tenant: Tenant
     may_publish: bool
+    is_admin: bool = False
     digest: bytes = b""
     """Of its token."""
+
+
+@dataclass
+class _Terms:
+    """What the lines of one tenant say of it."""
+
+    limits: Limits
+    weight: int = 1
 
 
 class Tokens:
@@ -46,8 +60,8 @@ class Tokens:
         """Reads the file, or raises and changes nothing."""
         if not (file := self._file):
             return
-        granted: dict[bytes, tuple[str, bool]] = {}
-        quotas: dict[str, Limits] = {}
+        granted: dict[bytes, tuple[str, dict[str, bool]]] = {}
+        terms: dict[str, _Terms] = {}
         if not (text := file.read_text("utf-8-sig", "replace")).strip():
             raise _no_token(file)  # It is more likely cut short than meant. One with only comments revokes every token.
         for number, line in enumerate(text.splitlines(), 1):
@@ -56,16 +70,20 @@ class Tokens:
                     name, digest = _name_and_digest(words)
                     if digest in granted:
                         raise InvalidArgument("this token is on an earlier line too")
-                    quotas[name], may_publish = _options(words[2:], quotas.get(name, self._limits))
-                    granted[digest] = name, may_publish
+                    granted[digest] = name, _apply(words[2:], terms.setdefault(name, _Terms(self._limits)))
                 except InvalidArgument as error:
                     raise error.within(f"{file}, line {number}") from None
-        for name, limits in quotas.items():
-            self.tenant(name).limits = limits
-        self._known = {each: Identity(self.tenant(name), right, each) for each, (name, right) in granted.items()}
+        for name, own in terms.items():
+            self.tenant(name).limits, self.tenant(name).weight = own.limits, own.weight
+        self._known = {
+            digest: Identity(self.tenant(name), rights["publish"], rights["admin"], digest)
+            for digest, (name, rights) in granted.items()
+        }
 
     def is_valid(self, identity: Identity) -> bool:
-        return bool(self._anyone) or self._known.get(identity.digest) == identity
+        """Each call looks `admin` up anew, so a change to that ends nothing."""
+        now = self._anyone or self._known.get(identity.digest)
+        return now is not None and (now.tenant, now.may_publish) == (identity.tenant, identity.may_publish)
 
     def identify(self, metadata: Iterable[tuple[str, Any]] | None) -> Identity:
         if self._anyone:
@@ -91,23 +109,28 @@ def _name_and_digest(words: list[str]) -> tuple[str, bytes]:
     return words[0], hashlib.sha256(words[1].encode()).digest()
 
 
-def _options(options: list[str], limits: Limits) -> tuple[Limits, bool]:
-    """The tenant's limits with the line's quotas, and whether its token may publish."""
-    may_publish = False
-    for option in options:
+def _apply(options: list[str], terms: _Terms) -> dict[str, bool]:
+    """Changes the tenant's terms by a line's options, and gives the rights of that line's token."""
+    rights = dict.fromkeys(_RIGHTS, False)
+    for option in itertools.takewhile(lambda word: not word.startswith("#"), options):
         key, _, value = option.removeprefix("tenant_").partition("=")
-        if option.startswith("#"):
-            break
-        if key == "publish" and value.lower() in ("true", "false"):
-            may_publish = value.lower() == "true"
-        elif key in _QUOTAS:
+        if key in rights:
+            if value.lower() not in ("true", "false"):
+                raise InvalidArgument(f"{key}= needs true or false")
+            rights[key] = value.lower() == "true"
+        elif key == "weight":
+            if not re.fullmatch(r"[0-9]{1,9}", value) or not 1 <= int(value) <= MAX_WEIGHT:
+                raise InvalidArgument(f"weight= needs a whole number from 1 to {MAX_WEIGHT}")
+            terms.weight = int(value)
+        elif key in _LIMITS:
             try:
-                limits = limits.with_setting(f"tenant_{key}={value}")
+                terms.limits = terms.limits.with_setting(f"{_LIMITS[key]}={value}")
             except InvalidArgument:
-                raise InvalidArgument(f"{key}= needs a positive size, such as 4096 or 2GiB") from None
+                what = "number" if key == "job_seconds" else "size, such as 4096 or 2GiB"
+                raise InvalidArgument(f"{key}= needs a positive {what}") from None
         else:
-            raise InvalidArgument(f"an option is not publish=true, nor one of {'=, '.join(_QUOTAS)}=")
-    return limits, may_publish
+            raise InvalidArgument(f"an option is none of {'=, '.join([*_RIGHTS, 'weight', *_LIMITS])}=")
+    return rights
 
 
 class Access:
@@ -128,7 +151,7 @@ class Access:
         except TimeoutError:
             if not scope.expired():
                 raise
-            raise _revoked() from None
+            raise revoked() from None
         finally:
             self._calls.pop(scope, None)
             if not self.tokens.is_valid(identity):
@@ -149,10 +172,10 @@ class Access:
         calling = {client for _, client in self._calls.values()}
         for client in clients:
             if client not in calling and not self.tokens.is_valid(self._latest[client]):
-                self._clients.end(client, _revoked())
+                self._clients.end(client, revoked())
 
 
-def _revoked() -> Unauthenticated:
+def revoked() -> Unauthenticated:
     return Unauthenticated("the token has been revoked, or its tenant or rights have changed", "TOKEN_REVOKED")
 
 

@@ -10,13 +10,14 @@ from google.protobuf.message import DecodeError, Message
 from clsched.endpoints.stream import Streams
 from clsched.engine.engine import Engine
 from clsched.engine.job import Job
-from clsched.errors import InvalidArgument, PermissionDenied, typed
+from clsched.errors import Error, InvalidArgument, PermissionDenied, typed
 from clsched.limits import KIB, Limits
-from clsched.service.auth import Access
+from clsched.service.auth import Access, Identity, Tokens, revoked
 from clsched.service.direct_port import DirectPort
 from clsched.service.metrics import Metrics
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
+from clsched.service.turns import JobTurns
 from clsched.store.clients import Client
 from clsched.store.files import DataRoot
 from clsched.store.stall import StallTimeout
@@ -42,6 +43,8 @@ class Core:
     spinner: Spinner
     pacer: Pacer
     direct: DirectPort
+    tokens: Tokens
+    turns: JobTurns = field(default_factory=JobTurns)
     shared: SharedMemory | None = None
     metrics: Metrics | None = None
     streaming: dict[tuple[Client, int], tuple[Job, Streams]] = field(default_factory=dict)
@@ -54,10 +57,19 @@ class Core:
 
 
 class Call:
-    def __init__(self, core: Core, client: Client, context: Any, traceparent: str) -> None:
-        self.core, self.client, self._context, self.traceparent = core, client, context, traceparent
+    def __init__(self, core: Core, identity: Identity, client: Client, context: Any, traceparent: str) -> None:
+        self.core, self.identity, self.client, self.traceparent = core, identity, client, traceparent
+        self._context = context
         self.send: Callable[[bytes], Awaitable[None]] = context.write
         """Unlike `write`, it waits for as long as the client does not read."""
+
+    def cause_of_end(self, otherwise: Error) -> Error:
+        """What the jobs of a call that has been cut off fail with."""
+        return otherwise if self.core.tokens.is_valid(self.identity) else revoked()
+
+    async def turn(self) -> None:
+        """Comes before a millisecond or so of work on the event loop."""
+        await self.core.pacer.turn(self.client.flow())
 
     async def read(self) -> bytes | None:
         """The next message, or None at the end. A client's cancellation looks like the end too."""
@@ -67,7 +79,7 @@ class Call:
 
     async def parse(self, kind: type[M], raw: bytes) -> M:
         if len(raw) > _HEAVY_MESSAGE_BYTES:
-            await self.core.pacer.turn()
+            await self.turn()
         return kind.FromString(raw)
 
     async def write(self, raw: bytes) -> None:
@@ -102,7 +114,7 @@ def service_handler(core: Core, access: Access, handlers: dict[str, Handler]) ->
                 identity, limited = access.tokens.identify(metadata), method.name not in _LEASE_CALLS
                 client_id, peer = headers.get(CLIENT_HEADER), context.peer()
                 client = clients.enter(identity.tenant, identity.may_publish, client_id, peer, limited=limited)
-                call = Call(core, client, context, headers.get("traceparent", ""))
+                call = Call(core, identity, client, context, headers.get("traceparent", ""))
                 async with access.call(identity, client):
                     response = await (handler(call) if method.client_streaming else handler(call, await request(call)))
                 return None if response is None else response.SerializeToString()

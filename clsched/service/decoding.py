@@ -14,10 +14,11 @@ from clsched.endpoints.stream import Listener, Streams
 from clsched.endpoints.zeros import StoredZerosSource, ZerosSource
 from clsched.engine.endpoint import JobSpec, Recipe, Sink, Source
 from clsched.errors import InvalidArgument, PermissionDenied
+from clsched.fairness import Flow, Priority
 from clsched.graph.grain import Access, Grain
 from clsched.limits import KIB, Limits
-from clsched.queue.fairness import Priority
 from clsched.queue.placement import eligible, roomiest
+from clsched.queue.waiter import Waiter
 from clsched.service.calls import Core
 from clsched.store.changes import Append, Write
 from clsched.store.clients import Client
@@ -28,7 +29,8 @@ from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
 from clsched.wire.tensors import decode_info, decode_new_labels, short
 
-PRIORITIES: dict[int, Priority] = {pb.PRIORITY_LOW: "low", pb.PRIORITY_NORMAL: "normal", pb.PRIORITY_HIGH: "high"}
+_PRIORITIES: dict[int, Priority] = {pb.PRIORITY_LOW: "low", pb.PRIORITY_NORMAL: "normal", pb.PRIORITY_HIGH: "high"}
+_NAMES, _NAME_LENGTH = 8, 256  # In listings and logs.
 _OPERANDS_PER_NODE = 4  # On average.
 _SMALL_BYTES = 512  # A message's nodes are decoded at once if they take no more.
 _CLIENT_RUN_BYTES = 4 * KIB  # What a client spends on each contiguous run of a box, as bytes moved.
@@ -69,12 +71,26 @@ def decode_job(
     job_id, device = message.id if mode is Mode.PIPELINE else None, message.device
     on_progress = updates.progress if updates and message.progress else None
     recipe, dry_run = _recipe(message, len(sources)), mode is Mode.VALIDATE
-    spec = JobSpec(client, recipe, sources, sinks, priority, timeout, device, job_id, size, dry_run, on_progress)
-    return spec, endpoints.streams
+    terms = timeout, device, job_id, size, dry_run, on_progress, names_in(message)
+    return JobSpec(client, recipe, sources, sinks, Waiter(client.flow(priority)), *terms), endpoints.streams
+
+
+def flow_of(client: Client, message: pb.Job) -> Flow:
+    """Even that of a job which will be refused."""
+    return client.flow(_PRIORITIES.get(message.priority, "normal"))
+
+
+def names_in(message: pb.Job) -> list[str]:
+    """Those of the first tensors that the job reads, and of the first that it keeps or changes."""
+    names = [given.resident.name for given in message.inputs[:_NAMES]]
+    for output in message.outputs[:_NAMES]:
+        if output.WhichOneof("sink"):
+            names.append(output.keep.name or output.write.ref.name or output.append.name)
+    return [name[:_NAME_LENGTH] for name in dict.fromkeys(names) if name]
 
 
 def decode_priority(number: int) -> Priority:
-    if (priority := PRIORITIES.get(number or pb.PRIORITY_NORMAL)) is None:
+    if (priority := _PRIORITIES.get(number or pb.PRIORITY_NORMAL)) is None:
         raise InvalidArgument(f"there is no priority {number}")
     return priority
 

@@ -8,7 +8,7 @@ from functools import partial
 from clsched.endpoints.stream import StreamClosed, Streams
 from clsched.engine.job import Job
 from clsched.errors import Error, typed
-from clsched.queue.fairness import Priority
+from clsched.fairness import Priority
 from clsched.store.clients import Client
 from clsched.tasks import Background
 from clsched.wire.link import Frame, Link, lost, piece_bytes
@@ -71,7 +71,7 @@ class LinkGroup:
     async def _receive(self, link: Link, frame: Frame) -> None:
         job, streams = self._jobs[frame.job_id]
         try:
-            await self._pacer.turn(self.priority, frame.size)
+            await self._pacer.turn(job.flow, frame.size)
             while link.unread:
                 await link.ready()
                 await streams.push_staged(frame.number, frame.offset + frame.size - link.unread, link.receive_into)
@@ -97,7 +97,7 @@ class LinkGroup:
             with contextlib.suppress(StreamClosed):
                 while nbytes := await streams.next_output():
                     async with link.turn():
-                        await self._pacer.turn(self.priority, size := piece_bytes(nbytes, links))
+                        await self._pacer.turn(job.flow, size := piece_bytes(nbytes, links))
                         await streams.pull_staged(size, partial(link.send, job.id))
         except Exception as cause:
             job.abort(typed(cause, job=job.label))

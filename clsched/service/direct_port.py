@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import socket
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from clsched.errors import InvalidArgument
+from clsched.fairness import Priority
 from clsched.limits import Limits
-from clsched.queue.fairness import Priority
+from clsched.queue.threads import FairExecutor
 from clsched.service import listeners
 from clsched.service.direct_links import LinkGroup
 from clsched.service.settings import Settings, address_of, host_and_port, unix_path
@@ -43,9 +47,9 @@ class DirectPort:
         self._acceptor, self._tickets = Acceptor(self._admit, self.greeting), Tickets[LinkGroup](self._uncount)
         self._tasks = Background()
         # Bulk transfers could keep every core busy copying, and then urgent ones would wait for the kernel's scheduler.
-        bulk = ThreadPoolExecutor(max(4, 3 * (os.cpu_count() or 1) // 8), "clsched-bulk")
-        urgent, slow = (ThreadPoolExecutor(_MOST_THREADS, f"clsched-{name}") for name in ("urgent", "slow"))
-        self._threads = {"high": Threads(urgent, urgent), "normal": Threads(bulk, slow), "low": Threads(bulk, slow)}
+        bulk = FairExecutor(max(4, 3 * (os.cpu_count() or 1) // 8), "bulk")
+        urgent, slow = (FairExecutor(_MOST_THREADS, name) for name in ("urgent", "slow"))
+        self._threads = {"high": (urgent, urgent), "normal": (bulk, slow), "low": (bulk, slow)}
 
     def listen(self, settings: Settings, served: Sequence[str], cleanup: contextlib.ExitStack) -> None:
         """`served` has the gRPC listeners' addresses."""
@@ -112,10 +116,14 @@ class DirectPort:
             self._tasks.start(self._serve(group, connection))
 
     async def _serve(self, group: LinkGroup, connection: socket.socket) -> None:
-        # A silent client's jobs are told that they have stalled before they lose their links.
-        stall, threads = self._limits.stall_seconds, self._threads[group.priority]
+        """A link may be silent for any time. Its jobs then stall, and it goes with the lease or is replaced."""
+
+        def submit(executor: FairExecutor, call: Callable[[], Any]) -> Future[Any]:
+            return executor.submit(group.client.flow(group.priority), call)
+
+        threads = Threads(*(partial(submit, executor) for executor in self._threads[group.priority]))
         try:
-            await group.serve(Link(connection, threads, min(HEARTBEAT_SECONDS, stall / 4), 2 * stall))
+            await group.serve(Link(connection, threads, HEARTBEAT_SECONDS, patience=math.inf))
         except OSError:  # It was reset before its options were set.
             connection.close()
         finally:

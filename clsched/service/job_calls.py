@@ -11,7 +11,7 @@ from clsched.endpoints.stream import StreamClosed, Streams
 from clsched.engine.job import Job
 from clsched.errors import Cancelled, Error, InvalidArgument, NotFound
 from clsched.service.calls import Call
-from clsched.service.decoding import Mode
+from clsched.service.decoding import Mode, flow_of
 from clsched.service.encoding import result_message
 from clsched.service.submitting import submit
 from clsched.tasks import together
@@ -21,17 +21,17 @@ from clsched.wire.tensors import encode_info
 
 
 async def run(call: Call, request: pb.RunRequest) -> pb.RunResponse:
-    job, _ = submit(call, request.job, Mode.UNARY)
+    job, _ = await _start(call, request.job, Mode.UNARY)
     del request
-    async with _carrying(job):
+    async with _carrying(call, job):
         await job.succeeded()
         return pb.RunResponse(result=result_message(job))
 
 
 async def validate(call: Call, request: pb.ValidateRequest) -> pb.ValidateResponse:
-    job, _ = submit(call, request.job, Mode.VALIDATE)
+    job, _ = await _start(call, request.job, Mode.VALIDATE)
     del request
-    async with _carrying(job):
+    async with _carrying(call, job):
         await job.succeeded()
     response = pb.ValidateResponse(memory_bytes=job.need)
     for info in job.results:
@@ -43,11 +43,11 @@ async def upload(call: Call) -> pb.UploadResponse:
     first, data = decode_chunk(pb.UploadRequest, await call.in_time(call.read()) or b"")
     if not first.HasField("job"):
         job, joined = _streaming_job(call, first)
-        async with _carrying(job, owns=False):
+        async with _carrying(call, job, owns=False):
             await _receive(call, job, joined, first, data)
         return pb.UploadResponse()
 
-    job, streams = submit(call, first.job, Mode.UPLOADS)
+    job, streams = await _start(call, first.job, Mode.UPLOADS)
     first = pb.UploadRequest(input=first.input, offset=first.offset)
 
     async def receive() -> None:
@@ -58,7 +58,7 @@ async def upload(call: Call) -> pb.UploadResponse:
         elif data:
             raise InvalidArgument("the call has a chunk, but its job streams no input")
 
-    async with _carrying(job):
+    async with _carrying(call, job):
         await together([job.succeeded(), receive()])  # The job may end, as on a stall, while the call awaits a chunk.
         return pb.UploadResponse(result=result_message(job))
 
@@ -66,13 +66,13 @@ async def upload(call: Call) -> pb.UploadResponse:
 async def download(call: Call, request: pb.DownloadRequest) -> None:
     if not request.HasField("job"):
         job, joined = _streaming_job(call, request)
-        async with _carrying(job, owns=False):
+        async with _carrying(call, job, owns=False):
             await _send(call, job, joined)
         return
 
-    job, streams = submit(call, request.job, Mode.DOWNLOADS)
+    job, streams = await _start(call, request.job, Mode.DOWNLOADS)
     del request
-    async with _carrying(job):
+    async with _carrying(call, job):
         await (streams.started() if streams else job.succeeded())
         first = pb.DownloadResponse()
         for info in job.results:
@@ -84,8 +84,13 @@ async def download(call: Call, request: pb.DownloadRequest) -> None:
         await call.write(pb.DownloadResponse(result=result_message(job)).SerializeToString())
 
 
+async def _start(call: Call, message: pb.Job, mode: Mode) -> tuple[Job, Streams | None]:
+    await call.core.turns.take(flow_of(call.client, message), 1)
+    return submit(call, message, mode)
+
+
 @asynccontextmanager
-async def _carrying(job: Job, *, owns: bool = True) -> AsyncIterator[None]:
+async def _carrying(call: Call, job: Job, *, owns: bool = True) -> AsyncIterator[None]:
     """If a call breaks, some of its job's bytes are lost, so the job fails. A job that fails fails its calls.
 
     A job lasts no longer than a call that `owns` it.
@@ -97,11 +102,12 @@ async def _carrying(job: Job, *, owns: bool = True) -> AsyncIterator[None]:
             await job.succeeded()
             raise
     except BaseException as error:
-        broke = Cancelled("the job's call was cancelled or broke off", "CONNECTION_LOST")
+        broke = call.cause_of_end(Cancelled("the job's call was cancelled or broke off", "CONNECTION_LOST"))
         (job.close if owns else job.abort)(error if isinstance(error, Error) else broke)
         raise
     if owns:
         job.close()
+        call.core.turns.answered(job.flow)
 
 
 def _streaming_job(call: Call, request: pb.UploadRequest | pb.DownloadRequest) -> tuple[Job, Streams]:
@@ -119,7 +125,7 @@ async def _receive(call: Call, job: Job, streams: Streams, message: pb.UploadReq
             offset = message.offset if message.HasField("offset") else ends[message.input]
             await streams.push(message.input, offset, data)
             ends[message.input] = offset + len(data)
-        await call.core.pacer.turn(job.priority)
+        await call.core.pacer.turn(job.flow)
         if (raw := await call.read()) is None:
             return
         message, data = decode_chunk(pb.UploadRequest, raw)
@@ -132,5 +138,5 @@ async def _send(call: Call, job: Job, streams: Streams) -> None:
         return encode_chunk(pb.DownloadResponse(output=output, offset=offset), data)
 
     while (chunk := await streams.pull(encode)) is not None:
-        await call.core.pacer.turn(job.priority)
+        await call.core.pacer.turn(job.flow)
         await call.write(chunk)

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from clsched.engine.engine import Engine
+from clsched.engine.engine import Engine, Load
 from clsched.errors import Error
 from clsched.queue.worker import Worker
 from clsched.service.direct_port import DirectPort
@@ -34,13 +34,28 @@ _DEVICE_COUNTERS: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "cache_evictions": ("Blocks that gave way", lambda w: w.cache.evictions),
 }
 
+_TENANT_GAUGES: dict[str, tuple[str, Callable[[Tenant, Load], float]]] = {
+    "tensors": ("What counts against tenant_tensors", lambda t, _: t.tensors),
+    "memory_bytes": ("What its tensors count against tenant_memory", lambda t, _: t.memory),
+    "shared_bytes": ("What counts against tenant_shared_bytes", lambda t, _: t.shared_bytes),
+    "disk_bytes": ("What its tensors count against tenant_disk_bytes", lambda t, _: t.disk_bytes),
+    "weight": ("Its weight in the fair order", lambda t, _: t.weight),
+    "jobs": ("Its unfinished jobs", lambda _, load: load.jobs),
+    "job_memory_bytes": ("The device memory that those have reserved", lambda _, load: load.job_memory),
+    "oldest_job_seconds": ("The age of the oldest of them", lambda _, load: load.oldest_job_seconds),
+}
+_TENANT_COUNTERS: dict[str, tuple[str, Callable[[Tenant, Load], float]]] = {
+    "device_seconds": ("Time spent in its kernels and transfers", lambda _, load: load.device_seconds),
+    "waiting_seconds": ("The rest of the time that its ended jobs took", lambda t, _: t.waiting_seconds),
+}
+
 
 class Metrics(Collector):
     """Served from a thread, which reads the loop's counters but changes nothing."""
 
     def __init__(self, engine: Engine, direct: DirectPort, tenants: Iterable[Tenant]) -> None:
         """`tenants` may grow, as when tokens are reloaded."""
-        self._workers, self._clients, self._direct, self._tenants = engine.workers, engine.clients, direct, tenants
+        self._engine, self._clients, self._direct, self._tenants = engine, engine.clients, direct, tenants
         registry = self.registry = CollectorRegistry()
         self._jobs = Counter("clsched_jobs", "Jobs that have ended", ["priority", "code"], registry=registry)
         timed = partial(Histogram, labelnames=["priority"], buckets=_BUCKETS, registry=registry)
@@ -58,15 +73,16 @@ class Metrics(Collector):
         for kind, table in ((GaugeMetricFamily, _DEVICE_GAUGES), (CounterMetricFamily, _DEVICE_COUNTERS)):
             for name, (text, read) in table.items():
                 family = kind(f"clsched_device_{name}", text, labels=["device", "name"])
-                for worker in self._workers:
+                for worker in self._engine.workers:
                     family.add_metric([str(worker.number), worker.device.name], read(worker))
                 yield family
-        for field in ("tensors", "memory", "shared_bytes", "disk_bytes"):
-            name = "clsched_tenant_" + ("memory_bytes" if field == "memory" else field)
-            family = GaugeMetricFamily(name, f"What counts against tenant_{field}", labels=["tenant"])
-            for tenant in list(self._tenants):
-                family.add_metric([tenant.name], getattr(tenant, field))
-            yield family
+        loads, tenants = self._engine.loads(), list(self._tenants)
+        for kind, tenant_table in ((GaugeMetricFamily, _TENANT_GAUGES), (CounterMetricFamily, _TENANT_COUNTERS)):
+            for name, (text, measure) in tenant_table.items():
+                family = kind(f"clsched_tenant_{name}", text, labels=["tenant"])
+                for tenant in tenants:
+                    family.add_metric([tenant.name], measure(tenant, loads[tenant.name]))
+                yield family
         yield GaugeMetricFamily("clsched_clients", "Clients with a lease or a call", len(self._clients))
         yield GaugeMetricFamily("clsched_direct_connections", "Open, or with a ticket", self._direct.connections)
         yield GaugeMetricFamily("clsched_buffered_bytes", "Requests and replies in memory", self._clients.buffered)

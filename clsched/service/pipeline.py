@@ -10,7 +10,7 @@ from clsched.engine.job import Job
 from clsched.errors import Cancelled, Error, InvalidArgument, Unauthenticated, Unavailable, typed
 from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
-from clsched.service.decoding import Mode
+from clsched.service.decoding import Mode, flow_of
 from clsched.service.encoding import encode_result
 from clsched.service.submitting import submit
 from clsched.store.stall import StallTimeout
@@ -21,7 +21,6 @@ from clsched.wire.chunks import Parts, field
 from clsched.wire.link import lost
 from clsched.wire.status import to_failure
 
-_JOBS_PER_TURN = 32  # Of the event loop. It also lets the first replies leave while the other jobs start.
 _UPDATES, _RESULT = pb.PipelineResponse.UPDATES_FIELD_NUMBER, pb.JobUpdate.RESULT_FIELD_NUMBER
 
 _News = Job | Error | pb.JobUpdate
@@ -66,7 +65,7 @@ class Pipeline:
         finally:
             self._call.client.resources.discard(self)
             for job in reversed(self._unclosed):  # Newest first, so that none starts now.
-                job.close(Cancelled("the job's Pipeline call ended"))
+                job.close(self._call.cause_of_end(Cancelled("the job's Pipeline call ended")))
 
     def abort(self, error: Error) -> None:
         """The client's lease has ended. A new call would get a new one."""
@@ -89,11 +88,13 @@ class Pipeline:
         request = await call.parse(pb.PipelineRequest, raw)
         if len(request.jobs) > MAX_JOBS_PER_MESSAGE:
             raise InvalidArgument(f"a message of {len(request.jobs)} jobs is over the limit of {MAX_JOBS_PER_MESSAGE}")
-        for count, message in enumerate(request.jobs[:], 1):
-            self._submit(message)
-            # After the last one too, so that the device is at work while the next read is set up.
-            if count % _JOBS_PER_TURN == 0 or count == len(request.jobs):
-                await asyncio.sleep(0)
+        messages, start = request.jobs[:], 0
+        while start < len(messages):
+            count = await call.core.turns.take(flow_of(call.client, messages[start]), len(messages) - start)
+            for message in messages[start : (start := start + count)]:
+                self._submit(message)
+        if messages:  # So that the device is at work while the next read is set up.
+            await asyncio.sleep(0)
         for job_id in sorted(call.client.jobs.keys() & request.cancel, reverse=True) if request.cancel else ():
             call.client.jobs[job_id].abort(Cancelled("the job was cancelled"))
         return True
@@ -108,10 +109,10 @@ class Pipeline:
         self._unfinished.add(job)
         self._unclosed[job] = None
         if streams:
-            core.pacer.expect(job.priority)
+            core.pacer.expect(job.flow.priority)
             if not message.direct:
                 core.streaming[client, job.id] = job, streams
-            elif (group := core.direct.group(client, job.priority)) and group.links:
+            elif (group := core.direct.group(client, job.flow.priority)) and group.links:
                 group.carry(job, streams)
             else:
                 job.abort(lost("the client has no direct connection for this priority"))
@@ -157,6 +158,8 @@ class Pipeline:
         self._replied = time.monotonic()
         if not self._unfinished:
             self._call.core.spinner.expect(self._pause)
+            if answered:
+                self._call.core.turns.answered(answered[-1].flow)
 
 
 def _encode(job_id: int, news: _News) -> Parts:

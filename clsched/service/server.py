@@ -13,7 +13,7 @@ from clsched.engine.engine import Engine
 from clsched.engine.prebuilding import prebuild
 from clsched.errors import Unavailable
 from clsched.queue.trace import Trace
-from clsched.service import job_calls, listeners, route_calls, state_calls
+from clsched.service import job_calls, listeners, operator_calls, route_calls, state_calls
 from clsched.service.auth import Access, Gate, Tokens
 from clsched.service.calls import Core, Handler, service_handler
 from clsched.service.certificates import GrpcCertificates
@@ -37,6 +37,9 @@ log = logging.getLogger(__name__)
 _HANDLERS: dict[str, Handler] = {
     "GetServerInfo": state_calls.get_server_info,
     "ListDevices": state_calls.list_devices,
+    "ListJobs": operator_calls.list_jobs,
+    "CancelJob": operator_calls.cancel_job,
+    "ListTenants": operator_calls.list_tenants,
     "Run": job_calls.run,
     "Validate": job_calls.validate,
     "Pipeline": lambda call: Pipeline(call).serve(),
@@ -102,6 +105,7 @@ class Server:
         servers = [grpc.aio.server(interceptors=gates, options=options, maximum_concurrent_rpcs=most)]
 
         root, state = DataRoot(settings.data_root, settings.stores, writable=settings.writable), None
+        cleanup.callback(root.threads.shutdown)
         if settings.state_dir:
             state = await asyncio.to_thread(StateDirectory, settings.state_dir, root)
             files.callback(state.close)
@@ -119,7 +123,7 @@ class Server:
         engine.store.restore(tokens.tenant)
         direct = DirectPort(limits, pacer := Pacer())
         cleanup.push_async_callback(direct.close)
-        core = self.core = Core(engine, limits, root, Spinner(enabled=settings.spin), pacer, direct)
+        core = self.core = Core(engine, limits, root, Spinner(enabled=settings.spin), pacer, direct, tokens)
 
         self.addresses = [listeners.bind(servers[0], address, tls, files) for address in settings.listen]
         direct.listen(settings, self.addresses, files)

@@ -9,10 +9,13 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from clsched.errors import Error, NotFound, Unauthenticated, brief, typed
+from clsched.queue.threads import FairThreads
+from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.service.tickets import Acceptor, Tickets
 from clsched.store.clients import Client
@@ -21,6 +24,7 @@ from clsched.tasks import Background
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import to_failure
 
+_THREADS = 4
 _SPARE_DESCRIPTORS = 8  # Shared arrays leave these for connections and files.
 
 
@@ -51,7 +55,7 @@ class SharedMemory:
         self._workers = workers
         self._grants: dict[str, _Grant] = {}  # Those whose region is mapped, by its id.
         self._tickets = Tickets[_Grant](_Grant.abort)
-        self._tasks = Background()
+        self._tasks, self._threads = Background(), FairThreads("map", "memory", _THREADS, share=1)
         self._acceptor = Acceptor(lambda connection: self._tasks.start(self._register(connection)))
         for address in self.sockets:
             self._acceptor.add(_listener(address))
@@ -79,6 +83,7 @@ class SharedMemory:
             Path(path).unlink(missing_ok=True)
         while self._tasks:
             await asyncio.wait(self._tasks)
+        self._threads.shutdown()
 
     def _check_descriptors(self) -> None:
         """A region takes its connection, the memfd, and one more for each device's mapping."""
@@ -106,7 +111,7 @@ class SharedMemory:
                 raise Unauthenticated("the shared-memory socket needs a fresh ticket and a descriptor")
             grant.region.hold()
             try:
-                await asyncio.to_thread(grant.region.map, descriptors[0])
+                await self._on_thread(grant.region, partial(grant.region.map, descriptors[0]))
                 if not grant.open:
                     raise Unauthenticated("the client's lease has ended")
             finally:
@@ -126,7 +131,11 @@ class SharedMemory:
 
     def _unmap(self, region: Region) -> None:
         self._grants.pop(region.id, None)
-        self._tasks.start(asyncio.to_thread(region.unmap))
+        self._tasks.start(self._on_thread(region, region.unmap))
+
+    async def _on_thread(self, region: Region, work: Callable[[], None]) -> None:
+        """Pinning gigabytes takes seconds."""
+        await self._threads.run(Waiter(region.client.flow()), work)
 
 
 def _listener(address: str) -> socket.socket:

@@ -1,6 +1,6 @@
 """The calls that look at or change what a server holds, without running a job."""
 
-import asyncio
+import math
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
 
@@ -8,6 +8,7 @@ from clsched import __version__
 from clsched.errors import Cancelled, InvalidArgument, NotFound
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
+from clsched.queue.waiter import Waiter
 from clsched.service.calls import Call
 from clsched.service.decoding import decode_terms, readable
 from clsched.service.encoding import encode_tensor
@@ -23,7 +24,7 @@ async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.Ge
     return pb.GetServerInfoResponse(
         version=__version__,
         server_run=call.core.engine.store.server_run,
-        limits=asdict(call.client.tenant.limits),
+        limits={name: math.ceil(value) for name, value in asdict(call.client.tenant.limits).items()},
         lease_seconds=call.core.engine.clients.lease_seconds,
         shared_memory=call.core.shared is not None,
         state_dir=call.core.engine.store.state is not None,
@@ -50,7 +51,7 @@ async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorRe
 
 
 async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTensorsResponse:
-    await call.core.pacer.turn()
+    await call.turn()
     response, size = pb.ListTensorsResponse(), 0
     position = request.page_token
     for number, tensor in enumerate(call.core.engine.store.listed(call.client, request.prefix, position)):
@@ -65,7 +66,7 @@ async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTen
 
 
 async def snapshot(call: Call, request: pb.SnapshotRequest) -> None:
-    await call.core.pacer.turn()
+    await call.turn()
     store = call.core.engine.store
     tensors = await copies.snapshot(store, call.client, request.prefix, request.id)
     keys = iter(tensors)
@@ -95,7 +96,7 @@ async def _pages(call: Call, tensors: Iterable[Resident]) -> AsyncIterator[list[
     for tensor in tensors:
         if len(page) == _PAGE_TENSORS or size > CHUNK_BYTES:
             yield page
-            await call.core.pacer.turn()
+            await call.turn()
             page, size = [], 0
         encode_tensor(tensor, message := pb.Tensor())
         page.append(message)
@@ -141,7 +142,7 @@ async def inspect_file(call: Call, request: pb.InspectFileRequest) -> pb.Inspect
             encode_labels(Labels.of(reader.axes, reader.attrs), tensor.labels)
         return response
 
-    return await asyncio.to_thread(inspect)
+    return await call.core.files.threads.run(Waiter(call.client.flow()), inspect)
 
 
 def _sendable(text: str) -> str:

@@ -9,6 +9,7 @@ from clsched.boxes import Box, run_shape_in
 from clsched.errors import Error
 from clsched.graph.grain import Access, Grain
 from clsched.limits import KIB
+from clsched.queue.waiter import Waiter
 from clsched.tensor import Array, Shape, TensorInfo
 
 _GAP_BYTES = 16 * KIB  # A smaller gap is read across.
@@ -51,11 +52,11 @@ class Backing(ABC):
     def read(self, box: Box, out: Array) -> None:
         """Blocks. The box may have steps."""
 
-    async def ready(self) -> None:
+    async def ready(self, waiter: Waiter) -> None:
         """It comes before the first read."""
         return
 
-    def turn(self) -> AbstractAsyncContextManager[None]:
+    def turn(self, waiter: Waiter) -> AbstractAsyncContextManager[None]:
         """It is held around each read, and bounds the host memory of all reads together."""
         return contextlib.nullcontext()
 

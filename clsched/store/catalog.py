@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from clsched.errors import Internal
+from clsched.errors import Internal, Unavailable
 from clsched.store.segments import disk_full, seed_of
 
 # None of this writes to a catalog that exists, so a server starts on a full disk.
@@ -26,6 +26,7 @@ CREATE TABLE IF NOT EXISTS segments (
 );
 CREATE INDEX IF NOT EXISTS segments_of ON segments (key, file);
 """
+_LOG_HEADER_BYTES, _COPY_ATTEMPTS = 32, 1000
 _HEAD = "CREATE TABLE IF NOT EXISTS head (id INTEGER PRIMARY KEY, identity TEXT, stamps TEXT, digest TEXT)"
 
 
@@ -126,6 +127,32 @@ class Catalog:
         self.close()
         if self._found_log and not self._log.exists():
             self._log.write_bytes(self._found_log)
+
+
+def copy_live(source: Path, target: Path) -> None:
+    """Copies a catalog with its log, as a crash would have left them at some moment, although a server may be writing.
+
+    A checkpoint changes the database only by pages that are in the log, and the log gets a new header before any of
+    them is overwritten. So a database that is torn is mended by a later copy of the log, if its header has stayed.
+    """
+    log = source.with_name(f"{source.name}-wal")
+
+    def read_log(size: int = -1) -> bytes:
+        with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
+            return file.read(size)
+        return b""
+
+    def mark() -> object:
+        """With no log, a server could have come and gone."""
+        return read_log(_LOG_HEADER_BYTES) or source.stat().st_mtime_ns
+
+    for _ in range(_COPY_ATTEMPTS):
+        before, database, frames = mark(), source.read_bytes(), read_log()
+        if mark() == before:
+            target.write_bytes(database)
+            target.with_name(f"{target.name}-wal").write_bytes(frames)
+            return
+    raise Unavailable("its catalog changes too quickly to be copied; try again", "STATE_BUSY")
 
 
 def _flushed(log: Path) -> bytes:

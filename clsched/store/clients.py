@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from clsched.errors import Cancelled, Error, InvalidArgument, brief
+from clsched.fairness import Flow, Priority
 from clsched.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Tenant:
 
     name: str
     limits: Limits
+    weight: int = 1
     tensors: int = 0
     """Those resident, and those that accepted jobs will keep. Likewise `memory` and `disk_bytes`."""
     memory: int = 0
@@ -35,6 +37,8 @@ class Tenant:
     clients: int = 0
     calls: int = 0
     direct_connections: int = 0
+    waiting_seconds: float = 0
+    """The time that its ended jobs took, less that of their own commands."""
 
     def check_share(self, name: str) -> None:
         """A named tenant leaves a quarter of the server's clients, calls or direct connections to the others."""
@@ -69,6 +73,9 @@ class Client:
     """The bytes of its requests and replies in the server's memory."""
     resources: set[Abortable] = field(default_factory=set)
     """What else ends with the lease: unnamed tensors, shared regions, direct connections and open-ended calls."""
+
+    def flow(self, priority: Priority = "normal") -> Flow:
+        return Flow(priority, self.tenant.name, self.id, self.tenant.weight)
 
     def heard(self) -> None:
         self.silent_ticks = self.excused_seconds = 0

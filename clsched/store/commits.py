@@ -30,7 +30,7 @@ class Commits:
         """Refuses a catalog that is older than the receipt."""
         self._path, self._catalog, self._lock = path, catalog, threading.RLock()
         self.identity, self._stamps = catalog.head or Head(secrets.token_hex(8), ())
-        receipts = self._receipts()
+        receipts = receipts_in(path)
         if unknown := [name for name in receipts if name not in self._stamps]:
             raise behind(f"it ends at commit {self._number}, and does not know the receipt {brief(unknown[0])}")
         self.proven = bool(receipts)
@@ -81,11 +81,7 @@ class Commits:
 
     @property
     def _number(self) -> int:
-        number = self._stamps[-1].split("-")[1:2] if self._stamps else []
-        return int(number[0]) if number and number[0].isdecimal() else 0
-
-    def _receipts(self) -> list[str]:
-        return [file.name for file in self._path.glob(_RECEIPTS)]
+        return number_of(self._stamps[-1]) if self._stamps else 0
 
     def _write(self, removed: Sequence[str], entries: Sequence[Entry]) -> None:
         try:
@@ -113,7 +109,7 @@ class Commits:
         """The old one is looked for, since a rename that reported a failure may have taken effect."""
         receipt = self._path / self._stamps[-1]
         with writing():
-            if not (older := self._receipts()):
+            if not (older := receipts_in(self._path)):
                 receipt.touch()
             for name in older:
                 (self._path / name).replace(receipt)
@@ -128,6 +124,16 @@ class Commits:
                 file.truncate(wanted)
             while lacking > 0:
                 lacking -= file.write(os.urandom(min(lacking, MIB)))  # A disk may compress anything else.
+
+
+def receipts_in(path: Path) -> list[str]:
+    return [file.name for file in path.glob(_RECEIPTS)]
+
+
+def number_of(stamp: str) -> int:
+    """Each commit has a higher one than the last."""
+    number = stamp.split("-")[1:2]
+    return int(number[0]) if number and number[0].isdecimal() else 0
 
 
 def behind(sign: str) -> InvalidArgument:

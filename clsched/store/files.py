@@ -1,12 +1,11 @@
 """Files under the data root."""
 
-import asyncio
 import contextlib
 import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +14,15 @@ from cachetools import LRUCache
 from clsched.errors import Error, PermissionDenied, brief
 from clsched.formats import FileTensors, open_file, open_url
 from clsched.limits import MIB
+from clsched.queue.lending import lenders
+from clsched.queue.threads import FairThreads
+from clsched.queue.waiter import Waiter
 from clsched.store.clients import SHARED_PREFIX, Client
 from clsched.store.outputs import FileOutput
 
 _CACHED_FILES, _CACHED_PARTS = 64, 1 << 16
-_LARGE_CHUNKS, LARGE_CHUNK_BYTES = 2, 16 * MIB
+_LARGE_CHUNKS, LARGE_CHUNK_BYTES = 2, 16 * MIB  # High priority has one more.
+_THREADS, _TENANT_THREADS = 16, 4
 
 _Key = tuple[Path, Path, bool]  # The root, the path, and whether the stored numbers are wanted.
 
@@ -31,15 +34,21 @@ class DataRoot:
         self, directory: Path | None, stores: Mapping[str, str] | None = None, *, writable: bool = False
     ) -> None:
         """`stores` has the URL of each object store, by its name."""
+        self.threads = FairThreads("files", "the disk", _THREADS, _TENANT_THREADS)
+        """For all but a file's data: reading its headers, and beginning and ending one that is saved."""
         self._stores, self._writable = stores or {}, writable
-        self._directory, self._large_chunks = directory, asyncio.Semaphore(_LARGE_CHUNKS)
+        self._directory, self._large_chunks = directory, lenders([None] * (_LARGE_CHUNKS + 1), urgent=1)
         self._cache: LRUCache[_Key, FileTensors] = LRUCache(_CACHED_PARTS, _weight)
         self._parsing: weakref.WeakValueDictionary[_Key, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # It guards those two.
 
-    def turn(self, chunk_bytes: int) -> contextlib.AbstractAsyncContextManager[None]:
+    @contextlib.asynccontextmanager
+    async def turn(self, waiter: Waiter, chunk_bytes: int) -> AsyncIterator[None]:
         """Held while a chunk is in host memory, so that all jobs together hold only a few large ones."""
-        return self._large_chunks if chunk_bytes > LARGE_CHUNK_BYTES else contextlib.nullcontext()
+        flow, is_large = waiter.flow, chunk_bytes > LARGE_CHUNK_BYTES
+        with waiter.waiting_for("the disk"):
+            async with self._large_chunks[flow.priority].lent(flow) if is_large else contextlib.nullcontext():
+                yield
 
     def open(self, tenant: str, path: str, *, raw: bool) -> FileTensors:
         """Blocks. Callers that want the same file at once wait for one of them to parse it."""

@@ -12,8 +12,8 @@ from clsched.boxes import overlap
 from clsched.errors import Error, typed
 from clsched.queue.block import Block
 from clsched.queue.device_job import visiting
-from clsched.queue.fairness import Flow
 from clsched.queue.transfers import Layer, paste
+from clsched.queue.waiter import Waiter
 from clsched.store.backing import Backing
 from clsched.store.contents import Contents, Patch
 from clsched.store.grid import Grid
@@ -32,36 +32,36 @@ class PatchFolding:
         self._store = store
         self._waiting: dict[Resident, asyncio.Task[None]] = {}
 
-    async def settle(self, tensor: Resident, flow: Flow) -> None:
+    async def settle(self, tensor: Resident, waiter: Waiter) -> None:
         """Folds what can be folded now, and the rest later. It raises nothing: a patch that stays is still right."""
-        if await self._fold_all(tensor, flow) and tensor not in self._waiting:
-            self._waiting[tensor] = asyncio.create_task(self._fold_later(tensor, flow))
+        if await self._fold_all(tensor, waiter) and tensor not in self._waiting:
+            self._waiting[tensor] = asyncio.create_task(self._fold_later(tensor, waiter))
 
     async def close(self) -> None:
         for task in (tasks := list(self._waiting.values())):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _fold_later(self, tensor: Resident, flow: Flow) -> None:
+    async def _fold_later(self, tensor: Resident, waiter: Waiter) -> None:
         try:
-            while await self._fold_all(tensor, flow):
+            while await self._fold_all(tensor, waiter):
                 await tensor.contents.lineage.changed()
         finally:
             del self._waiting[tensor]
 
-    async def _fold_all(self, tensor: Resident, flow: Flow) -> bool:
+    async def _fold_all(self, tensor: Resident, waiter: Waiter) -> bool:
         """Gives whether patches are left that older versions keep from being folded."""
         async with (lineage := tensor.contents.lineage).folding:
             try:
                 while not tensor.removed and (contents := tensor.contents).patches and contents.lineage is lineage:
-                    if not await self._fold_first(tensor, contents, flow):
+                    if not await self._fold_first(tensor, contents, waiter):
                         return True
             except Exception as cause:
                 log.warning("a patch was not folded", extra={"tensor": str(tensor), "error": str(typed(cause))})
         # A tensor that has started afresh from its files has another lock, and only its holder may fold.
-        return tensor.contents.lineage is not lineage and await self._fold_all(tensor, flow)
+        return tensor.contents.lineage is not lineage and await self._fold_all(tensor, waiter)
 
-    async def _fold_first(self, tensor: Resident, contents: Contents, flow: Flow) -> bool:
+    async def _fold_first(self, tensor: Resident, contents: Contents, waiter: Waiter) -> bool:
         patch = contents.patches[0]
         grids = [grid for grid in contents.under(patch.box) if grid not in patch.folded_into]
         lacking = [version for version in contents.lineage.versions if patch not in version.patches]
@@ -74,8 +74,8 @@ class PatchFolding:
         contents.hold()
         try:
             if older:
-                return await self._unshare(tensor, contents, next(iter(older.values())), flow)
-            await _fold(contents, patch, grids, flow)
+                return await self._unshare(tensor, contents, next(iter(older.values())), waiter)
+            await _fold(contents, patch, grids, waiter)
             patch.folded_into.update(grids)
             if not tensor.removed:
                 now = tensor.contents
@@ -97,7 +97,7 @@ class PatchFolding:
         grids = [_like(grid, now.backing.within(grid.space), now) if grid in patched else grid for grid in now.grids]
         self._store.update(tensor, now.changed(now.info, grids, (), now.backing))
 
-    async def _unshare(self, tensor: Resident, contents: Contents, grid: Grid, flow: Flow) -> bool:
+    async def _unshare(self, tensor: Resident, contents: Contents, grid: Grid, waiter: Waiter) -> bool:
         """Gives the tensor a copy of the grid, if there is memory for one."""
         source, tenant = grid.block, tensor.tenant
         assert source
@@ -106,7 +106,7 @@ class PatchFolding:
         if (block := Block.allocate(contents.worker, source.nbytes)) is None:
             return False
         try:
-            async with visiting(contents.worker, flow, "unshare") as device_job:
+            async with visiting(contents.worker, waiter, "unshare") as device_job:
                 await device_job.copy(source.buffer, block.buffer)
             if not tensor.removed:
                 now = tensor.contents
@@ -127,7 +127,7 @@ def _outgrown(contents: Contents, grids: list[Grid], *, shared: bool) -> bool:
     return nbytes > sum(grid.block.nbytes for grid in grids if grid.block)
 
 
-async def _fold(contents: Contents, patch: Patch, grids: list[Grid], flow: Flow) -> None:
+async def _fold(contents: Contents, patch: Patch, grids: list[Grid], waiter: Waiter) -> None:
     # From here on, whatever is loaded has the patch in it. What is on the device, or on its way there, gets it below.
     for grid in grids if patch.backing else ():
         grid.backing = patch.backing and patch.backing.within(grid.space)
@@ -136,7 +136,7 @@ async def _fold(contents: Contents, patch: Patch, grids: list[Grid], flow: Flow)
     targets = [Layer(grid.space, grid.block.buffer) for grid in grids if grid.block]
     if not cached and not targets:
         return
-    async with visiting(contents.worker, flow, "fold") as device_job:
+    async with visiting(contents.worker, waiter, "fold") as device_job:
         for block in cached:
             if block.buffer and (buffer := device_job.pin(block)):
                 targets.append(Layer(block.box, buffer))

@@ -28,8 +28,8 @@ from clsched.device import Buffer
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.cache import CachedBlock
 from clsched.queue.device_job import DeviceJob, succeeded
+from clsched.queue.threads import DISK_THREADS
 from clsched.queue.transfers import Layer
-from clsched.queue.worker import DISK_THREADS
 from clsched.region import EVERYWHERE, Region
 from clsched.store.backing import Backing
 from clsched.store.grid import Grid
@@ -64,12 +64,12 @@ async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffe
     parts = (part for piece in parts for part in near(backing, piece, region)) if region else parts
 
     async def upload(piece: Box) -> None:
-        async with backing.turn(), device_job.disk_thread() as thread:
+        async with backing.turn(device_job.waiter), device_job.disk_thread() as thread:
             uploads = await _transfer(device_job, thread, backing, piece, [Layer(box, buffer)])
         await succeeded(uploads)
 
     async def read_into(array: Array, piece: Box) -> None:
-        async with backing.turn(), device_job.disk_thread() as thread:
+        async with backing.turn(device_job.waiter), device_job.disk_thread() as thread:
             await in_thread(partial(backing.read, piece, array[index_of(piece, box)]), thread)
 
     if device_job.worker.device.kind == "cpu" and buffer.nbytes:
@@ -140,7 +140,7 @@ def _runs(lacks: Iterable[_Lack | None], most: float) -> Iterator[list[_Lack]]:
 async def _load_run(device_job: DeviceJob, backing: Backing, lacks: list[_Lack]) -> None:
     while lacks:
         # Pieces are claimed only once they have a thread, so an urgent job never waits for one that stands in a queue.
-        async with backing.turn(), device_job.disk_thread() as thread:
+        async with backing.turn(device_job.waiter), device_job.disk_thread() as thread:
             lacks = [own for lack in lacks if (own := _lack(lack.wanted, lack.piece))]
             if run := next(_runs((each for each in lacks if each.piece not in each.wanted.block.loading), math.inf)):
                 await _fill_pages(device_job, thread, backing, run)
@@ -148,7 +148,8 @@ async def _load_run(device_job: DeviceJob, backing: Backing, lacks: list[_Lack])
                 continue
         for lack in lacks:
             if loading := lack.wanted.block.loading.get(lack.piece):
-                await loading.wait()
+                with device_job.waiter.waiting_for("the disk"):
+                    await loading.wait()
 
 
 async def _fill_pages(device_job: DeviceJob, thread: Executor, backing: Backing, run: list[_Lack]) -> None:

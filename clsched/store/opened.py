@@ -1,6 +1,5 @@
 """A tensor that stays in its own file under the data root."""
 
-import asyncio
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from clsched.boxes import Box, run_shape_in
 from clsched.errors import Error, InvalidArgument, NotFound, brief
 from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES, Reader
+from clsched.queue.waiter import Waiter
 from clsched.store import format_1
 from clsched.store.backing import Backing
 from clsched.store.clients import Tenant
@@ -57,7 +57,7 @@ class Opened(Backing):
         with self._remembering():
             self._reader.read(box, out)
 
-    async def ready(self) -> None:
+    async def ready(self, waiter: Waiter) -> None:
         """Each read checks the files that it touches, so only the first use after a start has anything to do here."""
 
         def reopen() -> None:
@@ -66,10 +66,10 @@ class Opened(Backing):
                 self.order, self.parallel, self._reader = reader.order, reader.parallel, reader
 
         if not self._reader:
-            await asyncio.to_thread(reopen)
+            await self._root.threads.run(waiter, reopen)
 
-    def turn(self) -> AbstractAsyncContextManager[None]:
-        return self._root.turn(self.chunk_bytes)
+    def turn(self, waiter: Waiter) -> AbstractAsyncContextManager[None]:
+        return self._root.turn(waiter, self.chunk_bytes)
 
     def _reopen(self) -> Reader:
         record = self.record

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import stat
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from clsched.images import Note
 from clsched.tensor import Shape
 
 _LEDGER = ".clsched-saved"  # It lists the paths that have been saved in a folder, since only those count for a quota.
-_recording = threading.Lock()
 
 
 class FileOutput:
@@ -64,11 +62,10 @@ class FileOutput:
     def publish(self) -> None:
         with self.guarded():
             self._check_place()
-            with _recording:
-                if (path := "/".join([*self._folders, self._last])) not in _saved_paths(self._root):
-                    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-                    with os.fdopen(os.open(self._root / _LEDGER, flags, 0o666), "w") as ledger:
-                        ledger.write(f"\n{json.dumps(path)}")
+            if (path := "/".join([*self._folders, self._last])) not in _saved_paths(self._root):
+                flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+                with os.fdopen(os.open(self._root / _LEDGER, flags, 0o666), "w") as ledger:
+                    ledger.write(f"\n{json.dumps(path)}")  # It is one write, so others cannot come in between.
             self._draft.publish(replace=self._replace)
 
     def saved_bytes(self) -> int:

@@ -14,7 +14,8 @@ from clsched.graph.grain import WHOLE, Grain
 from clsched.limits import MIB, PIECE_BYTES
 from clsched.queue.block import Block
 from clsched.queue.device_job import DeviceJob
-from clsched.queue.worker import DISK_THREADS, Worker
+from clsched.queue.threads import DISK_THREADS
+from clsched.queue.worker import Worker
 from clsched.store.contents import Contents
 from clsched.store.segments import Segment, SegmentFolder
 from clsched.store.stored import Stored

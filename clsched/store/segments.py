@@ -6,6 +6,7 @@ seeded by the file's name and box, so a file in the wrong place is as damaged as
 
 import contextlib
 import errno
+import fcntl
 import json
 import logging
 import os
@@ -49,6 +50,10 @@ class Segment:
         self.seed = seed_of(self.name, encode_box(box))
         self._checksums = b""
         weakref.finalize(self, folder.unwanted.put, self.name).atexit = False
+
+    @property
+    def file_bytes(self) -> int:
+        return self.nbytes + -(-self.nbytes // SPAN_BYTES) * _CHECKSUM_BYTES
 
     def extend(self, data: memoryview) -> None:
         """Blocks. All parts but the last are whole spans."""
@@ -123,14 +128,18 @@ class SegmentFolder:
         )
 
     def delete(self, names: Iterable[str]) -> list[str]:
-        """Blocks. Gives those that are still there."""
-        left = []
-        for name in names:
-            try:
-                (self.path / name).unlink(missing_ok=True)
-            except OSError:
-                left.append(name)
-        return left
+        """Blocks. Gives those that are still there, as all are while somebody has the folder `preserved`."""
+        left = dict.fromkeys(names)
+        with contextlib.suppress(OSError), locked(self.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            for name in list(left):
+                with contextlib.suppress(OSError):
+                    (self.path / name).unlink(missing_ok=True)
+                    del left[name]
+        return list(left)
+
+    def preserved(self) -> contextlib.AbstractContextManager[None]:
+        """No process deletes a file meanwhile."""
+        return locked(self.path, fcntl.LOCK_SH)
 
     @contextlib.contextmanager
     def deleting(self, allowed: Callable[[], bool]) -> Iterator[None]:
@@ -175,6 +184,22 @@ def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(path: Path, operation: int) -> Iterator[None]:
+    """A filesystem that cannot lock such a path has no other holder either."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, operation)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
     finally:
         os.close(descriptor)
 

@@ -104,7 +104,8 @@ class StateDirectory:
         if unlisted and not (commits.proven and sound):
             self.folder.set_aside(unlisted)
         elif commits.settle():
-            self.folder.delete(unlisted)
+            for name in self.folder.delete(unlisted):
+                self.folder.unwanted.put(name)
         if expired or not commits.proven:
             commits.forget(expired)
         commits.top_up()
@@ -115,9 +116,8 @@ class StateDirectory:
         segments: dict[str, Segment] = {}  # Tensors may share them.
         expired, kept, sound = [], set[str](), True
         for key, text, files, _ in entries:
-            record = Record.decode(text) if text else None
-            if record is None or record.segments != sum(seed_of(str(name), str(box)) for name, box in files):
-                facts = {"key": key, "tensor": record and record.name}
+            if (record := sound_record(text, files)) is None:
+                facts = {"key": key, "tensor": text and Record.decode(text).name}
                 log.error("damaged catalog entry; its files are kept", extra=facts)
                 kept.update(name for name, _ in files)
                 sound = False
@@ -151,6 +151,12 @@ class StateDirectory:
         return self._commits.commit(removed, entries)
 
 
+def sound_record(text: str | None, files: Sequence[tuple[str, str]]) -> Record | None:
+    """That of an entry in the catalog, unless the entry is damaged."""
+    record = Record.decode(text) if text else None
+    return record if record and record.segments == sum(seed_of(str(name), str(box)) for name, box in files) else None
+
+
 def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
     """The descriptor of the FORMAT file, and the format, if it has one yet.
 
@@ -167,8 +173,13 @@ def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
         fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise Unavailable("another server is using it", "STATE_LOCKED") from None
+    return marker, format_of(os.read(marker, 100))
+
+
+def format_of(text: bytes) -> int | None:
+    """From the text of the FORMAT file, which a new directory has yet to get."""
     known = {f"{_FORMAT_LINE}{version}": version for version in range(1, FORMAT + 1)}
-    if (line := os.read(marker, 100).decode(errors="replace").strip()) and line not in known:
+    if (line := text[:100].decode(errors="replace").strip()) and line not in known:
         message = f"its FORMAT file says {brief(line)}, and this server knows formats up to {FORMAT}"
         raise InvalidArgument(f"{message}; use a newer clsched", "STATE_FORMAT")
-    return marker, known.get(line)
+    return known.get(line)

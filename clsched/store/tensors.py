@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
+from clsched.fairness import Flow
 from clsched.labels import NO_LABELS, Labels, axes_json, parsed_attrs
 from clsched.netcdf import PACKING_ATTRS
 from clsched.ops import Index
+from clsched.queue.lending import Lender
 from clsched.queue.placement import roomiest
 from clsched.queue.worker import Worker
 from clsched.store.clients import SHARED_PREFIX, Client, Tenant
@@ -38,7 +40,7 @@ class Resident:
         """The client whose lease an unnamed tensor depends on."""
         self.copy_of, self.removed = "", False
         self.timer: asyncio.TimerHandle | None = None
-        self.changing = asyncio.Lock()
+        self.changing = Lender([None])
         """A transaction holds it from when it decides where its data goes until it has committed."""
         self.position = f"{self.name}\0{self.id}"
         """Its place in listings."""
@@ -110,7 +112,7 @@ class Store:
         self.workers, self.state, self.usage = workers, state, Usage()
         self.stopping = False
         """The server has freed its clients' tensors, and may still get their last calls."""
-        self.committing = asyncio.Lock()
+        self.committing = Lender([None])
         """It is held from a durable transaction's last check until the store shows what it did."""
         self._by_id: dict[Tenant, dict[str, Resident]] = defaultdict(dict)
         self._by_name: dict[Tenant | None, dict[str, Resident]] = defaultdict(dict)  # None has the shared names.
@@ -235,7 +237,7 @@ class Store:
             if tensor.timer:
                 tensor.timer.cancel()
         if self.state:
-            async with self.committing:
+            async with self.committing.lent(Flow("low", "", "")):
                 await asyncio.to_thread(self.state.close)
         for tensor in [tensor for tensors in self._by_id.values() for tensor in tensors.values()]:
             self.remove(tensor)

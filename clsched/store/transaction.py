@@ -12,7 +12,7 @@ from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionD
 from clsched.labels import Labels, checked_axes
 from clsched.queue.block import Block
 from clsched.queue.device_job import visiting
-from clsched.queue.fairness import Flow
+from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.store.backing import Backing
 from clsched.store.changes import Append, Change
@@ -86,13 +86,13 @@ class Transaction:
     `close` comes last, whatever has happened.
     """
 
-    __slots__ = ("_client", "_locked", "_reserved", "_store", "changes", "claims", "removals")
+    __slots__ = ("_client", "_locked", "_reserved", "_store", "_waiter", "changes", "claims", "removals")
 
-    def __init__(self, store: Store, client: Client) -> None:
+    def __init__(self, store: Store, client: Client, waiter: Waiter | None = None) -> None:
         self.claims: list[Claim] = []
         self.changes: list[Change] = []
         self.removals: Sequence[Resident] = ()
-        self._store, self._client = store, client
+        self._store, self._client, self._waiter = store, client, waiter or Waiter(client.flow())
         self._reserved = 0, 0, 0  # Tensors, and bytes of memory and of disk.
         self._locked: tuple[Resident, ...] = ()
 
@@ -164,9 +164,9 @@ class Transaction:
         if any(change.spilled_to and isinstance(change, Append) for change in self.changes):
             await self._settle()
 
-    async def save(self, flow: Flow, label: str) -> None:
+    async def save(self, label: str) -> None:
         """Settles where each change goes, and writes the files. It may be cancelled, and nothing is visible yet."""
-        visit: Visit = partial(visiting, flow=flow, label=label)
+        visit: Visit = partial(visiting, waiter=self._waiter, label=label)
         await self._settle()
         for change in self.changes:
             await self._save_change(visit, change)
@@ -188,7 +188,8 @@ class Transaction:
         """
         named = [claim.terms for claim in self.claims] + [each.tensor for each in self.changes] + [*self.removals]
         if self._store.state and any(each.name for each in named):
-            await outcome(asyncio.create_task(self._commit_durably()))
+            with self._waiter.waiting_for("the disk"):
+                await outcome(asyncio.create_task(self._commit_durably()))
         else:
             self._apply(self._new_tensors())
 
@@ -198,21 +199,22 @@ class Transaction:
         for draft in (*self.claims, *self.changes):
             draft.close()
         for tensor in self._locked:
-            tensor.changing.release()
+            tensor.changing.release(None)
         self._locked = ()
 
     async def finish(self) -> None:
         """All the steps but `close`, for a call that has its data already."""
         self.reserve()
-        await self.save(Flow("normal", self._client.tenant.name, self._client.id), self._client.id)
+        await self.save(self._client.id)
         await self.commit()
 
     async def _settle(self) -> None:
         unlocked = [change for change in self.changes if change.tensor not in self._locked]
         for change in sorted(unlocked, key=lambda change: change.tensor.id):  # One order rules out a deadlock.
-            await change.tensor.changing.acquire()
-            self._locked += (change.tensor,)
-            await change.make_way()
+            with self._waiter.waiting_for("its turn"):
+                await change.tensor.changing.acquire(self._waiter.flow)
+                self._locked += (change.tensor,)
+                await change.make_way()
         if unlocked:
             self._check()
         for change in unlocked:
@@ -237,7 +239,7 @@ class Transaction:
     async def _commit_durably(self) -> None:
         store = self._store
         assert store.state
-        async with store.committing:
+        async with store.committing.lent(self._waiter.flow):
             tensors = self._new_tensors()
             going = [*self.removals, *(store.named(each.tenant, each.name) for each in tensors.values())]
             updates = []

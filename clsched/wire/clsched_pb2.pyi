@@ -793,6 +793,86 @@ class Device(_message.Message):
     cache_evictions: int
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., memory_total: _Optional[int] = ..., memory_used: _Optional[int] = ..., queued: _Optional[int] = ..., launches: _Optional[int] = ..., jobs: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., kernel_seconds: _Optional[float] = ..., lost: bool = ..., memory_cached: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., cache_evictions: _Optional[int] = ...) -> None: ...
 
+class ListJobsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListJobsResponse(_message.Message):
+    __slots__ = ("jobs",)
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("id", "tenant", "client", "priority", "state", "seconds", "progress", "memory", "tensors", "waiting_for", "device_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    tenant: str
+    client: str
+    priority: Priority
+    state: str
+    seconds: float
+    progress: float
+    memory: int
+    tensors: _containers.RepeatedScalarFieldContainer[str]
+    waiting_for: str
+    device_seconds: float
+    def __init__(self, id: _Optional[str] = ..., tenant: _Optional[str] = ..., client: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., state: _Optional[str] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., memory: _Optional[int] = ..., tensors: _Optional[_Iterable[str]] = ..., waiting_for: _Optional[str] = ..., device_seconds: _Optional[float] = ...) -> None: ...
+
+class CancelJobRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class CancelJobResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListTenantsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListTenantsResponse(_message.Message):
+    __slots__ = ("tenants",)
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    tenants: _containers.RepeatedCompositeFieldContainer[TenantStatus]
+    def __init__(self, tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ...) -> None: ...
+
+class TenantStatus(_message.Message):
+    __slots__ = ("name", "weight", "tensors", "memory", "disk_bytes", "jobs", "job_memory", "oldest_job_seconds", "device_seconds", "waiting_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    JOB_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_JOB_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: int
+    tensors: int
+    memory: int
+    disk_bytes: int
+    jobs: int
+    job_memory: int
+    oldest_job_seconds: float
+    device_seconds: float
+    waiting_seconds: float
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[int] = ..., tensors: _Optional[int] = ..., memory: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., jobs: _Optional[int] = ..., job_memory: _Optional[int] = ..., oldest_job_seconds: _Optional[float] = ..., device_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ...) -> None: ...
+
 class RunRequest(_message.Message):
     __slots__ = ("job",)
     JOB_FIELD_NUMBER: _ClassVar[int]

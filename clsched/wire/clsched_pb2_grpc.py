@@ -44,6 +44,21 @@ class SchedulerServiceStub(object):
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.ListDevicesRequest.SerializeToString,
                 response_deserializer=clsched_dot_v1_dot_clsched__pb2.ListDevicesResponse.FromString,
                 _registered_method=True)
+        self.ListJobs = channel.unary_stream(
+                '/clsched.v1.SchedulerService/ListJobs',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/clsched.v1.SchedulerService/CancelJob',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.ListTenants = channel.unary_unary(
+                '/clsched.v1.SchedulerService/ListTenants',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.ListTenantsRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.ListTenantsResponse.FromString,
+                _registered_method=True)
         self.Run = channel.unary_unary(
                 '/clsched.v1.SchedulerService/Run',
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.RunRequest.SerializeToString,
@@ -136,6 +151,27 @@ class SchedulerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListDevices(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """The tenant's unfinished jobs, oldest first. A token with admin=true gets every tenant's, here and in the next two.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """The job fails with CANCELLED_BY_REQUEST. The call ends when the job has freed its memory, or after 5 seconds. A job
+        that is unknown, another tenant's, or too near its end to be stopped gives NO_SUCH_JOB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTenants(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -264,6 +300,21 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ListDevices,
                     request_deserializer=clsched_dot_v1_dot_clsched__pb2.ListDevicesRequest.FromString,
                     response_serializer=clsched_dot_v1_dot_clsched__pb2.ListDevicesResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.ListJobsRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.CancelJobRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'ListTenants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTenants,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.ListTenantsRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.ListTenantsResponse.SerializeToString,
             ),
             'Run': grpc.unary_unary_rpc_method_handler(
                     servicer.Run,
@@ -400,6 +451,87 @@ class SchedulerService(object):
             '/clsched.v1.SchedulerService/ListDevices',
             clsched_dot_v1_dot_clsched__pb2.ListDevicesRequest.SerializeToString,
             clsched_dot_v1_dot_clsched__pb2.ListDevicesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/ListJobs',
+            clsched_dot_v1_dot_clsched__pb2.ListJobsRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/CancelJob',
+            clsched_dot_v1_dot_clsched__pb2.CancelJobRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTenants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/ListTenants',
+            clsched_dot_v1_dot_clsched__pb2.ListTenantsRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.ListTenantsResponse.FromString,
             options,
             channel_credentials,
             insecure,

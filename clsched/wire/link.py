@@ -13,7 +13,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from clsched.errors import Unavailable
@@ -41,10 +41,10 @@ HEARTBEAT = _HEADER.pack(0, 0, 0, 0)
 
 
 class Threads(NamedTuple):
-    """Where a link's calls run. A slow link's calls mostly wait, so they must not take the threads of fast ones."""
+    """How a link submits its calls. A slow link's mostly wait, so they must not take the threads of fast ones."""
 
-    fast: Executor
-    slow: Executor
+    fast: Callable[[Callable[[], Any]], Future[Any]]
+    slow: Callable[[Callable[[], Any]], Future[Any]]
 
 
 def piece_bytes(nbytes: int, links: int) -> int:
@@ -164,7 +164,8 @@ class Link:
 
     async def beside(self, function: Callable[[], T]) -> T:
         """Calls it on one of the link's threads, where `idle` waits for it too."""
-        call = self._loop.run_in_executor(self._threads.fast if self._fast else self._threads.slow, function)
+        submit = self._threads.fast if self._fast else self._threads.slow
+        call: asyncio.Future[T] = asyncio.wrap_future(submit(function))
         self._calls.add(call)
         call.add_done_callback(self._call_ended)
         await wait_out(call)

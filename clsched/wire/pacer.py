@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections import deque
 
+from clsched.fairness import FairQueue, Flow
 from clsched.limits import CHUNK_BYTES, MIB
 
 _PRIORITIES = ("high", "normal", "low")
 _ACTIVE_SECONDS = 5e-3  # After a chunk, another of its priority is expected for this long.
 _OUTRANKED_BYTES_PER_SECOND = 256 * MIB  # They slow down but never stop, so that they cannot stall.
+_CREDIT_BYTES = 32 * MIB
 
 
 class Pacer:
@@ -29,15 +30,15 @@ class Pacer:
         """A chunk of that priority is about to come."""
         self._levels[priority].active_until = time.monotonic() + _ACTIVE_SECONDS
 
-    async def turn(self, priority: str = "normal", nbytes: int = CHUNK_BYTES) -> None:
-        level = self._levels[priority]
+    async def turn(self, flow: Flow, nbytes: int = CHUNK_BYTES) -> None:
+        level = self._levels[priority := flow.priority]
         if self._outranked_until(priority) > time.monotonic():
             async with level.giving_way:
                 while (seconds := min(self._outranked_until(priority), level.spaced_until) - time.monotonic()) > 0:
                     await asyncio.sleep(max(seconds, 1e-3))  # On uvloop, a shorter one would spin.
                 level.spaced_until = time.monotonic() + nbytes / _OUTRANKED_BYTES_PER_SECOND
         self.expect(priority)
-        await level.turn()
+        await level.turnstile.enter(flow, max(nbytes, CHUNK_BYTES))
 
     def _outranked_until(self, priority: str) -> float:
         return max((level.active_until for level in self._above[priority]), default=0.0)
@@ -47,22 +48,46 @@ class _Level:
     def __init__(self) -> None:
         self.active_until = self.spaced_until = 0.0
         self.giving_way = asyncio.Lock()
-        self._waiting: deque[asyncio.Future[None]] = deque()
-        self._taken = False
+        self.turnstile = Turnstile(CHUNK_BYTES, credit=_CREDIT_BYTES)
 
-    async def turn(self) -> None:
-        loop = asyncio.get_running_loop()
-        if self._taken:
-            self._waiting.append(future := loop.create_future())
-            await future
+
+class Turnstile:
+    """Lets work through in fair order, in each turn of the event loop until its cost has reached the allowance."""
+
+    def __init__(self, allowance: int, credit: int) -> None:
+        self._allowance = self._left = allowance
+        self._waiting: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue(credit)
+        self._next: asyncio.Handle | None = None
+        self._paused = False
+
+    async def enter(self, flow: Flow, cost: int) -> None:
+        if self._left > 0:
+            self._spend(cost)
         else:
-            self._taken = True
-            loop.call_soon(self._admit_next)
+            self._waiting.push(flow, (entered := asyncio.get_running_loop().create_future(), cost), cost)
+            await entered
 
-    def _admit_next(self) -> None:
-        while self._waiting:
-            if not (future := self._waiting.popleft()).done():
-                future.set_result(None)
-                asyncio.get_running_loop().call_soon(self._admit_next)
-                return
-        self._taken = False
+    def pause(self, seconds: float) -> None:
+        """Lets nothing more through for that long. A pause is never lengthened, so nobody waits for ever."""
+        if not self._paused:
+            if self._next:
+                self._next.cancel()
+            self._paused, self._left = True, 0
+            self._next = asyncio.get_running_loop().call_later(seconds, self._begin_turn)
+
+    def resume(self) -> None:
+        if self._paused and self._next:
+            self._next.cancel()
+            self._begin_turn()
+
+    def _spend(self, cost: int) -> None:
+        self._left -= cost
+        self._next = self._next or asyncio.get_running_loop().call_soon(self._begin_turn)
+
+    def _begin_turn(self) -> None:
+        self._left, self._next, self._paused = self._allowance, None, False
+        while self._waiting and self._left > 0:
+            entered, cost = self._waiting.pop()
+            if not entered.done():
+                entered.set_result(None)
+                self._spend(cost)

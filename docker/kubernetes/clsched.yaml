@@ -28,7 +28,7 @@ spec:
       labels:
         app: clsched
     spec:
-      terminationGracePeriodSeconds: 40 # --grace, and time to stop
+      terminationGracePeriodSeconds: 40 # preStop, --grace, and time to stop
       enableServiceLinks: false # they would be CLSCHED_* variables
       automountServiceAccountToken: false
       securityContext:
@@ -59,6 +59,9 @@ spec:
           resources:
             requests: {cpu: "4", memory: 4Gi}
             limits: {nvidia.com/gpu: 1, memory: 8Gi}
+          lifecycle:
+            preStop: # Clients find this pod in DNS for a moment after it is told to stop.
+              exec: {command: [sleep, "5"]}
           startupProbe:
             grpc: {port: 50052}
             periodSeconds: 2

@@ -53,6 +53,9 @@ spec:
           resources:
             requests: {cpu: "1", memory: 512Mi}
             limits: {memory: 2Gi}
+          lifecycle:
+            preStop: # The Service sends requests here for a moment after the pod is told to stop.
+              exec: {command: [sleep, "5"]}
           # An HTTP probe would need the secret, and would write it into the pod's events.
           readinessProbe:
             tcpSocket: {port: https}

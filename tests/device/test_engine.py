@@ -19,6 +19,7 @@ from clsched.graph.grain import Access, Grain
 from clsched.limits import MIB, Limits
 from clsched.queue import worker
 from clsched.queue.policy import Lane
+from clsched.queue.waiter import Waiter
 from clsched.store.clients import Clients, Tenant
 from clsched.store.tensors import Terms
 from clsched.store.transaction import Transaction
@@ -41,7 +42,8 @@ class Rig:
     def join(self, name, tenant=None):
         return self.engine.clients.enter(tenant or Tenant(name, Limits()), True, name, "")
 
-    def submit(self, op, source, sink, client=None, recipe=None, **options):
+    def submit(self, op, source, sink, client=None, recipe=None, priority="normal", **options):
+        client = client or self.client
         source = (
             InlineSource(TensorInfo(source.shape, source.dtype), source.tobytes())
             if isinstance(source, np.ndarray)
@@ -49,7 +51,7 @@ class Rig:
         )
         recipe = recipe or recipe_of(Graph.of(op, [source.info]))
         return self.engine.submit(
-            JobSpec(client or self.client, recipe, [source], [sink], **options), self.ended.append
+            JobSpec(client, recipe, [source], [sink], Waiter(client.flow(priority)), **options), self.ended.append
         )
 
     async def keep(self, array, name="kept", **options):
@@ -190,7 +192,9 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
             [InlineSource(info, array.tobytes()) for _ in "ab"],
             [KeepSink(Terms(n, replace=True)) for n in "ab"],
         )
-        spec = JobSpec(rig.client, recipe_of(Graph((info, info), (), (0, 1))), sources, sinks)
+        spec = JobSpec(
+            rig.client, recipe_of(Graph((info, info), (), (0, 1))), sources, sinks, Waiter(rig.client.flow())
+        )
         return rig.engine.submit(spec, rig.ended.append)
 
     jobs, reads = [replace() for _ in range(6)], []

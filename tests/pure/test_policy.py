@@ -7,8 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from clsched.fairness import FairQueue, Flow
 from clsched.queue.admission import Booking, State
-from clsched.queue.fairness import FairQueue, Flow
 from clsched.queue.policy import Lane, Order, Policy, Step
 
 CAPACITY, BUDGET, MAX_STEPS = 160, 10, 3
@@ -68,7 +68,7 @@ class Machine(RuleBasedStateMachine):
                 self.policy.release(subject)
 
     @rule(
-        flow=st.builds(Flow, st.sampled_from(["high", "normal", "low"]), st.sampled_from("tu"), st.sampled_from("ab")),
+        flow=st.builds(Flow, *map(st.sampled_from, (["high", "normal", "low"], "tu", "ab", [1, 3]))),
         need=st.integers(0, 20) | st.integers(0, 170),
         keeps=st.booleans(),
         quick=st.booleans(),
@@ -346,3 +346,26 @@ def test_a_booking_that_needs_no_memory_passes_its_flows_waiters():
     for each in (hog, waiter, relay):
         p.submit(each)
     assert orders(p) == [(Order.ADMIT, hog), (Order.ADMIT, relay)]
+
+
+@pytest.mark.parametrize("weight", [1, 3, 10_000])
+def test_tenants_share_a_queue_by_their_weights_however_many_clients_they_have(weight):
+    queue = FairQueue(credit=80)
+    for n in range(5000):
+        queue.push(Flow("normal", "light", str(n % 5)), "light", 10)
+        queue.push(Flow("normal", "heavy", "a", weight), "heavy", 10)
+    assert [queue.pop() for _ in range(4000)].count("light") == pytest.approx(4000 / (1 + weight), abs=2)
+
+
+def test_tenants_that_wait_for_memory_get_it_by_their_weights():
+    scheduler, admitted = policy(), []
+    for n in range(200):
+        scheduler.submit(Booking(Flow("normal", "light", str(n % 5)), 100, 0, False))
+    for _ in range(40):
+        scheduler.submit(Booking(Flow("normal", "heavy", "a", 3), 100, 0, False))
+    ((_, running),) = orders(scheduler)
+    while len(admitted) < 48:
+        finish(scheduler, running)
+        ((_, running),) = orders(scheduler)
+        admitted.append(running.flow.tenant)
+    assert admitted.count("light") in (11, 12, 13)

@@ -144,9 +144,9 @@ async def test_a_wrong_used_or_old_ticket_and_silence_are_turned_away(raw, monke
     assert raw.server.core.direct.connections == 1
 
 
-async def test_a_silent_link_is_closed(start):
+async def test_a_silent_link_stalls_its_job_and_goes_with_the_lease(start):
     with contextlib.ExitStack() as stack:
-        raw = Raw(await start(stall_seconds=1), stack)
+        raw = Raw(await start(stall_seconds=1, lease_seconds=4), stack)
         reader, _ = await raw.link()
         call = await raw.submit({"keep": {"name": "never"}})
         assert (await call.read()).updates[0].failure.reason == "STALLED"
@@ -215,7 +215,7 @@ async def test_a_link_moves_whole_pieces_under_uvloop():
     async def blocks_after_waiting():
         ours, theirs = socket.socketpair()
         with theirs, ThreadPoolExecutor(1) as pool:
-            link = Link(ours, Threads(pool, pool), beat_seconds=60, patience=600)
+            link = Link(ours, Threads(pool.submit, pool.submit), beat_seconds=60, patience=600)
             waiting = asyncio.create_task(link.next_frame())
             await asyncio.sleep(0)
             theirs.send(HEADER.pack(0, 0, 0, 0))

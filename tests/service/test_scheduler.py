@@ -13,6 +13,7 @@ import pytest
 
 from clsched.device import selftest
 from clsched.engine import planner, schedule
+from clsched.fairness import Flow
 from clsched.limits import MIB
 from clsched.queue.policy import Lane
 from clsched_client import DeadlineExceeded, Internal, NotFound, ResourceExhausted, Unavailable, concatenate, connect
@@ -62,8 +63,8 @@ async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, bl
 async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
-    for sort in ("quick", "slow") * planner.THREADS:
-        server.engine.planner.threads[False, sort].submit(release.wait)
+    for threads in (server.engine.planner._quick, server.engine.planner._slow) * planner._THREADS:
+        threads._ordinary.submit(Flow("normal", "", "another"), release.wait)
     try:
         backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))
         await eventually(lambda: server.engine.clients.jobs == 8)

@@ -30,7 +30,7 @@ from clsched_client import (
 )
 from tests.support.arrays import assert_same, noise
 from tests.support.messages import bearer, upload
-from tests.support.servers import as_client, eventually
+from tests.support.servers import as_client, closed_port, eventually
 
 ARRAY = noise((20, 30))
 METHODS = pb.DESCRIPTOR.services_by_name["SchedulerService"].methods
@@ -112,6 +112,19 @@ async def test_mutual_tls(start, pki):
         await server.client()
     array = noise((3, 1 << 20))
     assert_same(await (await (await server.client(tls=TLS(ca, *identity(authority)))).put(array)).read(), array)
+
+
+@pytest.mark.parametrize("listen", ["tcp", "unix"])
+async def test_a_client_is_told_when_it_and_the_server_disagree_on_tls(start, pki, tmp_path, listen):
+    authority, files = pki
+    secure, plain = ((f"unix:{tmp_path}/{n}" if listen == "unix" else "127.0.0.1:0",) for n in range(2))
+    with pytest.raises(Unavailable, match="needs TLS"):
+        await (await start(listen=secure, **files)).client()
+    with pytest.raises(Unavailable, match="does not use TLS"):
+        await (await start(listen=plain)).client(tls=TLS(authority.cert_pem.bytes()))
+    with pytest.raises(Unavailable) as raised:
+        await connect(closed_port())
+    assert "TLS" not in str(raised.value)
 
 
 async def test_another_tenants_handle_does_not_exist_on_any_call(start, tokens):

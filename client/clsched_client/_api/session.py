@@ -17,6 +17,7 @@ from clsched.graph.graph import Graph
 from clsched.labels import checked_axes
 from clsched.tensor import Array, Quantization, TensorInfo, integers
 from clsched.wire import clsched_pb2 as pb
+from clsched_client._api import status
 from clsched_client._api.arguments import AxesLike, Names, checked_prefix, keep_sinks, members, prefixed
 from clsched_client._api.changes import Editing, checked_data
 from clsched_client._api.files import LabelledInfo, file_leaves, file_of, inspect_file, warn_of
@@ -33,13 +34,15 @@ from clsched_client._transport.dispatch import Dispatcher
 from clsched_client._transport.embedded import embedded_server
 from clsched_client._transport.leaves import File, Handle, Zeros, borrowed
 from clsched_client._transport.retry import retry
-from clsched_client._transport.servers import Server, Servers
+from clsched_client._transport.servers import Servers
 from clsched_client._transport.values import (
     DeviceStatus,
+    JobStatus,
     KeepOptions,
     Options,
     RunOptions,
     SaveOptions,
+    TenantStatus,
     options_of,
     text,
 )
@@ -260,16 +263,19 @@ class Session(Generic[L]):
 
     async def devices(self) -> list[DeviceStatus]:
         """The devices of every server that answers."""
-        servers = self._ready().servers
+        return await status.of_all(self._ready().servers, status.devices_of)
 
-        async def listed(server: Server) -> list[DeviceStatus]:
-            await server.free_dropped()
-            devices = (await server.call("ListDevices")).devices
-            names = [field.name for field in pb.Device.DESCRIPTOR.fields]
-            fields = [{name: getattr(device, name) for name in names} for device in devices]
-            return [DeviceStatus(server=server.address, number=number, **each) for number, each in enumerate(fields)]
+    async def jobs(self) -> list[JobStatus]:
+        """The tenant's unfinished jobs on every server that answers, oldest first. An admin gets every tenant's."""
+        return await status.of_all(self._ready().servers, status.jobs_of)
 
-        return [device for devices in (await retry(lambda: servers.ask_all(listed))).values() for device in devices]
+    async def cancel(self, id: str) -> None:
+        """Stops one of `jobs`, whose caller gets Cancelled. One that has ended, or is about to, gives NotFound."""
+        await status.cancel(self._ready().servers, text("a job's id", id))
+
+    async def tenants(self) -> list[TenantStatus]:
+        """What the tenant uses of every server that answers. An admin gets that of every tenant."""
+        return await status.of_all(self._ready().servers, status.tenants_of)
 
     async def shared_array(self, shape: Sizes, dtype: DTypeLike) -> Array:
         """An array of zeros in memory shared with a server on this host. It is freed with its last view."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import ssl
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -159,6 +160,25 @@ class Connection:
         self.limits = Limits(**{name: info.limits[name] for name in vars(self.limits) if name in info.limits})
         self.lease.update(reachable=True, seconds=info.lease_seconds)
 
+    async def tls_advice(self) -> str | None:
+        """If a server is there, and the two disagree on TLS. gRPC says only that the connection was closed."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # Nothing is sent but the handshake.
+        context.set_alpn_protocols(["h2"])
+        host, port = host_and_port(self.dialled)
+        try:
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                if self.dialled.startswith("unix:"):
+                    path = self.dialled.removeprefix("unix:").removeprefix("//")
+                    _, writer = await asyncio.open_unix_connection(path, ssl=context, server_hostname=host)
+                else:
+                    _, writer = await asyncio.open_connection(host, port, ssl=context)
+            writer.transport.abort()
+        except (OSError, ValueError) as error:
+            is_plain = isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER"
+            return "does not use TLS; leave out tls= or the --tls options" if is_plain and self.encrypted else None
+        return None if self.encrypted else "needs TLS; give connect tls=, or a command --tls or --tls-ca"
+
     async def probe(self) -> None:
         """Finds out now whether it is reachable."""
         try:
@@ -215,3 +235,9 @@ class Connection:
 
 def closed() -> Cancelled:
     return Cancelled("the client is closed", "CLIENT_CLOSED")
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """A Unix socket counts as this host, with no port."""
+    host, _, port = address.rpartition("/")[2].removeprefix("dns:").rpartition(":")
+    return ("localhost", 0) if address.startswith("unix") or not port.isdecimal() else (host.strip("[]"), int(port))

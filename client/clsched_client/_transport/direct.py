@@ -8,14 +8,15 @@ import time
 from contextlib import ExitStack, suppress
 
 from clsched.errors import Error, ResourceExhausted
+from clsched.fairness import Priority
 from clsched.tasks import together
 from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import HEARTBEAT
-from clsched_client._transport.connection import Connection, closed
+from clsched_client._transport.connection import Connection, closed, host_and_port
 from clsched_client._transport.links import Links
 from clsched_client._transport.retry import is_outage
-from clsched_client._transport.values import PRIORITIES, Priority
+from clsched_client._transport.values import PRIORITIES
 
 _LINKS = 4
 _CONNECT_SECONDS, _GREETING_SECONDS = 1, 2
@@ -56,7 +57,7 @@ class Direct:
 
     async def _open(self, priority: Priority) -> Links | None:
         connection = self._connection
-        host, port = _host_and_port(connection.dialled)
+        host, port = host_and_port(connection.dialled)
         port = 0 if connection.encrypted else port
         request = pb.OpenDirectRequest(priority=PRIORITIES[priority], connections=_LINKS, listener_port=port)
         refused_for_now = False
@@ -98,7 +99,7 @@ async def _connect(address: str, dialled_host: str, owner: ExitStack) -> socket.
     loop = asyncio.get_running_loop()
     places: list[tuple[int, object]] = [(socket.AF_UNIX, address.removeprefix("unix:"))]
     if not address.startswith("unix:"):
-        host, port = _host_and_port(address)
+        host, port = host_and_port(address)
         records = await loop.getaddrinfo(host or dialled_host, port, type=socket.SOCK_STREAM)
         places = [(record[0], record[4]) for record in records]
     for family, place in places:
@@ -117,9 +118,3 @@ async def _expect(connection: socket.socket, expected: bytes) -> None:
         if not received or not expected.startswith(received):
             raise ConnectionError("this is not the server's direct port")
         expected = expected[len(received) :]
-
-
-def _host_and_port(address: str) -> tuple[str, int]:
-    """A Unix socket counts as this host, with no port."""
-    host, _, port = address.rpartition("/")[2].removeprefix("dns:").rpartition(":")
-    return ("localhost", 0) if address.startswith("unix") or not port.isdecimal() else (host.strip("[]"), int(port))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from clsched.errors import Error
+from clsched.fairness import Priority
 from clsched.graph.expression import Expression, flatten
 from clsched.limits import KIB
 from clsched.ops import Restride, Selection, Take
@@ -17,7 +18,7 @@ from clsched.tensor import Array, TensorInfo
 from clsched.view import View, coalesce
 from clsched_client._transport.encoding import Work
 from clsched_client._transport.leaves import Handle
-from clsched_client._transport.values import Options, Priority
+from clsched_client._transport.values import Options
 
 _Key = tuple[Priority, Handle, Hashable]
 
@@ -99,8 +100,10 @@ class Gatherer:
         try:
             await self._route(Work(flatten([picked]), [picked], [rows], Options(priority=group.priority)))
             _give(group, rows.reshape(len(rows), -1))
-        except Error:  # each read then gets the error that is its own, or succeeds after all
-            pass
+        except Error as error:  # Each read then gets the error that is its own, or succeeds after all.
+            for future in group.rows if error.reason == "CANCELLED_BY_REQUEST" else ():
+                if not future.done():
+                    future.set_exception(type(error)(str(error), error.reason))
         finally:
             _give(group, [None] * len(group.rows))
 

@@ -37,7 +37,7 @@ class Links:
     def __init__(self, connections: Sequence[socket.socket], pacer: Pacer, beat_seconds: float) -> None:
         self.broken = False
         self._pacer, self._pool = pacer, ThreadPoolExecutor(2 * len(connections), "clsched-link")
-        threads = Threads(self._pool, self._pool)
+        threads = Threads(self._pool.submit, self._pool.submit)
         self._links = [Link(connection, threads, beat_seconds, _SILENT_SECONDS) for connection in connections]
         self._expected: dict[int, _Expected] = {}
         self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
@@ -99,7 +99,7 @@ class Links:
     async def _receive(self, link: Link, frame: Frame, expected: _Expected) -> None:
         transfer = expected.transfer
         try:
-            await self._pacer.turn(transfer.priority, frame.size)
+            await self._pacer.turn(transfer.flow, frame.size)
             own = transfer.landing(frame.number, frame.offset, frame.size)
             memory = own or np.empty(frame.size, "u1").data
             while link.unread:
@@ -122,6 +122,6 @@ class Links:
         while True:
             piece = await transfer.next_piece(partial(piece_bytes, links=len(self._links)))
             async with link.turn():
-                await self._pacer.turn(transfer.priority, len(piece[2]))
+                await self._pacer.turn(transfer.flow, len(piece[2]))
                 await link.send(job_id, *piece)
             transfer.sent(len(piece[2]))

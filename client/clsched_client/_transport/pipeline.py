@@ -54,8 +54,9 @@ class Pending:
 class Pipeline:
     """Waits at the server's limits instead of passing them. Once `broken`, it has failed its jobs and takes no more."""
 
-    def __init__(self, connection: Connection, heartbeats: Heartbeats, priority: str) -> None:
-        self.broken = False
+    def __init__(self, connection: Connection, heartbeats: Heartbeats, priority: str, *, greeted: bool) -> None:
+        """`greeted` says that another is open to this run of the server, which saves a first urgent job a call."""
+        self.broken, self.greeted = False, greeted
         self.channel = "urgent" if priority == "high" else "main"
         self._connection, self._heartbeats, self._priority = connection, heartbeats, priority
         self._unsent: deque[Pending] = deque()
@@ -85,7 +86,9 @@ class Pipeline:
         connection = self._connection
         error: Error = closed()
         try:
-            await connection.greet()  # the limits may have changed, and nothing is sent to a server that is not there
+            if not self.greeted:  # The limits may have changed, and nothing is sent to a server that is not there.
+                await connection.greet()
+                self.greeted = True
             call = connection.method("stream_stream", "Pipeline", self.channel)(metadata=connection.metadata)
             try:
                 with connection.typed_errors(), self._while_busy:

@@ -40,7 +40,8 @@ class Server(Connection):
 
     def pipeline(self, priority: str) -> Pipeline:
         if (pipeline := self._pipelines.get(priority)) is None or pipeline.broken:
-            pipeline = self._pipelines[priority] = Pipeline(self, self.heartbeats, priority)
+            greeted = not pipeline and any(each.greeted and not each.broken for each in self._pipelines.values())
+            pipeline = self._pipelines[priority] = Pipeline(self, self.heartbeats, priority, greeted=greeted)
         return pipeline
 
     async def close(self) -> None:
@@ -74,7 +75,12 @@ class Servers:
                 self._other_family = not self._other_family
                 raise
 
-        await retry(attempt)
+        try:
+            await retry(attempt)
+        except Unavailable as error:
+            if self.all and (advice := await self.all[0].tls_advice()):
+                raise Unavailable(f"the server at {self.all[0].address} {advice}", error.reason) from None
+            raise
 
     @property
     def only(self) -> Server | None:

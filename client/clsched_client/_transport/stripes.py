@@ -56,7 +56,7 @@ class Stripes:
                     while True:
                         await call.write(chunk)
                         transfer.sent(size)
-                        await self._connection.pacer.turn(transfer.priority)
+                        await self._connection.pacer.turn(transfer.flow)
                         chunk, size = await next_chunk()  # Freed any sooner, its pages would go back to the kernel.
 
             async def status() -> None:
@@ -72,7 +72,7 @@ class Stripes:
                 transfer.place(message.output, message.offset, data)
                 transfer.received(message.output, len(data))
                 del raw, data  # So gRPC reuses their memory for the next chunk, while it is in the cache.
-                await self._connection.pacer.turn(transfer.priority)
+                await self._connection.pacer.turn(transfer.flow)
 
         with self._heartbeats.on(channel):
             request, metadata = pb.DownloadRequest(job_id=job_id).SerializeToString(), self._connection.metadata
@@ -100,5 +100,8 @@ class Stripes:
 
 def _channels(transfer: Transfer, arrays: Mapping[int, AnyArray | Chunked], start: int) -> list[str]:
     chunks = sum(-(-array.nbytes // CHUNK_BYTES) for array in arrays.values())
-    kind, count = "urgent" if transfer.priority == "high" else "bulk", min(_STRIPES, -(-chunks // _CHUNKS_PER_STRIPE))
+    kind, count = (
+        "urgent" if transfer.flow.priority == "high" else "bulk",
+        min(_STRIPES, -(-chunks // _CHUNKS_PER_STRIPE)),
+    )
     return [f"{kind} stripe {(start + n) % _STRIPES}" for n in range(count)]

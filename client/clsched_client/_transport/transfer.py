@@ -8,13 +8,14 @@ import numpy as np
 
 from clsched.boxes import BOX_NUMBERS, Box, part_at
 from clsched.errors import Internal
+from clsched.fairness import Flow, Priority
 from clsched.limits import CHUNK_BYTES
 from clsched.tasks import in_thread
 from clsched.tensor import raw_bytes
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.arrays import AnyArray, is_wire_ready, slabs, wire_bytes, write_box, write_bytes
 from clsched_client._interop.chunked import Chunked
-from clsched_client._transport.values import Priority, call_back
+from clsched_client._transport.values import call_back
 
 Piece = tuple[int, int, memoryview]
 """A stream, an offset in it, and bytes."""
@@ -47,7 +48,7 @@ class Progress:
 
 class Transfer:
     def __init__(self, priority: Priority, progress: Progress) -> None:
-        self.priority, self._progress = priority, progress
+        self.flow, self._progress = Flow(priority, "", ""), progress
         self.inputs: dict[int, AnyArray | Chunked] = {}
         self.outputs: dict[int, AnyArray] = {}
         self.missing = 0

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from clsched.errors import InvalidArgument, brief
+from clsched.fairness import Priority
 from clsched.labels import Axis
 from clsched.wire import clsched_pb2 as pb
-
-Priority = Literal["high", "normal", "low"]
 
 PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_NORMAL, "low": pb.PRIORITY_LOW}
 
@@ -50,6 +49,48 @@ class DeviceStatus:
     """Such blocks that jobs found on the device. Those that they had to read, and that gave way, are counted too."""
     cache_misses: int = 0
     cache_evictions: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStatus:
+    id: str
+    """What `cancel` takes."""
+    tenant: str
+    client: str
+    priority: Priority
+    state: Literal["waiting", "running", "ending"]
+    seconds: float
+    """Since it arrived."""
+    progress: float
+    """From 0 to 1."""
+    memory: int
+    """What it has reserved on devices."""
+    tensors: list[str]
+    """The names of the first that it reads, keeps or changes."""
+    waiting_for: str
+    """In words. It is empty while the job runs."""
+    device_seconds: float
+    """The time that its commands have taken."""
+    server: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TenantStatus:
+    name: str
+    weight: int
+    tensors: int
+    """Its resident tensors. `memory` and `disk_bytes` are theirs too, as its limits count them."""
+    memory: int
+    disk_bytes: int
+    jobs: int
+    """Those that are unfinished. The next two are theirs too."""
+    job_memory: int
+    oldest_job_seconds: float
+    device_seconds: float
+    """The time that its commands have taken since the server started."""
+    waiting_seconds: float
+    """The rest of the time that its ended jobs took."""
+    server: str
 
 
 class RunOptions(TypedDict, total=False):

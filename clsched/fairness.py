@@ -1,4 +1,4 @@
-"""A queue that shares service by cost: between priorities by weight, then equally between tenants and their clients."""
+"""A queue that shares service by cost: by weight between priorities and then tenants, and equally between clients."""
 
 import heapq
 import itertools
@@ -8,7 +8,10 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 T = TypeVar("T")
 Priority = Literal["high", "normal", "low"]
 
-_SLOWDOWNS = {"high": 1, "normal": 16, "low": 256}  # The inverse of their weights.
+MAX_WEIGHT = 10_000
+
+_WEIGHTS = {"high": 256, "normal": 16, "low": 1}
+_TICKS = 1 << 24  # A unit of cost takes this long on a virtual clock, at a weight of 1.
 _REMEMBERED = 256  # How many idle children of one level keep their credit or debt.
 
 
@@ -18,19 +21,25 @@ class Flow(NamedTuple):
     priority: Priority
     tenant: str
     client: str
+    weight: int = 1
+    """The tenant's."""
+
+
+def virtual_time(cost: int, weight: int) -> int:
+    return cost * _TICKS // weight
 
 
 class FairQueue(Generic[T]):
     """Start-time fair queueing at each level of a flow. Items of one flow leave in the order in which they came.
 
-    Each child has a start on a virtual clock, which moves on by the cost of what the child is served. The child with
-    the earliest start goes next. A tenant or client that was away gets back up to `credit` of what it missed, so that
-    one which waits for each answer before it asks again still gets its share.
+    Each child has a start on a virtual clock, which moves on by the cost of what it is served over its weight. The
+    child with the earliest start goes next. A tenant or client that was away gets back up to `credit` of what it
+    missed, so that one which waits for each answer before it asks again still gets its share.
     """
 
     def __init__(self, credit: int, level: int = 0) -> None:
         self._credit, self._level = credit, level
-        self._length = 0
+        self._length, self._weight = 0, 1
         self._items: deque[tuple[T, int]] = deque()  # Only the last level has any.
         self._busy: dict[str, FairQueue[T]] = {}
         self._idle: dict[str, FairQueue[T]] = {}  # The longest idle comes first.
@@ -45,9 +54,10 @@ class FairQueue(Generic[T]):
     def push(self, flow: Flow, item: T, cost: int) -> bool:
         """Gives whether the flow had no items, and so whether the next item may now be another."""
         queue = self
-        for key in flow:
+        for key, weight in (flow.priority, _WEIGHTS[flow.priority]), (flow.tenant, flow.weight), (flow.client, 1):
             queue._length += 1
-            queue = queue._busy[key] if key in queue._busy else queue._activate(key)
+            queue = queue._busy[key] if key in queue._busy else queue._activate(key, weight)
+            queue._weight = weight
         queue._length += 1
         queue._items.append((item, cost))
         return queue._length == 1
@@ -75,7 +85,7 @@ class FairQueue(Generic[T]):
         item, cost = child._pop(charged)
         if start > self._now:
             self._now = start
-        child._finish = start + (cost if self._level else cost * _SLOWDOWNS[key])
+        child._finish = start + virtual_time(cost, child._weight)
         if child._length:
             heapq.heapreplace(self._turns, (child._finish, next(self._ties), key))
         else:
@@ -85,12 +95,12 @@ class FairQueue(Generic[T]):
                 del self._idle[next(iter(self._idle))]
         return item, cost
 
-    def _activate(self, key: str) -> "FairQueue[T]":
+    def _activate(self, key: str, weight: int) -> "FairQueue[T]":
         # A newcomer, or a priority that was idle, is owed the least possible: its first item goes next.
         start = self._now - 1
         if key in self._idle:
             child = self._idle.pop(key)
-            start = max(child._finish, start - (self._credit if self._level else 0))
+            start = max(child._finish, start - (virtual_time(self._credit, weight) if self._level else 0))
         else:
             child = FairQueue(self._credit, self._level + 1)
         self._busy[key] = child

@@ -1,0 +1,40 @@
+"""Shares the event loop among the calls that start jobs. Small jobs are limited by the loop, and not by a device."""
+
+import time
+
+from clsched.fairness import Flow
+from clsched.wire.pacer import Turnstile
+
+_JOBS_PER_TURN, _CONTESTED_JOBS_PER_TURN = 32, 8
+_CONTESTED_SECONDS = 1.0
+_URGENT_SECONDS = 3e-3
+
+
+class JobTurns:
+    """An answer takes several turns of the loop, and waits in each for all that others have started.
+
+    So turns are kept shorter while several tenants or priorities are at work. And while urgent jobs are under way, no
+    others start, for up to `_URGENT_SECONDS` at a time.
+    """
+
+    def __init__(self) -> None:
+        self._urgent, self._ordinary = (Turnstile(_JOBS_PER_TURN, credit=8 * _JOBS_PER_TURN) for _ in range(2))
+        self._last: tuple[str, str] | None = None
+        self._contested_until = 0.0
+
+    async def take(self, flow: Flow, wanted: int) -> int:
+        """Gives how many of that many jobs may be started now."""
+        now = time.monotonic()
+        if self._last not in (None, owner := (flow.priority, flow.tenant)):
+            self._contested_until = now + _CONTESTED_SECONDS
+        self._last, most = owner, _CONTESTED_JOBS_PER_TURN if now < self._contested_until else _JOBS_PER_TURN
+        count, is_urgent = min(wanted, most), flow.priority == "high"
+        await (self._urgent if is_urgent else self._ordinary).enter(flow, count * _JOBS_PER_TURN // most)
+        if is_urgent:
+            self._ordinary.pause(_URGENT_SECONDS)
+        return count
+
+    def answered(self, flow: Flow) -> None:
+        """A call has answered all of its jobs, of which the last was in that flow."""
+        if flow.priority == "high":
+            self._ordinary.resume()

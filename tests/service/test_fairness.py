@@ -1,0 +1,133 @@
+"""What jobs wait for besides a device's queues: the event loop, threads and locks."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from clsched.fairness import Flow
+from clsched.limits import MIB
+from clsched.queue.policy import Lane
+from clsched.queue.threads import DISK_THREADS, FairExecutor
+from clsched.service import turns
+from clsched.store.opened import Opened
+from tests.support.arrays import assert_same, noise
+from tests.support.servers import eventually
+
+ARRAY, LARGE = noise((300, 200)), noise((2048, 2048))
+LIGHT, HEAVY = Flow("normal", "light", "a", 1), Flow("normal", "heavy", "a", 3)
+
+
+@pytest.fixture
+async def shared(start, tmp_path):
+    """A server with two tenants, each of which has a file."""
+    (tmp_path / "tokens").write_text("light light\nheavy heavy weight=3\n")
+    for tenant in "light", "heavy":
+        (tmp_path / tenant).mkdir()
+        np.save(tmp_path / tenant / "a.npy", ARRAY)
+    server = await start(
+        token_file=tmp_path / "tokens", data_root=tmp_path, state_dir=tmp_path / "state", writable=True
+    )
+    return server, await server.client(token="light"), await server.client(token="heavy")
+
+
+async def test_tenants_share_a_device_by_their_weights(shared):
+    (server, light, heavy), ended = shared, []
+    server.worker.device.window_cost = server.worker.policy.lanes[Lane.COMPUTE].budget = MIB // 4
+    tensors = {"light": await light.put(LARGE), "heavy": await heavy.put(LARGE)}
+
+    async def transpose(tenant):
+        await tensors[tenant].T.keep()
+        ended.append(tenant)
+
+    with server.held():
+        jobs = asyncio.gather(*map(transpose, ["light"] * 40 + ["heavy"] * 24))
+        await server.queued(64)
+    await jobs
+    assert 6 <= ended[:32].count("light") <= 10
+
+
+async def test_one_tenants_files_that_hang_hold_up_no_other_tenant(shared, monkeypatch):
+    (server, light, heavy), release, reading = shared, threading.Event(), []
+    opened = [await light.open("a.npy") for _ in range(32)]
+    open_file, read = server.core.files.open, Opened.read
+
+    def open_slowly(tenant, *given, **options):
+        assert tenant != "light" or release.wait()
+        return open_file(tenant, *given, **options)
+
+    def read_slowly(self, *given):
+        assert self.record.tenant != "light" or reading.append(self) or release.wait()
+        read(self, *given)
+
+    monkeypatch.setattr(server.core.files, "open", open_slowly)
+    monkeypatch.setattr(Opened, "read", read_slowly)
+    clients = [await server.client(token="light") for _ in range(8)]
+    named = [await tensor.keep(str(n)) for n, tensor in enumerate(opened)]
+    calls = [call("a.npy") for client in clients for call in (client.open, client.load, client.inspect) * 2]
+    calls += [(await clients[n % 8].attach(tensor)).read() for n, tensor in enumerate(named)]
+    hanging = asyncio.gather(*calls)
+    try:
+        await eventually(lambda: len(reading) == DISK_THREADS and len(server.engine.jobs) == 64)
+        await (await heavy.open("a.npy")).T.save("b.npy")
+        assert_same(await (await heavy.load("b.npy", name="stored")).read(), ARRAY.T)
+        await (await light.zeros((0, 200), ARRAY.dtype, name="movie", priority="high")).append(ARRAY, priority="high")
+    finally:
+        release.set()
+    await hanging
+
+
+async def test_an_urgent_commit_passes_those_that_wait(shared):
+    (server, light, heavy), store = shared, shared[0].engine.store
+    ended = []
+
+    async def put(client, name, priority):
+        await client.put(ARRAY, name=name, priority=priority)
+        ended.append(name)
+
+    async with store.committing.lent(LIGHT):
+        jobs = [asyncio.create_task(put(light, str(n), "normal")) for n in range(4)]
+        await eventually(lambda: len(store.committing._waiting or ()) == 4)
+        jobs.append(asyncio.create_task(put(heavy, "urgent", "high")))
+        await eventually(lambda: len(store.committing._waiting) == 5)
+    await asyncio.gather(*jobs)
+    assert ended.index("urgent") <= 1
+    assert not server.engine.jobs
+
+
+def test_threads_take_work_by_priority_and_weight():
+    executor, release, order = FairExecutor(1, "test"), threading.Event(), []
+    executor.submit(LIGHT, release.wait)
+    for flow in [LIGHT] * 50 + [HEAVY] * 30 + [urgent := LIGHT._replace(priority="high")]:
+        executor.submit(flow, lambda flow=flow: order.append(flow))
+    release.set()
+    executor.shutdown()
+    assert order.index(urgent) <= 1
+    assert 9 <= order[:41].count(LIGHT) <= 11
+
+
+async def test_floods_of_small_jobs_share_the_loop_by_weight_however_many_calls_each_has():
+    job_turns, started = turns.JobTurns(), []
+
+    async def flood(flow):
+        while len(started) < 4000:
+            started.extend([flow.tenant] * await job_turns.take(flow, 256))
+
+    await asyncio.gather(flood(HEAVY), *(flood(LIGHT._replace(client=str(n))) for n in range(5)))
+    assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
+
+
+async def test_other_jobs_start_when_an_urgent_one_is_answered_or_takes_long(monkeypatch):
+    job_turns, urgent = turns.JobTurns(), LIGHT._replace(priority="high")
+    await job_turns.take(urgent, 1)
+    assert await job_turns.take(HEAVY, 1) == 1
+
+    monkeypatch.setattr(turns, "_URGENT_SECONDS", 1000)
+    await job_turns.take(urgent, 1)
+    waiting = asyncio.ensure_future(job_turns.take(HEAVY, 1))
+    await eventually(lambda: job_turns._ordinary._waiting)
+    assert await job_turns.take(urgent, 1) == 1
+    assert not waiting.done()
+    job_turns.answered(urgent)
+    assert await waiting == 1
