@@ -24,9 +24,12 @@ class Tensor(Lazy):
         """Runs the expression and fetches the result, into `out` if given. Cancelling the task cancels the job."""
         return await self._attached._read_one(self, out, options_of(options))  # type: ignore[no-any-return]
 
-    async def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
-        """Runs the expression and leaves the result resident. Cancelling the task cancels the job."""
-        return (await self._attached.keep([self], [name], **options))[0]  # type: ignore[no-any-return]
+    async def keep(self, name: str | None = None, *, lazy: bool = False, **options: Unpack[KeepOptions]) -> "Tensor":
+        """Runs the expression and leaves the result resident. Cancelling the task cancels the job.
+
+        With `lazy` it names the expression itself, as a read-only tensor that follows its named inputs.
+        """
+        return (await self._attached.keep([self], [name], lazy=lazy, **options))[0]  # type: ignore[no-any-return]
 
     async def save(
         self,

@@ -56,8 +56,8 @@ class Tensor(Lazy):
         """Starts a read. Cancelling the future cancels the job."""
         return submit(self._usable.read(self, out=out, **options))
 
-    def keep(self, name: str | None = None, **options: Unpack[KeepOptions]) -> "Tensor":
-        return block_on(self._usable.keep([self], [name], **options))[0]
+    def keep(self, name: str | None = None, *, lazy: bool = False, **options: Unpack[KeepOptions]) -> "Tensor":
+        return block_on(self._usable.keep([self], [name], lazy=lazy, **options))[0]
 
     def save(
         self,
@@ -204,15 +204,28 @@ class Client:
         return prefetched(Feed(self._usable, batches, ahead, cuda, options), batches)
 
     @overload
-    def keep(self, tensors: Sequence[Tensor], name: Names = None, **options: Unpack[KeepOptions]) -> list[Tensor]: ...
+    def keep(
+        self, tensors: Sequence[Tensor], name: Names = None, *, lazy: bool = False, **options: Unpack[KeepOptions]
+    ) -> list[Tensor]: ...
     @overload
     def keep(
-        self, tensors: Mapping[K, Tensor], *, prefix: str | None = None, **options: Unpack[KeepOptions]
+        self,
+        tensors: Mapping[K, Tensor],
+        *,
+        prefix: str | None = None,
+        lazy: bool = False,
+        **options: Unpack[KeepOptions],
     ) -> dict[K, Tensor]: ...
     def keep(
-        self, tensors: Any, name: Names = None, *, prefix: str | None = None, **options: Unpack[KeepOptions]
+        self,
+        tensors: Any,
+        name: Names = None,
+        *,
+        prefix: str | None = None,
+        lazy: bool = False,
+        **options: Unpack[KeepOptions],
     ) -> Any:
-        return block_on(self._usable.keep(tensors, name, prefix=prefix, **options))  # type: ignore[call-overload]
+        return block_on(self._usable.keep(tensors, name, prefix=prefix, lazy=lazy, **options))  # type: ignore[call-overload]
 
     def put(
         self,

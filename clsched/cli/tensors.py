@@ -116,14 +116,23 @@ def ls(
     if json:
         show_json(list(map(_facts, held)))
         return
+    headings = "name", "dtype", "shape", "size", "server", "device", "axes"
     rows = [
-        (t.name, t.dtype, [*t.shape], format_size(t.nbytes), t.server, t.device, describe_axes(t.axes)) for t in held
+        (t.name, t.dtype, [*t.shape], format_size(t.nbytes), t.server, t.device, describe_axes(t.axes), _origin(t))
+        for t in held
     ]
-    show(table(("name", "dtype", "shape", "size", "server", "device", "axes"), rows))
+    count = len(headings) + any(row[-1] for row in rows)
+    show(table((*headings, "derived from")[:count], [row[:count] for row in rows]))
+
+
+def _origin(tensor: sync.Tensor) -> str:
+    return "" if tensor.made_from is None else ", ".join(tensor.made_from) or "hidden inputs"
 
 
 def _facts(tensor: sync.Tensor) -> dict[str, object]:
-    facts = {name: getattr(tensor, name) for name in ("name", "dtype", "shape", "nbytes", "server", "device")}
+    facts = {
+        name: getattr(tensor, name) for name in ("name", "dtype", "shape", "nbytes", "server", "device", "made_from")
+    }
     return facts | {"dtype": str(tensor.dtype), "axes": axes_json(tensor.axes)}
 
 

@@ -24,6 +24,7 @@ from clsched.store.grid import Grid, fits
 from clsched.store.loading import Wanted, fetch, load, near
 from clsched.store.opened import Opened
 from clsched.store.tensors import Resident
+from clsched.tensor import TensorInfo
 
 _IN_PLACE, _CACHED, _SCATTERED = Grain(Access.IN_PLACE), Grain(Access.CACHED), Grain(run_bytes=128)
 _PINNED_SHARE, _MOST_PINNED_BYTES = 4, GIB  # Of the small blocks that one read has at a time.
@@ -115,11 +116,13 @@ class ContentsSource(Source):
 
 
 class ResidentSource(ContentsSource):
-    def __init__(self, tensor: Resident, handle_id: str = "") -> None:
-        self.info, self.labels, self.known_as = tensor.as_seen_by(handle_id), tensor.labels, tensor.known_as
-        self._subject, self._latest = tensor, tensor.contents
+    def __init__(self, tensor: Resident, info: TensorInfo, through: Resident | None = None) -> None:
+        """An input that is read `through` a derived tensor shows nothing of itself but values."""
+        shown = through or tensor
+        self.info, self.labels, self.known_as = info, shown.labels, shown.known_as
+        self._subject, self._latest = shown, tensor.contents
         if (backing := self._latest.backing) and (failure := backing.failure):
-            raise failure.within(str(tensor))
+            raise failure.within(str(shown))
 
     def open(self) -> None:
         self._hold(self._latest)

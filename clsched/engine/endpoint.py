@@ -115,14 +115,13 @@ class Sink(Endpoint, ABC):
 class Recipe(NamedTuple):
     """A graph's nodes and outputs, not yet built. Building them can take far more time and memory than they came in."""
 
-    build: Callable[[], Sequence[Node]]
-    """It may be called on any thread, or not at all."""
-    outputs: tuple[int, ...]
+    build: Callable[[], tuple[Sequence[Node], tuple[int, ...]]]
+    """It may be called on any thread once the sources have been inspected, or not at all."""
     node_count: int
     argument_bytes: int
     """The size of the nodes' arguments, at a byte or more for each index."""
     key: Hashable = None
-    """If it has one, that is equal only for recipes whose nodes are equal."""
+    """If it has one, that is equal only for recipes whose nodes and outputs are equal."""
 
 
 class JobSpec(NamedTuple):

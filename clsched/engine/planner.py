@@ -20,6 +20,7 @@ from clsched.engine.plans import BYTES_PER_VALUE, FormPlan, Plans
 from clsched.graph.form import Form
 from clsched.limits import KIB, MIB
 from clsched.queue.threads import FairThreads
+from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.tasks import Budget
 
@@ -71,6 +72,10 @@ class Planner:
     async def on_thread(self, spec: JobSpec, work: Callable[[], T]) -> T:
         return await (self._slow if _is_slow(spec) else self._quick).run(spec.waiter, work)
 
+    async def beside(self, waiter: Waiter, work: Callable[[], T]) -> T:
+        """For work on a graph that is no job's."""
+        return await self._slow.run(waiter, work)
+
     async def built(self, spec: JobSpec, worker: Worker, operator: ConfiguredOperator) -> list[Kernels]:
         """Hold these while the operator is enqueued. Each build takes a turn of its own."""
         program = worker.device.program
@@ -93,12 +98,12 @@ class Planner:
     def _form(self, spec: JobSpec, *, at_once: bool = False) -> Form | None:
         """A large graph's form is remembered, since even building that takes long."""
         recipe, inputs = spec.recipe, tuple([source.info for source in spec.sources])
-        key = (recipe.key, inputs, recipe.outputs) if recipe.key and _is_slow(spec) else None
+        key = (recipe.key, inputs) if recipe.key and _is_slow(spec) else None
         form: Form | None = self.plans.recall(key) if key else None
         if not form:
             if at_once and _is_slow(spec):
                 return None
-            form = Form(inputs, recipe.build(), recipe.outputs)
+            form = Form(inputs, *recipe.build())
             if key:
                 self.plans.remember(key, form, _estimate(spec) // 4)
         return form

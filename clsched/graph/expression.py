@@ -13,6 +13,15 @@ from clsched.tensor import TensorInfo, broadcast_shape
 from clsched.view import View
 
 _MAX_PASSED = 24  # So that a long chain of views and formulas is still built in linear time.
+_MOST_REMEMBERED = 64  # Views in a row. Each keeps the one before it alive.
+
+
+class Written(NamedTuple):
+    """A view as it was asked for. Folding bakes its operand's shape in, and this does not."""
+
+    op: Operator
+    operands: tuple["Expression", ...]
+    depth: int
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -26,6 +35,7 @@ class Expression:
     source: Any = None
     labels: Axes | None = None
     """None if no axis has a label, so that one test spares such a tensor all work on them."""
+    written: Written | None = None
 
     def __post_init__(self) -> None:
         self.labels = self.labels if self.labels and any(self.labels) else None
@@ -57,7 +67,10 @@ def _folded(op: Operator, operands: Sequence[Expression], name: str) -> Expressi
     # The view goes in front of formulas that treat all elements alike. Then only what it keeps is ever computed,
     # even where a formula cannot fuse with what comes before it, and one plan serves all of its offsets.
     may_pass = _is_uniform(operand) and 0 < info.size <= operand.info.size and not info.quantization
-    return (may_pass and _passed(operand, selection, name)) or _restrided(operand, selection, info, name)
+    result = (may_pass and _passed(operand, selection, name)) or _restrided(operand, selection, info, name)
+    if (depth := operand.written.depth + 1 if operand.written else 1) <= _MOST_REMEMBERED:
+        result.written = Written(op, (operand,), depth)
+    return result
 
 
 def _restrided(operand: Expression, selection: Selection, info: TensorInfo, name: str) -> Expression:
@@ -114,7 +127,7 @@ class Flattened(NamedTuple):
         return Graph(inputs, tuple(nodes), tuple(self.numbers[output] for output in outputs), device)
 
 
-def flatten(outputs: Sequence[Expression]) -> Flattened:
+def flatten(outputs: Sequence[Expression], *, as_written: bool = False) -> Flattened:
     """All that the outputs depend on, operands first. Leaves are in the order in which they are met."""
     leaves: list[Expression] = []
     steps: list[Expression] = []
@@ -130,7 +143,8 @@ def flatten(outputs: Sequence[Expression]) -> Flattened:
                 leaves.append(expression)
             else:
                 stack.append((expression, True))
-                stack += [(operand, False) for operand in reversed(expression.operands)]
+                step = (as_written and expression.written) or expression
+                stack += [(operand, False) for operand in reversed(step.operands)]
     return Flattened(leaves, steps, {expression: n for n, expression in enumerate(leaves + steps)})
 
 

@@ -1,5 +1,6 @@
 """Operators that take values at positions which a matrix gives: resample, sample and resize."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -70,6 +71,10 @@ class Resample(Operator):
     @property
     def structure(self) -> Hashable:
         return self.matrix_shape, self.shape, self.order, vars(self)["_is_whole"], self.fill is None, str(self.dtype)
+
+    def with_shape(self, shape: Shape) -> "Resample":
+        vars(other := copy.copy(self))["shape"] = shape
+        return other
 
     def infer(self, *sources: TensorInfo) -> TensorInfo:
         first, rows = sources[0], self.matrix_shape[-2]

@@ -2,8 +2,9 @@
 
 from enum import Flag, auto
 from functools import cached_property, lru_cache, partial
-from typing import Protocol
+from typing import Protocol, cast
 
+from clsched.endpoints.derived import expanded
 from clsched.endpoints.file import JobFiles
 from clsched.endpoints.inline import InlineSink, InlineSource
 from clsched.endpoints.keep import ChangeSink, KeepSink
@@ -23,7 +24,8 @@ from clsched.service.calls import Core
 from clsched.store.changes import Append, Write
 from clsched.store.clients import Client
 from clsched.store.grid import fits
-from clsched.store.tensors import Resident, Terms
+from clsched.store.resolving import Reading, Resolver
+from clsched.store.tensors import Derived, Resident, Terms
 from clsched.tensor import TensorInfo
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import decode_nodes, output_values
@@ -65,12 +67,13 @@ def decode_job(
         _check_counts(message, core.limits)
     endpoints = _Endpoints(core, client, message, mode, updates)
     # Slicing a repeated field is several times as quick as iterating over it.
-    sources = [endpoints.source(number, given) for number, given in enumerate(message.inputs[:])]
+    inputs = [endpoints.source(number, given) for number, given in enumerate(message.inputs[:])]
     sinks = [endpoints.sink(number, given) for number, given in enumerate(message.outputs[:] or _DEFAULT_OUTPUTS)]
     timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
     job_id, device = message.id if mode is Mode.PIPELINE else None, message.device
     on_progress = updates.progress if updates and message.progress else None
-    recipe, dry_run = _recipe(message, len(sources)), mode is Mode.VALIDATE
+    recipe, dry_run = _recipe(message, len(inputs)), mode is Mode.VALIDATE
+    recipe, sources = expanded(recipe, inputs) if endpoints.derived_values else (recipe, cast("list[Source]", inputs))
     terms = timeout, device, job_id, size, dry_run, on_progress, names_in(message)
     return JobSpec(client, recipe, sources, sinks, Waiter(client.flow(priority)), *terms), endpoints.streams
 
@@ -117,6 +120,8 @@ class _Endpoints:
     def __init__(self, core: Core, client: Client, job: pb.Job, mode: Mode, updates: Updates | None) -> None:
         self._core, self._client, self._job, self._mode, self._updates = core, client, job, mode, updates
         self.streams: Streams | None = None
+        self.derived_values = 0
+        """The inputs and nodes that derived tensors add."""
         self._places, self._saved = SharedPlaces(), dict[str, SavedFile]()
 
     def _streams(self) -> Streams:
@@ -127,11 +132,19 @@ class _Endpoints:
     def _files(self) -> JobFiles:
         return JobFiles(self._core.files, self._client.tenant)
 
-    def source(self, number: int, given: pb.Input) -> Source:
+    @cached_property
+    def _resolver(self) -> Resolver:
+        return Resolver(self._core.engine.store, self._client.tenant)
+
+    def source(self, number: int, given: pb.Input) -> Source | Reading:
         core, client = self._core, self._client
         match given.WhichOneof("source"):
             case "resident":
-                return ResidentSource(readable(core, client, ref := given.resident), ref.id)
+                if not isinstance(tensor := readable(core, client, ref := given.resident), Derived):
+                    return ResidentSource(tensor, tensor.as_seen_by(ref.id))
+                self.derived_values += self._resolver.check(tensor)
+                core.limits.check("graph_nodes", self.derived_values, "the inputs and nodes of the derived tensors")
+                return self._resolver.reading(tensor, tensor.as_seen_by(ref.id))
             case "inline":
                 info, data = self._info(given.inline.info), given.inline.data
                 if len(data) != info.nbytes and (data or self._mode is not Mode.VALIDATE):
@@ -214,5 +227,5 @@ def _recipe(message: pb.Job, inputs: int) -> Recipe:
     """Large nodes stay serialized until they are planned: parsed, a list of indices takes eight times the memory."""
     nodes = tuple([node.SerializeToString() for node in message.nodes[:]])
     size, outputs = sum(map(len, nodes)), output_values(message)
-    build = _decode_few(nodes, inputs).copy if size <= _SMALL_BYTES else partial(decode_nodes, nodes, inputs)
-    return Recipe(build, outputs, len(nodes), size, nodes)
+    few = _decode_few(nodes, inputs) if size <= _SMALL_BYTES else None
+    return Recipe(lambda: (few or decode_nodes(nodes, inputs), outputs), len(nodes), size, (nodes, outputs))

@@ -43,7 +43,7 @@ def encode_tensor(tensor: Resident, message: pb.Tensor, info: TensorInfo | None 
     encode_info(info, message.info)
     encode_labels(tensor.labels, message.labels)
     message.device = tensor.contents.worker.number
-    if tensor.revision:
+    if tensor.revision or ref.id != tensor.id:
         message.revision, message.first_id = tensor.revision, "" if ref.id == tensor.id else tensor.id
     if tensor.generation:
         message.generation = tensor.generation

@@ -30,6 +30,7 @@ from clsched.store.clients import Clients
 from clsched.store.files import DataRoot
 from clsched.store.state import StateDirectory
 from clsched.wire import FIXED_WINDOW, KEEPALIVE_MS
+from clsched.wire.graphs import decode_definition
 from clsched.wire.pacer import Pacer
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ _HANDLERS: dict[str, Handler] = {
     "ListTensors": state_calls.list_tensors,
     "Snapshot": state_calls.snapshot,
     "NameTensors": state_calls.name_tensors,
+    "DeriveTensors": state_calls.derive_tensors,
     "DeleteTensors": state_calls.delete_tensors,
     "RenewLease": state_calls.renew_lease,
     "EndLease": state_calls.end_lease,
@@ -120,7 +122,7 @@ class Server:
             cleanup.callback(timeline.write, trace, [device.name for device in devices])
         engine = Engine(devices, Clients(limits, settings.lease_seconds), timeline, state)
         engine.on_all_lost = self._on_failure
-        engine.store.restore(tokens.tenant)
+        engine.store.restore(tokens.tenant, decode_definition)
         direct = DirectPort(limits, pacer := Pacer())
         cleanup.push_async_callback(direct.close)
         core = self.core = Core(engine, limits, root, Spinner(enabled=settings.spin), pacer, direct, tokens)

@@ -1,11 +1,14 @@
 """The calls that look at or change what a server holds, without running a job."""
 
 import math
+import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
+from functools import partial
 
 from clsched import __version__
 from clsched.errors import Cancelled, InvalidArgument, NotFound
+from clsched.graph.growth import growth_of
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.waiter import Waiter
@@ -13,11 +16,15 @@ from clsched.service.calls import Call
 from clsched.service.decoding import decode_terms, readable
 from clsched.service.encoding import encode_tensor
 from clsched.store import copies
-from clsched.store.tensors import Resident
+from clsched.store.resolving import Resolver
+from clsched.store.tensors import Definition, Derived, Resident
+from clsched.tensor import TensorInfo
 from clsched.wire import clsched_pb2 as pb
+from clsched.wire.graphs import decode_definition
 from clsched.wire.tensors import encode_info, encode_labels
 
 _PAGE_TENSORS, _MAX_DELETIONS = 1000, 4096
+_PAGE_SECONDS = 0.01  # A derived tensor may stand on thousands of others.
 
 
 async def get_server_info(call: Call, request: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
@@ -46,21 +53,21 @@ async def list_devices(call: Call, request: pb.ListDevicesRequest) -> pb.ListDev
 
 async def get_tensor(call: Call, request: pb.GetTensorRequest) -> pb.GetTensorResponse:
     response, tensor = pb.GetTensorResponse(), readable(call.core, call.client, request.ref)
-    encode_tensor(tensor, response.tensor, tensor.as_seen_by(request.ref.id))
+    _describe(_resolver(call), tensor, response.tensor, request.ref.id)
     return response
 
 
 async def list_tensors(call: Call, request: pb.ListTensorsRequest) -> pb.ListTensorsResponse:
     await call.turn()
     response, size = pb.ListTensorsResponse(), 0
-    position = request.page_token
+    position, resolver, until = request.page_token, _resolver(call), time.monotonic() + _PAGE_SECONDS
     for number, tensor in enumerate(call.core.engine.store.listed(call.client, request.prefix, position)):
-        if number == _PAGE_TENSORS or size > CHUNK_BYTES:
+        if number == _PAGE_TENSORS or size > CHUNK_BYTES or (number and time.monotonic() > until):
             response.next_page_token = position
             break
         position = tensor.position
         if not tensor.lost:
-            encode_tensor(tensor, response.tensors.add())
+            _describe(resolver, tensor, response.tensors.add())
             size += response.tensors[-1].ByteSize()
     return response
 
@@ -82,23 +89,66 @@ async def snapshot(call: Call, request: pb.SnapshotRequest) -> None:
 async def name_tensors(call: Call, request: pb.NameTensorsRequest) -> None:
     store, client = call.core.engine.store, call.client
     client.tenant.limits.check("tenant_tensors", len(request.namings), "the tensors to name")
-    wanted = []
+    wanted, resolver = [], _resolver(call)
     for naming in request.namings:
-        source = readable(call.core, client, naming.source)
+        resolver.refresh([source := readable(call.core, client, naming.source)])
         wanted.append((source, source.as_seen_by(naming.source.id), decode_terms(naming.keep)))
     async for page in _pages(call, await copies.share(store, client, wanted)):
         await call.write(pb.NameTensorsResponse(tensors=page).SerializeToString())
 
 
+async def derive_tensors(call: Call, request: pb.DeriveTensorsRequest) -> None:
+    core, client, limits = call.core, call.client, call.client.tenant.limits
+    size = sum(len(each.inputs) + len(each.nodes) for each in request.derivations)
+    limits.check("graph_nodes", size, "the inputs and nodes of the derived tensors")
+    if not all(each.keep.name and each.inputs for each in request.derivations):
+        raise InvalidArgument("a derived tensor needs a name, and one input or more")
+
+    def inputs_of(derivation: pb.Derivation) -> list[Resident]:
+        return [readable(core, client, ref) for ref in derivation.inputs]
+
+    def define(derivation: pb.Derivation, infos: list[TensorInfo], named: list[int]) -> copies.Deriving:
+        message = pb.Definition(nodes=derivation.nodes)
+        for info in infos:
+            encode_info(info, message.inputs.add())
+        graph = decode_definition(serialized := message.SerializeToString())
+        limits.check("rank", max(value.ndim for value in graph.values), "the rank of a tensor")
+        limits.check("tensor_bytes", graph.results[0].nbytes, "the bytes of a tensor")
+        definition, terms = Definition(graph, len(serialized)), decode_terms(derivation.keep)
+        return copies.Deriving((), serialized, definition, growth_of(graph, named), terms)
+
+    defined = []
+    for derivation in request.derivations:
+        _resolver(call).refresh(inputs := inputs_of(derivation))
+        infos = [tensor.as_seen_by(ref.id) for tensor, ref in zip(inputs, derivation.inputs, strict=True)]
+        work = partial(define, derivation, infos, [n for n, tensor in enumerate(inputs) if tensor.name])
+        defined.append(await core.engine.planner.beside(Waiter(client.flow()), work))
+    # An input may have gone meanwhile.
+    wanted = [each._replace(inputs=inputs_of(given)) for each, given in zip(defined, request.derivations, strict=True)]
+    async for page in _pages(call, await copies.derive(core.engine.store, client, wanted)):
+        await call.write(pb.DeriveTensorsResponse(tensors=page).SerializeToString())
+
+
+def _resolver(call: Call) -> Resolver:
+    return Resolver(call.core.engine.store, call.client.tenant)
+
+
+def _describe(resolver: Resolver, tensor: Resident, message: pb.Tensor, handle_id: str = "") -> None:
+    resolver.refresh([tensor])
+    encode_tensor(tensor, message, tensor.as_seen_by(handle_id))
+    if isinstance(tensor, Derived):
+        message.made_from.CopyFrom(pb.MadeFrom(names=resolver.made_from(tensor)))
+
+
 async def _pages(call: Call, tensors: Iterable[Resident]) -> AsyncIterator[list[pb.Tensor]]:
     page: list[pb.Tensor] = []
-    size = 0
+    size, resolver = 0, _resolver(call)
     for tensor in tensors:
         if len(page) == _PAGE_TENSORS or size > CHUNK_BYTES:
             yield page
             await call.turn()
-            page, size = [], 0
-        encode_tensor(tensor, message := pb.Tensor())
+            page, size, resolver = [], 0, _resolver(call)
+        _describe(resolver, tensor, message := pb.Tensor())
         page.append(message)
         size += message.ByteSize()
     yield page

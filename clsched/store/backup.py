@@ -119,7 +119,7 @@ def _snapshot(state: Path, drafts: Path) -> _Snapshot:
             raise Internal("its catalog is damaged; the server's log says where", "DAMAGED")
         for name, box in files:
             segments[name] = Segment(folder, decode_box(box), record.info.dtype.itemsize, name), record.name
-    return _Snapshot(head, len(entries), segments)
+    return _Snapshot(head, sum(bool(record and record.name) for record, _ in records), segments)
 
 
 def _copy_segments(state: Path, dest: Path, snapshot: _Snapshot, progress: _Progress) -> int:

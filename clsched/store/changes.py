@@ -14,7 +14,7 @@ from clsched.store.contents import Contents, Patch
 from clsched.store.grid import Grid, fits
 from clsched.store.opened import Opened
 from clsched.store.saving import Draft
-from clsched.store.tensors import Resident
+from clsched.store.tensors import Derived, Resident
 from clsched.tensor import Quantization, TensorInfo
 
 MAX_PATCHES = 1024
@@ -29,6 +29,8 @@ class Change(Draft, ABC):
     def __init__(self, tensor: Resident, data: TensorInfo) -> None:
         if isinstance(tensor.contents.backing, Opened):
             raise InvalidArgument(f"{tensor} is backed by a file, and read-only; use load for a copy", "READ_ONLY")
+        if isinstance(tensor, Derived):
+            raise InvalidArgument(f"{tensor} is derived, and read-only; change its inputs, or keep a copy", "READ_ONLY")
         if data.dtype != tensor.info.dtype:
             raise InvalidArgument(f"the data is {data.dtype}, but {tensor} is {tensor.info.dtype}", "BAD_DTYPE")
         if data.ndim != tensor.info.ndim:

@@ -37,14 +37,15 @@ class Update(NamedTuple):
     """A tensor as it is to be, and the backing that the catalog has for it now, if any."""
 
     record: Record
-    backing: Backing
+    backing: Backing | None
+    """A derived tensor has none."""
     before: Backing | None = None
 
 
 class StateDirectory:
     def __init__(self, path: Path, root: DataRoot) -> None:
         """Blocks. Takes the lock, reads the catalog, and cleans up after a crash."""
-        self.found: list[tuple[Record, Backing]] = []
+        self.found: list[tuple[Record, Backing | None]] = []
         """The tensors that it held at the start, for the store to take."""
         self._root = root
         with ExitStack() as stack:
@@ -68,9 +69,9 @@ class StateDirectory:
         """
         return asyncio.get_running_loop().run_in_executor(self._thread, self._commit, removed, updates)
 
-    def forget(self, key: str) -> None:
-        """Removes a tensor that has expired. Nobody waits for that."""
-        self._thread.submit(self._commits.forget, [key])
+    def forget(self, keys: Sequence[str]) -> None:
+        """Removes tensors that have expired. Nobody waits for that."""
+        self._thread.submit(self._commits.forget, keys)
 
     def close(self) -> None:
         """Blocks until the commits that were asked for are done."""
@@ -114,7 +115,7 @@ class StateDirectory:
     def _restore(self, entries: Sequence[Entry]) -> tuple[set[str], list[str], bool]:
         """Gives the files that are listed, the keys that have expired, and whether all entries are sound."""
         segments: dict[str, Segment] = {}  # Tensors may share them.
-        expired, kept, sound = [], set[str](), True
+        expired, kept, sound, now = [], set[str](), True, time.time()
         for key, text, files, _ in entries:
             if (record := sound_record(text, files)) is None:
                 facts = {"key": key, "tensor": text and Record.decode(text).name}
@@ -125,8 +126,10 @@ class StateDirectory:
             for name, box in files:
                 if name not in segments:
                     segments[name] = Segment(self.folder, decode_box(box), record.info.dtype.itemsize, name)
-            if record.expires is not None and record.expires <= time.time():
+            if record.expires is not None and record.expires <= now:
                 expired.append(key)
+            elif record.derivation:
+                self.found.append((record, None))
             elif record.file:
                 self.found.append((record, Opened(self._root, record.file, record.info)))
             else:
@@ -143,8 +146,8 @@ class StateDirectory:
                 record = record._replace(segments=sum(segment.seed for segment in backing.segments()))
                 entries.append(Entry(record.key, record.encode(), added, dropped))
             else:
-                assert isinstance(backing, Opened)
-                entries.append(Entry(record.key, record._replace(file=backing.record).encode(), ()))
+                file = backing.record if isinstance(backing, Opened) else None
+                entries.append(Entry(record.key, record._replace(file=file).encode(), ()))
         if any(entry.segments for entry in entries):
             with writing():
                 sync_folder(self.folder.path)

@@ -8,12 +8,16 @@ import secrets
 import time
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
 from clsched.fairness import Flow
+from clsched.graph.expression import Expression
+from clsched.graph.graph import Graph
+from clsched.graph.growth import with_rows
 from clsched.labels import NO_LABELS, Labels, axes_json, parsed_attrs
+from clsched.limits import KIB
 from clsched.netcdf import PACKING_ATTRS
 from clsched.ops import Index
 from clsched.queue.lending import Lender
@@ -21,14 +25,19 @@ from clsched.queue.placement import roomiest
 from clsched.queue.worker import Worker
 from clsched.store.clients import SHARED_PREFIX, Client, Tenant
 from clsched.store.contents import Contents
-from clsched.store.records import Record
+from clsched.store.records import Derivation, Record
 from clsched.store.state import StateDirectory
 from clsched.store.usage import Usage
 from clsched.tensor import TensorInfo
 
+_VALUES_PER_COUNT, _BYTES_PER_COUNT = 64, 64 * KIB
+
 
 class Resident:
     """A handle keeps the shape that it had. So once the tensor has grown, a handle's id is `id@rows`."""
+
+    count = 1
+    """For how many of its tenant's tensors it counts."""
 
     def __init__(self, store: "Store", record: Record, contents: Contents, tenant: Tenant) -> None:
         self.store, self.tenant, self._first = store, tenant, record
@@ -66,6 +75,13 @@ class Resident:
     def record(self) -> Record:
         return self._first._replace(info=self.info, device=self.contents.worker.number, revision=self.revision)
 
+    def family(self) -> Iterator["Resident"]:
+        """Itself, and the parts that come and go with it."""
+        yield self
+
+    def has_had(self, rows: int) -> bool:
+        return self.first_rows <= rows <= rows_of(self.info)
+
     def handle_id(self, info: TensorInfo) -> str:
         return self.id if rows_of(info) == self.first_rows else f"{self.id}@{info.shape[0]}"
 
@@ -79,6 +95,66 @@ class Resident:
 
     def abort(self, error: Error) -> None:
         self.store.remove(self)
+
+
+@dataclass(eq=False)
+class Definition:
+    """A derived tensor's graph, which its copies share."""
+
+    graph: Graph
+    nbytes: int
+    """In a message."""
+    latest: tuple[Hashable, Expression] | None = None
+    """Its value as a reader last needed it, and the key of the inputs that it had."""
+
+    @property
+    def count(self) -> int:
+        """Its host memory counts as that many tensors."""
+        return 1 + len(self.graph.values) // _VALUES_PER_COUNT + self.nbytes // _BYTES_PER_COUNT
+
+
+class Derived(Resident):
+    """Its contents have no data. Their shape, and its revision, are as a Resolver last found them."""
+
+    def __init__(
+        self, store: "Store", record: Record, contents: Contents, tenant: Tenant, definition: Definition
+    ) -> None:
+        super().__init__(store, record, contents, tenant)
+        assert record.derivation
+        self.derivation: Derivation = record.derivation
+        self.definition, self.count = definition, definition.count
+        self.parts: Mapping[str, Resident] = {}
+
+    @property
+    def lost(self) -> bool:
+        return False
+
+    @property
+    def record(self) -> Record:
+        return self._first
+
+    def family(self) -> Iterator[Resident]:
+        yield self
+        for part in self.parts.values():
+            yield from part.family()
+
+    def has_had(self, rows: int) -> bool:
+        """It shrinks if an input is replaced by a shorter one."""
+        return bool(self.derivation.growth.inputs) or rows == self.first_rows
+
+    def as_seen_by(self, handle_id: str) -> TensorInfo:
+        if not handle_id or handle_id == self.id:
+            return self._first.info if handle_id else self.info
+        return with_rows(self.info, int(handle_id.rpartition("@")[2]))
+
+
+def adopt_parts(tensors: Sequence[Resident]) -> None:
+    """Gives each derived tensor those of the others that are its parts."""
+    by_id = {(tensor.tenant, tensor.id): tensor for tensor in tensors if not tensor.name}
+    for tensor in tensors:
+        if isinstance(tensor, Derived):
+            found = (by_id.get((tensor.tenant, each.part)) for each in tensor.derivation.inputs)
+            tensor.parts = {part.id: part for part in found if part}
 
 
 def rows_of(info: TensorInfo) -> int:
@@ -117,22 +193,32 @@ class Store:
         self._by_id: dict[Tenant, dict[str, Resident]] = defaultdict(dict)
         self._by_name: dict[Tenant | None, dict[str, Resident]] = defaultdict(dict)  # None has the shared names.
         self._listings: dict[Tenant | Client | None, list[Resident]] = {}  # By position. Clients have the unnamed.
+        self._orphans: set[Resident] = set()  # Parts of a tensor whose entry is damaged. Their files must stay.
 
     def __len__(self) -> int:
         return sum(map(len, self._by_id.values()))
 
-    def restore(self, tenant_named: Callable[[str], Tenant]) -> None:
+    def restore(self, tenant_named: Callable[[str], Tenant], decode: Callable[[bytes], Graph]) -> None:
         """Takes the state directory's tensors. Those of a tenant that has no token any more are kept too."""
+        tensors: list[Resident] = []
         while self.state and self.state.found:
             record, backing = self.state.found.pop()
-            contents = Contents.over(backing, self.workers[record.device % len(self.workers)])
-            self.add(Resident(self, record, contents, tenant_named(record.tenant)))
+            worker, tenant = self.workers[record.device % len(self.workers)], tenant_named(record.tenant)
+            if backing:
+                tensors.append(Resident(self, record, Contents.over(backing, worker), tenant))
+            elif record.derivation:
+                definition = Definition(decode(text := record.derivation.definition), len(text))
+                tensors.append(Derived(self, record, Contents(record.info, worker, ()), tenant, definition))
+        adopt_parts(tensors)
+        for tensor in (named := [tensor for tensor in tensors if tensor.name]):
+            self.add(tensor)
+        self._orphans = {*tensors}.difference(*(tensor.family() for tensor in named))
 
     def with_id(self, tenant: Tenant, tensor_id: str) -> Resident | None:
         return self._by_id[tenant].get(tensor_id)
 
     def named(self, tenant: Tenant, name: str) -> Resident | None:
-        return self._by_name[_namespace(tenant, name)].get(name)
+        return self._by_name[namespace_of(tenant, name)].get(name)
 
     def generation(self, tenant: Tenant, name: str, info: TensorInfo, labels: Labels) -> int:
         """That of a tensor which takes the name now."""
@@ -167,14 +253,16 @@ class Store:
         raise NotFound(f"no tensor is named {brief(name)}", "NO_SUCH_TENSOR")
 
     def readable(self, client: Client, handle_id: str, name: str, server_run: str) -> Resident:
+        return self.on_working_device(self.find(client, handle_id, name, server_run))
+
+    def on_working_device(self, tensor: Resident, subject: object = None) -> Resident:
         """A tensor that lies in files moves on from a lost device to another."""
-        found = self.find(client, handle_id, name, server_run)
-        if (worker := found.contents.worker).lost:
+        if (worker := tensor.contents.worker).lost and not isinstance(tensor, Derived):
             working = [each for each in self.workers if not each.lost]
-            if not (backing := found.contents.backing) or not working:
-                raise Unavailable(f"{found} is lost: {worker.loss()}", "TENSOR_LOST")
-            self.update(found, Contents.over(backing, roomiest(working)))
-        return found
+            if not (backing := tensor.contents.backing) or not working:
+                raise Unavailable(f"{subject or tensor} is lost: {worker.loss()}", "TENSOR_LOST")
+            self.update(tensor, Contents.over(backing, roomiest(working)))
+        return tensor
 
     def listed(self, client: Client, prefix: str, after: str = "") -> Iterator[Resident]:
         """The tensors past a position that the client may see. Use it before the store next changes."""
@@ -189,8 +277,9 @@ class Store:
 
     def add(self, tensor: Resident) -> None:
         """It takes the name from a tensor that has it."""
-        tenant, namespace = tensor.tenant, _namespace(tensor.tenant, tensor.name)
-        tensor.contents.add_tensor()
+        tenant, namespace = tensor.tenant, namespace_of(tensor.tenant, tensor.name)
+        for member in tensor.family():
+            member.contents.add_tensor()
         if tensor.holder:
             tensor.holder.resources.add(tensor)
         else:
@@ -199,8 +288,9 @@ class Store:
             self._by_name[namespace][tensor.name] = tensor
         self._by_id[tenant][tensor.id] = tensor
         insort(self._listings.setdefault(tensor.holder or namespace, []), tensor, key=_position)
-        tenant.tensors += 1
-        self.usage.change(tenant, None, tensor.contents)
+        tenant.tensors += tensor.count
+        for member in tensor.family():
+            self.usage.change(tenant, None, member.contents)
         if tensor.expires is not None:
             tensor.timer = asyncio.get_running_loop().call_later(tensor.expires - time.time(), self._expire, tensor)
 
@@ -216,7 +306,7 @@ class Store:
             return
         tensor.removed = True
         del self._by_id[tensor.tenant][tensor.id]
-        namespace = _namespace(tensor.tenant, tensor.name)
+        namespace = namespace_of(tensor.tenant, tensor.name)
         if tensor.holder:
             tensor.holder.resources.discard(tensor)
         else:
@@ -227,9 +317,10 @@ class Store:
             del self._listings[tensor.holder or namespace]
         if tensor.timer:
             tensor.timer.cancel()
-        tensor.tenant.tensors -= 1
-        self.usage.change(tensor.tenant, tensor.contents, None)
-        tensor.contents.remove_tensor()
+        tensor.tenant.tensors -= tensor.count
+        for member in tensor.family():
+            self.usage.change(tensor.tenant, member.contents, None)
+            member.contents.remove_tensor()
 
     async def close(self) -> None:
         """Frees every tensor. The state directory keeps its own."""
@@ -244,7 +335,7 @@ class Store:
 
     def _expire(self, tensor: Resident) -> None:
         if self.state and tensor.name:
-            self.state.forget(tensor.record.key)
+            self.state.forget([member.record.key for member in tensor.family()])
         self.remove(tensor)
 
 
@@ -258,10 +349,10 @@ def _answers_to(tensor: Resident, handle_id: str) -> bool:
         return True
     own, _, rows = handle_id.rpartition("@")
     is_own = own == tensor.id and rows.isdecimal() and len(rows) < 20
-    return is_own and tensor.first_rows < int(rows) <= rows_of(tensor.info)
+    return is_own and int(rows) != tensor.first_rows and tensor.has_had(int(rows))
 
 
-def _namespace(tenant: Tenant, name: str) -> Tenant | None:
+def namespace_of(tenant: Tenant, name: str) -> Tenant | None:
     return None if name.startswith(SHARED_PREFIX) else tenant
 
 

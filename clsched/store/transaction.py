@@ -19,12 +19,13 @@ from clsched.store.changes import Append, Change
 from clsched.store.clients import SHARED_PREFIX, Client
 from clsched.store.contents import Contents
 from clsched.store.grid import Grid, fits
-from clsched.store.records import Record
+from clsched.store.records import Derivation, Record
+from clsched.store.resolving import Resolver
 from clsched.store.saving import Draft, Visit, saved
 from clsched.store.segments import Segment, disk_full
 from clsched.store.state import Update
 from clsched.store.stored import Stored
-from clsched.store.tensors import Resident, Store, Terms, rows_of
+from clsched.store.tensors import Definition, Derived, Resident, Store, Terms, adopt_parts, rows_of
 from clsched.store.usage import stored_of
 from clsched.tasks import for_each, outcome
 from clsched.tensor import MAX_BYTES, TensorInfo
@@ -48,6 +49,25 @@ class Claim(Draft):
         """A copy of that in the state directory, if it needs one."""
         self.tensor: Resident | None = None
         """The result of the commit."""
+        self.part_of: Claim | None = None
+        self.derived: tuple[Derivation, Definition] | None = None
+
+    @property
+    def owner(self) -> "Claim":
+        return self.part_of.owner if self.part_of else self
+
+    @property
+    def count(self) -> int:
+        return 0 if self.part_of else self.derived[1].count if self.derived else 1
+
+    @property
+    def needs_saving(self) -> bool:
+        """If there is a state directory."""
+        return bool(self.owner.terms.name) and not self.derived and not (self.shares and self.shares.backing)
+
+    def derive(self, derivation: Derivation, definition: Definition) -> None:
+        self.derived = derivation, definition
+        self._hold(Contents(self.info, self.worker, ()))
 
     def share(self, contents: Contents) -> bool:
         """Takes its rows of them, unless they are only on another device."""
@@ -129,17 +149,18 @@ class Transaction:
         self._count(0, 0, 0)
         self._check()
         store, tenant = self._store, self._client.tenant
-        new = [claim for claim in self.claims if not store.with_id(tenant, claim.terms.id)]
+        new = [claim for claim in self.claims if not store.with_id(tenant, claim.owner.terms.id)]
         held = [store.named(tenant, claim.terms.name) for claim in new if claim.terms.replace]
-        replaced = [tensor.contents for tensor in held if tensor and tensor.tenant is tenant]
+        going = [tensor for tensor in held if tensor and tensor.tenant is tenant]
+        replaced, count = [each.contents for tensor in going for each in tensor.family()], sum(c.count for c in new)
         memory = disk = 0
         shared: list[Contents] = []
         for claim in new:
-            if claim.spilled_to or (store.state and claim.terms.name and not (claim.shares and claim.shares.backing)):
+            if claim.spilled_to or (store.state and claim.needs_saving):
                 disk += claim.info.nbytes
             elif claim.shares:
                 shared.append(claim.shares)
-            else:
+            elif not claim.derived:
                 memory += claim.info.nbytes
         for change in self.changes:
             if change.spilled_to or change.tensor.contents.backing:
@@ -147,7 +168,8 @@ class Transaction:
             else:
                 memory += change.data.nbytes
         if new:
-            tenant.limits.check("tenant_tensors", tenant.tensors + len(new) - len(replaced), "the tenant's tensors")
+            total = tenant.tensors + count - sum(tensor.count for tensor in going)
+            tenant.limits.check("tenant_tensors", total, "the tenant's tensors")
         for name, used, added, parts, what in (
             ("tenant_memory", tenant.memory, memory, _blocks, "the bytes of the tenant's tensors"),
             ("tenant_disk_bytes", tenant.disk_bytes, disk, _segments, "the bytes of the tenant's stored tensors"),
@@ -157,7 +179,7 @@ class Transaction:
                 tenant.limits.check(name, used + added, what)
         if store.state and any(each.spilled_to for each in (*new, *self.changes)) and disk > store.state.folder.free:
             raise disk_full()
-        self._count(len(new), memory, disk)
+        self._count(count, memory, disk)
 
     async def begin(self) -> None:
         """A spilled append is written to its place, which is settled first. The caller has all its memory by now."""
@@ -179,7 +201,7 @@ class Transaction:
                 claim.stored = await saved(visit, self._store.state.folder, claim.contents)
 
         if self._store.state:
-            await for_each([each for each in self.claims if each.terms.name], save, _SAVED_AT_ONCE)
+            await for_each([each for each in self.claims if each.needs_saving], save, _SAVED_AT_ONCE)
 
     async def commit(self) -> None:
         """A claim whose id exists already gets that tensor, which makes a job safe to repeat.
@@ -244,16 +266,17 @@ class Transaction:
             going = [*self.removals, *(store.named(each.tenant, each.name) for each in tensors.values())]
             updates = []
             for claim, tensor in tensors.items():
-                if tensor.name:
+                if claim.owner.terms.name:
                     backing: Backing | None = claim.stored or tensor.contents.backing
-                    assert backing
+                    assert backing or claim.derived
                     updates.append(Update(tensor.record, backing))
             for change in self.changes:
                 if (tensor := change.tensor).name:
                     assert change.backing
                     record = tensor.record._replace(info=change.info, revision=tensor.revision + 1)
                     updates.append(Update(record, change.backing, tensor.contents.backing))
-            removed = [each.record.key for each in going if each and each.name and not each.removed]
+            named = (each for each in going if each and each.name and not each.removed)
+            removed = [member.record.key for each in named for member in each.family()]
             error = await store.state.commit(removed, [each for each in updates if each.record.key not in removed])
             self._apply(tensors)
             if error:
@@ -262,18 +285,29 @@ class Transaction:
     def _new_tensors(self) -> dict[Claim, Resident]:
         """It is the last check. They are not in the store yet."""
         self._check()
-        tensors, store, tenant = {}, self._store, self._client.tenant
+        store, tenant, now = self._store, self._client.tenant, time.time()
+        tensors: dict[Claim, Resident] = {}
         for claim in self.claims:
             assert claim.contents, "every output has been written"
-            terms, info = claim.terms, claim.info
-            claim.tensor = store.with_id(tenant, terms.id)
-            if not claim.tensor:
-                names = tenant.name, terms.id or secrets.token_hex(16), terms.name
-                expires = terms.ttl_seconds and time.time() + terms.ttl_seconds
-                generation = store.generation(tenant, terms.name, info, terms.labels)
-                record = Record(*names, info, terms.labels, expires, claim.worker.number, 0, rows_of(info), generation)
-                tensor = tensors[claim] = Resident(store, record, claim.contents, tenant)
-                tensor.holder, tensor.copy_of = None if terms.name else self._client, claim.copy_of
+            terms, info, ttl = claim.terms, claim.info, claim.owner.terms.ttl_seconds
+            claim.tensor = store.with_id(tenant, claim.owner.terms.id)
+            if claim.tensor:
+                continue
+            names, device = (tenant.name, terms.id or secrets.token_hex(16), terms.name), claim.worker.number
+            generation = store.generation(tenant, terms.name, info, terms.labels)
+            record = Record(*names, info, terms.labels, ttl and now + ttl, device, 0, rows_of(info), generation)
+            if claim.derived:
+                record = record._replace(derivation=claim.derived[0])
+                tensors[claim] = Derived(store, record, claim.contents, tenant, claim.derived[1])
+            else:
+                tensors[claim] = Resident(store, record, claim.contents, tenant)
+            tensor = tensors[claim]
+            tensor.holder, tensor.copy_of = None if claim.owner.terms.name else self._client, claim.copy_of
+        if derived := [tensor for tensor in tensors.values() if isinstance(tensor, Derived)]:
+            adopt_parts(list(tensors.values()))
+            resolver = Resolver(store, tenant, tensors.values())
+            for each in derived:
+                resolver.check(each)
         return tensors
 
     def _apply(self, tensors: dict[Claim, Resident]) -> None:
@@ -289,8 +323,9 @@ class Transaction:
             if claim.stored:
                 tensor.contents = _cached(claim, claim.stored)
             claim.tensor = tensor
+        for tensor in (added := [tensor for claim, tensor in tensors.items() if not claim.part_of]):
             store.add(tensor)
-        for tensor in (*self.removals, *(each for each in tensors.values() if each.holder and each.holder.ended)):
+        for tensor in (*self.removals, *(each for each in added if each.holder and each.holder.ended)):
             store.remove(tensor)
 
     def _count(self, tensors: int, memory: int, disk: int) -> None:
@@ -310,7 +345,7 @@ class Transaction:
         for change in self.changes:
             if change.tensor.removed:
                 raise NotFound(f"{change.tensor} was deleted or replaced, or its ttl or lease ran out", "TENSOR_GONE")
-        for claim in self.claims:
+        for claim in (claim for claim in self.claims if not claim.part_of):
             terms = claim.terms
             client.tenant.limits.check("name_length", len(terms.name), "the length of a name")
             if len(terms.id) > _MAX_ID_LENGTH:

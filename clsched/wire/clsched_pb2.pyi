@@ -70,7 +70,7 @@ class TensorRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., server_run: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id", "generation", "storage")
+    __slots__ = ("ref", "info", "device", "ttl_seconds", "labels", "revision", "first_id", "generation", "storage", "made_from")
     REF_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Tensor(_message.Message):
     FIRST_ID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STORAGE_FIELD_NUMBER: _ClassVar[int]
+    MADE_FROM_FIELD_NUMBER: _ClassVar[int]
     ref: TensorRef
     info: TensorInfo
     device: int
@@ -89,7 +90,14 @@ class Tensor(_message.Message):
     first_id: str
     generation: int
     storage: Storage
-    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ..., storage: _Optional[_Union[Storage, _Mapping]] = ...) -> None: ...
+    made_from: MadeFrom
+    def __init__(self, ref: _Optional[_Union[TensorRef, _Mapping]] = ..., info: _Optional[_Union[TensorInfo, _Mapping]] = ..., device: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., revision: _Optional[int] = ..., first_id: _Optional[str] = ..., generation: _Optional[int] = ..., storage: _Optional[_Union[Storage, _Mapping]] = ..., made_from: _Optional[_Union[MadeFrom, _Mapping]] = ...) -> None: ...
+
+class MadeFrom(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Storage(_message.Message):
     __slots__ = ("chunk", "run_bytes", "decodes", "layout", "sequential")
@@ -1058,6 +1066,36 @@ class Naming(_message.Message):
     def __init__(self, source: _Optional[_Union[TensorRef, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ...) -> None: ...
 
 class NameTensorsResponse(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class DeriveTensorsRequest(_message.Message):
+    __slots__ = ("derivations",)
+    DERIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    derivations: _containers.RepeatedCompositeFieldContainer[Derivation]
+    def __init__(self, derivations: _Optional[_Iterable[_Union[Derivation, _Mapping]]] = ...) -> None: ...
+
+class Derivation(_message.Message):
+    __slots__ = ("inputs", "nodes", "keep")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[TensorRef]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    keep: Keep
+    def __init__(self, inputs: _Optional[_Iterable[_Union[TensorRef, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ...) -> None: ...
+
+class Definition(_message.Message):
+    __slots__ = ("inputs", "nodes")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+
+class DeriveTensorsResponse(_message.Message):
     __slots__ = ("tensors",)
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]

@@ -104,6 +104,11 @@ class SchedulerServiceStub(object):
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsRequest.SerializeToString,
                 response_deserializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsResponse.FromString,
                 _registered_method=True)
+        self.DeriveTensors = channel.unary_stream(
+                '/clsched.v1.SchedulerService/DeriveTensors',
+                request_serializer=clsched_dot_v1_dot_clsched__pb2.DeriveTensorsRequest.SerializeToString,
+                response_deserializer=clsched_dot_v1_dot_clsched__pb2.DeriveTensorsResponse.FromString,
+                _registered_method=True)
         self.DeleteTensors = channel.unary_unary(
                 '/clsched.v1.SchedulerService/DeleteTensors',
                 request_serializer=clsched_dot_v1_dot_clsched__pb2.DeleteTensorsRequest.SerializeToString,
@@ -238,6 +243,13 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeriveTensors(self, request, context):
+        """Names graphs, all at once or not at all, and computes nothing. Each is then a read-only tensor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteTensors(self, request, context):
         """Jobs that have been accepted still finish. A tensor that is named by id and is already gone is no error.
         """
@@ -360,6 +372,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.NameTensors,
                     request_deserializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsRequest.FromString,
                     response_serializer=clsched_dot_v1_dot_clsched__pb2.NameTensorsResponse.SerializeToString,
+            ),
+            'DeriveTensors': grpc.unary_stream_rpc_method_handler(
+                    servicer.DeriveTensors,
+                    request_deserializer=clsched_dot_v1_dot_clsched__pb2.DeriveTensorsRequest.FromString,
+                    response_serializer=clsched_dot_v1_dot_clsched__pb2.DeriveTensorsResponse.SerializeToString,
             ),
             'DeleteTensors': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteTensors,
@@ -775,6 +792,33 @@ class SchedulerService(object):
             '/clsched.v1.SchedulerService/NameTensors',
             clsched_dot_v1_dot_clsched__pb2.NameTensorsRequest.SerializeToString,
             clsched_dot_v1_dot_clsched__pb2.NameTensorsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeriveTensors(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/clsched.v1.SchedulerService/DeriveTensors',
+            clsched_dot_v1_dot_clsched__pb2.DeriveTensorsRequest.SerializeToString,
+            clsched_dot_v1_dot_clsched__pb2.DeriveTensorsResponse.FromString,
             options,
             channel_credentials,
             insecure,

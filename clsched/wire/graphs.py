@@ -10,12 +10,12 @@ import numpy as np
 
 from clsched import ops
 from clsched.errors import Error, InvalidArgument, brief
-from clsched.graph.graph import Node, node_label
+from clsched.graph.graph import Graph, Node, node_label
 from clsched.ops.elementwise import Number
-from clsched.tensor import DTYPE_NAMES, Array, DType, Shape, TensorInfo
+from clsched.tensor import DTYPE_NAMES, MAX_BYTES, Array, DType, Shape, TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
-from clsched.wire.tensors import decode_dtype, decode_quantization, encode_quantization, short
+from clsched.wire.tensors import decode_dtype, decode_info, decode_quantization, encode_quantization, short
 
 _MAX_TEXT = 1024  # of an index or an einops pattern
 
@@ -31,7 +31,6 @@ _PLAIN: dict[str, Any] = {
 
 
 def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
-    """Takes the operators that expressions hold, in which every view has become a Restride."""
     match op:
         case ops.Restride():
             (view, shape, quantization), message = op.selection, node.restride
@@ -41,8 +40,6 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
             message.shape.extend(shape)
             if quantization:
                 encode_quantization(quantization, message.quantization)
-        case ops.Concatenate():
-            node.concatenate.axis = op.axis
         case ops.Pad():
             node.pad.SetInParent()
             for widths, values in op.sides(source):
@@ -76,15 +73,29 @@ def encode_op(op: ops.Operator, source: TensorInfo, node: pb.Node) -> None:
             node.quantile.q_shape.CopyFrom(pb.Reshape(shape=op.q_shape))
         case ops.Reducer():
             getattr(node, op.name).CopyFrom(_encode_reduce(op))
-        case ops.Bincount():
-            node.bincount.length = op.length
-        case ops.Downsample():
-            node.downsample.CopyFrom(pb.Downsample(factors=op.factors, method=op.method))
+        case ops.Index():
+            node.index.CopyFrom(pb.Index(items=list(map(_encode_index_item, op.items))))
+        case ops.Rearrange():
+            node.rearrange.CopyFrom(pb.Rearrange(pattern=op.pattern, sizes=dict(op.sizes)))
+        case _ if op.name in _PLAIN:
+            message = getattr(node, op.name)
+            message.CopyFrom(
+                type(message)(**{field.name: getattr(op, field.name) for field in fields(_PLAIN[op.name])})
+            )
         case ops.Histogram():
             low, high = op.range
             node.histogram.CopyFrom(pb.Histogram(bins=op.bins, low=low, high=high, range_dtype=op.range_dtype))
         case _:
             raise InvalidArgument(f"a server cannot run the operator {op.name}")
+
+
+def _encode_index_item(item: Any) -> pb.IndexItem:
+    if isinstance(item, slice):
+        bounds = {name: getattr(item, name) for name in ("start", "stop", "step") if getattr(item, name) is not None}
+        return pb.IndexItem(range={name: max(-MAX_BYTES, min(int(n), MAX_BYTES)) for name, n in bounds.items()})
+    if item is None or item is ...:
+        return pb.IndexItem(new_axis=True) if item is None else pb.IndexItem(ellipsis=True)
+    return pb.IndexItem(position=item)
 
 
 def _encode_resample(op: ops.Resample) -> pb.Resample:
@@ -128,6 +139,14 @@ def decode_nodes(serialized: Iterable[bytes], inputs: int) -> list[Node]:
         except Error as error:
             raise error.within(node_label(number, node.name)) from None
     return nodes
+
+
+def decode_definition(serialized: bytes) -> Graph:
+    """It has no names of nodes, which errors would show to all of its readers."""
+    message = pb.Definition.FromString(serialized)
+    inputs = tuple(map(decode_info, message.inputs))
+    nodes = decode_nodes([node.SerializeToString() for node in message.nodes], len(inputs))
+    return Graph(inputs, tuple(node._replace(name="") for node in nodes), (len(inputs) + len(nodes) - 1,))
 
 
 def output_values(job: pb.Job) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ ARRAY, LARGE = noise((30, 20)), noise((1024, 1024))
 
 
 def recipe_of(graph):
-    return Recipe(lambda: graph.nodes, graph.outputs, len(graph.nodes), 0)
+    return Recipe(lambda: (graph.nodes, graph.outputs), len(graph.nodes), 0)
 
 
 class Rig:
@@ -169,7 +169,7 @@ async def test_an_unexpected_exception_as_a_job_ends_costs_no_answer_and_no_memo
 
 
 async def test_running_out_of_host_memory_is_named(rig):
-    job = rig.submit(None, ARRAY, InlineSink(), recipe=Recipe(lambda: bytes(1 << 60), (0,), 1, 0))
+    job = rig.submit(None, ARRAY, InlineSink(), recipe=Recipe(lambda: bytes(1 << 60), 1, 0))
     with pytest.raises(ResourceExhausted, match="host memory"):
         await job.succeeded()
 
@@ -180,7 +180,9 @@ async def test_an_urgent_read_that_fits_passes_a_stalled_upload_on_a_full_device
     rig.submit(Flip(()), stalled, KeepSink(Terms("stalled")), priority="low")
     await stalled.filling.wait()
     for priority in ("high", "normal"):
-        await rig.submit(Flip((0,)), ResidentSource(tensors[0]), InlineSink(), priority=priority).succeeded()
+        await rig.submit(
+            Flip((0,)), ResidentSource(tensors[0], tensors[0].info), InlineSink(), priority=priority
+        ).succeeded()
 
 
 async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_reads(rig):
@@ -246,8 +248,8 @@ def gather(rig, source, count, seed, built, **options):
         built[count, seed] = threading.current_thread()
         return Graph.of(Take(indices), [source.info]).nodes
 
-    recipe, sink = Recipe(build, (1,), 1, count, (count, seed)), InlineSink()
-    return rig.submit(None, ResidentSource(source), sink, recipe=recipe, **options), sink, indices
+    recipe, sink = Recipe(lambda: (build(), (1,)), 1, count, (count, seed)), InlineSink()
+    return rig.submit(None, ResidentSource(source, source.info), sink, recipe=recipe, **options), sink, indices
 
 
 async def test_queued_jobs_are_planned_only_as_host_memory_allows_and_hold_up_no_other_client(rig):
@@ -282,7 +284,9 @@ async def test_plans_that_are_far_larger_than_their_requests_are_counted_too(rig
     source = await rig.keep(noise((100,), "u4"))
     with held(rig.device):
         jobs = [
-            rig.submit(Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source), KeepSink(Terms(f"h{n}")))
+            rig.submit(
+                Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source, source.info), KeepSink(Terms(f"h{n}"))
+            )
             for n in range(4)
         ]
         await eventually(lambda: any(budget._waiting for budget in rig.engine.planner.budgets.values()))

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from google.protobuf.message import Message
+
 from clsched.errors import Unavailable, name_taken
 from clsched.graph.expression import Expression, flatten, replaced
 from clsched.labels import NO_LABELS
@@ -75,7 +77,7 @@ class Groups:
                     for batch in batches:
                         await self._dispatcher.run(frozen[batch], targets[batch], options)
 
-        await _as_one_job(outputs, options, work())
+        await as_one_job(outputs, options, work())
 
     async def keep(
         self, outputs: Sequence[Expression], sinks: Sequence[Keep], prefix: str, options: Options
@@ -105,7 +107,7 @@ class Groups:
                 for leaf in made:
                     leaf.source.server.lease.drop(leaf.source.ref.id)
 
-        return await _as_one_job(outputs, options, work())
+        return await as_one_job(outputs, options, work())
 
     @contextlib.asynccontextmanager
     async def _frozen(self, outputs: Sequence[Expression], jobs: int) -> AsyncIterator[Sequence[Expression]]:
@@ -145,26 +147,30 @@ class Groups:
     async def _name(self, leaves: Sequence[Expression], sinks: Sequence[Keep], options: Options) -> list[Expression]:
         requests: dict[Server, pb.NameTensorsRequest] = defaultdict(pb.NameTensorsRequest)
         for leaf, sink in zip(leaves, sinks, strict=True):
-            naming = requests[leaf.source.server].namings.add(source=leaf.source.ref)
-            sink._replace(labels=NO_LABELS).encode(options, naming.keep)
+            wanted = requests[leaf.source.server].namings.add(source=leaf.source.ref)
+            sink._replace(labels=NO_LABELS).encode(options, wanted.keep)
 
         async def ask(server: Server, request: pb.NameTensorsRequest) -> dict[str, Expression]:
-            server.limits.check("request_bytes", request.ByteSize(), "the bytes of the names")
-            try:
-                pages = await server.stream("NameTensors", request)
-            except Unavailable as error:
-                if options.replace and error.reason == "UNREACHABLE":
-                    message = f"{error}; the names may or may not have been replaced"
-                    raise Unavailable(message, "OUTCOME_UNKNOWN") from None
-                raise
-            return {tensor.ref.id: self._handles.leaf(server, tensor) for page in pages for tensor in page.tensors}
+            tensors = await naming(server, "NameTensors", request, options)
+            return {tensor.ref.id: self._handles.leaf(server, tensor) for tensor in tensors}
 
         answers = await together(retry(partial(ask, *each)) for each in requests.items())
         by_id = {tensor_id: leaf for answer in answers for tensor_id, leaf in answer.items()}
         return [by_id[sink.id] for sink in sinks]
 
 
-async def _as_one_job(outputs: Sequence[Expression], options: Options, work: Awaitable[T]) -> T:
+async def naming(server: Server, method: str, request: Message, options: Options) -> list[pb.Tensor]:
+    """One attempt at a call that gives names."""
+    server.limits.check("request_bytes", request.ByteSize(), "the bytes of the request")
+    try:
+        return [tensor for page in await server.stream(method, request) for tensor in page.tensors]
+    except Unavailable as error:
+        if options.replace and error.reason == "UNREACHABLE":
+            raise Unavailable(f"{error}; the names may or may not have been replaced", "OUTCOME_UNKNOWN") from None
+        raise
+
+
+async def as_one_job(outputs: Sequence[Expression], options: Options, work: Awaitable[T]) -> T:
     """The timeout spans all of the work, and no deletion of an input overtakes any of it."""
     leaves = flatten(outputs).leaves
     in_use(leaves, 1)

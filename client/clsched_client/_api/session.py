@@ -20,6 +20,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched_client._api import status
 from clsched_client._api.arguments import AxesLike, Names, checked_prefix, keep_sinks, members, prefixed
 from clsched_client._api.changes import Editing, checked_data
+from clsched_client._api.deriving import derive
 from clsched_client._api.files import LabelledInfo, file_leaves, file_of, inspect_file, warn_of
 from clsched_client._api.groups import Groups
 from clsched_client._api.saving import saving
@@ -152,17 +153,31 @@ class Session(Generic[L]):
         return dict(zip(tensors, results, strict=True)) if keyed else results
 
     @overload
-    async def keep(self, tensors: Sequence[Lazy], name: Names = None, **options: Unpack[KeepOptions]) -> list[L]: ...
+    async def keep(
+        self, tensors: Sequence[Lazy], name: Names = None, *, lazy: bool = False, **options: Unpack[KeepOptions]
+    ) -> list[L]: ...
     @overload
     async def keep(
-        self, tensors: Mapping[K, Lazy], *, prefix: str | None = None, **options: Unpack[KeepOptions]
+        self,
+        tensors: Mapping[K, Lazy],
+        *,
+        prefix: str | None = None,
+        lazy: bool = False,
+        **options: Unpack[KeepOptions],
     ) -> dict[K, L]: ...
     async def keep(
-        self, tensors: Any, name: Names = None, *, prefix: _Text = None, **options: Unpack[KeepOptions]
+        self,
+        tensors: Any,
+        name: Names = None,
+        *,
+        prefix: _Text = None,
+        lazy: bool = False,
+        **options: Unpack[KeepOptions],
     ) -> Any:
         """Computes several tensors in one job, and leaves them resident.
 
         For a list, `name` has a name, or None, for each. With a prefix, a dict's tensors are named `prefix + key`.
+        With `lazy`, nothing is computed, and they are derived tensors.
         """
         outputs = list(map(self._own, members(tensors)))
         if isinstance(tensors, Mapping):
@@ -171,14 +186,17 @@ class Session(Generic[L]):
             prefix = prefix if name is None else name
             self._ready()
             sinks, checked = keep_sinks(outputs, prefixed(prefix, tensors), options)
-            leaves = await self._groups.keep(outputs, sinks, prefix or "", checked) if outputs else []
-            return self._by_key(tensors, leaves)
+            if lazy and outputs:
+                return self._by_key(tensors, await derive(self._dispatcher, outputs, sinks, checked))
+            return self._by_key(
+                tensors, await self._groups.keep(outputs, sinks, prefix or "", checked) if outputs else []
+            )
         if prefix is not None:
             raise InvalidArgument("a prefix goes with a dict of tensors; for a list, give a list of names")
         names = [None] * len(outputs) if name is None else list(name) if isinstance(name, list | tuple) else [name]
         if len(names) != len(outputs):
             raise InvalidArgument(f"{len(names)} names do not go with {len(outputs)} tensors")
-        return await self._keep(outputs, names, options) if outputs else []
+        return await self._keep(outputs, names, options, lazy=lazy) if outputs else []
 
     async def save(self, tensors: Mapping[str, Lazy], path: Path, **options: Unpack[SaveOptions]) -> None:
         """Has the server write a .safetensors or .npz file under its data root, whole or not at all."""
@@ -314,8 +332,11 @@ class Session(Generic[L]):
             self._own(tensor)
         await self._ready().run(*saving(tensors, *arguments))
 
-    async def _keep(self, outputs: list[Expression], names: Sequence[Any], options: Mapping[str, Any]) -> list[L]:
-        leaves = await self._ready().run(outputs, *keep_sinks(outputs, names, options))
+    async def _keep(
+        self, outputs: list[Expression], names: Sequence[Any], options: Mapping[str, Any], *, lazy: bool = False
+    ) -> list[L]:
+        run = partial(derive, self._ready()) if lazy else self._ready().run
+        leaves = await run(outputs, *keep_sinks(outputs, names, options))
         return [self._tensor_type(self, leaf) for leaf in leaves]
 
     async def _keep_file(self, file: File, name: str | None, options: Mapping[str, Any]) -> L:

@@ -49,13 +49,21 @@ class Described:
 
     @property
     def version(self) -> str | None:
-        """A resident tensor's, as this client last saw it. It changes with every replace, write and append."""
+        """A resident tensor's, as this client last saw it. It changes with every replace, write and append.
+
+        That of a derived tensor changes with those of its inputs.
+        """
         return f"{self._handle.ref.id}.{self._handle.revision}" if self._handle else None
 
     @property
     def generation(self) -> int:
         """How often its name has passed to a tensor of another dtype, shape, scale or axes. More rows do not count."""
         return self._handle.generation if self._handle else 0
+
+    @property
+    def made_from(self) -> tuple[str, ...] | None:
+        """For a derived tensor, the names of those of its inputs that this tenant may see."""
+        return self._handle.made_from if self._handle else None
 
     @property
     def server(self) -> str | None:

@@ -49,7 +49,7 @@ class Gatherer:
             return None
         if not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
             return None
-        if not isinstance(handle := read.operands[0].source, Handle):
+        if not isinstance(handle := read.operands[0].source, Handle) or handle.made_from is not None:
             return None
         if (key := (options.priority, handle, read.op.selection.view[:2])) in self._open:
             return key

@@ -40,6 +40,7 @@ class Handle:
         self._revision = self.generation = 0
         self.grain: Grain | None = None
         """That of its files, if it lies in some."""
+        self.made_from: tuple[str, ...] | None = None
         self.jobs = 0
         """This client's unfinished jobs that use it."""
         self.unused: asyncio.Event | None = None
@@ -54,7 +55,8 @@ class Handle:
         return (self.first or self)._revision
 
     def heard_of(self, revision: int) -> None:
-        (self.first or self)._revision = max(self.revision, revision)
+        """A derived tensor's revisions have no order."""
+        (self.first or self)._revision = max(self.revision, revision) if self.made_from is None else revision
 
     def move_to(self, server: Server, device: int) -> None:
         """Its state directory is now that server's."""
@@ -93,6 +95,8 @@ class Handles:
             if (handle := self._known.get(key)) is None:
                 ref = pb.TensorRef(id=tensor_id, name=tensor.ref.name, server_run=tensor.ref.server_run)
                 handle = self._known[key] = Handle(server, ref, tensor.device, server.address, attrs, first)
+            if tensor.HasField("made_from"):
+                handle.made_from = tuple(tensor.made_from.names)
             handle.heard_of(tensor.revision)
             handle.generation, storage = tensor.generation, tensor.storage
             if tensor.HasField("storage"):

@@ -1,0 +1,143 @@
+"""What derived tensors stand on at one instant. Names are always looked up for the tenant that made the tensor."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import xxhash
+
+from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, brief
+from clsched.graph.growth import with_rows
+from clsched.labels import Axes
+from clsched.ops import Index
+from clsched.store.clients import SHARED_PREFIX, Tenant
+from clsched.store.records import Input
+from clsched.store.tensors import Derived, Resident, Store, namespace_of, rows_of
+from clsched.tensor import TensorInfo
+
+MAX_DEPTH = 8
+
+
+class Reading(NamedTuple):
+    """The first rows of a tensor, and if it is derived, those of its inputs that they are computed from."""
+
+    tensor: Resident
+    info: TensorInfo
+    inputs: tuple["Reading", ...] = ()
+
+
+class _Footing(NamedTuple):
+    inputs: list[Resident]
+    stretched: list[int]
+    """The inputs that have the tensor's rows."""
+    depth: int
+    size: int
+    """Its inputs and nodes, with those of all that it stands on."""
+
+
+class Resolver:
+    """It serves one reader, until the store next changes. Its errors show nothing of another tenant's inputs."""
+
+    def __init__(self, store: Store, reader: Tenant, coming: Iterable[Resident] = ()) -> None:
+        """The tensors that are `coming` count as having their names already."""
+        self._store, self._reader = store, reader
+        self._coming = {(namespace_of(each.tenant, each.name), each.name): each for each in coming}
+        self._known: dict[Derived, _Footing] = {}
+
+    def check(self, tensor: Derived) -> int:
+        """Brings its shape and revision up to date, or raises. Gives the number of its inputs and nodes, in all."""
+        return self._footing(tensor, ()).size
+
+    def refresh(self, tensors: Iterable[Resident]) -> None:
+        """One that cannot be read keeps its shape, so that it can still be listed and deleted."""
+        for tensor in (tensor for tensor in tensors if isinstance(tensor, Derived)):
+            try:
+                self.check(tensor)
+            except Error as error:
+                tensor.revision = _digest(error.reason)
+
+    def reading(self, tensor: Resident, info: TensorInfo, subject: Resident | None = None) -> Reading:
+        if not isinstance(tensor, Derived):
+            return Reading(self._store.on_working_device(tensor, subject), info)
+        footing, rows = self._footing(tensor, ()), rows_of(info)
+        if rows > rows_of(tensor.info):
+            shortest = min(footing.stretched, key=lambda n: rows_of(footing.inputs[n].info))
+            cause = self._cause((tensor,), tensor.derivation.inputs[shortest])
+            raise NotFound(f"{cause} no longer has the {rows} rows of this handle; get it again", "TENSOR_GONE")
+        infos = [with_rows(own, rows) if n in footing.stretched else own for n, own in enumerate(_infos(tensor))]
+        inputs = (self.reading(each, own, subject or tensor) for each, own in zip(footing.inputs, infos, strict=True))
+        return Reading(tensor, info, tuple(inputs))
+
+    def made_from(self, tensor: Derived) -> list[str]:
+        return [*dict.fromkeys(each.name for each in tensor.derivation.inputs if self._may_name(tensor, each))]
+
+    def _footing(self, tensor: Derived, above: tuple[Derived, ...]) -> _Footing:
+        path, known = (*above, tensor), self._known.get(tensor)
+        if tensor in above:
+            raise InvalidArgument(f"{path[0]} would be derived from itself", "CYCLE")
+        if len(above) + (known.depth if known else 1) > MAX_DEPTH:
+            message = f"{path[0]} is one of more than {MAX_DEPTH} derived tensors on top of each other"
+            raise ResourceExhausted(message, "TOO_DEEP")
+        if known:
+            return known
+        inputs, depth, size, growth = [], 1, len(tensor.definition.graph.values), tensor.derivation.growth
+        for number, (given, info) in enumerate(zip(tensor.derivation.inputs, _infos(tensor), strict=True)):
+            inputs.append(found := self._find(path, given))
+            if isinstance(found, Derived):
+                below = self._footing(found, path)
+                depth, size = max(depth, below.depth + 1), size + below.size
+                self._reader.limits.check("graph_nodes", size, f"the inputs and nodes under {path[0]}")
+            if not _suits(found, info, grows=number in growth.inputs):
+                change = f": it was {info}, and is {found.info}" if self._may_name(tensor, given) else ""
+                raise InvalidArgument(f"{self._cause(path, given)} no longer suits it{change}", "INPUT_CHANGED")
+            if any(tensor.labels.axes) and _has_moved(given.axes, found.labels.axes):
+                raise InvalidArgument(f"{self._cause(path, given)} no longer has the same axes", "INPUT_CHANGED")
+
+        rows = {n: rows_of(inputs[n].info) for n in growth.inputs}
+        if growth.broadcasts:
+            rows = {n: count for n, count in rows.items() if not count == rows_of(_infos(tensor)[n]) == 1} or rows
+        tensor.contents.info = with_rows(tensor.info, min(rows.values(), default=tensor.first_rows))
+        tensor.revision = _digest([(each.id, each.revision) for each in inputs])
+        footing = self._known[tensor] = _Footing(inputs, list(rows), depth, size)
+        return footing
+
+    def _find(self, path: tuple[Derived, ...], given: Input) -> Resident:
+        tenant = path[-1].tenant
+        if not given.name:
+            found = path[-1].parts.get(given.part)
+        else:
+            found = self._coming.get((namespace_of(tenant, given.name), given.name))
+            found = found or self._store.named(tenant, given.name)
+        if found is None:
+            raise NotFound(f"{self._cause(path, given)} is gone", "INPUT_GONE")
+        return found
+
+    def _cause(self, path: tuple[Derived, ...], given: Input) -> str:
+        """A shared name would still tell what a private tensor is made from."""
+        is_open = self._may_name(path[-1], given) and all(self._is_visible(each, each.name) for each in path)
+        return f"{path[0]} is derived from {brief(given.name) if is_open else 'a tensor'}, which"
+
+    def _may_name(self, tensor: Derived, given: Input) -> bool:
+        return bool(given.name) and self._is_visible(tensor, given.name)
+
+    def _is_visible(self, owner: Resident, name: str) -> bool:
+        return owner.tenant is self._reader or name.startswith(SHARED_PREFIX)
+
+
+def _infos(tensor: Derived) -> tuple[TensorInfo, ...]:
+    return tensor.definition.graph.inputs
+
+
+def _suits(tensor: Resident, info: TensorInfo, *, grows: bool) -> bool:
+    """More rows must have come by appending. In a tensor that had them from the start, they would be another shape."""
+    now, rows = tensor.info, rows_of(info)
+    if grows:
+        return now.quantization == info.quantization and with_rows(now, rows) == info
+    return now == info or (rows < rows_of(now) and tensor.has_had(rows) and Index((slice(rows),)).validate(now) == info)
+
+
+def _has_moved(before: Axes, now: Axes) -> bool:
+    return any(old and new and old != new for old, new in zip(before, now, strict=False))
+
+
+def _digest(facts: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 1
