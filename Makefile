@@ -14,7 +14,7 @@ test-slow: .venv/.test opencl
 	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not exhaustive'
 
 test-browser: .venv/.test opencl
-	$(BIN)/pytest -m browser tests/web/test_web_page.py
+	$(BIN)/pytest -n 2 -m browser tests/web
 
 lint: .venv/.lint .venv-stubs/.ready
 	$(BIN)/ruff check .

@@ -1,10 +1,12 @@
 """python -m benchmarks.derived
 
-A plane of a derived tensor, beside the same expression sent by the client. Each plane is a new one.
+A plane of a derived tensor, beside the same expression sent by the client. Each plane is a new one, and its time
+includes the indexing.
 """
 
 import asyncio
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -18,11 +20,12 @@ SKEW = [[1, 0, 0, 0], [0, 1, 0, 0], [-0.7, 0, 1, 0]]
 async def compare(what: str, expression: Tensor, index: tuple[slice, ...]) -> None:
     derived = await expression.keep("derived", lazy=True, replace=True)
     check(await derived[*index, 5].read(), await expression[*index, 5].read())
-    ours, theirs = (itertools.cycle(range(start, SHAPE[0], 2)) for start in (0, 1))
-    runs = {
-        "derived": lambda: derived[*index, next(ours)].read(),
-        "sent": lambda: expression[*index, next(theirs)].read(),
-    }
+    planes = itertools.count()
+
+    async def read(tensor: Tensor) -> None:
+        await tensor[*index, next(planes)].read()
+
+    runs = {"derived": partial(read, derived), "sent": partial(read, expression)}
     times = await medians(runs, SHAPE[0] // 2 - 1)
     report(
         what, f"{times['derived'] * 1e3:.2f} ms", f"sent {times['sent'] * 1e3:.2f} ms", times["derived"] / times["sent"]

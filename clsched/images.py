@@ -4,7 +4,9 @@ The page, the commands and `save` share these rules. They work on arrays and on 
 """
 
 import contextlib
+import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ Note = Callable[[str], object]
 
 LABEL_IMAGE = "image-label"
 """The attr of a tensor whose values name objects, as OME-Zarr has it."""
+CHANNEL_ATTRS = "channels", "channel_colors"
+"""Lists with each channel's name, and its colour as RRGGBB."""
 MOST_LEVELS = 32
 
 _RANKS = {"time": 0, "channel": 1, None: 1, "space": 2}  # The axes of an image stand in this order.
@@ -89,11 +93,28 @@ def screen_levels(shape: Shape, axes: Sequence[Axis], kinds: Sequence[Kind | Non
     return levels
 
 
-def channel_labels(names: object, count: int, *, are_last: bool) -> list[tuple[str, str]]:
-    """A name, which may be empty, and a colour for each channel. `names` is the attr `channels`."""
-    given = names if isinstance(names, list) and len(names) == count else [None] * count
-    colours = _RGB if are_last and count in (3, 4) else _COLOURS if count > 1 else ("FFFFFF",)
-    return [(str(name or ""), colours[n % len(colours)]) for n, name in enumerate(given)]
+def channel_labels(attrs: Attrs, count: int, *, is_photo: bool = False) -> list[tuple[str, str]]:
+    """A name, which may be empty, and a colour for each channel."""
+    names, own = (
+        each if isinstance(each, list) and len(each) == count else [""] * count
+        for each in map(attrs.get, CHANNEL_ATTRS)
+    )
+    usual = itertools.cycle(_RGB if is_photo else _COLOURS if count > 1 else ["FFFFFF"])
+    return [
+        (str(name or ""), as_colour(given) or colour) for name, given, colour in zip(names, own, usual, strict=False)
+    ]
+
+
+def as_colour(text: object) -> str | None:
+    found = re.fullmatch(r"#?([0-9A-F]{6})", text.upper()) if isinstance(text, str) else None
+    return found[1] if found else None
+
+
+def channel_attrs(names: Sequence[object], colours: Sequence[object]) -> Attrs:
+    """Those for a file's channels. Several that are all white have only a writer's default."""
+    known = list(map(as_colour, colours))
+    lists: tuple[Sequence[object], ...] = list(names), [] if {*known} <= {"FFFFFF", None} else known
+    return {key: values for key, values in zip(CHANNEL_ATTRS, lists, strict=True) if any(values)}
 
 
 def window_of(ordered: Array) -> tuple[float, float, float, float]:

@@ -10,7 +10,7 @@ from typer import Option
 
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
-from clsched.images import LABEL_IMAGE, moved
+from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, moved
 from clsched.labels import Attrs, Axis
 from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
 from clsched.ops import Index
@@ -155,7 +155,7 @@ def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: St
         false += "palette", "photometric"
         note("the values are indices into a palette, and the result is computed from those, not from the colours")
     if _channels(source, steps.moves) != _channels(result, False):
-        false.append("channels")
+        false += CHANNEL_ATTRS
     attrs = {key: value for key, value in attrs.items() if key not in false}
     # Along an axis that has no positions, a flip leaves no trace.
     hidden = steps.moves and not all(axis and axis.placed for axis in source.axes)

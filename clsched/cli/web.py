@@ -21,14 +21,15 @@ from clsched.cli.options import Raw, Remote, with_options, with_remote
 from clsched.cli.readers import name_of, open_input, several
 from clsched.cli.serve import option, tune_process
 from clsched.errors import InvalidArgument, Unavailable
-from clsched.formats import stem
+from clsched.formats import Reader, stem
 from clsched.formats.buckets import is_url
+from clsched.graph.expression import Expression
 from clsched.service import logs, reloading
 from clsched.service.certificates import HttpsCertificates
 from clsched.service.listeners import tcp_listener
 from clsched.service.reloading import Reloader, Watched
 from clsched.service.settings import host_and_port, is_local
-from clsched_client import Axis, Client, connect
+from clsched_client import Axis, Client, Tensor, connect
 
 _Fill = Callable[[Client], Awaitable[None]]
 _option = partial(option, prefix="CLSCHED_WEB")  # The server may share this command's environment.
@@ -85,39 +86,74 @@ def view(
     file: Annotated[str | None, Argument(help="Any file that put reads. By default, a synthetic head.")] = None,
     key: Annotated[str | None, Option(help="Which of the file's tensors. By default, all.")] = None,
     raw: Raw = False,
+    labels: Annotated[str | None, Option(help="A label image to lay over it.", metavar="FILE")] = None,
+    labels_key: Annotated[str | None, Option(help="Which of that file's tensors.")] = None,
 ) -> None:
     """Show a file in the browser. Runs an embedded server, and serves it as the web command does."""
+    if labels is None and labels_key is not None:
+        raise InvalidArgument("--labels-key needs --labels")
     if file is None:
-        if key is not None:
-            raise InvalidArgument("--key picks a tensor of a file, and no file was given")
+        if key is not None or labels is not None:
+            raise InvalidArgument("--key and --labels go with a file, and no file was given")
         _run(site, connect(), _put_demo)
         return
-    # The header is read here first, to find mistakes before a device takes its seconds to open.
-    contents, place = open_input(file, raw=raw), Path(name_of(file))
-    name = stem(place) or place.name
-    names: dict[str, str | None] = {f"{name}/{each}": each for each in several(contents, key)}
-    if not names:
-        contents.one(key)
-        names[name] = key
-    if is_url(file):
-        os.environ["CLSCHED_STORE"], path = f"given={file.replace(',', '%2C')}", "given://"
-    else:  # A link to a file keeps its own name, which tells its format.
-        place = place.resolve() if place.is_dir() else place.parent.resolve() / place.name
-        # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
-        os.environ["CLSCHED_DATA_ROOT"], path = place.anchor, str(place.relative_to(place.anchor))
+    # The headers are read here first, to find mistakes before a device takes its seconds to open.
+    contents, name, path = open_input(file, raw=raw), _name_for(file), _path_for(file, "image")
+    keys: list[str | None] = list(several(contents, key)) if labels is None else []
+    tensors = {f"{name}/{each}": (path, each, raw) for each in keys} or {name: (path, key, raw)}
+    first_view, image = {}, None if keys else contents.one(key)
+    if image and labels is not None:
+        _check_labels(open_input(labels, raw=False).one(labels_key), image)
+        overlay = _name_for(labels) + " labels" * (_name_for(labels) == name)
+        tensors[overlay], first_view = (
+            (_path_for(labels, "labels"), labels_key, False),
+            {"name": name, "overlay": overlay},
+        )
 
     async def open_all(client: Client) -> None:
-        for name, key in names.items():
+        for name, (path, key, raw) in tensors.items():
             await client.open(path, key=key, raw=raw, name=name)
 
-    _run(site, connect(), open_all)
+    _run(site, connect(), open_all, first_view)
+
+
+def _name_for(file: str) -> str:
+    return stem(place := Path(name_of(file))) or place.name
+
+
+def _path_for(file: str, store: str) -> str:
+    """Lets the embedded server reach the file, and gives its path there."""
+    if is_url(file):
+        stores = [*filter(None, [os.environ.get("CLSCHED_STORE")]), f"{store}={file.replace(',', '%2C')}"]
+        os.environ["CLSCHED_STORE"] = ",".join(stores)
+        return f"{store}://"
+    # A link to a file keeps its own name, which tells its format.
+    place = given.resolve() if (given := Path(file)).is_dir() else given.parent.resolve() / given.name
+    # Links may lead anywhere, as they may for `put`. The web gains nothing by that, since it opens no files.
+    os.environ["CLSCHED_DATA_ROOT"] = place.anchor
+    return str(place.relative_to(place.anchor))
+
+
+def _check_labels(labels: Reader, image: Reader) -> None:
+    from clsched.web.image import Image, can_overlay
+
+    draft = Tensor(None, Expression(image.info, labels=image.axes))
+    if labels.info.dtype.kind == "c" or not can_overlay(labels.info.shape, Image.of(draft)):
+        raise InvalidArgument(
+            f"the labels are {labels.info}, and must be real and have the shape of the image, {image.info}"
+        )
 
 
 async def _put_demo(client: Client) -> None:
     await client.put(phantom(), name="demo", axes=[Axis(name, unit="millimeter") for name in "xyz"])
 
 
-def _run(site: Site, connecting: AbstractAsyncContextManager[Client], fill: _Fill | None = None) -> None:
+def _run(
+    site: Site,
+    connecting: AbstractAsyncContextManager[Client],
+    fill: _Fill | None = None,
+    first_view: dict[str, str] | None = None,
+) -> None:
     from clsched.web import serve
 
     async def main() -> None:
@@ -133,7 +169,7 @@ def _run(site: Site, connecting: AbstractAsyncContextManager[Client], fill: _Fil
                 reloader = Reloader([Watched("certificates", tls.files, tls.load)])
                 cleanup.push_async_callback(reloader.close)
                 asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.reload)
-            async with serve(client, site.listener, site.secret, tls.context() if tls else None):
+            async with serve(client, site.listener, site.secret, tls.context() if tls else None, first_view):
                 tune_process()
                 print(f"listening on {site.printed_url}", flush=True)
                 await asyncio.Event().wait()

@@ -17,6 +17,7 @@ from clsched.errors import brief
 from clsched.formats.disk import File
 from clsched.formats.reader import MAX_HEADER_BYTES, FileTensors, Reader, label, own_axis
 from clsched.formats.tiff_pages import MAX_PAGES, Page, Pages, Tiff, colours, is_extra
+from clsched.images import channel_attrs
 from clsched.labels import Axis, axis_through
 from clsched.units import conversion, unit_name
 
@@ -155,8 +156,8 @@ class _DataSet:
         shape, attrs = tuple(size for _, size in parts), colours(kind)
         axes = [_axis(pixels, letter, names) for letter in names]
         attrs |= {"name": image.get("Name")} if image.get("Name") else {}
-        if any(channels := [channel.get("Name") for channel in pixels.iterfind("{*}Channel")]):
-            attrs["channels"] = channels
+        channels = pixels.findall("{*}Channel")
+        attrs |= channel_attrs([channel.get("Name") for channel in channels], list(map(_colour, channels)))
         for note in self._notes(image, NAMESPACE):
             with contextlib.suppress(ValueError, TypeError, LookupError):
                 own = json.loads(note.findtext(".//{*}M") or "")
@@ -203,6 +204,13 @@ class _DataSet:
                 if count > 0 and size % count == 0:
                     return [(letter, size // count), (_MODULO_LETTERS.get(along.get("Type", ""), "Q"), count)]
         return [(letter, size)]
+
+
+def _colour(channel: Element) -> str | None:
+    """OME has RGBA as a signed integer."""
+    with contextlib.suppress(KeyError, ValueError):
+        return f"{int(channel.attrib['Color']) >> 8 & 0xFFFFFF:06X}"
+    return None
 
 
 def _axis(pixels: Element, letter: str, letters: str) -> Axis | None:

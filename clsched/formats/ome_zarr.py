@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clsched.formats.reader import FileTensors, joined, label, unplaced
-from clsched.images import LABEL_IMAGE
+from clsched.images import LABEL_IMAGE, channel_attrs
 from clsched.labels import Axis, fitting_attrs
 from clsched.units import KINDS, Kind, kind_of, unit_name
 
@@ -47,7 +47,7 @@ def label_levels(contents: FileTensors, group: str, group_attrs: Json) -> list[s
     """Gives the keys of the levels of a group's image, the finest first."""
     keys, attrs, ome = [], Json(), group_attrs.get("ome", group_attrs)
     with contextlib.suppress(*BAD_LABELS):
-        attrs = {"channels": [channel["label"] for channel in ome["omero"]["channels"]]}
+        attrs = channel_attrs(*([each.get(key) for each in ome["omero"]["channels"]] for key in ("label", "color")))
     if LABEL_IMAGE in ome:  # Its lists of colours and properties may be too long for attrs.
         attrs |= {LABEL_IMAGE: {}} | fitting_attrs({LABEL_IMAGE: ome[LABEL_IMAGE]}, attrs)
     for image in ome["multiscales"]:

@@ -9,7 +9,7 @@ from clsched.graph.axes import result_axes
 from clsched.graph.graph import Graph, Node
 from clsched.labels import Axes
 from clsched.ops import Operator, Pointwise, Restride, Selection, ViewOperator
-from clsched.tensor import TensorInfo, broadcast_shape
+from clsched.tensor import Shape, TensorInfo, broadcast_shape
 from clsched.view import View
 
 _MAX_PASSED = 24  # So that a long chain of views and formulas is still built in linear time.
@@ -82,6 +82,7 @@ def _restrided(operand: Expression, selection: Selection, info: TensorInfo, name
 def _passed(value: Expression, selection: Selection, name: str) -> Expression | None:
     """The same formula of a selection from each of its operands."""
     done: dict[Expression, Expression | None] = {}
+    selections: dict[Shape, Selection | None] = {value.info.shape: selection}
 
     def select(step: Expression) -> Expression | None:
         if step not in done and len(done) < _MAX_PASSED:
@@ -96,18 +97,23 @@ def _passed(value: Expression, selection: Selection, name: str) -> Expression | 
         return Expression(info, step.op, tuple(operands), step.name)
 
     def from_operand(step: Expression) -> Expression | None:
-        own: Selection | None = selection
-        if step.info.shape != value.info.shape:
-            spread = View.contiguous(step.info.shape).broadcast(value.info.shape)
-            folded = Restride(Selection(spread, value.info.shape, None)).then(selection)
-            own = folded.selection if folded else None
-            if own and (view := own.view.reshape(own.shape)):  # What is only broadcast stays as small as it is.
-                shape = tuple([size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True)])
-                own = Selection(view._replace(shape=shape), shape, None)
+        if (shape := step.info.shape) not in selections:
+            selections[shape] = _of_broadcast(selection, shape, value.info.shape)
+        own = selections[shape]
         return own and _restrided(step, own, TensorInfo(own.shape, step.info.dtype), name)
 
     result = select(value)
     return result if result and result.info.shape == selection.shape else None
+
+
+def _of_broadcast(selection: Selection, shape: Shape, whole: Shape) -> Selection | None:
+    """What a selection from the whole takes of an operand of that shape. What is only broadcast stays as small."""
+    folded = Restride(Selection(View.contiguous(shape).broadcast(whole), whole, None)).then(selection)
+    own = folded.selection if folded else None
+    if own and (view := own.view.reshape(own.shape)):
+        sizes = tuple([size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True)])
+        return Selection(view._replace(shape=sizes), sizes, None)
+    return own
 
 
 def _is_uniform(step: Expression) -> bool:

@@ -47,10 +47,14 @@ log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info
 
 @contextlib.asynccontextmanager
 async def serve(
-    client: Client, listener: socket.socket, secret: str, tls: ssl.SSLContext | None = None
+    client: Client,
+    listener: socket.socket,
+    secret: str,
+    tls: ssl.SSLContext | None = None,
+    first_view: dict[str, str] | None = None,
 ) -> AsyncIterator[None]:
     """Serves the client's named tensors under the path `/SECRET/`. A request whose reader leaves is cancelled."""
-    app = _application(client, secret)
+    app = _application(client, secret, first_view)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=_GRACE_SECONDS)
     await runner.setup()
     try:
@@ -60,10 +64,10 @@ async def serve(
         await runner.cleanup()
 
 
-def routes(client: Client) -> dict[str, Handler]:
+def routes(client: Client, first_view: dict[str, str] | None = None) -> dict[str, Handler]:
     """The handler for each path under the secret."""
-    replies, histograms = Replies(client), Histograms()
-    page, selections = Page(client, replies, histograms), Selections(replies)
+    replies, histograms = Replies(client), Histograms(client)
+    page, selections = Page(client, replies, histograms, first_view or {}), Selections(replies)
     groups, name = "|".join(["zarr", *METHODS]), r"{name:[\s\S]+}"
     return {
         f"{{group:{groups}}}/{name}.zarr/{{key:.*}}": ZarrRoutes(replies, histograms).get,
@@ -74,16 +78,19 @@ def routes(client: Client) -> dict[str, Handler]:
         "api/devices": page.devices,
         "api/tensors": page.tensors,
         "api/tensor": page.tensor,
+        "api/histograms": page.histograms,
+        "api/extremes": page.extremes,
+        "api/peak": page.peak,
         "api/plane": selections.plane,
     }
 
 
-def _application(client: Client, secret: str) -> web.Application:
+def _application(client: Client, secret: str, first_view: dict[str, str] | None) -> web.Application:
     application = web.Application(middlewares=[_guard])
     application[_SECRET] = secret
     application.on_response_prepare.append(_add_headers)
     # The printed URL ends in a slash, and `$URL/npy/...` adds another.
-    for path, handler in routes(client).items():
+    for path, handler in routes(client, first_view).items():
         application.router.add_get(f"/{{secret}}{{slashes:/+}}{path}", handler)
     application.router.add_get("/{secret}", _to_the_page)
     return application
@@ -109,7 +116,9 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         status, text = error.status, error.text
     except Exception as error:
         cause = errors.typed(error)
-        status, text = _STATUSES.get(cause.code, 500), f"{cause}\n"
+        # The rest of such a message is gRPC's own.
+        text = f"{str(cause).partition(': ')[0] if cause.reason == 'UNREACHABLE' else cause}\n"
+        status = _STATUSES.get(cause.code, 500)
     request.pop(ETAG, None)
     headers = {"Allow": "GET, HEAD, OPTIONS"} if status == 405 else None
     return web.Response(status=409 if status == 404 and is_chunk(request) else status, text=text, headers=headers)

@@ -1,14 +1,17 @@
 """A tensor as viewers need it: with real values, and with a name and a kind for every axis."""
 
 from itertools import chain, count
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from clsched import images
+from clsched.labels import Attrs
 from clsched.units import KINDS, Kind, kinds_of
 from clsched_client import Axis, Tensor
 
 _NARROWEST_PHOTO = 31  # This is napari's rule for telling a colour picture from a thin volume.
+_PHOTO_CHANNELS = "red", "green", "blue", "alpha"
 
 
 class Image(NamedTuple):
@@ -16,22 +19,55 @@ class Image(NamedTuple):
     axes: tuple[Axis, ...]
     kinds: tuple[Kind | None, ...]
     """Only a tensor of more than five axes has any that are None."""
+    attrs: Attrs
 
     @staticmethod
     def of(tensor: Tensor) -> "Image":
         """The axes keep their order. A complex tensor gains a last one, for its two parts."""
-        values, labels = real_values(tensor), list(tensor.axes)
+        values, labels, attrs = real_values(tensor), list(tensor.axes), tensor.attrs
         stated = kinds_of(labels)
         if values.dtype.kind == "c":
             values = values.expand_dims(-1).view(np.finfo(values.dtype).dtype)
-            labels.append(None)
+            labels, attrs = [*labels, None], {"channels": ["real", "imaginary"]}
             stated = [*(None if kind == "channel" else kind for kind in stated), "channel"]
         kinds = _completed(stated, values.shape)
-        return Image(values, _named(labels, kinds), kinds)
+        return Image(values, _named(labels, kinds), kinds, attrs)
 
     @property
     def channel_axis(self) -> int | None:
         return self.kinds.index("channel") if "channel" in self.kinds else None
+
+    @property
+    def channel_count(self) -> int:
+        return 1 if self.channel_axis is None else self.values.shape[self.channel_axis]
+
+    @property
+    def is_photo(self) -> bool:
+        """Whether its channels are red, green, blue and perhaps alpha: by their names, or else by lying last."""
+        if self.channel_count not in (3, 4) or "photometric" in self.attrs:
+            return False
+        if any(names := [name.lower() for name, _ in images.channel_labels(self.attrs, self.channel_count)]):
+            return all(name in (word, word[0]) for name, word in zip(names, _PHOTO_CHANNELS, strict=False))
+        return self.channel_axis == self.values.ndim - 1 and not self.attrs.keys() & {*images.CHANNEL_ATTRS}
+
+    def channel(self, number: int | slice) -> Tensor:
+        """The values of one or some of its channels, with all of their axes."""
+        span = number if isinstance(number, slice) else slice(number, number + 1)
+        return self.values if self.channel_axis is None else self.values[*[slice(None)] * self.channel_axis, span]
+
+    def channel_labels(self) -> list[tuple[str, str]]:
+        """A name and a colour for each."""
+        labels = images.channel_labels(self.attrs, self.channel_count, is_photo=self.is_photo)
+        usual = _PHOTO_CHANNELS if self.is_photo else (f"channel {number}" for number in count())
+        return [(name or other, colour) for (name, colour), other in zip(labels, usual, strict=False)]
+
+
+def can_overlay(shape: tuple[int, ...], image: Image) -> bool:
+    """Labels have an image's shape, or that with one channel or with no axis for channels."""
+    whole, axis = image.values.shape, image.channel_axis
+    return shape == whole or (
+        axis is not None and any(shape == (*whole[:axis], *one, *whole[axis + 1 :]) for one in ((), (1,)))
+    )
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -46,6 +82,10 @@ def real_values(tensor: Tensor) -> Tensor:
     if tensor.dtype == np.bool_:
         return tensor.view(np.uint8)
     return tensor.astype(np.float32) if tensor.dtype == np.float16 else widened(tensor)
+
+
+def where(condition: Any, values: Tensor, otherwise: float) -> Tensor:
+    return cast("Tensor", np.where(condition, cast("Any", values), otherwise))
 
 
 def free_name(wanted: str, taken: list[str | None]) -> str:

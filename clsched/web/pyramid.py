@@ -1,6 +1,5 @@
 """A tensor as an OME-Zarr 0.5 image, for viewers. Each level is computed from level 0."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from clsched.formats.ome_zarr import MOST_LISTED_CHANNELS, Json, channels_metada
 from clsched.images import arrangement, level_axes, level_factors, screen_levels
 from clsched.units import ome_unit
 from clsched.web.arrays import Method, ZarrArray
-from clsched.web.contrast import Histogram, channel_labels
+from clsched.web.contrast import Histograms
 from clsched.web.image import Image
 from clsched_client import Axis, Tensor
 
@@ -21,7 +20,7 @@ _CHUNK_SHAPES = {2: (512, 512), 3: (32, 128, 128)}  # By the number of axes of s
 class Pyramid:
     def __init__(self, tensor: Tensor, method: Method) -> None:
         self._tensor, self._method, self._image = tensor, method, Image.of(tensor)
-        values, axes, kinds = self._image
+        values, axes, kinds, _ = self._image
         if tensor.ndim < 2 or values.ndim > 5:
             parts = ", with one more for the parts of a complex number" * (values.ndim > tensor.ndim)
             raise InvalidArgument(f"OME-Zarr holds 2 to 5 axes, and this tensor has {tensor.ndim}{parts}; use /zarr/")
@@ -47,16 +46,16 @@ class Pyramid:
             ]
             self.arrays[str(level)] = ZarrArray(source, dtype, chunk_shape, names, {}, factors, method)
 
-    def attributes(self, histograms: Sequence[Histogram], suffix: str) -> Json:
+    async def attributes(self, histograms: Histograms, suffix: str) -> Json:
         levels = {
             path + suffix: level_axes(self._axes, array.factors, self._method) for path, array in self.arrays.items()
         }
         ome = image_metadata(levels, self._kinds, name=self._tensor.name, type=self._method)
-        axis = self._image.channel_axis
-        if axis is None or self._image.values.shape[axis] <= MOST_LISTED_CHANNELS:
-            ome["omero"] = channels_metadata(
-                channel_labels(self._tensor, self._image), [each[1:] for each in histograms]
-            )
+        if self._image.channel_count <= MOST_LISTED_CHANNELS:
+            labels = self._image.channel_labels()
+            if self._image.channel_axis is None:
+                labels = [(self._tensor.name or "", colour) for _, colour in labels]
+            ome["omero"] = channels_metadata(labels, [each[:4] for each in await histograms.of(self._tensor)])
         return {"ome": ome}
 
 

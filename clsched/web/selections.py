@@ -16,14 +16,17 @@ from clsched import Index
 from clsched.errors import InvalidArgument, brief
 from clsched.formats.picture import is_picture, picture_shape, to_bytes
 from clsched.limits import MIB, format_size
-from clsched.web.image import Image, real_values, widened
+from clsched.web.image import Image, real_values, where, widened
 from clsched.web.replies import Encode, Replies
-from clsched_client import Tensor
+from clsched_client import Tensor, concatenate
 
 _MOST_BYTES = 64 * MIB
 _MOST_PICTURE_VALUES = 1 << 24
 _URGENT_BYTES = 32 * MIB  # A selection that reads more than this is bulk work, however small its result.
 _SELECTING = "index", "downsample", "method"
+
+_Select = Callable[[Tensor, web.Request], tuple[Tensor, Tensor]]
+"""Gives the part that is read, and what is made of it."""
 
 
 class Selections:
@@ -32,26 +35,26 @@ class Selections:
 
     async def npy(self, request: web.Request) -> web.StreamResponse:
         _check_query(request, *_SELECTING)
-        return await self._send(request, request.match_info["name"], widened)
+        return await self._send(request, request.match_info["name"], partial(_selected, widened))
 
     async def plane(self, request: web.Request) -> web.StreamResponse:
         """For the page, which needs real values. The name is in the query, since a browser would resolve `..`."""
         _check_query(request, *_SELECTING, "name")
-        return await self._send(request, request.query.get("name", ""), lambda tensor: Image.of(tensor).values)
+        return await self._send(request, request.query.get("name", ""), _for_the_page)
 
     async def png(self, request: web.Request) -> web.StreamResponse:
         _check_query(request, *_SELECTING, "low", "high")
         low, high = _limit(request, "low"), _limit(request, "high")
         if low is not None and high is not None and low >= high:
             raise InvalidArgument(f"low={low:g} must be less than high={high:g}")
-        return await self._send(request, request.match_info["name"], real_values, partial(_png, low=low, high=high))
+        select, draw = partial(_selected, real_values), partial(_png, low=low, high=high)
+        return await self._send(request, request.match_info["name"], select, draw)
 
     async def _send(
-        self, request: web.Request, name: str, convert: Callable[[Tensor], Tensor], draw: Encode | None = None
+        self, request: web.Request, name: str, select: _Select, draw: Encode | None = None
     ) -> web.StreamResponse:
         async def reply(tensor: Tensor) -> web.StreamResponse:
-            part = convert(tensor)[Index.parse(request.query.get("index", "")).items]
-            values = _downsampled(part, request)
+            part, values = select(tensor, request)
             if values.nbytes > _MOST_BYTES:
                 raise _too_large(f"{format_size(values.nbytes)} is over the limit of {format_size(_MOST_BYTES)}")
             values = _as_picture(values) if draw else values
@@ -76,17 +79,46 @@ def _too_large(cause: str) -> web.HTTPException:
     return web.HTTPRequestEntityTooLarge(0, 0, text=f"the selection's {cause}; select less, or read it as Zarr\n")
 
 
-def _downsampled(part: Tensor, request: web.Request) -> Tensor:
+def indexed(values: Tensor, request: web.Request) -> Tensor:
+    return values[Index.parse(request.query.get("index", "")).items]
+
+
+def _selected(convert: Callable[[Tensor], Tensor], tensor: Tensor, request: web.Request) -> tuple[Tensor, Tensor]:
+    part, (factors, method) = indexed(convert(tensor), request), _downsampling(request)
+    return part, part if factors is None else part.downsample(factors, method)
+
+
+def _for_the_page(tensor: Tensor, request: web.Request) -> tuple[Tensor, Tensor]:
+    """A value is NaN only if all of its block is. A photograph's clear pixels add nothing to a mean of colours."""
+    image, (factors, method) = Image.of(tensor), _downsampling(request)
+    part = indexed(image.values, request)
+    if factors is None or np.max(factors, initial=1) == 1:
+        return part, part
+    reduced, axis = part.downsample(factors, method), image.channel_axis
+    if method == "mean" and axis is not None and image.is_photo and part.shape[axis : axis + 1] == (4,):
+        colours, alpha = part.astype(np.float32).split([3], axis)
+        opacity = alpha.downsample(factors, method)
+        return part, concatenate([(colours * alpha).downsample(factors, method) / opacity, opacity], axis)
+    if part.dtype.kind != "f" or method == "stride":
+        return part, reduced
+    is_number = part == part
+    if method != "mean":
+        return part, where(is_number.view(np.uint8).downsample(factors, "max") > 0, reduced, np.nan)
+    return part, where(is_number, part, 0).downsample(factors, method) / is_number.astype(part.dtype).downsample(
+        factors
+    )
+
+
+def _downsampling(request: web.Request) -> tuple[int | list[int] | None, Any]:
     if (text := request.query.get("downsample")) is None:
         if "method" in request.query:
             raise InvalidArgument("method needs downsample, as in downsample=2&method=max")
-        return part
+        return None, None
     try:
         factors = [int(word) for word in text.split(",")]
     except ValueError:
         raise InvalidArgument(f"downsample must be integers, such as 2 or 1,4,4, not {brief(text)}") from None
-    method: Any = request.query.get("method", "mean")
-    return part.downsample(factors[0] if len(factors) == 1 else factors, method)
+    return factors[0] if len(factors) == 1 else factors, request.query.get("method", "mean")
 
 
 def _limit(request: web.Request, key: str) -> float | None:

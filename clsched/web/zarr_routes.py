@@ -50,7 +50,7 @@ class ZarrRoutes:
                 suffix = f"{_ROWS}{len(tensor)}" if shifts else ""
                 lasting = self._edition(group, tensor, parts, lasting=shifts, shifts=shifts)
                 members |= {name + suffix: lasting.of(array) for name, array in arrays.items()}
-                attributes = pyramid.attributes(await self._histograms.of(tensor), suffix) if pyramid else {}
+                attributes = await pyramid.attributes(self._histograms, suffix) if pyramid else {}
                 return web.json_response(group_metadata(members, attributes))
             if not (array := members.get(path)):
                 raise NotFound(f"there is no array {brief(path)}; this group has {', '.join(arrays)}")

@@ -327,6 +327,13 @@ def test_view_follows_links_out_of_the_files_folder(tmp_path, path):
         assert_same(array_in(fetched(f"{process.url}npy/scan")), VOLUME)
 
 
+def test_view_refuses_labels_of_another_shape(tmp_path):
+    np.save(tmp_path / "image.npy", VOLUME)
+    np.save(tmp_path / "labels.npy", VOLUME[1:])
+    with pytest.raises(SystemExit, match=r"labels are uint16\[5, 20, 30].*shape of the image"):
+        main(["view", str(tmp_path / "image.npy"), "--labels", str(tmp_path / "labels.npy")])
+
+
 def test_view_passes_through_a_folder_that_it_may_not_list(tmp_path):
     (folder := tmp_path / "homes/mine").mkdir(parents=True)
     np.save(folder / "scan.npy", VOLUME)
@@ -349,6 +356,7 @@ def test_view_passes_through_a_folder_that_it_may_not_list(tmp_path):
         (["web", "--tls-cert", "none.pem", "--tls-key", "none.pem"], "none.pem: No such file or directory"),
         (["view", "none.npy"], "none.npy"),
         (["view", "--key", "raw"], "no file"),
+        (["view", "--labels", "none.npy"], "no file"),
     ],
 )
 def test_the_commands_refuse(arguments, words):

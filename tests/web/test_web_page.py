@@ -1,102 +1,23 @@
 """The page in a real browser. What its canvases hold is compared with NumPy."""
 
-import os
-import shutil
 from asyncio import to_thread
-from urllib.parse import urlencode
 
 import numpy as np
 import pytest
 import tensorstore
 import xarray
 import zarr
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from clsched_client import Axis, connect
 from tests.support.arrays import noise
 from tests.support.browsing import AWKWARD_NAMES, serving, web_process
 from tests.support.servers import eventually
+from tests.support.viewer import CELLS, FACE, FRONT, SIDE, Viewer, grey
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=60_000)
 
 VOLUME = 100 + noise((12, 14, 16)) % 900
-FACE, FRONT, SIDE = range(3)
-
-# The colour at the middle of each of rows x columns cells, in the box that is not transparent.
-_CELLS = """(canvas, [rows, columns]) => {
-  const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-  const opaque = (x, y) => data[4 * (y * width + x) + 3] === 255;
-  const xs = [...Array(width).keys()].filter((x) => opaque(x, height >> 1));
-  const ys = [...Array(height).keys()].filter((y) => opaque(width >> 1, y));
-  const middles = (all, count) => [...Array(count).keys()].map((n) => all[Math.floor((n + 0.5) * all.length / count)]);
-  const colour = (x, y) => [0, 1, 2].map((part) => data[4 * (y * width + x) + part] ?? -9);
-  const cells = middles(ys, rows).map((y) => middles(xs, columns).map((x) => colour(x, y)));
-  return { cells, left: xs[0], top: ys[0], width: xs.length, height: ys.length };
-}"""
-
-
-class Viewer:
-    def __init__(self, page, site):
-        self.page, self.site = page, site
-
-    async def open(self, name):
-        await self.page.goto(f"{self.site.root}#{urlencode({'name': name})}")
-        await expect(self.page.locator("#display")).to_be_visible()
-        if await self.page.locator("#crosshair").is_visible():
-            await self.page.uncheck("#crosshair")
-
-    async def set_window(self, low, high):
-        for field, value in (("#low", -1e9), ("#high", high), ("#low", low)):
-            await self.page.fill(field, str(value))
-            await self.page.press(field, "Enter")
-
-    async def slide(self, axis, position):
-        await self.page.get_by_role("slider", name=axis, exact=True).fill(str(position))
-
-    def canvas(self, plane):
-        return self.page.locator(".plane canvas").nth(plane)
-
-    async def shows(self, plane, expected):
-        """Waits until the plane has these grey levels or colours, but for a rounding. Gives the picture's box."""
-        colours = expected if expected.ndim == 3 else expected[..., None]
-
-        async def matching():
-            drawn = await self.canvas(plane).evaluate(_CELLS, list(expected.shape[:2]))
-            return np.abs(np.array(drawn["cells"]) - colours).max() <= 0.51 and drawn
-
-        return await eventually(matching)
-
-    async def point_at(self, plane, box, row, column, shape):
-        corner = await self.canvas(plane).bounding_box()
-        x, y = box["width"] * (column + 0.5) / shape[1], box["height"] * (row + 0.5) / shape[0]
-        await self.page.mouse.move(corner["x"] + box["left"] + x, corner["y"] + box["top"] + y)
-
-
-def grey(values, low=0, high=1000):
-    return ((values.astype(float) - low) * 255 / (high - low)).clip(0, 255)
-
-
-@pytest.fixture
-async def page():
-    """Any script error, and any request that leaves the site, fails the test."""
-    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "install Chromium, or set CHROMIUM to its path"
-    async with async_playwright() as playwright, await playwright.chromium.launch(executable_path=program) as browser:
-        page, errors, requests = await browser.new_page(viewport={"width": 1400, "height": 900}), [], []
-        page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request))
-        yield page
-        assert errors == []
-        assert all(request.url.startswith(page.url.partition("#")[0]) for request in requests)
-        assert not any(request.headers.get("referer") for request in requests)
-
-
-@pytest.fixture
-async def viewer(client, page):
-    async with serving(client) as site:
-        yield Viewer(page, site)
 
 
 async def test_planes_sliders_windows_and_projections(client, page, viewer):
@@ -260,7 +181,7 @@ async def test_channels_labels_and_other_dtypes(client, page, viewer):
     await expect(page.locator("#links")).to_contain_text("/ome-stride/cells.zarr")
 
     async def has_a_colour_for_each():
-        (none, first), (same, second) = (await viewer.canvas(FACE).evaluate(_CELLS, [2, 2]))["cells"]
+        (none, first), (same, second) = (await viewer.canvas(FACE).evaluate(CELLS, [2, 2]))["cells"]
         return none == [0, 0, 0] != first == same != second
 
     await eventually(has_a_colour_for_each)
@@ -298,11 +219,15 @@ async def test_what_has_gone_is_an_error_and_no_picture(spawn, page):
         await tensor.delete()
         await expect(page.locator("#problem")).to_contain_text("'scan'")
         await expect(page.locator(".plane")).to_have_count(0)
+        await expect(page.locator("#controls")).to_be_hidden()
 
         await client.put(VOLUME[::-1], name="scan")
         await viewer.shows(FACE, grey(VOLUME[-3]))
         await expect(page.locator("#problem")).to_be_hidden()
         await client.put(VOLUME[0, 0], name="scan", replace=True)
-        await expect(page.locator("#notice")).to_contain_text("two axes")
+        await expect(page.locator("#notice")).to_be_hidden()
+        await expect(page.locator(".series")).to_contain_text(f"[15] = {VOLUME[0, 0, 15]}")
         server.process.kill()
-        await expect(page.locator("#problem")).to_contain_text(server.address)
+        await expect(page.locator("#problem")).to_have_text(f"Cannot reach a server at {server.address}")
+        for part in "#controls", "#tensors a", "#summary", ".series":
+            await expect(page.locator(part)).to_be_hidden()

@@ -9,7 +9,7 @@ from typing import Any
 from clsched import ops
 from clsched.errors import InvalidArgument, brief
 from clsched.graph.expression import Expression, flatten
-from clsched.images import LABEL_IMAGE, Labelled, laid_out, moved
+from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, Labelled, laid_out, moved
 from clsched.labels import METADATA, Attrs, Labels, attrs_json, checked_axes, parsed_attrs
 from clsched.tensor import integers
 from clsched.units import kind_of
@@ -61,7 +61,7 @@ def _still_true(value: Expression) -> Attrs:
         [p for p in zip(each.info.shape, each.axes, strict=True) if kind_of(p[1]) == "channel"]
         for each in (origin, value)
     )
-    keys += ["channels"] * (before == after and all(axis and axis.placed for _, axis in before))
+    keys += CHANNEL_ATTRS * (before == after and all(axis and axis.placed for _, axis in before))
     keys += [LABEL_IMAGE] * all(_keeps_values(step.op) for step in steps)
     return moved({key: attrs[key] for key in keys if key in attrs}, origin.axes, value.axes)
 

@@ -109,7 +109,7 @@ class ZarrOutput(Output):
         if sample.dtype.kind == "c" or not 0 < count <= MOST_LISTED_CHANNELS:
             return {}
         windows = [window_of(np.sort(each[np.isfinite(each)].astype(float))) for each in channels]
-        return {"omero": channels_metadata(channel_labels(attrs.get("channels"), count, are_last=False), windows)}
+        return {"omero": channels_metadata(channel_labels(attrs, count), windows)}
 
     def _gathered(self, key: str, cell: Box, part: Box, values: Array) -> Array | None:
         """Gives all of the cell once this was its last part."""

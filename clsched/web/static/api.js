@@ -10,7 +10,7 @@ async function get(path, parameters, options) {
   const response = await fetch(`api/${path}?${new URLSearchParams(parameters)}`, options).catch(() => {
     throw new Error("The web server cannot be reached.");
   });
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw new Error((await response.text()).trim().replace(/^./, (first) => first.toUpperCase()));
   return response;
 }
 
@@ -18,13 +18,22 @@ export async function getJson(path, parameters, signal) {
   return (await get(path, parameters, { signal })).json();
 }
 
-/** A selection's values, in C order. Planes would crowd everything else out of the browser's cache. */
+/** A selection's shape, and its values in C order. Planes would crowd everything else out of the browser's cache. */
 export async function getValues(parameters, signal) {
   const file = await (await get("plane", parameters, { signal, cache: "no-store" })).arrayBuffer();
   const start = 10 + new DataView(file).getUint16(8, true);
   const header = new TextDecoder().decode(file.slice(10, start));
-  return new ARRAYS[header.match(/'descr': '.(\w+)'/)[1]](file, start);
+  const shape = (header.match(/'shape': \((.*)\)/)[1].match(/\d+/g) ?? []).map(Number);
+  return { shape, values: new ARRAYS[header.match(/'descr': '.(\w+)'/)[1]](file, start) };
 }
+
+/** A span is the samples from `start` to `stop` along an axis, of which `factor` make one value. */
+export function selection(name, spans, method) {
+  const index = spans.map(({ start, stop }) => `${start}:${stop}`).join();
+  return spans.length ? { name, index, downsample: spans.map(({ factor }) => factor).join(), method } : { name };
+}
+
+export const single = (at) => ({ start: at, stop: at + 1, factor: 1 });
 
 /** Runs a step again and again until the signal aborts, resting while the tab is hidden. */
 export async function poll(step, milliseconds, signal) {

@@ -1,17 +1,20 @@
 // The histogram, with the window over it.
 
-import { freshContext } from "./dom.js";
+import { clamp, freshContext } from "./dom.js";
 
 const MARGIN = 8;
+const REACH = 0.5; // The axis follows the window up to this share of the bins' range beyond them.
 
 export function showHistogram(view, canvas, signal) {
   let drag;
+  const histogram = () => view.histograms.get(view.channel);
 
   /** The values at the two ends. They stay put during a drag, or the handle would run away from the pointer. */
   function range() {
-    const { least, most } = view.tensor.channels[view.channel];
+    const { first, last } = histogram();
     const [low, high] = view.window();
-    return drag?.range ?? [Math.min(least, low), Math.max(most, high)];
+    const reach = REACH * (last - first);
+    return drag?.range ?? [clamp(low, first - reach, first), clamp(high, last, last + reach)];
   }
 
   function pixelOf(value) {
@@ -19,21 +22,30 @@ export function showHistogram(view, canvas, signal) {
     return MARGIN + ((value - first) / (last - first)) * (canvas.clientWidth - 2 * MARGIN);
   }
 
+  function valueAt(pixel) {
+    const [first, last] = range();
+    return first + ((pixel - MARGIN) / (canvas.clientWidth - 2 * MARGIN)) * (last - first);
+  }
+
+  /** A limit that lies beyond an end has its handle there. */
+  const handles = () => view.window().map((limit) => clamp(pixelOf(limit), MARGIN / 2, canvas.clientWidth - MARGIN / 2));
+
   function draw() {
-    const { counts, least, most, colour } = view.tensor.channels[view.channel];
-    const [left, right] = view.window().map(pixelOf);
-    const height = canvas.clientHeight;
     const context = freshContext(canvas);
+    if (!histogram()) return;
+    const { counts, first, last } = histogram();
+    const [left, right] = handles();
+    const height = canvas.clientHeight;
     context.fillStyle = "#6cb6ff22";
     context.fillRect(left, 0, right - left, height);
 
     // The counts are on a logarithmic scale, since the background of an image outnumbers all else.
     const tallest = Math.log1p(Math.max(1, ...counts));
-    const width = (pixelOf(most) - pixelOf(least)) / counts.length;
+    const width = (pixelOf(last) - pixelOf(first)) / counts.length;
     counts.forEach((count, bin) => {
-      context.rect(pixelOf(least) + bin * width, height, width, (-Math.log1p(count) / tallest) * (height - MARGIN));
+      context.rect(pixelOf(first) + bin * width, height, width, (-Math.log1p(count) / tallest) * (height - MARGIN));
     });
-    context.fillStyle = `#${colour === "000000" ? "FFFFFF" : colour}88`;
+    context.fillStyle = `#${view.tensor.isPhoto ? "FFFFFF" : view.tensor.channels[view.channel]?.colour ?? "FFFFFF"}88`;
     context.fill();
 
     context.fillStyle = context.strokeStyle = "#6cb6ff";
@@ -42,18 +54,18 @@ export function showHistogram(view, canvas, signal) {
   }
 
   canvas.onpointerdown = (event) => {
+    if (!histogram()) return;
     canvas.setPointerCapture(event.pointerId);
-    const [left, right] = view.window().map(pixelOf);
+    const [left, right] = handles();
     const x = event.offsetX;
-    const inside = x > left + MARGIN && x < right - MARGIN;
-    const moves = inside ? [true, true] : [x < (left + right) / 2, x >= (left + right) / 2];
-    drag = { range: range(), window: view.window(), moves, from: inside ? x : moves[0] ? left : right };
-    canvas.onpointermove(event);
+    const edge = x > left + MARGIN && x < right - MARGIN ? undefined : Number(x >= (left + right) / 2);
+    drag = { range: range(), window: view.window(), edge, from: valueAt(x) };
+    if (edge !== undefined) canvas.onpointermove(event);
   };
   canvas.onpointermove = (event) => {
     if (!drag) return;
-    const shift = ((event.offsetX - drag.from) / (canvas.clientWidth - 2 * MARGIN)) * (drag.range[1] - drag.range[0]);
-    view.setWindow(drag.window.map((limit, n) => limit + drag.moves[n] * shift));
+    const value = valueAt(event.offsetX);
+    view.setWindow(drag.edge === undefined ? drag.window.map((limit) => limit + value - drag.from) : drag.window.with(drag.edge, value));
   };
   canvas.onpointerup = canvas.onpointercancel = () => {
     drag = undefined;

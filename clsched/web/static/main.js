@@ -1,112 +1,155 @@
 // Polls the server, and shows the tensor that the address names.
 
+import { addressed, linkTo, showAddress } from "./address.js";
 import { getJson, oneAtATime, poll } from "./api.js";
-import { showControls } from "./controls.js";
-import { byId, describe, formatSize, setText } from "./dom.js";
+import { showControls, showOverlays } from "./controls.js";
+import { byId, describe, formatSize, say, setText } from "./dom.js";
 import { showLinks } from "./links.js";
+import { fits } from "./overlay.js";
 import { showPlanes } from "./planes.js";
-import { linkTo, showDevices, showTensors } from "./sidebar.js";
+import { showSeries } from "./series.js";
+import { showDevices, showTensors } from "./sidebar.js";
 import { View } from "./view.js";
 
 const LIST_MILLISECONDS = 1500;
 const TENSOR_MILLISECONDS = 400;
-const LIVE_MILLISECONDS = 5000;
+const LIVE_MILLISECONDS = 3000;
+const PATIENCE_MILLISECONDS = 4000;
 
-const chosenName = () => new URLSearchParams(location.hash.slice(1)).get("name");
-const problems = {};
+const problems = { tensor: "", list: "", values: "", overlay: "" };
+let watching, view;
 
 function report(source, error) {
   problems[source] = error?.message;
-  setText(byId("problem"), problems.tensor ?? problems.list ?? "");
-  byId("problem").hidden = !byId("problem").textContent;
+  say("problem", Object.values(problems).find(Boolean) ?? "");
 }
 
 const refreshSidebar = oneAtATime(async () => {
+  const open = addressed().get("name") ?? "";
   try {
-    const [list, devices] = await Promise.all([getJson("tensors", { filter: byId("filter").value }), getJson("devices")]);
-    if (!chosenName() && list.tensors.length) location.replace(linkTo(list.tensors[0].name));
-    showTensors(list, chosenName());
+    const [list, devices] = await Promise.all([getJson("tensors", { filter: byId("filter").value, open }), getJson("devices")]);
     showDevices(devices);
     report("list");
+    if ((addressed().get("name") ?? "") !== open) return;
+    showTensors(list, open);
+    showOverlays(list.overlays, view?.overlay.name ?? "");
+    byId("empty").hidden = Boolean(open || list.first);
+    if (!open && list.first) {
+      history.replaceState(null, "", linkTo(list.first)); // Going to the link would take the focus from the filter.
+      choose();
+    }
   } catch (error) {
+    showTensors({ tensors: [] });
     showDevices([]);
+    byId("empty").hidden = true;
     report("list", error);
   }
 });
 
+function showFacts(tensor) {
+  const { madeFrom, attrs } = tensor;
+  const origin = madeFrom ? ` · derived${madeFrom.length ? ` from ${madeFrom.join(", ")}` : ""}` : "";
+  setText(byId("summary"), (byId("summary").title = `${describe(tensor)} · ${formatSize(tensor.nbytes)}${origin}`));
+  setText(byId("attrs"), JSON.stringify(attrs, null, 2));
+  byId("attributes").hidden = !Object.keys(attrs).length;
+  byId("controls").hidden = false;
+}
+
 /** Shows whatever has the name, as it changes, until the signal aborts. */
 function watch(name, signal) {
-  let view, version, changedAt, retry, showing;
+  let version, retry, showing, liveTimer, wasEmpty;
 
   function hide(notice) {
     showing?.abort();
     showing = version = undefined;
-    byId("display").hidden = true;
-    byId("notice").textContent = notice;
+    byId("controls").hidden = byId("display").hidden = byId("live").hidden = true;
+    setText(byId("summary"), "");
+    say("notice", notice);
+    for (const source of ["values", "overlay"]) report(source);
   }
 
+  /** The view outlasts an outage, and a replacement that is laid out alike. */
   function show(tensor) {
-    byId("controls").hidden = false;
-    byId("summary").textContent = `${describe(tensor)} · ${formatSize(tensor.nbytes)}`;
-    setText(byId("attrs"), JSON.stringify(tensor.attrs, null, 2));
-    byId("attributes").hidden = !Object.keys(tensor.attrs).length;
-    showLinks(tensor, false);
-    if (tensor.shape.length < 2) return hide("A picture needs two axes or more.");
-    if (tensor.shape.includes(0)) return hide("This tensor is empty so far.");
-
-    // The view outlasts an outage, so that the position and the windows are still there afterwards.
-    if (view?.suits(tensor)) {
+    if (tensor.shape.includes(0)) {
+      hide("This tensor is empty so far.");
+      showLinks(tensor);
+    } else if (view?.suits(tensor)) {
       view.update(tensor);
     } else {
       hide("");
-      view = new View(tensor);
-      view.addEventListener("change", () => showLinks(view.tensor, view.switches.labels));
+      view = new View(tensor, view ? new URLSearchParams() : addressed());
     }
-    if (!showing) {
-      showing = new AbortController();
-      byId("display").hidden = false;
-      byId("notice").textContent = "";
-      showControls(view, showing.signal);
-      retry = showPlanes(view, showing.signal);
+    if (wasEmpty && tensor.shape[0]) view?.hasGrown();
+    wasEmpty = tensor.shape.includes(0);
+    showFacts(tensor);
+    if (showing || wasEmpty) return;
+    showing = new AbortController();
+    say("notice", "");
+    showAddress(view, showing.signal);
+    showControls(view, showing.signal);
+    view.addEventListener("change", () => showLinks(view.tensor, view), { signal: showing.signal });
+    showLinks(tensor, view);
+    retry = (view.space.length ? showPlanes : showSeries)(view, showing.signal, (error) => report("values", error));
+  }
+
+  async function checkOverlay(own) {
+    const { name, tensor: known } = own.overlay;
+    let tensor, problem;
+    try {
+      tensor = name ? await getJson("tensor", { name }, signal) : undefined;
+      if (tensor && !fits(tensor, own)) throw new Error(`The labels are ${describe(tensor)}, and do not fit the picture.`);
+    } catch (error) {
+      [tensor, problem] = [undefined, error];
     }
+    if (signal.aborted || own !== view || name !== own.overlay.name) return;
+    report("overlay", problem);
+    if (tensor?.version !== known?.version) own.setOverlay({ tensor });
   }
 
   async function step() {
+    const silence = setTimeout(() => signal.aborted || report("tensor", new Error("The web server does not answer.")), PATIENCE_MILLISECONDS);
     try {
       const tensor = await getJson("tensor", { name }, signal);
       if (signal.aborted) return;
       if (tensor.version !== version) {
-        if (version) changedAt = performance.now();
+        const isChange = Boolean(version);
         show(tensor);
         version = tensor.version;
+        byId("live").hidden = !isChange;
+        clearTimeout(liveTimer);
+        liveTimer = setTimeout(() => (byId("live").hidden = true), LIVE_MILLISECONDS);
       } else if (showing) {
         retry();
       }
       report("tensor");
+      if (showing) await checkOverlay(view);
     } catch (error) {
       if (signal.aborted) return;
       hide("");
       report("tensor", error);
+    } finally {
+      clearTimeout(silence);
     }
-    byId("live").hidden = !(performance.now() - changedAt < LIVE_MILLISECONDS);
   }
 
-  document.title = `${name} · clsched`;
-  byId("name").textContent = name;
-  byId("summary").textContent = "";
-  byId("controls").hidden = byId("live").hidden = true;
-  report("tensor");
   hide("Reading…");
-  signal.addEventListener("abort", () => hide(""));
+  signal.addEventListener("abort", () => {
+    clearTimeout(liveTimer);
+    hide("");
+    report("tensor");
+  });
   poll(step, TENSOR_MILLISECONDS, signal);
 }
 
-let watching;
-
 function choose() {
+  const name = addressed().get("name") ?? "";
   watching?.abort();
-  watching = new AbortController();
-  if (chosenName()) watch(chosenName(), watching.signal);
+  [watching, view] = [new AbortController(), undefined];
+  document.title = name ? `${name} · clsched` : "clsched";
+  setText(byId("name"), name);
+  showOverlays([], "");
+  byId("empty").hidden = true;
+  if (name) watch(name, watching.signal);
   refreshSidebar();
 }
 

@@ -1,48 +1,53 @@
 // One plane: it fetches the part that is in sight, no finer than the screen, and draws it.
 
-import { getValues, oneAtATime } from "./api.js";
-import { clamp, element, formatNumber, freshContext } from "./dom.js";
-import { labelled, windowed } from "./paint.js";
-import { unitSymbol } from "./view.js";
+import { getValues, oneAtATime, selection, single } from "./api.js";
+import { clamp, element, formatNumber, freshContext, product, setText, unitSymbol } from "./dom.js";
+import { getLabels } from "./overlay.js";
+import { labelled, layoutOf, windowed } from "./paint.js";
 
 const MOST_VALUES = 1 << 23; // In float64 this is the server's limit for a selection.
-const DRAG_PIXELS = 4;
 const THINNEST_PIXELS = 2; // A plane that was drawn any thinner would look like no data.
 
 export class Plane {
   /** `across` and `down` are the axes on the screen. `through` is the third axis of space, if there is one. */
-  constructor(view, [across, down, through], { signal, scale, onHover }) {
+  constructor(view, [across, down, through], { signal, scale }) {
     Object.assign(this, { view, across, down, through, signal, scale });
     this.canvas = element("canvas", { tabIndex: 0 });
     this.title = element("p", { className: "title" });
     this.error = element("p", { className: "error" });
-    this.scaleBar = element("p", { className: "scale" });
+    this.scaleBar = element("p", { className: "scale" }, element("span"), element("i"));
     this.element = element("div", { className: "plane" }, this.canvas, this.title, this.scaleBar, this.error);
     this.element.style.setProperty("--colour", view.colour(through));
-    this.picture = element("canvas");
     this.fetchSoon = oneAtATime(() => this.fetch());
-    this.listen(onHover);
   }
 
   get visible() {
-    return this.canvas.clientWidth > 0 && this.canvas.clientHeight > 0;
+    return this.element.clientWidth > 0 && this.element.clientHeight > 0;
   }
 
   /** The pixels for each unit of length at which the whole plane just fits. */
   get fittingScale() {
     if (!this.visible) return Infinity;
-    const { clientWidth: width, clientHeight: height } = this.canvas;
+    const { clientWidth: width, clientHeight: height } = this.element;
     return 0.97 * Math.min(width / this.view.length(this.across), height / this.view.length(this.down));
   }
 
   /** Along a screen axis, sample i begins at the pixel `offset + i * step`. */
   mapping(axis) {
-    const { view, canvas } = this;
-    const extent = axis === this.across ? canvas.clientWidth : canvas.clientHeight;
-    const { size } = view.axes[axis];
+    const { view, element } = this;
+    const extent = axis === this.across ? element.clientWidth : element.clientHeight;
     const direction = axis === this.down && view.switches.upward ? -1 : 1;
-    const step = direction * Math.max(this.scale() * view.spacing(axis), THINNEST_PIXELS / size);
-    return { extent, step, offset: extent / 2 - view.centre[axis] * size * step };
+    const step = direction * Math.max(this.scale(this) * view.spacing(axis), THINNEST_PIXELS / view.axes[axis].size);
+    return { extent, step, offset: extent / 2 - view.centreOf(axis) * step };
+  }
+
+  /** Where a point of the window is along each screen axis, as pairs of the axis and a number of samples. */
+  pointed({ clientX, clientY }) {
+    const box = this.canvas.getBoundingClientRect();
+    return [[this.across, clientX - box.left], [this.down, clientY - box.top]].map(([axis, pixel]) => {
+      const { offset, step } = this.mapping(axis);
+      return [axis, (pixel - offset) / step];
+    });
   }
 
   refresh() {
@@ -54,35 +59,39 @@ export class Plane {
     }
   }
 
-  /** For each axis, the samples from `start` to `stop` that are wanted, and how many of them make one value. */
+  /** Each value gets a pixel of the screen or more, since drawing would drop some of any finer ones. */
   wanted() {
-    const { axes, position, switches, channelAxis } = this.view;
-    const composite = switches.composite && !switches.labels;
+    const { view, across, down, through } = this;
+    const { axes, position, switches, channelAxis, isBlended, isProjected } = view;
     const spans = axes.map(({ size }, axis) => {
-      if (axis === this.through && switches.projection) return { start: 0, stop: size, factor: size };
-      if (axis === channelAxis && composite) return { start: 0, stop: size, factor: 1 };
-      return { start: position[axis], stop: position[axis] + 1, factor: 1 };
+      if (axis === through && isProjected) return { start: 0, stop: size, factor: size };
+      return axis === channelAxis && isBlended ? { start: 0, stop: size, factor: 1 } : single(position[axis]);
     });
     for (let density = devicePixelRatio; ; density /= 2) {
-      for (const axis of [this.across, this.down]) {
+      for (const axis of [across, down]) {
         const { extent, step, offset } = this.mapping(axis);
-        const factor = 2 ** Math.max(0, Math.round(-Math.log2(Math.abs(step) * density)));
+        const factor = 2 ** Math.max(0, Math.ceil(-Math.log2(Math.abs(step) * density)));
         const ends = [-offset / step / factor, (extent - offset) / step / factor];
         const start = clamp(Math.floor(Math.min(...ends)), 0, Math.ceil(axes[axis].size / factor) - 1) * factor;
         spans[axis] = { start, stop: clamp(Math.ceil(Math.max(...ends)) * factor, start + 1, axes[axis].size), factor };
       }
       const shape = spans.map(({ start, stop, factor }) => Math.ceil((stop - start) / factor));
       if (product(shape) <= MOST_VALUES) {
-        const query = {
-          name: this.view.tensor.name,
-          index: spans.map(({ start, stop }) => `${start}:${stop}`).join(),
-          downsample: spans.map(({ factor }) => factor).join(),
-          method: switches.projection && this.through !== undefined ? "max" : switches.labels ? "stride" : "mean",
-        };
-        const key = JSON.stringify([query, this.view.tensor.version]);
-        return { spans, shape, query, key, composite, channel: this.view.channel };
+        const query = selection(view.tensor.name, spans, isProjected ? "max" : switches.labels ? "stride" : "mean");
+        const key = JSON.stringify([query, switches.labels, view.tensor.version, view.overlay.tensor?.version]);
+        return { spans, shape, query, key, cut: this.cut(), isBlended, isLabels: switches.labels, channel: view.channel };
       }
     }
+  }
+
+  /** In words, where the plane lies along the axes that are not on the screen. */
+  cut() {
+    const { axes, position, channelAxis, isBlended, isProjected, tensor } = this.view;
+    return axes.map(({ name }, axis) => {
+      if (axis === this.across || axis === this.down || (axis === channelAxis && isBlended)) return "";
+      if (axis === this.through && isProjected) return ` · maximum along ${name}`;
+      return ` · ${(axis === channelAxis && tensor.channels[position[axis]]?.name) || `${name} = ${position[axis]}`}`;
+    }).join("");
   }
 
   async fetch() {
@@ -90,9 +99,11 @@ export class Plane {
     const wanted = this.wanted();
     if (wanted.key === this.shown?.key) return;
     try {
-      const values = await getValues(wanted.query, this.signal);
-      if (values.length !== product(wanted.shape)) throw new Error("The tensor has changed its shape.");
+      const answers = [getValues(wanted.query, this.signal), getLabels(this.view, wanted.spans, this.signal)];
+      const [{ shape, values }, labels] = await Promise.all(answers);
+      if (shape.join() !== wanted.shape.join()) throw new Error("The tensor has changed its shape.");
       this.shown = { ...wanted, values };
+      if (labels) this.shown.overlay = labelled(labels.values, layoutOf(labels.shape, this.across, this.down), { clear: true });
       this.error.textContent = "";
     } catch (error) {
       // An old picture would pass for the plane that was asked for.
@@ -103,47 +114,65 @@ export class Plane {
   }
 
   draw() {
-    const { view, across, down, through } = this;
+    const { view, across, down, shown, canvas } = this;
     const [x, y] = [this.mapping(across), this.mapping(down)];
-    const context = freshContext(this.canvas);
-    if (this.shown) {
-      const [columns, rows] = [this.shown.spans[across], this.shown.spans[down]];
-      this.paint();
+    // The browser would resample a canvas that was not a whole number of the screen's pixels.
+    const whole = (extent) => `${Math.round(extent * devicePixelRatio) / devicePixelRatio}px`;
+    Object.assign(canvas.style, { width: whole(x.extent), height: whole(y.extent) });
+    const context = freshContext(canvas, x.extent, y.extent);
+    const picture = shown && this.picture();
+    if (picture) {
       context.save();
+      context.clip(this.outline(x, y));
       context.transform(x.step, 0, 0, y.step, x.offset, y.offset);
-      // The last value of a ragged edge stands for fewer samples than the others.
-      context.rect(0, 0, view.axes[across].size, view.axes[down].size);
-      context.clip();
       context.imageSmoothingEnabled = false;
-      const { width, height } = this.picture;
-      context.drawImage(this.picture, columns.start, rows.start, width * columns.factor, height * rows.factor);
+      const [columns, rows] = [shown.spans[across], shown.spans[down]];
+      context.drawImage(picture, columns.start, rows.start, picture.width * columns.factor, picture.height * rows.factor);
       context.restore();
     }
-    if (view.switches.crosshair && through !== undefined) this.drawCrosshair(context, x, y);
+    if (view.switches.crosshair) this.drawCrosshair(context, x, y);
     this.showScale(x);
 
-    const name = (axis) => view.axes[axis].name;
-    const cut = through === undefined ? "" : view.switches.projection
-      ? ` · maximum along ${name(through)}` : ` · ${name(through)} = ${view.position[through]}`;
-    this.title.textContent = `${name(across)} → ${name(down)} ${view.switches.upward ? "↑" : "↓"}${cut}`;
-    this.element.ariaBusy = !this.error.textContent && this.shown?.key !== this.wanted().key;
+    // The title is that of the pixels, which may be older than the controls.
+    const wanted = this.wanted();
+    const isStale = Boolean(shown) && shown.cut !== wanted.cut;
+    const directions = `${view.axes[across].name} → ${view.axes[down].name} ${view.switches.upward ? "↑" : "↓"}`;
+    setText(this.title, `${directions}${(shown ?? wanted).cut}${isStale ? " · loading" : ""}`);
+    canvas.ariaLabel = this.title.textContent;
+    this.element.classList.toggle("stale", isStale);
+    this.element.ariaBusy = !this.error.textContent && (shown?.key !== wanted.key || !view.hasHistograms);
   }
 
-  /** Brings `picture` up to date with the values and the windows. */
-  paint() {
+  /** The tensor's box on the screen. The last value of a ragged edge stands for fewer samples, but gets a pixel too. */
+  outline(x, y) {
+    const [[left, right], [top, bottom]] = [[this.across, x], [this.down, y]].map(([axis, { step, offset }]) => {
+      const ends = [offset, offset + step * this.view.axes[axis].size].map((end) => end * devicePixelRatio);
+      const { factor } = this.shown.spans[axis];
+      const last = offset * devicePixelRatio + Math.floor((this.view.axes[axis].size - 1) / factor) * factor * step * devicePixelRatio;
+      ends.push(last + Math.sign(step));
+      return [Math.min(...ends), Math.max(...ends)].map((end) => clamp(Math.round(end), -1, 1e5) / devicePixelRatio);
+    });
+    const path = new Path2D();
+    path.rect(left, top, right - left, bottom - top);
+    return path;
+  }
+
+  /** The values under the present windows and the overlay, unless the windows are yet to come. */
+  picture() {
     const { view, shown } = this;
-    const { shape, values, composite } = shown;
-    const step = (axis) => product(shape.slice(axis + 1));
-    const layers = composite
-      ? view.tensor.channels.map(({ colour }, n) => ({ start: n * step(view.channelAxis), window: view.window(n), colour }))
-      : [{ start: 0, window: view.window(shown.channel), colour: "FFFFFF" }];
-    const style = JSON.stringify([layers, view.switches.labels]);
-    if (style === shown.style) return;
-    shown.style = style;
-    const [width, height] = [shape[this.across], shape[this.down]];
-    const layout = { width, height, columnStep: step(this.across), rowStep: step(this.down) };
-    const image = view.switches.labels ? labelled(values, layout) : windowed(values, layout, layers);
-    Object.assign(this.picture, { width, height }).getContext("2d").putImageData(image, 0, 0);
+    const { channels, isPhoto } = view.tensor;
+    const layers = shown.isBlended
+      ? channels.map(({ colour }, n) => ({ window: view.window(n), colour: isPhoto && n === 3 ? null : colour }))
+      : [{ window: view.window(shown.channel), colour: channels.length === 1 ? channels[0].colour : "FFFFFF" }];
+    const opacity = view.overlay.tensor && shown.overlay ? view.overlay.opacity : 0;
+    const style = JSON.stringify([shown.isLabels || layers, opacity]);
+    if (style !== shown.style && (shown.isLabels || layers.every(({ window }) => window))) {
+      const layout = layoutOf(shown.shape, this.across, this.down, view.channelAxis);
+      shown.picture = shown.isLabels ? labelled(shown.values, layout, { clear: false }) : windowed(shown.values, layout, layers);
+      if (opacity) Object.assign(shown.picture.getContext("2d"), { globalAlpha: opacity }).drawImage(shown.overlay, 0, 0);
+      shown.style = style;
+    }
+    return shown.picture;
   }
 
   /** It leaves a gap, so that the sample that it marks can be seen. */
@@ -162,80 +191,9 @@ export class Plane {
   showScale(x) {
     const axis = this.view.axes[this.across];
     const pixelsPerUnit = x.step / Math.abs(axis.spacing);
-    const most = 100 / pixelsPerUnit;
+    const most = Math.min(100, x.extent / 2) / pixelsPerUnit;
     const length = [5, 2, 1].map((digit) => digit * 10 ** Math.floor(Math.log10(most))).find((each) => each <= most) ?? most;
-    this.scaleBar.style.width = `${length * pixelsPerUnit}px`;
-    this.scaleBar.textContent = `${formatNumber(length, 2)} ${unitSymbol(axis)}`;
-  }
-
-  /** Where the pointer is along each screen axis, in samples. */
-  pointed(event) {
-    const box = this.canvas.getBoundingClientRect();
-    return [[this.across, event.clientX - box.left], [this.down, event.clientY - box.top]].map(([axis, pixel]) => {
-      const { offset, step } = this.mapping(axis);
-      return { axis, at: (pixel - offset) / step };
-    });
-  }
-
-  /** Pans so that points which `pointed` gave earlier lie under the pointer. */
-  hold(points, event) {
-    const { centre, axes } = this.view;
-    this.pointed(event).forEach(({ axis, at }, n) => {
-      centre[axis] = clamp(centre[axis] + (points[n].at - at) / axes[axis].size, 0, 1);
-    });
-    this.view.changed();
-  }
-
-  /** The position under the pointer, with null along a projection; or nothing if the pointer is outside the tensor. */
-  hovered(event) {
-    const { view } = this;
-    const position = view.position.map((at, axis) => (axis === this.through && view.switches.projection ? null : at));
-    for (const { axis, at } of this.pointed(event)) {
-      if (at < 0 || at >= view.axes[axis].size) return undefined;
-      position[axis] = Math.floor(at);
-    }
-    return position;
-  }
-
-  step(count) {
-    const axis = this.through ?? this.view.axes.findIndex(({ kind }) => kind !== "space");
-    if (axis >= 0) this.view.moveTo(axis, this.view.position[axis] + count);
-  }
-
-  listen(onHover) {
-    const { canvas, view } = this;
-    let press;
-    canvas.onpointerdown = (event) => {
-      if (event.button === 2) return;
-      canvas.setPointerCapture(event.pointerId);
-      press = { x: event.clientX, y: event.clientY, points: this.pointed(event) };
-    };
-    canvas.onpointermove = (event) => {
-      if (press) press.dragged ||= Math.hypot(event.clientX - press.x, event.clientY - press.y) > DRAG_PIXELS;
-      if (press?.dragged) this.hold(press.points, event);
-      else onHover(() => this.hovered(event));
-    };
-    canvas.onpointerup = () => {
-      if (press && !press.dragged) for (const { axis, at } of press.points) view.moveTo(axis, Math.floor(at));
-      press = undefined;
-    };
-    canvas.onpointercancel = () => (press = undefined);
-    canvas.onpointerleave = () => onHover(undefined);
-    canvas.ondblclick = () => this.element.classList.toggle("enlarged");
-    canvas.onwheel = (event) => {
-      event.preventDefault();
-      if (event.shiftKey) return this.step(Math.sign(event.deltaY || event.deltaX));
-      const points = this.pointed(event);
-      view.setZoom(view.zoom * 2 ** clamp(-event.deltaY / (event.deltaMode ? 10 : 400), -1, 1));
-      this.hold(points, event);
-    };
-    canvas.onkeydown = (event) => {
-      const count = { ArrowUp: 1, ArrowRight: 1, ArrowDown: -1, ArrowLeft: -1, PageUp: 10, PageDown: -10 }[event.key];
-      if (!count) return;
-      event.preventDefault();
-      this.step(count);
-    };
+    this.scaleBar.lastChild.style.width = `${length * pixelsPerUnit}px`;
+    setText(this.scaleBar.firstChild, `${formatNumber(length, 2)} ${unitSymbol(axis)}`);
   }
 }
-
-const product = (sizes) => sizes.reduce((all, size) => all * size, 1);

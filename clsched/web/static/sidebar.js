@@ -1,25 +1,27 @@
 // The list of tensors, and the devices' load.
 
-import { byId, describe, element, formatSize, freshContext } from "./dom.js";
+import { linkTo } from "./address.js";
+import { byId, describe, element, formatSize, freshContext, say, setText } from "./dom.js";
 
 const HISTORY_LENGTH = 60;
-
-export const linkTo = (name) => `#${new URLSearchParams({ name })}`;
 
 let lastList;
 
 export function showTensors({ tensors, unlisted }, chosen) {
   // Making the list anew would take the focus, and a click that has begun, away from it.
-  const list = JSON.stringify([tensors.map(({ name }) => name), chosen]);
+  const list = JSON.stringify(tensors.map(({ name }) => name));
   if (list !== lastList) {
     lastList = list;
     byId("tensors").replaceChildren(...tensors.map(({ name }) => {
-      const properties = { href: linkTo(name), ariaCurrent: name === chosen ? "true" : null };
-      return element("li", {}, element("a", properties, element("span", {}, name), element("span", { className: "faint" })));
+      const lines = [element("span", {}, name), element("span", { className: "faint" })];
+      return element("li", {}, element("a", { href: linkTo({ name }) }, ...lines));
     }));
   }
-  byId("tensors").querySelectorAll(".faint").forEach((line, n) => (line.textContent = describe(tensors[n])));
-  byId("unlisted").textContent = unlisted ? `And ${unlisted} more. Use the filter to find them.` : "";
+  byId("tensors").querySelectorAll("a").forEach((link, n) => {
+    link.ariaCurrent = tensors[n].name === chosen ? "true" : null;
+    setText(link.lastChild, describe(tensors[n]));
+  });
+  say("unlisted", unlisted ? `And ${unlisted} more. Use the filter to find them.` : "");
 }
 
 let earlier = new Map();
