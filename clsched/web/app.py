@@ -85,7 +85,7 @@ def routes(client: Client, first_view: dict[str, str] | None = None) -> dict[str
     }
 
 
-def _application(client: Client, secret: str, first_view: dict[str, str] | None) -> web.Application:
+def _application(client: Client, secret: str, first_view: dict[str, str] | None = None) -> web.Application:
     application = web.Application(middlewares=[_guard])
     application[_SECRET] = secret
     application.on_response_prepare.append(_add_headers)

@@ -101,7 +101,7 @@ async def rig():
 
 @pytest.mark.parametrize("array", [ARRAY, LARGE])
 async def test_a_description_goes_in_and_a_result_comes_out(rig, array):
-    job = rig.submit(Permute((1, 0)), ResidentSource(await rig.keep(array)), sink := InlineSink())
+    job = rig.submit(Permute((1, 0)), ResidentSource(kept := await rig.keep(array), kept.info), sink := InlineSink())
     await job.succeeded()
     assert (job.phase, job.routine, sink.data) == (Phase.ENDED, array is ARRAY, array.T.tobytes())
 
@@ -210,7 +210,7 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
 @pytest.mark.parametrize("holder_ends", [True, False])
 async def test_a_job_waits_a_while_for_deleted_memory_that_another_still_uses(rig, monkeypatch, holder_ends):
     monkeypatch.setattr(worker, "_STUCK_SECONDS", 1000 if holder_ends else 0)
-    holder = ResidentSource(tensor := await rig.keep(noise((6 * MIB,), "u1")))
+    holder = ResidentSource(tensor := await rig.keep(noise((6 * MIB,), "u1")), tensor.info)
     holder.open()
     rig.engine.store.remove(tensor)
     job = rig.submit(Tile((12 * MIB,)), ARRAY[0, :1].view("u1")[:1], KeepSink(Terms("large")))

@@ -64,7 +64,10 @@ def _as_chunks(job: pb.Job, size: int) -> list[pb.UploadRequest]:
 def _changes_resident(request: Message) -> bool:
     """The oracle's copy of the resident tensor must stay true."""
     targets = [each for job in _jobs(request) for out in job.outputs for each in (out.keep, out.write.ref, out.append)]
-    targets += [*getattr(request, "refs", []), *(naming.keep for naming in getattr(request, "namings", []))]
+    targets += [
+        *getattr(request, "refs", []),
+        *(each.keep for key in ("namings", "derivations") for each in getattr(request, key, [])),
+    ]
     return any(target.name == RESIDENT for target in targets)
 
 

@@ -28,6 +28,11 @@ def plausible_request(name: str, rng: random.Random, listener_port: int) -> Mess
         case "NameTensors":
             for _ in range(rng.randrange(3)):
                 request.namings.add(source={"name": RESIDENT}, keep=plausible_keep(rng))
+        case "DeriveTensors":
+            nodes = plausible_job(rng).nodes
+            request.derivations.add(
+                inputs=[{"name": rng.choice((RESIDENT, kept))}], nodes=nodes, keep=plausible_keep(rng)
+            )
         case "DeleteTensors":
             request.refs.append(pb.TensorRef(name=kept) if rng.random() < 0.5 else pb.TensorRef(id="gone"))
         case "InspectFile":

@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from clsched_client import Client, Error, connect
-from tests.fuzz import calls, changes, direct, http, shared, strangers, web
+from tests.fuzz import calls, changes, direct, http, operating, shared, strangers, web
 from tests.fuzz.fixtures import TENSORS, put_tensors
 from tests.fuzz.processes import processes
 from tests.fuzz.session import HOST, TOKEN, Ports, Session
@@ -23,9 +23,12 @@ _EMPTYING_SECONDS = 60
 _HELD = "clsched_tenant_shared_bytes", "clsched_buffered_bytes"
 
 _WEIGHTS = {"Run": 50, "Validate": 5, "Upload": 8, "Download": 5, "Pipeline": 5, "Snapshot": 3, "NameTensors": 3}
+_WEIGHTS |= {"DeriveTensors": 3}
 _CASES = {
     **{name: (_WEIGHTS.get(name, 1), partial(calls.call, name)) for name in calls.METHODS},
     **{kind: (3, partial(changes.change, kind)) for kind in ("write", "append")},
+    "derived": (8, operating.derived),
+    "cancelled": (1, operating.cancelled),
     "direct ticket": (2, direct.ticket),
     "direct frames": (8, direct.frames),
     "shared handover": (4, shared.handover),

@@ -22,6 +22,9 @@ ROUTES = {
     "npy": "/npy/{name}",
     "png": "/png/{name}",
     "api/plane": "/api/plane",
+    "api/histograms": "/api/histograms",
+    "api/extremes": "/api/extremes",
+    "api/peak": "/api/peak",
     "api/tensor": "/api/tensor",
     "api/tensors": "/api/tensors",
     "api/devices": "/api/devices",
@@ -81,10 +84,15 @@ def _is_chunk(key: str) -> bool:
 
 
 def _query(route: str, name: str, rng: random.Random) -> dict[str, str]:
-    query = {"name": name} if route in ("api/plane", "api/tensor") else {}
+    query = {"name": name} if route.startswith("api/") else {}
     if route == "api/tensors":
-        query["filter"] = name[:5]
-    if route in ("npy", "png", "api/plane"):
+        query |= {"filter": name[:5], "open": name}
+    if route in ("api/histograms", "api/extremes"):
+        query |= {
+            key: rng.choice("00139")
+            for key in ("channel", "count", *rng.sample(("row", "projected"), rng.randrange(3)))
+        }
+    if route in ("npy", "png", "api/plane", "api/peak"):
         items = rng.choices(("0", "-1", ":", "::-2", "1:", "None", "..."), k=rng.randrange(3))
         query["index"] = ",".join(items)
         if rng.random() < 0.4:

@@ -1,0 +1,47 @@
+"""Cases of several calls: a derived tensor beside its own graph, and a job that is found and cancelled."""
+
+import asyncio
+import threading
+
+import grpc
+
+from clsched.wire import clsched_pb2 as pb
+from tests.fuzz.fixtures import RESIDENT
+from tests.fuzz.requests import plausible_job
+from tests.fuzz.session import Session
+
+
+async def derived(session: Session) -> str:
+    name, nodes, inputs = (
+        f"derived/{session.rng.getrandbits(64)}",
+        plausible_job(session.rng).nodes,
+        [{"name": RESIDENT}],
+    )
+    request = session.sent = pb.DeriveTensorsRequest(
+        derivations=[{"inputs": inputs, "nodes": nodes, "keep": {"name": name}}]
+    )
+    expected = await session.run(pb.Job(inputs=[{"resident": inputs[0]}], nodes=nodes))
+    await session.call("DeriveTensors", [request.SerializeToString()])
+    assert await session.run(pb.Job(inputs=[{"resident": {"name": name}}])) == expected
+    return "right"
+
+
+async def cancelled(session: Session) -> str:
+    name, ended = f"never/{session.rng.getrandbits(64)}", threading.Event()
+    job = pb.Job(inputs=[{"streamed": {"shape": [99], "dtype": "uint8"}}], outputs=[{"keep": {"name": name}}])
+
+    def stalling():
+        yield pb.UploadRequest(job=job).SerializeToString()
+        ended.wait()
+
+    call = session.start("Upload", stalling())
+    try:
+        found = []
+        while not found:
+            found = [job for page in await session.call("ListJobs", [b""]) for job in page.jobs if name in job.tensors]
+        await session.call("CancelJob", [pb.CancelJobRequest(id=found[0].id).SerializeToString()])
+        assert await asyncio.to_thread(call.code) == grpc.StatusCode.CANCELLED
+    finally:
+        ended.set()
+    session.outcomes["CancelJob"]["right"] += 1
+    return "right"
