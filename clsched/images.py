@@ -30,7 +30,6 @@ _RANKS = {"time": 0, "channel": 1, None: 1, "space": 2}  # The axes of an image 
 _COARSEST_SIZE = 128  # napari draws a volume from its last level, so that one must not be too small.
 _LARGEST_MODE_BLOCK = 1 << 16
 _TAIL = 0.001  # This share of the values may lie beyond each limit, so that a hot pixel does not darken the rest.
-_RGB = "FF0000", "00FF00", "0000FF", "000000"
 _COLOURS = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
 
 
@@ -93,13 +92,13 @@ def screen_levels(shape: Shape, axes: Sequence[Axis], kinds: Sequence[Kind | Non
     return levels
 
 
-def channel_labels(attrs: Attrs, count: int, *, is_photo: bool = False) -> list[tuple[str, str]]:
+def channel_labels(attrs: Attrs, count: int) -> list[tuple[str, str]]:
     """A name, which may be empty, and a colour for each channel."""
     names, own = (
         each if isinstance(each, list) and len(each) == count else [""] * count
         for each in map(attrs.get, CHANNEL_ATTRS)
     )
-    usual = itertools.cycle(_RGB if is_photo else _COLOURS if count > 1 else ["FFFFFF"])
+    usual = itertools.cycle(_COLOURS if count > 1 else ["FFFFFF"])
     return [
         (str(name or ""), as_colour(given) or colour) for name, given, colour in zip(names, own, usual, strict=False)
     ]

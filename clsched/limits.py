@@ -15,6 +15,9 @@ CHUNK_BYTES = MIB
 PIECE_BYTES = 8 * MIB
 """The most data that one frame of a direct connection holds, and one piece of staging memory."""
 
+REVISIONS = 1 << 32
+"""A revision counts changes modulo this. The rest of a derived tensor's tells which tensors its inputs are."""
+
 _UNITS = {"": 1} | {
     prefix + infix: base**power for power, prefix in enumerate("kmgt", 1) for infix, base in (("", 1000), ("i", 1024))
 }

@@ -37,8 +37,8 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }} has a job of over an hour on {{ $labels.instance }}. `clsched jobs` shows what it waits for."
       - alert: ClschedTenantWaits
-        expr: rate(clsched_tenant_waiting_seconds_total[15m]) > 10 and rate(clsched_tenant_device_seconds_total[15m]) < 0.05
+        expr: min_over_time(clsched_tenant_jobs[15m]) > 0 and clsched_tenant_oldest_job_seconds > 60 and rate(clsched_tenant_device_seconds_total[15m]) < 0.05
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.tenant }} has many jobs waiting on {{ $labels.instance }}, and gets little of its devices."
+          summary: "{{ $labels.tenant }} has jobs waiting on {{ $labels.instance }}, and gets little of its devices."

@@ -95,7 +95,9 @@ class Tensor(Lazy):
         if self.ndim == 1:
             blocks = [self] if len(self) <= count else (self[at : at + count] for at in range(0, len(self), count))
             return itertools.chain.from_iterable(map(np.asarray, blocks))
-        return self._looped_rows(count) if count > 1 else super().__iter__()
+        handles = [leaf.source for leaf in flatten([self._expression]).leaves if isinstance(leaf.source, Handle)]
+        sees_writes = all(each.made_from is None for each in handles)  # Not those to a derived tensor's inputs.
+        return self._looped_rows(count, handles) if count > 1 and sees_writes else super().__iter__()
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
@@ -120,9 +122,8 @@ class Tensor(Lazy):
             raise BufferError(f"NumPy cannot export {self.dtype}; use `to_torch(tensor.read())`")
         return self.read().__dlpack__(**options)
 
-    def _looped_rows(self, count: int) -> Iterator["Tensor"]:
+    def _looped_rows(self, count: int, handles: list[Handle]) -> Iterator["Tensor"]:
         """A block is read again once this client has written to what it is made of."""
-        handles = [leaf.source for leaf in flatten([self._expression]).leaves if isinstance(leaf.source, Handle)]
         block = functools.lru_cache(1)(
             lambda start, revisions: np.asarray(self[start : start + count] if len(self) > count else self)
         )

@@ -1,8 +1,8 @@
 """The commands that show what a server is doing, and stop a job."""
 
 import time
-from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, NamedTuple, TypeVar
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,14 +11,16 @@ from typer import Argument, Option
 
 from clsched.cli.options import Json, Remote, with_remote
 from clsched.cli.terminal import show, show_json, table
-from clsched.errors import NotFound, brief
+from clsched.errors import DeadlineExceeded, Error, NotFound
 from clsched.limits import format_size
 from clsched_client import DeviceStatus, JobStatus, TenantStatus, sync
+
+T = TypeVar("T")
 
 _HEADINGS = ("device", "kind", "name", "memory", "queued")
 _RATES = ("jobs/s", "launches/s", "busy", "up/s", "down/s", "cached", "hits/s", "misses/s", "evictions/s")
 _TOP_ROWS = 10
-_CLIENT_LENGTH = 12  # That much of an id tells clients apart.
+_CLIENT_LENGTH = 12  # That much of an id tells clients apart. One without an id has its address.
 
 
 class _Sample(NamedTuple):
@@ -57,21 +59,21 @@ def jobs(remote: Remote, json: Json = False) -> None:
 @with_remote(embedded=False)
 def cancel(remote: Remote, ids: Annotated[list[str], Argument(metavar="ID...", help="From `clsched jobs`.")]) -> None:
     """Stop jobs. One that is not found is an error, and the others are still stopped."""
-    unknown = []
+    errors: list[Error] = []
     with remote.connect() as client:
         for job_id in dict.fromkeys(ids):
             try:
                 client.cancel(job_id)
-            except NotFound:
-                unknown.append(job_id)
-    if unknown:
-        raise NotFound(f"there is no unfinished job {', '.join(map(brief, unknown))}", "NO_SUCH_JOB")
+            except (NotFound, DeadlineExceeded) as error:
+                errors.append(error)
+    if errors:
+        raise type(errors[0])("; ".join(map(str, errors)), errors[0].reason)
 
 
 @with_remote(embedded=False)
 def top(
     remote: Remote,
-    interval: Annotated[float, Option(min=0.05, help="Seconds between updates.")] = 1.0,
+    interval: Annotated[float, Option(min=0.05, max=3600, help="Seconds between updates.")] = 1.0,
     once: Annotated[bool, Option("--once", help="Print one update, as when the output is not a terminal.")] = False,
     json: Json = False,
 ) -> None:
@@ -131,14 +133,19 @@ def _view(remote: Remote, before: _Sample, after: _Sample) -> Group:
             tenant.tensors,
             *map(format_size, (tenant.memory, tenant.disk_bytes)),
         )
-        for tenant in after.tenants[:_TOP_ROWS]
+        for tenant in _foremost(after.tenants, lambda tenant: tenant.job_memory + tenant.memory)
     ]
-    headings = "tenant", "weight", "busy", "jobs", "their memory", "tensors", "their memory", "disk"
-    # The job that fills a card may be idle, and so the last in order.
-    largest = sorted(after.jobs, key=lambda job: job.memory, reverse=True)[: _TOP_ROWS // 2]
-    shown = [job for n, job in enumerate(after.jobs) if n < _TOP_ROWS or (job.memory and job in largest)]
-    more = [f"and {len(after.jobs) - len(shown)} more jobs"] if len(shown) < len(after.jobs) else []
+    headings = "tenant", "weight", "busy", "jobs", "reserved", "tensors", "memory", "disk"
+    shown = _foremost(after.jobs, lambda job: job.memory)
+    rest = {"tenants": len(after.tenants) - len(tenants), "jobs": len(after.jobs) - len(shown)}
+    more = [f"and {count} more {what}" for what, count in rest.items() if count]
     return Group(table((*_HEADINGS, *_RATES), rows), "", table(headings, tenants), "", _job_table(shown), *more)
+
+
+def _foremost(by_use: Sequence[T], memory: Callable[[T], int]) -> list[T]:
+    """The one that fills a card may be idle, and so the last in order."""
+    largest = sorted(filter(memory, by_use), key=memory, reverse=True)[: _TOP_ROWS // 2]
+    return [each for place, each in enumerate(by_use) if place < _TOP_ROWS or each in largest]
 
 
 def _job_table(found: Sequence[JobStatus]) -> Table:
@@ -146,9 +153,9 @@ def _job_table(found: Sequence[JobStatus]) -> Table:
         (
             job.id,
             job.tenant or "-",
-            job.client[-_CLIENT_LENGTH:],
+            job.client if ":" in job.client else job.client[-_CLIENT_LENGTH:],
             job.priority,
-            f"{job.state} for {job.waiting_for}" if job.state == "waiting" else job.state,
+            _state(job),
             f"{job.seconds:.1f} s",
             f"{job.device_seconds:.1f} s",
             f"{job.progress:.0%}",
@@ -160,6 +167,12 @@ def _job_table(found: Sequence[JobStatus]) -> Table:
     result = table(("id", "tenant", "client", "priority", "state", "age", "busy", "done", "memory", "tensors"), rows)
     result.columns[0].no_wrap = True  # It has to be copied.
     return result
+
+
+def _state(job: JobStatus) -> str:
+    if not job.waiting_for:
+        return job.state
+    return f"{'ending, ' * (job.state == 'ending')}waiting for {job.waiting_for}"
 
 
 def _at(remote: Remote, server: str, name: object) -> object:

@@ -126,7 +126,7 @@ def ls(
 
 
 def _origin(tensor: sync.Tensor) -> str:
-    return "" if tensor.made_from is None else ", ".join(tensor.made_from) or "hidden inputs"
+    return "" if tensor.made_from is None else ", ".join(tensor.made_from) or "unnamed or private inputs"
 
 
 def _facts(tensor: sync.Tensor) -> dict[str, object]:

@@ -8,6 +8,7 @@ from clsched.engine.endpoint import Recipe, Source
 from clsched.graph.expression import Expression, flatten, substitute
 from clsched.graph.graph import Graph, Node
 from clsched.graph.growth import grown
+from clsched.store.clients import Tenant
 from clsched.store.resolving import Reading
 from clsched.store.tensors import Definition, Derived, Resident
 from clsched.tensor import TensorInfo
@@ -25,7 +26,7 @@ class _Branch(NamedTuple):
     inputs: tuple["_Leaf | _Branch", ...]
 
 
-def expanded(recipe: Recipe, inputs: Sequence[Source | Reading]) -> tuple[Recipe, list[Source]]:
+def expanded(recipe: Recipe, inputs: Sequence[Source | Reading], reader: Tenant) -> tuple[Recipe, list[Source]]:
     """The same job over sources alone. Its views go in front of the derived tensors' formulas, as in a client."""
     sources: list[Source] = []
     positions: dict[Hashable, int] = {}
@@ -37,7 +38,7 @@ def expanded(recipe: Recipe, inputs: Sequence[Source | Reading]) -> tuple[Recipe
             definitions.append(tensor.definition)
             return _Branch(tensor.definition, tuple([tree(each, top) for each in below]))
         if (position := positions.setdefault((tensor, info, top), len(sources))) == len(sources):
-            sources.append(ResidentSource(tensor, info, top))
+            sources.append(ResidentSource(tensor, info, reader, top))
         return _Leaf(position, info)
 
     roots: list[int | _Leaf | _Branch] = []

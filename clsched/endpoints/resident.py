@@ -33,8 +33,6 @@ _PINNED_SHARE, _MOST_PINNED_BYTES = 4, GIB  # Of the small blocks that one read 
 class ContentsSource(Source):
     """The job sees one version of a tensor, whatever happens to that meanwhile. It may have only the first rows."""
 
-    _subject: object = "the input"
-
     def close(self) -> None:
         if self.contents:
             self.contents.release()
@@ -44,7 +42,7 @@ class ContentsSource(Source):
             try:
                 await backing.ready(waiter)
             except Error as error:
-                raise error.within(str(self._subject)) from None
+                raise self._reported(error) from None
 
     def grain(self, worker: Worker) -> Grain:
         assert self.contents
@@ -80,7 +78,10 @@ class ContentsSource(Source):
             else:
                 await gather(device_job, self.info.dtype, contents.worker, contents.layers(), target)
         except Error as error:
-            raise (error if error is device_job.account.error else error.within(str(self._subject))) from None
+            raise (error if error is device_job.account.error else self._reported(error)) from None
+
+    def _reported(self, error: Error) -> Error:
+        return error.within("the input")
 
     def _hold(self, contents: Contents) -> None:
         contents.hold()
@@ -116,16 +117,22 @@ class ContentsSource(Source):
 
 
 class ResidentSource(ContentsSource):
-    def __init__(self, tensor: Resident, info: TensorInfo, through: Resident | None = None) -> None:
+    def __init__(self, tensor: Resident, info: TensorInfo, reader: Tenant, through: Resident | None = None) -> None:
         """An input that is read `through` a derived tensor shows nothing of itself but values."""
         shown = through or tensor
         self.info, self.labels, self.known_as = info, shown.labels, shown.known_as
-        self._subject, self._latest = shown, tensor.contents
+        self._subject, self._latest, self._reader = shown, tensor.contents, reader
         if (backing := self._latest.backing) and (failure := backing.failure):
-            raise failure.within(str(shown))
+            raise self._reported(failure)
 
     def open(self) -> None:
         self._hold(self._latest)
+
+    def _reported(self, error: Error) -> Error:
+        """Only the tenant that opened a file learns its path, or anything else in it."""
+        if isinstance(file := self._latest.backing, Opened) and file.record.tenant != self._reader.name:
+            error = type(error)(f"another tenant's file cannot be read ({error.reason})", error.reason)
+        return error.within(str(self._subject))
 
 
 class OpenedSource(ContentsSource):

@@ -94,7 +94,7 @@ class Engine:
             load.jobs, load.oldest_job_seconds = load.jobs + 1, max(load.oldest_job_seconds, now - job.arrived)
         for worker in self.workers:
             for booking in list(worker.policy.memory.running):
-                loads[booking.flow.tenant].job_memory += booking.need
+                loads[booking.flow.tenant].job_memory += booking.need + booking.kept
             for tenant, nanoseconds in dict(worker.tenant_ns).items():
                 loads[tenant].device_seconds += nanoseconds / 1e9
         return loads

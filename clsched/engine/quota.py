@@ -32,6 +32,7 @@ class Quotas:
             self._granted[booking] = granted, (admission := self._admission(tenant, booking))
             device_job.when_idle(partial(self._release, booking))
             if not admission.add(booking):
+                device_job.is_held_back = partial(admission.is_held_back, booking)
                 self._grant(admission)
                 await granted
         await device_job.admit()

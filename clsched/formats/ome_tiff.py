@@ -157,7 +157,8 @@ class _DataSet:
         axes = [_axis(pixels, letter, names) for letter in names]
         attrs |= {"name": image.get("Name")} if image.get("Name") else {}
         channels = pixels.findall("{*}Channel")
-        attrs |= channel_attrs([channel.get("Name") for channel in channels], list(map(_colour, channels)))
+        named = channel_attrs([channel.get("Name") for channel in channels], list(map(_colour, channels)))
+        attrs = attrs | named if len(channels) > 1 else named | attrs
         for note in self._notes(image, NAMESPACE):
             with contextlib.suppress(ValueError, TypeError, LookupError):
                 own = json.loads(note.findtext(".//{*}M") or "")

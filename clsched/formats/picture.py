@@ -47,6 +47,8 @@ class Picture(Reader):
                 self.labelled(attrs={"nodata": image.info["transparency"]})
             elif image.mode == "CMYK":
                 self.labelled(attrs={"photometric": "separated"})
+            elif colours == (2,):
+                self.labelled(attrs={"channels": ["grey", "alpha"]})
         self._file, self._animated = file, frames > 1
 
     def fill(self, box: Box, out: Array) -> None:

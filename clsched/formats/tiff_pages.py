@@ -129,6 +129,8 @@ def _nodata(kind: Any) -> float | None:
 
 def _photometric(kind: Any) -> Attrs:
     name = getattr(kind.photometric, "name", str(kind.photometric)).lower()
+    if name == "rgb" and kind.axes.startswith("S") and kind.samplesperpixel <= 4:
+        return {"channels": ["red", "green", "blue", "alpha"][: kind.samplesperpixel]}  # They do not lie last.
     if name in _PLAIN_COLOURS or (name == "ycbcr" and kind.compression in (6, 7)):  # JPEG is decoded to RGB.
         return {}
     if name != "palette" or (table := kind.colormap) is None or table.ndim != 2 or table.shape[1] > 256:

@@ -29,7 +29,8 @@ class Growth(NamedTuple):
 def growth_of(graph: Graph, able: Collection[int]) -> Growth:
     """`able` has the inputs that may gain rows. One that any step takes in another way keeps the rows that it has."""
     widest = max(with_rows(_plain(info), 1).nbytes if info.ndim else 1 for info in graph.values)
-    rows, growing = min(_MANY_ROWS, MAX_BYTES // 4 // max(widest, 1)), {n for n in able if graph.inputs[n].ndim}
+    rows = min(_MANY_ROWS, MAX_BYTES // 4 // max(widest, 1))
+    growing = {n for n in able if graph.inputs[n].ndim and getattr(graph.inputs[n].quantization, "axis", None) != 0}
     while True:
         carried = [{n} & growing for n in range(len(graph.inputs))]
         fixed, broadcasts = set[int](), True

@@ -61,6 +61,8 @@ class Booking:
     """The part of that which stays resident if it succeeds."""
     quick: bool
     """Whether it ends within moments of starting, whatever its client does."""
+    kept: int = field(default=0, init=False)
+    """What has become resident. It is no longer part of those two."""
     state: State = field(default=State.WAITING, init=False)
     age: int = field(default=0, init=False)
     """When it began to compete for memory. Older bookings have lower numbers."""
@@ -184,6 +186,7 @@ class Admission:
         """Turns that much of a running booking's reservation into resident memory."""
         booking.need -= nbytes
         booking.keeps -= nbytes
+        booking.kept += nbytes
         self.reserved -= nbytes
         self._to_keep -= nbytes
         self.resident += nbytes

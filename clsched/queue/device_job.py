@@ -49,6 +49,8 @@ class DeviceJob:
         self.worker, self.waiter, self.booking, self.account, self.urgent = worker, waiter, booking, account, urgent
         self.scans = False
         """Whether it reads more than the device can cache, and so should pass the cache by."""
+        self.is_held_back: Callable[[], bool] = bool
+        """It asks whatever is to admit the job, which is its tenant's quota and then its device."""
         self._buffers: dict[Buffer, CachedBlock | None] = {}  # Its own, and those of the blocks that it pins.
         self._imported: tuple[Buffer, ...] = ()
         self._on_close: tuple[Callable[[], None], ...] = ()
@@ -57,20 +59,20 @@ class DeviceJob:
 
     @property
     def memory(self) -> int:
-        """What it has reserved by now."""
-        return self.booking.need if self.booking in self.worker.policy.memory.running else 0
+        """What it has reserved by now, with results that no tensor has yet."""
+        return self.booking.need + self.booking.kept if self.booking in self.worker.policy.memory.running else 0
 
     @property
     def waiting_for(self) -> Cause | None:
         if self.booking.state is State.WAITING:
-            return "its turn" if self._submitted and self.worker.policy.memory.is_held_back(self.booking) else "memory"
+            return "its turn" if self.is_held_back() else "memory"
         if self.booking.steps_in_flight:
             return None
         return "its turn" if self.account.unanswered else next(iter(self.waiter.causes), None)
 
     async def admit(self) -> None:
         """Returns when the booking's memory is reserved."""
-        self._submitted = True
+        self._submitted, self.is_held_back = True, partial(self.worker.policy.memory.is_held_back, self.booking)
         self.worker.submit(self.booking, self.account)
         if self.booking.state is State.WAITING:
             self.account.changed = asyncio.get_running_loop().create_future()

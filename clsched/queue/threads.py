@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from clsched.fairness import FairQueue, Flow
-from clsched.queue.lending import Shares, lenders
+from clsched.lending import Shares, lenders
 from clsched.queue.waiter import Cause, Waiter
 from clsched.tasks import outcome
 

@@ -14,10 +14,10 @@ from typing import Any
 from clsched.device import CommandQueue, Device, selftest
 from clsched.device.queues import STAGING_SLOTS, DriverError, Event, failure, span_ns
 from clsched.errors import Error, ResourceExhausted, Unavailable, typed
+from clsched.lending import lenders
 from clsched.limits import MIB, format_size
 from clsched.queue.admission import Booking, State
 from clsched.queue.cache import Cache
-from clsched.queue.lending import lenders
 from clsched.queue.policy import Lane, Order, Policy, Step
 from clsched.queue.threads import DiskThreads, FairThreads
 from clsched.queue.trace import Trace

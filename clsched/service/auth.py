@@ -38,7 +38,7 @@ class _Terms:
     """What the lines of one tenant say of it."""
 
     limits: Limits
-    weight: int = 1
+    weight: int | None = None
 
 
 class Tokens:
@@ -74,7 +74,7 @@ class Tokens:
                 except InvalidArgument as error:
                     raise error.within(f"{file}, line {number}") from None
         for name, own in terms.items():
-            self.tenant(name).limits, self.tenant(name).weight = own.limits, own.weight
+            self.tenant(name).limits, self.tenant(name).weight = own.limits, own.weight or 1
         self._known = {
             digest: Identity(self.tenant(name), rights["publish"], rights["admin"], digest)
             for digest, (name, rights) in granted.items()
@@ -113,7 +113,7 @@ def _apply(options: list[str], terms: _Terms) -> dict[str, bool]:
     """Changes the tenant's terms by a line's options, and gives the rights of that line's token."""
     rights = dict.fromkeys(_RIGHTS, False)
     for option in itertools.takewhile(lambda word: not word.startswith("#"), options):
-        key, _, value = option.removeprefix("tenant_").partition("=")
+        key, _, value = option.partition("=")
         if key in rights:
             if value.lower() not in ("true", "false"):
                 raise InvalidArgument(f"{key}= needs true or false")
@@ -121,8 +121,10 @@ def _apply(options: list[str], terms: _Terms) -> dict[str, bool]:
         elif key == "weight":
             if not re.fullmatch(r"[0-9]{1,9}", value) or not 1 <= int(value) <= MAX_WEIGHT:
                 raise InvalidArgument(f"weight= needs a whole number from 1 to {MAX_WEIGHT}")
+            if terms.weight not in (None, int(value)):
+                raise InvalidArgument("weight= differs from an earlier one of the same tenant")
             terms.weight = int(value)
-        elif key in _LIMITS:
+        elif (key := key.removeprefix("tenant_")) in _LIMITS:
             try:
                 terms.limits = terms.limits.with_setting(f"{_LIMITS[key]}={value}")
             except InvalidArgument:

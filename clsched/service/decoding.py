@@ -73,7 +73,9 @@ def decode_job(
     job_id, device = message.id if mode is Mode.PIPELINE else None, message.device
     on_progress = updates.progress if updates and message.progress else None
     recipe, dry_run = _recipe(message, len(inputs)), mode is Mode.VALIDATE
-    recipe, sources = expanded(recipe, inputs) if endpoints.derived_values else (recipe, cast("list[Source]", inputs))
+    sources = cast("list[Source]", inputs)
+    if endpoints.derived_values:
+        recipe, sources = expanded(recipe, inputs, client.tenant)
     terms = timeout, device, job_id, size, dry_run, on_progress, names_in(message)
     return JobSpec(client, recipe, sources, sinks, Waiter(client.flow(priority)), *terms), endpoints.streams
 
@@ -141,7 +143,7 @@ class _Endpoints:
         match given.WhichOneof("source"):
             case "resident":
                 if not isinstance(tensor := readable(core, client, ref := given.resident), Derived):
-                    return ResidentSource(tensor, tensor.as_seen_by(ref.id))
+                    return ResidentSource(tensor, tensor.as_seen_by(ref.id), client.tenant)
                 self.derived_values += self._resolver.check(tensor)
                 core.limits.check("graph_nodes", self.derived_values, "the inputs and nodes of the derived tensors")
                 return self._resolver.reading(tensor, tensor.as_seen_by(ref.id))

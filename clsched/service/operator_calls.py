@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 
 from clsched.engine.job import Job, Phase
-from clsched.errors import Cancelled, NotFound, brief
+from clsched.errors import Cancelled, DeadlineExceeded, NotFound, brief
 from clsched.service.calls import Call
 from clsched.store.clients import Tenant
 from clsched.wire import clsched_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 _PAGE_JOBS = 128
 _CANCEL_SECONDS = 5
@@ -28,9 +31,13 @@ async def cancel_job(call: Call, request: pb.CancelJobRequest) -> pb.CancelJobRe
     job = call.core.engine.find(request.id)
     if not job or not _sees(call, job.client.tenant) or not (job.can_abort or job.error):
         raise NotFound(f"there is no unfinished job {brief(request.id)}", "NO_SUCH_JOB")
+    log.info("cancelling a job", extra={"id": request.id, "by": call.client.tenant.name})
     job.abort(Cancelled(f"job {request.id} was cancelled by request", "CANCELLED_BY_REQUEST"))
-    with contextlib.suppress(TimeoutError):  # A file may hang, and the job is told as ending meanwhile.
+    with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(job.ended(), _CANCEL_SECONDS)
+    if job.phase is not Phase.ENDED:
+        cause = job.status().waiting_for or "its device"
+        raise DeadlineExceeded(f"job {request.id} is cancelled, but still waits for {cause}", "STILL_ENDING")
     return pb.CancelJobResponse()
 
 

@@ -46,7 +46,10 @@ class _Snapshot(NamedTuple):
     """By their names, as they are to lie among the drafts, each with the name of a tensor that has it."""
 
 
-def back_up(state: Path, dest: Path, progress: _Progress = lambda done, total: None) -> Summary:
+def back_up(
+    state: Path, dest: Path, progress: _Progress = lambda done, total: None, *, verify: bool = False
+) -> Summary:
+    """With `verify`, the files that the backup has already are checked too, and copied again if they are damaged."""
     with _about("the state directory", state):
         if not all((state / name).exists() for name in ("FORMAT", _CATALOG, "segments")):
             raise InvalidArgument("it is not one that a server has been given as --state-dir")
@@ -63,6 +66,9 @@ def back_up(state: Path, dest: Path, progress: _Progress = lambda done, total: N
             identity = snapshot.head.identity if snapshot.head else ""
             if known not in ("", identity):
                 raise InvalidArgument(f"{brief(str(dest))} is a backup of another state directory", "NOT_A_BACKUP")
+            if not all(_comes_after(snapshot.head, receipt) for receipt in receipts_in(dest)):
+                message = f"{brief(str(dest))} has changes that this directory lacks, which would be lost"
+                raise InvalidArgument(f"{message}; give a new folder", "NOT_A_BACKUP")
             looks = [
                 *_looks(dest),
                 _digest(dest),
@@ -70,7 +76,7 @@ def back_up(state: Path, dest: Path, progress: _Progress = lambda done, total: N
                 *(snapshot.head.stamps[-1:] if snapshot.head else ()),
             ]
             _place(dest / _MARKER, json.dumps({"identity": identity, "looks": looks}).encode())
-            copied = _copy_segments(state, dest, snapshot, progress)
+            copied = _copy_segments(state, dest, snapshot, progress, verify)
         _swap(dest, snapshot, (state / "FORMAT").read_bytes())
     return Summary(snapshot.tensors, sum(segment.nbytes for segment, _ in snapshot.segments.values()), copied)
 
@@ -122,20 +128,36 @@ def _snapshot(state: Path, drafts: Path) -> _Snapshot:
     return _Snapshot(head, sum(bool(record and record.name) for record, _ in records), segments)
 
 
-def _copy_segments(state: Path, dest: Path, snapshot: _Snapshot, progress: _Progress) -> int:
+def _comes_after(head: Head | None, stamp: str) -> bool:
+    """A copy has the identity of its original, so only the commits tell an older one, or one that went its own way."""
+    stamps = head.stamps if head else []
+    return stamp in stamps or (bool(stamps) and number_of(stamp) < number_of(stamps[0]))
+
+
+def _copy_segments(state: Path, dest: Path, snapshot: _Snapshot, progress: _Progress, verify: bool) -> int:
     """Each is checked before it gets its place. Gives their bytes."""
 
     def copy(segment: Segment, tensor: str) -> int:
         with _about("tensor", tensor):
-            with contextlib.suppress(FileNotFoundError):  # The check reports it.
+            try:
                 shutil.copyfile(state / "segments" / segment.name, draft := dest / _DRAFTS / segment.name)
-            for start in range(0, segment.nbytes, PIECE_BYTES):
-                segment.read(start, min(start + PIECE_BYTES, segment.nbytes))
+            except FileNotFoundError:
+                pass  # The check reports it.
+            except OSError as error:
+                raise Internal(f"it cannot be copied to {brief(str(dest))}: {error.strerror}", "DISK_FAILED") from None
+            _check(segment)
         _move(draft, folder / segment.name)
         return segment.nbytes
 
     def is_there(segment: Segment) -> bool:
-        return (file := folder / segment.name).exists() and file.stat().st_size == segment.file_bytes
+        if not (file := folder / segment.name).exists() or file.stat().st_size != segment.file_bytes:
+            return False
+        try:
+            if verify:
+                _check(Segment(SegmentFolder(folder), segment.box, segment.itemsize, segment.name))
+        except Internal:
+            return False
+        return True
 
     (folder := dest / "segments").mkdir(exist_ok=True)
     new = [(segment, tensor) for segment, tensor in snapshot.segments.values() if not is_there(segment)]
@@ -145,6 +167,11 @@ def _copy_segments(state: Path, dest: Path, snapshot: _Snapshot, progress: _Prog
             progress(done := done + nbytes, total)
     sync_folder(folder)
     return total
+
+
+def _check(segment: Segment) -> None:
+    for start in range(0, segment.nbytes, PIECE_BYTES):
+        segment.read(start, min(start + PIECE_BYTES, segment.nbytes))
 
 
 def _swap(dest: Path, snapshot: _Snapshot, format_line: bytes) -> None:

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clsched.errors import InvalidArgument, brief
+from clsched.errors import Error, InvalidArgument, brief
 from clsched.graph.growth import Growth
 from clsched.labels import NO_LABELS
 from clsched.store.clients import Client
@@ -77,7 +77,16 @@ class _Copies(Transaction):
 
     def copy(self, source: Resident, info: TensorInfo, terms: Terms) -> Claim:
         claim = self.claim(terms, info, source.contents.worker, source.labels, source.known_as)
-        self._fill(claim, self._resolver.reading(source, info))
+        try:
+            reading = self._resolver.reading(source, info)
+        except Error:
+            if terms.name or not isinstance(source, Derived):
+                raise
+            # It must not spoil a snapshot of others. Its copy has no inputs, so that cannot be read either.
+            gone = (Input(""),) * len(source.derivation.inputs)
+            claim.derive(source.derivation._replace(inputs=gone), source.definition)
+        else:
+            self._fill(claim, reading)
         return claim
 
     def derive(self, wanted: Deriving) -> Claim:

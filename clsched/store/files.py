@@ -13,8 +13,8 @@ from cachetools import LRUCache
 
 from clsched.errors import Error, PermissionDenied, brief
 from clsched.formats import FileTensors, open_file, open_url
+from clsched.lending import lenders
 from clsched.limits import MIB
-from clsched.queue.lending import lenders
 from clsched.queue.threads import FairThreads
 from clsched.queue.waiter import Waiter
 from clsched.store.clients import SHARED_PREFIX, Client

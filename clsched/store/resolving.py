@@ -8,6 +8,7 @@ import xxhash
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, brief
 from clsched.graph.growth import with_rows
 from clsched.labels import Axes
+from clsched.limits import REVISIONS
 from clsched.ops import Index
 from clsched.store.clients import SHARED_PREFIX, Tenant
 from clsched.store.records import Input
@@ -29,6 +30,8 @@ class _Footing(NamedTuple):
     inputs: list[Resident]
     stretched: list[int]
     """The inputs that have the tensor's rows."""
+    first_rows: int
+    """Those that it has from its inputs' first rows. Any others came by appending."""
     depth: int
     size: int
     """Its inputs and nodes, with those of all that it stands on."""
@@ -53,7 +56,7 @@ class Resolver:
             try:
                 self.check(tensor)
             except Error as error:
-                tensor.revision = _digest(error.reason)
+                tensor.revision = _digest(error.reason) * REVISIONS
 
     def reading(self, tensor: Resident, info: TensorInfo, subject: Resident | None = None) -> Reading:
         if not isinstance(tensor, Derived):
@@ -79,15 +82,17 @@ class Resolver:
             raise ResourceExhausted(message, "TOO_DEEP")
         if known:
             return known
-        inputs, depth, size, growth = [], 1, len(tensor.definition.graph.values), tensor.derivation.growth
+        inputs, firsts, depth, size = [], [], 1, len(tensor.definition.graph.values)
+        growth = tensor.derivation.growth
         for number, (given, info) in enumerate(zip(tensor.derivation.inputs, _infos(tensor), strict=True)):
             inputs.append(found := self._find(path, given))
+            firsts.append(found.first_rows)
             if isinstance(found, Derived):
                 below = self._footing(found, path)
-                depth, size = max(depth, below.depth + 1), size + below.size
+                firsts[-1], depth, size = below.first_rows, max(depth, below.depth + 1), size + below.size
                 self._reader.limits.check("graph_nodes", size, f"the inputs and nodes under {path[0]}")
-            if not _suits(found, info, grows=number in growth.inputs):
-                change = f": it was {info}, and is {found.info}" if self._may_name(tensor, given) else ""
+            if not _suits(found.info, firsts[-1], info, grows=number in growth.inputs):
+                change = _change(info, found.info) if self._may_name(tensor, given) else ""
                 raise InvalidArgument(f"{self._cause(path, given)} no longer suits it{change}", "INPUT_CHANGED")
             if any(tensor.labels.axes) and _has_moved(given.axes, found.labels.axes):
                 raise InvalidArgument(f"{self._cause(path, given)} no longer has the same axes", "INPUT_CHANGED")
@@ -96,8 +101,11 @@ class Resolver:
         if growth.broadcasts:
             rows = {n: count for n, count in rows.items() if not count == rows_of(_infos(tensor)[n]) == 1} or rows
         tensor.contents.info = with_rows(tensor.info, min(rows.values(), default=tensor.first_rows))
-        tensor.revision = _digest([(each.id, each.revision) for each in inputs])
-        footing = self._known[tensor] = _Footing(inputs, list(rows), depth, size)
+        identity = _digest([(each.id, each.revision // REVISIONS) for each in inputs])
+        tensor.revision = identity * REVISIONS + sum(each.revision for each in inputs) % REVISIONS
+        tensor.generation = tensor.record.generation + sum(inputs[n].generation for n in growth.inputs)
+        first_rows = min((firsts[n] for n in rows), default=tensor.first_rows)
+        footing = self._known[tensor] = _Footing(inputs, list(rows), first_rows, depth, size)
         return footing
 
     def _find(self, path: tuple[Derived, ...], given: Input) -> Resident:
@@ -127,12 +135,16 @@ def _infos(tensor: Derived) -> tuple[TensorInfo, ...]:
     return tensor.definition.graph.inputs
 
 
-def _suits(tensor: Resident, info: TensorInfo, *, grows: bool) -> bool:
+def _suits(now: TensorInfo, first_rows: int, info: TensorInfo, *, grows: bool) -> bool:
     """More rows must have come by appending. In a tensor that had them from the start, they would be another shape."""
-    now, rows = tensor.info, rows_of(info)
+    rows = rows_of(info)
     if grows:
         return now.quantization == info.quantization and with_rows(now, rows) == info
-    return now == info or (rows < rows_of(now) and tensor.has_had(rows) and Index((slice(rows),)).validate(now) == info)
+    return now == info or (first_rows <= rows < rows_of(now) and Index((slice(rows),)).validate(now) == info)
+
+
+def _change(before: TensorInfo, now: TensorInfo) -> str:
+    return ": it has other scales" if str(before) == str(now) else f": it was {before}, and is {now}"
 
 
 def _has_moved(before: Axes, now: Axes) -> bool:
@@ -140,4 +152,4 @@ def _has_moved(before: Axes, now: Axes) -> bool:
 
 
 def _digest(facts: object) -> int:
-    return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 1
+    return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 33

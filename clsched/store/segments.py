@@ -41,12 +41,12 @@ _NAME = re.compile(r"[0-9a-f]{32}")
 class Segment:
     """Its file is deleted when nothing refers to it any more, since an old version's reader may outlast its tensor."""
 
-    __slots__ = ("__weakref__", "_checksums", "_folder", "box", "name", "nbytes", "seed")
+    __slots__ = ("__weakref__", "_checksums", "_folder", "box", "itemsize", "name", "nbytes", "seed")
 
     def __init__(self, folder: "SegmentFolder", box: Box, itemsize: int, name: str = "") -> None:
         """Without a name it is a new one, which `extend` and then `seal` write."""
         self._folder, self.box, self.name = folder, box, name or secrets.token_hex(16)
-        self.nbytes = box_size(box) * itemsize
+        self.itemsize, self.nbytes = itemsize, box_size(box) * itemsize
         self.seed = seed_of(self.name, encode_box(box))
         self._checksums = b""
         weakref.finalize(self, folder.unwanted.put, self.name).atexit = False

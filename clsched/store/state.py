@@ -170,7 +170,7 @@ def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
     for folder in new:
         sync_folder(folder.parent)
     if not (path / "FORMAT").exists() and {file.name for file in path.iterdir()} & {"catalog.sqlite", "segments"}:
-        raise InvalidArgument("it has no FORMAT file, so it may be another program's")
+        raise InvalidArgument("it has no FORMAT file, so it may be another program's, or an unfinished backup")
     stack.callback(os.close, marker := os.open(path / "FORMAT", os.O_RDWR | os.O_CREAT, 0o666))
     try:
         fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -17,10 +17,10 @@ from clsched.graph.expression import Expression
 from clsched.graph.graph import Graph
 from clsched.graph.growth import with_rows
 from clsched.labels import NO_LABELS, Labels, axes_json, parsed_attrs
+from clsched.lending import Lender
 from clsched.limits import KIB
 from clsched.netcdf import PACKING_ATTRS
 from clsched.ops import Index
-from clsched.queue.lending import Lender
 from clsched.queue.placement import roomiest
 from clsched.queue.worker import Worker
 from clsched.store.clients import SHARED_PREFIX, Client, Tenant
@@ -35,9 +35,6 @@ _VALUES_PER_COUNT, _BYTES_PER_COUNT = 64, 64 * KIB
 
 class Resident:
     """A handle keeps the shape that it had. So once the tensor has grown, a handle's id is `id@rows`."""
-
-    count = 1
-    """For how many of its tenant's tensors it counts."""
 
     def __init__(self, store: "Store", record: Record, contents: Contents, tenant: Tenant) -> None:
         self.store, self.tenant, self._first = store, tenant, record
@@ -66,6 +63,11 @@ class Resident:
     @property
     def info(self) -> TensorInfo:
         return self.contents.info
+
+    @property
+    def count(self) -> int:
+        """For how many of its tenant's tensors it counts."""
+        return sum(member.definition.count for member in self.family() if isinstance(member, Derived)) or 1
 
     @property
     def lost(self) -> bool:
@@ -114,7 +116,7 @@ class Definition:
 
 
 class Derived(Resident):
-    """Its contents have no data. Their shape, and its revision, are as a Resolver last found them."""
+    """Its contents have no data. Their shape, its revision and its generation are as a Resolver last found them."""
 
     def __init__(
         self, store: "Store", record: Record, contents: Contents, tenant: Tenant, definition: Definition
@@ -122,7 +124,7 @@ class Derived(Resident):
         super().__init__(store, record, contents, tenant)
         assert record.derivation
         self.derivation: Derivation = record.derivation
-        self.definition, self.count = definition, definition.count
+        self.definition = definition
         self.parts: Mapping[str, Resident] = {}
 
     @property

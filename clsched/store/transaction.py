@@ -58,7 +58,7 @@ class Claim(Draft):
 
     @property
     def count(self) -> int:
-        return 0 if self.part_of else self.derived[1].count if self.derived else 1
+        return self.derived[1].count if self.derived else 0 if self.part_of else 1
 
     @property
     def needs_saving(self) -> bool:
@@ -306,7 +306,7 @@ class Transaction:
         if derived := [tensor for tensor in tensors.values() if isinstance(tensor, Derived)]:
             adopt_parts(list(tensors.values()))
             resolver = Resolver(store, tenant, tensors.values())
-            for each in derived:
+            for each in (each for each in derived if each.name):
                 resolver.check(each)
         return tensors
 

@@ -90,21 +90,22 @@ class Histograms:
             # The sample may have missed all that there is to see, such as a few cells on an empty background.
             with contextlib.suppress(ResourceExhausted):
                 rows = np.column_stack([rows, *await self.extremes(channels, tuple(range(1, channels.ndim)))])
-        if image.is_photo and len(wanted) == image.channel_count:
-            return await asyncio.to_thread(_of_photo, rows)
+        if image.colours and len(wanted) == image.channel_count:
+            return await asyncio.to_thread(_of_photo, rows, image.colours)
         return await asyncio.to_thread(lambda: [_histogram(row) for row in rows])
 
 
-def _of_photo(rows: NDArray[Any]) -> list[Histogram]:
+def _of_photo(rows: NDArray[Any], count: int) -> list[Histogram]:
     """Its colours keep their proportions only in one window that starts at black. Alpha's is all of its range."""
-    (least, most, _, high), dtype = images.window_of(_ordered(rows[:3])), rows.dtype
+    (least, most, _, high), dtype = images.window_of(_ordered(rows[:count])), rows.dtype
     full = float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
     white = full if dtype == np.uint8 or (dtype.kind == "f" and most <= 1) else high
-    colours = _histogram(rows[:3], (min(least, 0), white))
+    colours = _histogram(rows[:count], (min(least, 0), white))
     alphas = [
-        _histogram(row, (0, max(_ordered(row).max(initial=0), 1) if dtype.itemsize > 2 else full)) for row in rows[3:]
+        _histogram(row, (0, max(_ordered(row).max(initial=0), 1) if dtype.itemsize > 2 else full))
+        for row in rows[count:]
     ]
-    return [colours] * 3 + alphas
+    return [colours] * count + alphas
 
 
 def _histogram(values: NDArray[Any], window: tuple[float, float] | None = None) -> Histogram:

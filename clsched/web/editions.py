@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from clsched.labels import axes_json
+from clsched.limits import REVISIONS
 from clsched.netcdf import PACKING_ATTRS
 from clsched.web.arrays import ZarrArray
 from clsched_client import Tensor
@@ -56,7 +57,7 @@ class Editions:
             if edition.number >= tensor.generation:
                 edition.rows = rows
                 return edition
-        changes = int(str(tensor.version).rpartition(".")[2])
+        changes = int(str(tensor.version).rpartition(".")[2]) % REVISIONS
         number = max([tensor.generation + changes * shifts, *(edition.number + 1 for edition in known)])
         known.append(edition := Edition(number, _layout(tensor), rows, tensor.ndim))
         del known[:-_EDITIONS]

@@ -1,6 +1,6 @@
 """A tensor as viewers need it: with real values, and with a name and a kind for every axis."""
 
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +11,9 @@ from clsched.units import KINDS, Kind, kinds_of
 from clsched_client import Axis, Tensor
 
 _NARROWEST_PHOTO = 31  # This is napari's rule for telling a colour picture from a thin volume.
-_PHOTO_CHANNELS = "red", "green", "blue", "alpha"
+_RGBA = {"red": "FF0000", "green": "00FF00", "blue": "0000FF", "alpha": "000000"}
+_GREY = {"grey": "FFFFFF", "alpha": "000000"}
+_INKS = {"cyan": "FF0000", "magenta": "00FF00", "yellow": "0000FF", "black": "FFFFFF"}  # With what each absorbs.
 
 
 class Image(NamedTuple):
@@ -42,13 +44,21 @@ class Image(NamedTuple):
         return 1 if self.channel_axis is None else self.values.shape[self.channel_axis]
 
     @property
-    def is_photo(self) -> bool:
-        """Whether its channels are red, green, blue and perhaps alpha: by their names, or else by lying last."""
-        if self.channel_count not in (3, 4) or "photometric" in self.attrs:
-            return False
-        if any(names := [name.lower() for name, _ in images.channel_labels(self.attrs, self.channel_count)]):
-            return all(name in (word, word[0]) for name, word in zip(names, _PHOTO_CHANNELS, strict=False))
-        return self.channel_axis == self.values.ndim - 1 and not self.attrs.keys() & {*images.CHANNEL_ATTRS}
+    def photo_channels(self) -> dict[str, str]:
+        """If it is a photograph, their names and colours. It is one by their names, or else by their lying last."""
+        count, photometric = self.channel_count, self.attrs.get("photometric")
+        if photometric or count not in (2, 3, 4):
+            return _INKS if photometric == "separated" and count == len(_INKS) else {}
+        usual = dict(islice((_GREY if count == len(_GREY) else _RGBA).items(), count))
+        if any(names := [name.lower() for name, _ in images.channel_labels(self.attrs, count)]):
+            return usual if all(name in (word, word[0]) for name, word in zip(names, usual, strict=True)) else {}
+        has_colours = isinstance(own := self.attrs.get("channel_colors"), list) and len(own) == count
+        return usual if count > len(_GREY) and self.channel_axis == self.values.ndim - 1 and not has_colours else {}
+
+    @property
+    def colours(self) -> int:
+        """How many of a photograph's channels are colours. One after those is its opacity."""
+        return len(self.photo_channels.keys() - {"alpha"})
 
     def channel(self, number: int | slice) -> Tensor:
         """The values of one or some of its channels, with all of their axes."""
@@ -57,9 +67,8 @@ class Image(NamedTuple):
 
     def channel_labels(self) -> list[tuple[str, str]]:
         """A name and a colour for each."""
-        labels = images.channel_labels(self.attrs, self.channel_count, is_photo=self.is_photo)
-        usual = _PHOTO_CHANNELS if self.is_photo else (f"channel {number}" for number in count())
-        return [(name or other, colour) for (name, colour), other in zip(labels, usual, strict=False)]
+        labels = enumerate(images.channel_labels(self.attrs, self.channel_count))
+        return [*self.photo_channels.items()] or [(name or f"channel {n}", colour) for n, (name, colour) in labels]
 
 
 def can_overlay(shape: tuple[int, ...], image: Image) -> bool:

@@ -45,11 +45,11 @@ class Page:
         names, shown = sorted(named, key=_natural), named.get(request.query.get("open", ""))
         found = [name for name in names if word in name.casefold()]
         image = None if shown is None else Image.of(shown)
-        whole = (name for name in names if named[name] is not shown and named[name].dtype.kind in "biu")
+        others = (name for name in names if named[name] is not shown and named[name].dtype.kind != "c")
         answer = {
             "tensors": [_summary(named[name]) for name in found[:_MOST_LISTED]],
             "unlisted": max(len(found) - _MOST_LISTED, 0),
-            "overlays": [name for name in whole if image and can_overlay(named[name].shape, image)][:_MOST_LISTED],
+            "overlays": [name for name in others if image and can_overlay(named[name].shape, image)][:_MOST_LISTED],
             "first": self._first_view or ({"name": names[0]} if names else None),
         }
         return web.json_response(answer)
@@ -63,11 +63,13 @@ class Page:
             ]
             labels = image.channel_labels() if image.channel_count <= MOST_LISTED_CHANNELS else []
             return _summary(tensor) | {
+                "id": str(tensor.version).rpartition(".")[0].partition("@")[0],
                 "version": request[ETAG],
                 "axes": axes,
                 "channels": [{"name": name, "colour": colour} for name, colour in labels],
-                "isPhoto": image.is_photo,
-                "isLabels": LABEL_IMAGE in tensor.attrs,
+                "colours": image.colours,
+                "isInk": tensor.attrs.get("photometric") == "miniswhite" or "cyan" in image.photo_channels,
+                "isLabels": LABEL_IMAGE in tensor.attrs or tensor.attrs.get("photometric") == "palette",
                 "madeFrom": tensor.made_from,
                 "attrs": tensor.attrs,
             }

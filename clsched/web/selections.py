@@ -94,19 +94,26 @@ def _for_the_page(tensor: Tensor, request: web.Request) -> tuple[Tensor, Tensor]
     part = indexed(image.values, request)
     if factors is None or np.max(factors, initial=1) == 1:
         return part, part
-    reduced, axis = part.downsample(factors, method), image.channel_axis
-    if method == "mean" and axis is not None and image.is_photo and part.shape[axis : axis + 1] == (4,):
-        colours, alpha = part.astype(np.float32).split([3], axis)
-        opacity = alpha.downsample(factors, method)
-        return part, concatenate([(colours * alpha).downsample(factors, method) / opacity, opacity], axis)
-    if part.dtype.kind != "f" or method == "stride":
-        return part, reduced
-    is_number = part == part
     if method != "mean":
-        return part, where(is_number.view(np.uint8).downsample(factors, "max") > 0, reduced, np.nan)
-    return part, where(is_number, part, 0).downsample(factors, method) / is_number.astype(part.dtype).downsample(
-        factors
-    )
+        reduced = part.downsample(factors, method)
+        if part.dtype.kind != "f" or method == "stride":
+            return part, reduced
+        return part, where((part == part).view(np.uint8).downsample(factors, "max") > 0, reduced, np.nan)
+
+    def mean(values: Tensor, weights: Tensor | None = None) -> Tensor:
+        if part.dtype.kind == "f":
+            is_number = (values == values).astype(values.dtype)
+            weights = is_number if weights is None else where(weights == weights, is_number * weights, 0)
+        if weights is None:
+            return values.downsample(factors)
+        return where(weights != 0, values * weights, 0).downsample(factors) / weights.downsample(factors)
+
+    # A mean of integers would be rounded, and sparse counts would vanish.
+    numbers, axis = part.astype(np.promote_types(part.dtype, np.float32)), image.channel_axis
+    if axis is not None and "alpha" in image.photo_channels and part.shape[axis : axis + 1] == (image.channel_count,):
+        colours, alpha = numbers.split([image.colours], axis)
+        return part, concatenate([mean(colours, alpha), mean(alpha)], axis)
+    return part, mean(numbers)
 
 
 def _downsampling(request: web.Request) -> tuple[int | list[int] | None, Any]:

@@ -169,8 +169,8 @@ class SchedulerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """The job fails with CANCELLED_BY_REQUEST. The call ends when the job has freed its memory, or after 5 seconds. A job
-        that is unknown, another tenant's, or too near its end to be stopped gives NO_SUCH_JOB.
+        """The job fails with CANCELLED_BY_REQUEST. The call ends when the job has freed its memory, or after 5 seconds with
+        STILL_ENDING. A job that is unknown, another tenant's, or too near its end to be stopped gives NO_SUCH_JOB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

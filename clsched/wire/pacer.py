@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from clsched.fairness import FairQueue, Flow
+from clsched.lending import Lender
 from clsched.limits import CHUNK_BYTES, MIB
 
 _PRIORITIES = ("high", "normal", "low")
@@ -33,7 +34,7 @@ class Pacer:
     async def turn(self, flow: Flow, nbytes: int = CHUNK_BYTES) -> None:
         level = self._levels[priority := flow.priority]
         if self._outranked_until(priority) > time.monotonic():
-            async with level.giving_way:
+            async with level.giving_way.lent(flow):
                 while (seconds := min(self._outranked_until(priority), level.spaced_until) - time.monotonic()) > 0:
                     await asyncio.sleep(max(seconds, 1e-3))  # On uvloop, a shorter one would spin.
                 level.spaced_until = time.monotonic() + nbytes / _OUTRANKED_BYTES_PER_SECOND
@@ -47,7 +48,7 @@ class Pacer:
 class _Level:
     def __init__(self) -> None:
         self.active_until = self.spaced_until = 0.0
-        self.giving_way = asyncio.Lock()
+        self.giving_way = Lender([None])
         self.turnstile = Turnstile(CHUNK_BYTES, credit=_CREDIT_BYTES)
 
 

@@ -101,7 +101,9 @@ async def rig():
 
 @pytest.mark.parametrize("array", [ARRAY, LARGE])
 async def test_a_description_goes_in_and_a_result_comes_out(rig, array):
-    job = rig.submit(Permute((1, 0)), ResidentSource(kept := await rig.keep(array), kept.info), sink := InlineSink())
+    job = rig.submit(
+        Permute((1, 0)), ResidentSource(kept := await rig.keep(array), kept.info, kept.tenant), sink := InlineSink()
+    )
     await job.succeeded()
     assert (job.phase, job.routine, sink.data) == (Phase.ENDED, array is ARRAY, array.T.tobytes())
 
@@ -181,7 +183,7 @@ async def test_an_urgent_read_that_fits_passes_a_stalled_upload_on_a_full_device
     await stalled.filling.wait()
     for priority in ("high", "normal"):
         await rig.submit(
-            Flip((0,)), ResidentSource(tensors[0], tensors[0].info), InlineSink(), priority=priority
+            Flip((0,)), ResidentSource(tensors[0], tensors[0].info, tensors[0].tenant), InlineSink(), priority=priority
         ).succeeded()
 
 
@@ -210,7 +212,7 @@ async def test_replacements_that_fit_one_at_a_time_all_succeed_beside_small_read
 @pytest.mark.parametrize("holder_ends", [True, False])
 async def test_a_job_waits_a_while_for_deleted_memory_that_another_still_uses(rig, monkeypatch, holder_ends):
     monkeypatch.setattr(worker, "_STUCK_SECONDS", 1000 if holder_ends else 0)
-    holder = ResidentSource(tensor := await rig.keep(noise((6 * MIB,), "u1")), tensor.info)
+    holder = ResidentSource(tensor := await rig.keep(noise((6 * MIB,), "u1")), tensor.info, tensor.tenant)
     holder.open()
     rig.engine.store.remove(tensor)
     job = rig.submit(Tile((12 * MIB,)), ARRAY[0, :1].view("u1")[:1], KeepSink(Terms("large")))
@@ -249,7 +251,11 @@ def gather(rig, source, count, seed, built, **options):
         return Graph.of(Take(indices), [source.info]).nodes
 
     recipe, sink = Recipe(lambda: (build(), (1,)), 1, count, (count, seed)), InlineSink()
-    return rig.submit(None, ResidentSource(source, source.info), sink, recipe=recipe, **options), sink, indices
+    return (
+        rig.submit(None, ResidentSource(source, source.info, source.tenant), sink, recipe=recipe, **options),
+        sink,
+        indices,
+    )
 
 
 async def test_queued_jobs_are_planned_only_as_host_memory_allows_and_hold_up_no_other_client(rig):
@@ -285,7 +291,9 @@ async def test_plans_that_are_far_larger_than_their_requests_are_counted_too(rig
     with held(rig.device):
         jobs = [
             rig.submit(
-                Histogram(1 << 18, (0, 2**32 - n)), ResidentSource(source, source.info), KeepSink(Terms(f"h{n}"))
+                Histogram(1 << 18, (0, 2**32 - n)),
+                ResidentSource(source, source.info, source.tenant),
+                KeepSink(Terms(f"h{n}")),
             )
             for n in range(4)
         ]

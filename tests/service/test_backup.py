@@ -157,6 +157,27 @@ async def test_a_backup_that_is_cut_off_at_any_step_leaves_a_whole_one(served, t
     assert_equal(await tensors_of(moments[len(moments) // 2]), {"a": ARRAY[1:]})
 
 
+async def test_an_older_state_never_replaces_a_later_one(served, tmp_path):
+    client, state, older = served
+    await client.put(ARRAY, name="b")
+    back_up(state, later := tmp_path / "later")
+    for _ in range(3):
+        with pytest.raises(Error, match="has changes that this directory lacks"):
+            back_up(older, later)
+        async with running(state_dir=older) as restored:
+            await (await restored.client()).put(ARRAY[:1], name="c", replace=True)
+    assert_equal(await tensors_of(later), {"a": ARRAY, "b": ARRAY})
+
+
+async def test_verify_mends_a_damaged_backup(served):
+    _, state, copy = served
+    assert back_up(state, copy, verify=True).copied_bytes == 0
+    (file,) = (copy / "segments").iterdir()
+    file.write_bytes(file.read_bytes()[::-1])
+    assert (await asyncio.to_thread(command, "backup", state, copy, "--verify")).returncode == 0
+    assert_equal(await tensors_of(copy), {"a": ARRAY})
+
+
 async def test_a_folder_that_holds_something_else_is_refused_and_stays_as_it_is(served, tmp_path):
     (_, state, copy), notes = served, tmp_path / "notes"
     notes.mkdir()

@@ -4,12 +4,14 @@ import asyncio
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import zarr
 from scipy import ndimage
 
+from clsched.device import open_devices
 from clsched.limits import MIB
 from clsched.store.backup import back_up
 from clsched.store.resolving import MAX_DEPTH
@@ -20,6 +22,7 @@ from clsched_client import (
     InvalidArgument,
     NotFound,
     PermissionDenied,
+    Quantization,
     ResourceExhausted,
     concatenate,
     connect,
@@ -248,6 +251,104 @@ async def test_a_shared_one_gives_its_values_and_nothing_else(start, tmp_path):
         with pytest.raises((InvalidArgument, NotFound), match="derived from a tensor, which") as raised:
             await plane.read()
         assert "7" not in str(raised.value)
+
+
+async def test_another_tenant_never_learns_a_files_path(start, tmp_path):
+    (tmp_path / "tokens").write_text("ann ann publish=true\nbob bob\n")
+    (file := tmp_path / "data/ann/patient.npy").parent.mkdir(parents=True)
+    np.save(file, RAW)
+    server = await start(token_file=tmp_path / "tokens", data_root=tmp_path / "data")
+    ann, bob = [await server.client(token=token) for token in ("ann", "bob")]
+    opened = await ann.open("patient.npy", name="private")
+    await ann.keep([opened[2] + 1, opened], ["shared/plane", "shared/all"], lazy=True)
+    tensors = [await bob.get("shared/plane"), await (await bob.get("shared/all")).keep("copy")]
+    tensors += (await bob.snapshot("shared/")).values()
+    np.save(file, RAW[:3])
+    for tensor in tensors * 2:
+        with pytest.raises(InvalidArgument, match=r"another tenant's file cannot be read \(FILE_CHANGED\)$"):
+            await tensor.read()
+    with pytest.raises(InvalidArgument, match=r"'patient\.npy' has changed"):
+        await now(ann, "shared/plane")
+
+
+async def test_more_rows_in_a_replacement_do_not_suit_through_another_derived_tensor_either(client):
+    raw = await client.put(RAW[:2], name="raw")
+    await raw.append(RAW[2:4])
+    middle = await ((await client.get("raw")) + 0).keep("middle", lazy=True)
+    top = await middle.max(0).keep("top", lazy=True)
+    await raw.append(RAW[4:])
+    assert_same(await top.read(), RAW[:4].max(0))
+    await client.put(RAW, name="raw", replace=True)
+    with pytest.raises(InvalidArgument, match="'middle', which no longer suits"):
+        await top.read()
+
+
+async def test_an_input_with_a_scale_for_each_row_may_grow(client):
+    def quantized(rows):
+        scales = Quantization(np.arange(32.0, 41)[rows], axis=0)
+        return client.tensor(RAW[rows].astype("f4")).quantize(scales, "i1")
+
+    raw = await quantized(slice(4)).keep("raw")
+    expected, alias = await raw.dequantize().read(), await raw.keep("alias", lazy=True)
+    await raw.append(quantized(slice(4, 9)))
+    assert_same(await (await client.get("alias")).dequantize().read(), expected)
+    await quantized(slice(1, 5)).keep("raw", replace=True)
+    with pytest.raises(InvalidArgument, match="it has other scales"):
+        await alias.read()
+
+
+async def test_one_that_cannot_be_read_spoils_no_snapshot(client):
+    gone = await client.put(RAW, name="gone")
+    await client.keep({"broken": gone + 1, "whole": client.tensor(DARK) + 1}, prefix="group/", lazy=True)
+    await gone.delete()
+    snapshot = await client.snapshot("group/")
+    assert_same(await snapshot["whole"].read(), DARK + 1)
+    with pytest.raises(NotFound, match="'group/broken' is derived from a tensor, which is gone"):
+        await snapshot["broken"].read()
+
+
+async def test_those_that_it_holds_count_against_the_limits(start):
+    server = await start(tenant_tensors=4)
+    client, tenant = await server.client(), server.core.tokens.tenant("")
+    first = await (client.tensor(DARK) + 1).keep("group/first", lazy=True)
+    held = (await client.snapshot("group/"))["first"]
+    await first.delete()
+    await (held + 1).keep("second", lazy=True)
+    with pytest.raises(ResourceExhausted, match="tenant_tensors"):
+        await (held + 2).keep("third", lazy=True)
+    await client.delete(await client.tensors())
+    assert tenant.tensors == 0
+
+
+async def test_it_and_its_arrays_lie_on_the_device_of_its_inputs(start, monkeypatch):
+    devices = [(await open_devices("cpu", memory=64 * MIB))[0] for _ in range(2)]
+    monkeypatch.setattr("clsched.service.server.open_devices", mock.AsyncMock(return_value=devices))
+    client = await (await start()).client()
+    for device in range(2):
+        raw = await client.put(RAW, name=f"raw{device}", device=device)
+        assert (await (client.tensor(DARK) + raw).keep(f"sum{device}", lazy=True)).device == device
+    with pytest.raises(InvalidArgument, match="takes no device"):
+        await raw.keep("elsewhere", lazy=True, device=0)
+
+
+def test_a_loop_sees_writes_to_its_inputs(blocking):
+    raw, rows = blocking.put(RAW, name="raw"), []
+    for row in (raw + 1).keep("derived", lazy=True):
+        rows.append(np.asarray(row))
+        raw[-1].write(RAW[0])
+    assert_same(np.stack(rows), RAW[[*range(8), 0]] + 1)
+
+
+async def test_an_old_zarr_reader_gets_no_shifted_rows(client):
+    raw = await client.put(RAW[:2], name="raw", axes=[Axis("z", -1), Axis("y"), Axis("x")])
+    await (raw + 0).keep("derived", lazy=True)
+    async with serving(client) as site:
+        spellings = set()
+        for _ in range(40):
+            array = await asyncio.to_thread(zarr.open_array, site.url("ome", "derived") + "/0", mode="r")
+            spellings.add((array.chunks[-1], repr(array.metadata.chunk_key_encoding)))
+            await raw.append(RAW[:1])
+    assert len(spellings) == 40
 
 
 async def check_stored(client):

@@ -12,6 +12,7 @@ from clsched.queue.policy import Lane
 from clsched.queue.threads import DISK_THREADS, FairExecutor
 from clsched.service import turns
 from clsched.store.opened import Opened
+from clsched.wire.pacer import Pacer
 from tests.support.arrays import assert_same, noise
 from tests.support.servers import eventually
 
@@ -131,3 +132,16 @@ async def test_other_jobs_start_when_an_urgent_one_is_answered_or_takes_long(mon
     assert not waiting.done()
     job_turns.answered(urgent)
     assert await waiting == 1
+
+
+async def test_transfers_that_give_way_still_share_by_weight():
+    pacer, order = Pacer(), []
+
+    async def transfer(flow):
+        while len(order) < 200:
+            pacer.expect("high")
+            await pacer.turn(flow)
+            order.append(flow)
+
+    await asyncio.gather(*map(transfer, [LIGHT] * 20 + [HEAVY] * 4))
+    assert order[:200].count(HEAVY) > 130

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from clsched.limits import MIB, Limits
+from clsched.service import operator_calls
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import Cancelled, DeadlineExceeded, InvalidArgument, NotFound, Unauthenticated, connect, sync
 from tests.support.arrays import assert_same, noise
@@ -119,13 +121,32 @@ async def test_a_cancelled_job_is_not_tried_again(start, kind, direct):
     assert {getattr(outcome, "reason", None) for outcome in await outcomes} == {"CANCELLED_BY_REQUEST"}
 
 
-async def test_a_job_says_that_it_waits_for_memory_or_its_turn(start):
-    server = await start(memory=20 * MIB)
+async def test_a_job_that_a_disk_holds_shows_its_memory_and_cancel_says_so(start, tmp_path, monkeypatch):
+    server, release, entered = await start(state_dir=tmp_path), threading.Event(), threading.Event()
+    client, fsync = await server.client(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: entered.set() or (release.wait() and fsync(file)))
+    monkeypatch.setattr(operator_calls, "_CANCEL_SECONDS", 0.01)
+    putting = asyncio.ensure_future(client.put(LARGE, name="kept"))
+    try:
+        await eventually(entered.is_set)
+        job = await listed(client, waiting_for="the disk")
+        assert job.memory == (await client.tenants())[0].job_memory >= LARGE.nbytes
+        with pytest.raises(DeadlineExceeded, match="is cancelled, but still waits for"):
+            await client.cancel(job.id)
+    finally:
+        release.set()
+    with pytest.raises(Cancelled):
+        await putting
+
+
+@pytest.mark.parametrize("bound", ["memory", "tenant_memory"])
+async def test_a_job_says_that_it_waits_for_memory_or_its_turn(start, bound):
+    server = await start(**{bound: 20 * MIB})
     client, other = await server.client(), await server.client()
     with server.held():
         jobs = [asyncio.ensure_future(client.tensor(LARGE[:300]).T.keep()) for _ in range(5)]
         await listed(client, waiting_for="its turn", memory=0)
-        jobs.append(asyncio.ensure_future(other.put(noise((2000, 4096)))))
+        jobs.append(asyncio.ensure_future(other.put(noise((1600, 4096)))))
         assert (await listed(client, waiting_for="memory")).state == "waiting"
         for job in jobs:
             job.cancel()

@@ -180,6 +180,34 @@ async def test_a_replacement_brings_its_own_channels_and_settings(client, page, 
     await expect(page).to_have_url(re.compile("#name=cells$"))
 
 
+async def test_a_longer_replacement_is_no_acquisition(client, page, viewer):
+    await client.put(VOLUME[:4], name="scan")
+    await viewer.open("scan", window0="0_5", zoom=3)
+    await page.click("#tensors a")
+    assert await viewer.window() == [0, 5]
+    await client.put(VOLUME, name="scan", replace=True)
+    await expect(page.locator("#sliders output").first).to_have_text("6 / 11")
+    await expect(page.locator("#follow")).not_to_be_checked()
+    await expect(page).to_have_url(re.compile("#name=scan$"))
+
+
+async def test_a_window_that_is_set_while_full_reads_stands(client, page, viewer):
+    await client.put(VOLUME, name="scan")
+    await viewer.open("scan")
+    release = asyncio.Event()
+
+    async def hold(route):
+        await release.wait()
+        await route.continue_()
+
+    await page.route("**/api/extremes?*", hold)
+    await page.click("#full")
+    await viewer.set_window(3, 4)
+    release.set()
+    await expect(page.locator("#full")).to_be_enabled()
+    assert await viewer.window() == [3, 4]
+
+
 async def test_old_pixels_keep_their_own_title_while_a_plane_loads(client, page, viewer):
     await client.put(VOLUME, name="scan")
     await viewer.open("scan", window0="0_1000")
@@ -226,7 +254,7 @@ async def test_view_opens_labels_and_reads_out_the_place_in_the_world(page, tmp_
     with web_process("view", tmp_path / "scans/head.nii.gz", "--labels", tmp_path / "masks/head.nii.gz") as process:
         await page.goto(process.url)
         x, y, z = nibabel.affines.apply_affine(affine, [6, 7, 8])
-        text = f"x {x:g} mm y {y:g} mm z {z:g} mm [6, 7, 8] = {scan[6, 7, 8]!s} label {labels[6, 7, 8]:g}"
+        text = f"world x {x:g} mm y {y:g} mm z {z:g} mm [6, 7, 8] = {scan[6, 7, 8]!s} label {labels[6, 7, 8]:g}"
         await expect(page.locator("#readout")).to_have_text(text)
         assert np.ptp((await Viewer(page, None).picture())[..., :3], axis=2).any()
 

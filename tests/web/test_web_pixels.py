@@ -83,6 +83,30 @@ async def test_a_photograph_has_its_own_colours(client, viewer, data_root):
         await assert_shows(viewer, lambda factor: pooled(photo, factor, np.nanmean))
 
 
+@pytest.mark.parametrize("kind", ["planar.tif", "planar.ome.tif", "white.tif", "CMYK.tif", "P.png", "LA.png"])
+async def test_so_has_one_that_is_stored_in_another_way(client, viewer, data_root, kind, density):
+    photo, path = noise((60, 80, 3), "u1") // 4 + np.array([120, 60, 160], "u1"), data_root / f"{density} {kind}"
+    if kind.startswith("planar"):
+        named = {"Channel": {"Name": ["camera"]}} if "ome" in kind else {}
+        tifffile.imwrite(path, photo.transpose(2, 0, 1), photometric="rgb", planarconfig=2, metadata=named)
+    elif kind == "white.tif":
+        tifffile.imwrite(path, 255 - (photo := noise((60, 80), "u1")), photometric="miniswhite")
+    else:
+        inks = PIL.Image.frombytes("CMYK", (80, 60), noise((60, 80, 4), "u1").tobytes())
+        (picture := inks.convert("RGB").convert(path.stem[2:]) if kind != "CMYK.tif" else inks).save(path)
+        photo = np.asarray(picture.convert("RGB"))
+    await client.open(path.name, name="photo")
+    await viewer.open("photo")
+    await assert_shows(viewer, lambda _: photo, slack=1)
+
+
+async def test_a_mean_of_sparse_counts_is_not_rounded_away(client, viewer):
+    counts = (noise((1500, 2100)) % 4 == 0).astype("u2")
+    await client.put(counts, name="counts")
+    await viewer.open("counts", zoom=0.3, window0="0_1")
+    await assert_shows(viewer, lambda factor: grey(pooled(counts, factor, np.nanmean), 0, 1))
+
+
 async def test_clear_pixels_add_no_colour(client, viewer):
     photo = noise((700, 1100, 4), "u1")
     photo[..., 3] = np.where(noise((700, 1100), seed=1) % 4, 255, 0)

@@ -25,15 +25,19 @@ async def derive(
     """Host arrays become unnamed tensors first, which the derived ones then hold."""
     if not all(sink.name for sink in sinks):
         raise InvalidArgument("lazy=True needs a name for each tensor; without one, the expression itself serves")
+    if options.device is not None:
+        raise InvalidArgument("lazy=True takes no device, since a derived tensor lies where its inputs do")
     flats = [flatten([output], as_written=True) for output in outputs]
     leaves = list(dict.fromkeys(leaf for flat in flats for leaf in flat.leaves))
 
     async def work() -> list[Expression]:
         server = await _server_for(dispatcher, leaves, sinks)
-        away = [leaf for leaf in leaves if not isinstance(leaf.source, Handle) or leaf.source.server is not server]
-        keeps, own = [Keep.new("", NO_LABELS)._replace(server=server) for _ in away], replace(options, ttl=None)
+        here = {leaf: own for leaf in leaves if isinstance(own := leaf.source, Handle) and own.server is server}
+        away, device = [leaf for leaf in leaves if leaf not in here], next((h.device for h in here.values()), None)
+        keeps = [Keep.new("", NO_LABELS)._replace(server=server) for _ in away]
+        upload = replace(options, ttl=None, device=device)
         try:
-            copies = dict(zip(away, await dispatcher.run(away, keeps, own) if away else [], strict=True))
+            copies = dict(zip(away, await dispatcher.run(away, keeps, upload) if away else [], strict=True))
             request = pb.DeriveTensorsRequest()
             for flat, sink in zip(flats, sinks, strict=True):
                 message = request.derivations.add(inputs=[copies.get(leaf, leaf).source.ref for leaf in flat.leaves])

@@ -195,6 +195,8 @@ class Lazy(Computing):
             tiling = Tiling(graph, grains, {0: STREAMED}, memory, lambda form: plan(form.graph()).workspace_bytes)
             times = tiling.read_bytes / max(sum(flat.leaves[n].info.nbytes for n in stored), 1)
             text += f"\nuncached, it reads {format_size(tiling.read_bytes)} of files: {times:.3g} times their tensors"
+        if any(each.made_from is not None for each in handles.values()):
+            text += "\nthe server adds the steps of the derived tensors"
         print(text)
         return text
 

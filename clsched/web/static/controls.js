@@ -15,16 +15,6 @@ export function showControls(view, signal) {
   if (isImage) showHistogram(view, byId("histogram"), signal);
 }
 
-/** The menu keeps the chosen one, even if that is no longer among those that the server offers. */
-export function showOverlays(names, chosen) {
-  const menu = byId("overlay");
-  const wanted = [...new Set(["", ...names, chosen])];
-  if (JSON.stringify(wanted) !== JSON.stringify(Array.from(menu.options, ({ value }) => value))) {
-    menu.replaceChildren(...wanted.map((value) => element("option", { value }, value || "None")));
-  }
-  menu.value = chosen;
-}
-
 function windowFields(view, signal) {
   const around = (level, width) => [level - width / 2, level + width / 2];
   const fields = {
@@ -54,12 +44,13 @@ function windowFields(view, signal) {
   byId("auto").onclick = () => view.setWindow(undefined);
   byId("full").disabled = false;
   byId("full").onclick = async () => {
+    const { name, colours } = view.tensor;
     const slot = view.slot();
+    const before = view.windows.get(slot);
     byId("full").disabled = true;
-    say("refusal", "Reading all of it…");
     try {
-      const [least, most] = await getJson("extremes", { name: view.tensor.name, ...view.sharing }, signal);
-      const isSet = view.setWindow([least, most], slot);
+      const [least, most] = await getJson("extremes", { name, channel: slot, count: slot < colours ? colours : 1 }, signal);
+      const isSet = view.windows.get(slot) !== before || view.setWindow([least, most], slot); // A later choice stands.
       say("refusal", isSet ? "" : least === null ? "It has no finite value." : `Every value is ${least}.`);
     } catch (error) {
       if (!signal.aborted) say("refusal", error.message);
@@ -115,7 +106,7 @@ function sliders(view) {
 }
 
 function switches(view) {
-  const applies = { projection: view.space.length === 3, composite: view.canBlend, follow: true };
+  const applies = { projection: view.space.length === 3, composite: view.canBlend, follow: view.channelAxis !== 0 };
   for (const name in view.switches) {
     byId(name).parentElement.hidden = !(applies[name] ?? view.space.length);
     byId(name).onchange = () => view.setSwitch(name, byId(name).checked);
@@ -126,10 +117,17 @@ function switches(view) {
 }
 
 function overlay(view) {
+  let listed;
   byId("overlay").onchange = () => view.setOverlay({ name: byId("overlay").value, tensor: undefined });
   byId("opacity").oninput = () => view.setOverlay({ opacity: byId("opacity").valueAsNumber });
   return () => {
-    showOverlays(Array.from(byId("overlay").options, ({ value }) => value), view.overlay.name);
+    // The menu keeps the chosen one, even if that is no longer among those that the server offers.
+    const names = [...new Set(["", ...view.overlay.offered, view.overlay.name])];
+    if (listed !== JSON.stringify(names)) {
+      listed = JSON.stringify(names);
+      byId("overlay").replaceChildren(...names.map((value) => element("option", { value }, value || "None")));
+    }
+    byId("overlay").value = view.overlay.name;
     byId("opacity").value = view.overlay.opacity;
     byId("opacity").disabled = !view.overlay.name;
   };

@@ -12,8 +12,9 @@ const PANS = { ArrowUp: [0, -1], ArrowRight: [1, 0], ArrowDown: [0, 1], ArrowLef
 export function listen(plane, { number, zoom, onHover }) {
   const { canvas, view } = plane;
   const pointers = new Map();
-  const steppedAxis = plane.through ?? view.axes.findIndex((_, axis) => !view.space.includes(axis));
-  const step = (count) => steppedAxis >= 0 && view.moveTo([steppedAxis, view.position[steppedAxis] + count]);
+  const isInSight = (axis) => view.space.includes(axis) || (axis === view.channelAxis && view.isBlended);
+  const steppedAxis = () => plane.through ?? view.axes.findIndex((_, axis) => !isInSight(axis));
+  const step = (count, axis = steppedAxis()) => axis >= 0 && view.moveTo([axis, view.position[axis] + count]);
   let press;
 
   /** The middle of the fingers that are down, and how far apart the first two are. */
@@ -60,7 +61,7 @@ export function listen(plane, { number, zoom, onHover }) {
   canvas.onkeydown = (event) => {
     const { key } = event;
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (key in PANS && (event.shiftKey || steppedAxis < 0)) {
+    if (key in PANS && (event.shiftKey || steppedAxis() < 0)) {
       view.pan([plane.across, plane.down].map((axis, n) => [axis, (PANS[key][n] * PAN_PIXELS) / plane.mapping(axis).step]));
     } else if (key in STEPS) step(STEPS[key]);
     else if (["+", "=", "-"].includes(key)) zoom(key === "-" ? 0.5 : 2);
@@ -82,7 +83,7 @@ async function click(plane, event) {
     const factor = axis === plane.through ? view.axes[axis].size : shown.spans[axis].factor;
     return { start: at - (at % factor), stop: at - (at % factor) + factor };
   });
-  const channels = view.isBlended ? [...Array(view.tensor.isPhoto ? 3 : view.channelCount).keys()] : [view.channel];
+  const channels = view.isBlended ? [...Array(view.tensor.colours || view.channelCount).keys()] : [view.channel];
   const peaks = channels.map(async (channel) => {
     const { name, index } = selection(view.tensor.name, spans.map((span, axis) => (axis === view.channelAxis ? single(channel) : span)));
     const { at, value } = await getJson("peak", { name, index }, signal);

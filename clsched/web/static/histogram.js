@@ -45,7 +45,7 @@ export function showHistogram(view, canvas, signal) {
     counts.forEach((count, bin) => {
       context.rect(pixelOf(first) + bin * width, height, width, (-Math.log1p(count) / tallest) * (height - MARGIN));
     });
-    context.fillStyle = `#${view.tensor.isPhoto ? "FFFFFF" : view.tensor.channels[view.channel]?.colour ?? "FFFFFF"}88`;
+    context.fillStyle = `#${view.tensor.colours ? "FFFFFF" : view.tensor.channels[view.channel]?.colour ?? "FFFFFF"}88`;
     context.fill();
 
     context.fillStyle = context.strokeStyle = "#6cb6ff";

@@ -2,7 +2,7 @@
 
 import { addressed, linkTo, showAddress } from "./address.js";
 import { getJson, oneAtATime, poll } from "./api.js";
-import { showControls, showOverlays } from "./controls.js";
+import { showControls } from "./controls.js";
 import { byId, describe, formatSize, say, setText } from "./dom.js";
 import { showLinks } from "./links.js";
 import { fits } from "./overlay.js";
@@ -32,7 +32,7 @@ const refreshSidebar = oneAtATime(async () => {
     report("list");
     if ((addressed().get("name") ?? "") !== open) return;
     showTensors(list, open);
-    showOverlays(list.overlays, view?.overlay.name ?? "");
+    if (view && view.overlay.offered.join("\0") !== list.overlays.join("\0")) view.setOverlay({ offered: list.overlays });
     byId("empty").hidden = Boolean(open || list.first);
     if (!open && list.first) {
       history.replaceState(null, "", linkTo(list.first)); // Going to the link would take the focus from the filter.
@@ -78,6 +78,7 @@ function watch(name, signal) {
     } else {
       hide("");
       view = new View(tensor, view ? new URLSearchParams() : addressed());
+      refreshSidebar();
     }
     if (wasEmpty && tensor.shape[0]) view?.hasGrown();
     wasEmpty = tensor.shape.includes(0);
@@ -147,7 +148,6 @@ function choose() {
   [watching, view] = [new AbortController(), undefined];
   document.title = name ? `${name} · clsched` : "clsched";
   setText(byId("name"), name);
-  showOverlays([], "");
   byId("empty").hidden = true;
   if (name) watch(name, watching.signal);
   refreshSidebar();

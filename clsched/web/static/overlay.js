@@ -6,7 +6,7 @@ import { getValues, selection, single } from "./api.js";
 export function fits(labels, view) {
   const shape = view.axes.map(({ size }) => size);
   const own = labels.shape.length < shape.length && view.channelAxis >= 0 ? labels.shape.toSpliced(view.channelAxis, 0, 1) : labels.shape;
-  const matches = (size, axis) => size === shape[axis] || (axis === view.channelAxis ? size === 1 : axis === 0);
+  const matches = (size, axis) => size === shape[axis] || (axis === view.channelAxis ? size === 1 : axis === 0 && view.grown);
   return own.length === shape.length && own.every(matches) && !labels.dtype.startsWith("complex");
 }
 
@@ -18,5 +18,5 @@ export async function getLabels(view, spans, signal) {
   const channel = lacksChannels ? [] : [single(Math.min(view.channel, tensor.shape[channelAxis] - 1))];
   const own = channelAxis < 0 ? spans : spans.toSpliced(channelAxis, 1, ...channel);
   const { shape, values } = await getValues(selection(tensor.name, own, view.isProjected ? "max" : "stride"), signal);
-  return values.length ? { shape: lacksChannels ? shape.toSpliced(channelAxis, 0, 1) : shape, values } : undefined;
+  return values.length ? { name: tensor.name, shape: lacksChannels ? shape.toSpliced(channelAxis, 0, 1) : shape, values } : undefined;
 }

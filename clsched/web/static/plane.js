@@ -10,8 +10,8 @@ const THINNEST_PIXELS = 2; // A plane that was drawn any thinner would look like
 
 export class Plane {
   /** `across` and `down` are the axes on the screen. `through` is the third axis of space, if there is one. */
-  constructor(view, [across, down, through], { signal, scale }) {
-    Object.assign(this, { view, across, down, through, signal, scale });
+  constructor(view, [across, down, through], { signal, scale, measure }) {
+    Object.assign(this, { view, across, down, through, signal, scale, measure });
     this.canvas = element("canvas", { tabIndex: 0 });
     this.title = element("p", { className: "title" });
     this.error = element("p", { className: "error" });
@@ -79,7 +79,7 @@ export class Plane {
       if (product(shape) <= MOST_VALUES) {
         const query = selection(view.tensor.name, spans, isProjected ? "max" : switches.labels ? "stride" : "mean");
         const key = JSON.stringify([query, switches.labels, view.tensor.version, view.overlay.tensor?.version]);
-        return { spans, shape, query, key, cut: this.cut(), isBlended, isLabels: switches.labels, channel: view.channel };
+        return { spans, shape, query, key, id: view.tensor.id, cut: this.cut(), isBlended, isLabels: switches.labels, channel: view.channel };
       }
     }
   }
@@ -100,9 +100,10 @@ export class Plane {
     if (wanted.key === this.shown?.key) return;
     try {
       const answers = [getValues(wanted.query, this.signal), getLabels(this.view, wanted.spans, this.signal)];
-      const [{ shape, values }, labels] = await Promise.all(answers);
+      // A brighter frame would flash white in the window of the one before it.
+      const [{ shape, values }, labels] = await Promise.all([...answers, this.view.windows.size || this.measure()]);
       if (shape.join() !== wanted.shape.join()) throw new Error("The tensor has changed its shape.");
-      this.shown = { ...wanted, values };
+      this.shown = { ...wanted, values, overlayName: labels?.name };
       if (labels) this.shown.overlay = labelled(labels.values, layoutOf(labels.shape, this.across, this.down), { clear: true });
       this.error.textContent = "";
     } catch (error) {
@@ -135,7 +136,7 @@ export class Plane {
 
     // The title is that of the pixels, which may be older than the controls.
     const wanted = this.wanted();
-    const isStale = Boolean(shown) && shown.cut !== wanted.cut;
+    const isStale = Boolean(shown) && (shown.cut !== wanted.cut || shown.id !== wanted.id);
     const directions = `${view.axes[across].name} → ${view.axes[down].name} ${view.switches.upward ? "↑" : "↓"}`;
     setText(this.title, `${directions}${(shown ?? wanted).cut}${isStale ? " · loading" : ""}`);
     canvas.ariaLabel = this.title.textContent;
@@ -160,15 +161,16 @@ export class Plane {
   /** The values under the present windows and the overlay, unless the windows are yet to come. */
   picture() {
     const { view, shown } = this;
-    const { channels, isPhoto } = view.tensor;
+    const { channels, colours, isInk, attrs } = view.tensor;
     const layers = shown.isBlended
-      ? channels.map(({ colour }, n) => ({ window: view.window(n), colour: isPhoto && n === 3 ? null : colour }))
+      ? channels.map(({ colour }, n) => ({ window: view.window(n), colour: colours && n === colours ? null : colour }))
       : [{ window: view.window(shown.channel), colour: channels.length === 1 ? channels[0].colour : "FFFFFF" }];
-    const opacity = view.overlay.tensor && shown.overlay ? view.overlay.opacity : 0;
+    const opacity = view.overlay.tensor && shown.overlayName === view.overlay.name ? view.overlay.opacity : 0;
     const style = JSON.stringify([shown.isLabels || layers, opacity]);
     if (style !== shown.style && (shown.isLabels || layers.every(({ window }) => window))) {
       const layout = layoutOf(shown.shape, this.across, this.down, view.channelAxis);
-      shown.picture = shown.isLabels ? labelled(shown.values, layout, { clear: false }) : windowed(shown.values, layout, layers);
+      const palette = attrs.photometric === "palette" && Array.isArray(attrs.palette) ? attrs.palette : [];
+      shown.picture = shown.isLabels ? labelled(shown.values, layout, { palette }) : windowed(shown.values, layout, layers, isInk);
       if (opacity) Object.assign(shown.picture.getContext("2d"), { globalAlpha: opacity }).drawImage(shown.overlay, 0, 0);
       shown.style = style;
     }

@@ -18,6 +18,8 @@ export function showPlanes(view, signal, report) {
   const scale = (plane) => view.zoom * Math.min(...(depth() > LONG ? [plane] : planes).map((each) => each.fittingScale));
   const sizes = new ResizeObserver(refresh);
   const planes = [];
+  const measuring = new Map();
+  const measureSoon = oneAtATime(measure);
   let hover;
 
   const readSoon = showReadout(view, () => {
@@ -28,16 +30,23 @@ export function showPlanes(view, signal, report) {
     return view.isProjected ? position.with(hover.plane.through, null) : position;
   }, signal);
 
-  const measureSoon = oneAtATime(async () => {
-    if (signal.aborted || view.hasHistograms) return;
+  /** All that ask for the same histograms share one request. */
+  function measure() {
     const wanted = view.wantedHistograms;
+    if (signal.aborted || view.hasHistograms) return undefined;
+    if (!measuring.has(wanted.key)) measuring.set(wanted.key, getHistograms(wanted));
+    return measuring.get(wanted.key);
+  }
+
+  async function getHistograms(wanted) {
     try {
       view.setHistograms(wanted, await getJson("histograms", wanted.query, signal));
       report();
     } catch (error) {
       if (!signal.aborted) report(error);
     }
-  });
+    measuring.delete(wanted.key);
+  }
 
   /** Along the axes that have no anchor of their own, the crosshair stays in its place if that is in sight. */
   function zoom(factor, pointed = []) {
@@ -56,7 +65,7 @@ export function showPlanes(view, signal, report) {
     const cuts = z === undefined ? [[x, y]] : [[x, y, z], [x, z, y], isThin ? [z, y, x] : [y, z, x]];
     cuts.forEach((axes, number) => {
       if (planes[number]?.across === axes[0]) return;
-      const plane = new Plane(view, axes, { signal, scale });
+      const plane = new Plane(view, axes, { signal, scale, measure });
       const onHover = (event) => {
         hover = event && { plane, event };
         readSoon();

@@ -35,11 +35,12 @@ export function places({ axes, space, tensor, channelAxis }, position) {
   const { affine } = tensor.attrs;
   const xyz = axes.flatMap(({ name, placed }, axis) => (placed && ["x", "y", "z"].includes(name) ? [axis] : []));
   const isRow = (row) => Array.isArray(row) && row.length === 4 && row.every(Number.isFinite);
-  const inWorld = xyz.length === 3 && Array.isArray(affine) && affine.length === 4 && affine.every(isRow);
-  const indices = [...xyz.map((axis) => position[axis]), 1];
+  const isFlat = xyz.length === 2 && axes.every(({ name }) => name !== "z");
+  const inWorld = (xyz.length === 3 || isFlat) && Array.isArray(affine) && affine.length === 4 && affine.every(isRow);
+  const indices = [...xyz.map((axis) => position[axis]), ...(isFlat ? [0] : []), 1];
   const world = !inWorld || indices.includes(null) ? [] : [..."xyz"].map((name, n) => {
     const at = affine[n].reduce((sum, term, column) => sum + term * indices[column], 0);
-    return place({ ...axes[xyz[0]], name, spacing: Math.hypot(...affine[n].slice(0, 3)) }, at);
+    return place({ ...axes[xyz[0]], name: n ? name : "world x", spacing: Math.hypot(...affine[n].slice(0, 3)) }, at);
   });
   const others = [...new Set([...space, ...axes.keys()])].filter((axis) => {
     const { unit, spacing, origin } = axes[axis];

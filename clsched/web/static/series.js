@@ -5,6 +5,7 @@ import { byId, clamp, element, formatNumber, formatValue, freshContext, setText 
 import { places } from "./readout.js";
 
 const LISTED = 100;
+const LISTED_BEFORE = 5;
 const MOST_COLUMNS = 1024;
 const MARGIN = 20;
 
@@ -27,7 +28,7 @@ export function showSeries(view, signal, report) {
     const at = rank ? view.position[0] : 0;
     if (signal.aborted || shown === `${version} ${at}`) return;
     try {
-      const start = at - (at % LISTED);
+      const start = Math.max(0, at - LISTED_BEFORE);
       const values = await read({ start, stop: start + LISTED, factor: 1 }, "stride");
       if (rank && plotted?.version !== version) {
         // Each column of the plot reaches from its least value to its greatest, so no spike is lost.
@@ -36,7 +37,7 @@ export function showSeries(view, signal, report) {
       }
       const value = (n) => Array.from({ length: parts }, (_, part) => formatValue(values, n * parts + part)).join(", ");
       const line = (n) => `${rank ? `[${start + n}] = ` : ""}${value(n)}`;
-      setText(list, Array.from({ length: values.length / parts }, (_, n) => line(n)).join("\n"));
+      setText(list, Array.from({ length: values.length / parts }, (_, n) => `${line(n)}${rank && start + n === at ? "  ◂" : ""}`).join("\n"));
       byId("readout").value = [...(rank ? places(view, view.position) : []), line(at - start)].join("   ");
       shown = `${version} ${at}`;
       draw();
@@ -57,7 +58,7 @@ export function showSeries(view, signal, report) {
     const finite = [...least, ...most].map(Number).filter(Number.isFinite);
     const [low, high] = finite.length ? [Math.min(...finite), Math.max(...finite)] : [0, 1];
     const left = (at) => ((at + 0.5) / length()) * canvas.clientWidth;
-    const top = (value) => MARGIN + (high > low ? (high - Number(value)) / (high - low) : 0.5) * (canvas.clientHeight - 2 * MARGIN);
+    const top = (value) => MARGIN + (high > low ? (high - clamp(Number(value), low, high)) / (high - low) : 0.5) * (canvas.clientHeight - 2 * MARGIN);
     ["#6cb6ff", "#f4877d"].slice(0, parts).forEach((colour, part) => {
       context.strokeStyle = context.fillStyle = colour;
       context.beginPath();

@@ -1,6 +1,6 @@
 // The list of tensors, and the devices' load.
 
-import { linkTo } from "./address.js";
+import { addressed, linkTo } from "./address.js";
 import { byId, describe, element, formatSize, freshContext, say, setText } from "./dom.js";
 
 const HISTORY_LENGTH = 60;
@@ -19,6 +19,7 @@ export function showTensors({ tensors, unlisted }, chosen) {
   }
   byId("tensors").querySelectorAll("a").forEach((link, n) => {
     link.ariaCurrent = tensors[n].name === chosen ? "true" : null;
+    link.onclick = () => tensors[n].name !== chosen || addressed().get("name") !== chosen; // The open one keeps its view.
     setText(link.lastChild, describe(tensors[n]));
   });
   say("unlisted", unlisted ? `And ${unlisted} more. Use the filter to find them.` : "");

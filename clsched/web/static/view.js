@@ -34,8 +34,9 @@ export class View extends EventTarget {
     /** The [low, high] that the user has set, by `slot`. The other channels follow their histograms. */
     this.windows = new Map();
     this.histograms = new Map();
-    this.overlay = { name: "", tensor: undefined, opacity: USUAL_OPACITY };
-    this.grown = false;
+    this.histogramsKey = undefined;
+    this.overlay = { name: "", offered: [], tensor: undefined, opacity: USUAL_OPACITY };
+    this.grown = saved.has("live");
     this.switches = this.#usualSwitches();
     this.#restore(saved);
   }
@@ -44,11 +45,11 @@ export class View extends EventTarget {
     return this.tensor.axes;
   }
 
-  /** Whether another version of the tensor differs only as an append or a write could make it. */
+  /** Whether it differs only as an append or a write could make it. Only the same tensor may have other rows. */
   suits(tensor) {
-    const layout = ({ dtype, shape, axes, channels, isLabels }) =>
-      JSON.stringify([dtype, shape.length, shape.slice(1), channels, isLabels, axes.map((axis) => ({ ...axis, size: 0 }))]);
-    return layout(tensor) === layout(this.tensor);
+    const layout = ({ dtype, shape, axes, channels, isLabels, isInk }) =>
+      JSON.stringify([dtype, shape.length, shape.slice(1), channels, isLabels, isInk, axes.map((axis) => ({ ...axis, size: 0 }))]);
+    return layout(tensor) === layout(this.tensor) && (tensor.id === this.tensor.id || tensor.shape[0] === this.tensor.shape[0]);
   }
 
   update(tensor) {
@@ -144,13 +145,9 @@ export class View extends EventTarget {
     return this.space.length === 3 && this.switches.projection;
   }
 
-  /** The channels that have the same window as this one. A photograph's colours do, or its hues would change. */
-  get sharing() {
-    return this.tensor.isPhoto && this.channel < 3 ? { channel: 0, count: 3 } : { channel: this.channel, count: 1 };
-  }
-
+  /** The first channel that has the same window. A photograph's colours share one, or its hues would change. */
   slot(channel = this.channel) {
-    return this.tensor.isPhoto && channel < 3 ? 0 : channel;
+    return channel < this.tensor.colours ? 0 : channel;
   }
 
   /** It is undefined until there is a histogram. */
@@ -223,6 +220,7 @@ export class View extends EventTarget {
       enlarged: this.enlarged !== null && this.enlarged,
       ...Object.fromEntries(Array.from(this.windows, ([slot, limits]) => [`window${slot}`, limits.join("_")])),
       ...Object.fromEntries(Object.entries(this.switches).map(([key, on]) => [key, on !== usual[key] && Number(on)])),
+      live: this.grown && 1,
       overlay: name || false,
       opacity: opacity !== USUAL_OPACITY && opacity,
     };
