@@ -332,10 +332,11 @@ async def test_it_and_its_arrays_lie_on_the_device_of_its_inputs(start, monkeypa
 
 
 def test_a_loop_sees_writes_to_its_inputs(blocking):
-    raw, rows = blocking.put(RAW, name="raw"), []
-    for row in (raw + 1).keep("derived", lazy=True):
+    raw, rows = blocking.put(RAW, name="looped/raw"), []
+    for row in (raw + 1).keep("looped/derived", lazy=True):
         rows.append(np.asarray(row))
         raw[-1].write(RAW[0])
+    blocking.delete(blocking.tensors())
     assert_same(np.stack(rows), RAW[[*range(8), 0]] + 1)
 
 

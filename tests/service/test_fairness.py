@@ -8,6 +8,7 @@ import pytest
 
 from clsched.fairness import Flow
 from clsched.limits import MIB
+from clsched.queue import admission
 from clsched.queue.policy import Lane
 from clsched.queue.threads import DISK_THREADS, FairExecutor
 from clsched.service import turns
@@ -33,10 +34,12 @@ async def shared(start, tmp_path):
     return server, await server.client(token="light"), await server.client(token="heavy")
 
 
-async def test_tenants_share_a_device_by_their_weights(shared):
+async def test_tenants_share_a_device_by_their_weights(shared, monkeypatch):
     (server, light, heavy), ended = shared, []
+    # All jobs are at the device before it starts, or a busy host would set the pace.
+    monkeypatch.setattr(admission, "_SLOW_JOBS_PER_FLOW", 64)
     server.worker.device.window_cost = server.worker.policy.lanes[Lane.COMPUTE].budget = MIB // 4
-    tensors = {"light": await light.put(LARGE), "heavy": await heavy.put(LARGE)}
+    tensors = {"light": await light.put(LARGE[:512]), "heavy": await heavy.put(LARGE[:512])}
 
     async def transpose(tenant):
         await tensors[tenant].T.keep()
@@ -45,6 +48,7 @@ async def test_tenants_share_a_device_by_their_weights(shared):
     with server.held():
         jobs = asyncio.gather(*map(transpose, ["light"] * 40 + ["heavy"] * 24))
         await server.queued(64)
+        await eventually(lambda: all(account.unanswered for account in server.worker.accounts.values()))
     await jobs
     assert 6 <= ended[:32].count("light") <= 10
 
