@@ -1,4 +1,4 @@
-"""Cases of several calls: a derived tensor beside its own graph, and a job that is found and cancelled."""
+"""Cases of several calls: a derived tensor and a saved file beside their own graphs, and a job that is cancelled."""
 
 import asyncio
 import threading
@@ -23,6 +23,21 @@ async def derived(session: Session) -> str:
     expected = await session.run(pb.Job(inputs=[{"resident": inputs[0]}], nodes=nodes))
     await session.call("DeriveTensors", [request.SerializeToString()])
     assert await session.run(pb.Job(inputs=[{"resident": {"name": name}}])) == expected
+    return "right"
+
+
+async def saved(session: Session) -> str:
+    rng, inputs = session.rng, [{"resident": {"name": RESIDENT}}]
+    suffix = rng.choice((".npy", ".npz", ".zarr", ".ome.zarr", ".safetensors", ".tif", ".nii", ".png", ".what", ""))
+    path = f"{rng.choice(('saved/',) * 6 + ('../', '/', 'fuzz.npy/'))}{rng.getrandbits(64)}{suffix}"
+    save = {"path": path, "chunks": [rng.randint(-1, 9) for _ in range(rng.choice((0, 0, 0, 2, 3)))]}
+    session.sent = job = pb.Job(inputs=inputs, nodes=plausible_job(rng).nodes, outputs=[{"save": save}])
+    expected = await session.run(pb.Job(inputs=inputs, nodes=job.nodes))
+    await session.run(job)
+    assert path.startswith("saved/")
+    if suffix in (".npy", ".npz", ".zarr", ".safetensors"):  # The others have their own order or kinds of axes.
+        found = await session.run(pb.Job(inputs=[{"file": {"path": path}}]))
+        assert (found.info.shape, found.data) == (expected.info.shape, expected.data)
     return "right"
 
 

@@ -20,7 +20,7 @@ def processes(folder: Path) -> Iterator[tuple[Served, Served, Ports, str]]:
     write_files(folder / "data" / TENANT)
     (folder / "tokens").write_text(f"{TENANT} {TOKEN} publish=true")
     flags = [*_FLAGS.split(), f"--health={HOST}:0", f"--metrics={HOST}:0", f"--token-file={folder}/tokens"]
-    flags += [f"--data-root={folder}/data", f"--state-dir={folder}/state"]
+    flags += [f"--data-root={folder}/data", f"--state-dir={folder}/state", "--writable"]
     web = "clsched", "web", f"--token={TOKEN}", f"--listen={HOST}:0"
     with (
         (log := folder / "log").open("a") as stream,

@@ -28,6 +28,7 @@ _CASES = {
     **{name: (_WEIGHTS.get(name, 1), partial(calls.call, name)) for name in calls.METHODS},
     **{kind: (3, partial(changes.change, kind)) for kind in ("write", "append")},
     "derived": (8, operating.derived),
+    "saved": (5, operating.saved),
     "cancelled": (1, operating.cancelled),
     "direct ticket": (2, direct.ticket),
     "direct frames": (8, direct.frames),

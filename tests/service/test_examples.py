@@ -59,7 +59,7 @@ def test_zarr_sinograms(tmp_path):
 async def test_the_manuals_python(page, start, tmp_path, monkeypatch):
     """A page's blocks run in order, as in `python -m asyncio`, against a server that stands in for the default one."""
     monkeypatch.chdir(tmp_path)
-    server, scope = await start(shared_memory=True, data_root=tmp_path), {}
+    server, scope = await start(shared_memory=True, data_root=tmp_path, writable=True), {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         code = compile(
             block.replace("127.0.0.1:50051", server.address), page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

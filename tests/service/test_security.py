@@ -127,6 +127,11 @@ async def test_a_client_is_told_when_it_and_the_server_disagree_on_tls(start, pk
     assert "TLS" not in str(raised.value)
 
 
+def mentions_a_tensor(message):
+    inner = [field.message_type for field in message.fields if field.message_type]
+    return message.name == "TensorRef" or any(map(mentions_a_tensor, inner))
+
+
 async def test_another_tenants_handle_does_not_exist_on_any_call(start, tokens):
     server = await start(token_file=tokens)
     ann = await server.client(token="ann-secret")
@@ -136,9 +141,12 @@ async def test_another_tenants_handle_does_not_exist_on_any_call(start, tokens):
     async with grpc.aio.insecure_channel(server.address) as channel:
         for ref in (pb.TensorRef(name="private"), *(tensor._handle.ref for tensor in secrets)):
             job = pb.Job(id=1, inputs=[{"resident": ref}])
+            fields = {"job": job, "jobs": [job], "ref": ref, "refs": [ref]}
+            fields["namings"] = [{"source": ref, "keep": {"name": "stolen"}}]
+            fields["derivations"] = [{"inputs": [ref], "keep": {"name": "stolen"}}]
             for method in METHODS:
-                fields = {"job": job, "jobs": [job], "ref": ref, "refs": [ref]}
-                given = {name: value for name, value in fields.items() if name in method.input_type.fields_by_name}
+                if not (given := {key: fields[key] for key in fields.keys() & method.input_type.fields_by_name}):
+                    assert not mentions_a_tensor(method.input_type), f"{method.name} has nothing to refuse"
                 request = getattr(pb, method.input_type.name)(**given).SerializeToString()
                 code, replies = await outcome(channel, f"/{SERVICE}/{method.name}", request, metadata)
                 if method.name == "Pipeline":

@@ -7,6 +7,7 @@ from clsched_client import Axis, Quantization, Tensor, concatenate
 from tests.soak.job import Job, check
 from tests.soak.world import AXES, SMALL
 from tests.support import oracles
+from tests.support.resampling import resampled, turned
 
 
 async def _expect(job: Job, tensor: Tensor, expected: np.ndarray) -> None:
@@ -108,6 +109,23 @@ async def patches(job: Job) -> None:
     origins = [[job.rng.randint(0, n - m) for n, m in zip(array.shape, shape, strict=True)] for _ in range(5)]
     boxes = [array[z:, y:, x:][: shape[0], : shape[1], : shape[2]] for z, y, x in origins]
     await _expect(job, tensor.patches(origins, shape), np.stack(boxes))
+
+
+async def formula(job: Job) -> None:
+    (tensor, array), number = job.view(), job.rng.randrange(1, 999)
+    make = job.rng.choice((lambda t: (t - t[0]) * number, lambda t: np.where(t > 60 * number, t // number, 7).max(1)))
+    await _expect(job, make(tensor), make(array))
+
+
+async def median(job: Job) -> None:
+    (tensor, array), axis = job.view(), job.rng.randrange(3)
+    await _expect(job, tensor.median(axis), np.median(array, axis))
+
+
+async def resample(job: Job) -> None:
+    (tensor, array), shape = job.source(), (6, 7, 8)
+    matrix = turned(np.random.default_rng(job.rng.getrandbits(32)), array.shape, shape)
+    await _expect(job, tensor.resample(matrix, shape, order=0), resampled(array, matrix, shape, 0).astype(array.dtype))
 
 
 async def labels(job: Job) -> None:

@@ -5,7 +5,7 @@ A kind is the rarer the more it costs, so that none takes much of the time. Smal
 
 from functools import partial
 
-from tests.soak import computing, storing, transfers, web
+from tests.soak import computing, operating, storing, transfers, web
 
 MIX = {
     "plane": (2400, computing.plane),
@@ -24,6 +24,9 @@ MIX = {
     "downsample": (70, computing.downsample),
     "histogram": (70, computing.histogram),
     "patches": (60, computing.patches),
+    "formula": (150, computing.formula),
+    "median": (30, computing.median),
+    "resample": (60, computing.resample),
     "labels": (12, computing.labels),
     "dicts": (10, computing.dicts),
     "zeros": (10, storing.zeros),
@@ -36,6 +39,11 @@ MIX = {
     "load_all": (2, storing.load_all),
     "huge plane": (3, storing.huge_plane),
     "huge scan": (0.5, storing.huge_scan),
+    "huge copy": (0.3, storing.huge_copy),
+    "save": (3, storing.save),
+    "derived": (8, storing.derived),
+    "cancel": (2, operating.cancel),
+    "backup": (0.5, operating.backup),
     "large, direct": (8, transfers.large_direct),
     "large, gRPC": (4, transfers.large_grpc),
     "new client": (2, transfers.new_client),

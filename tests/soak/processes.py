@@ -54,7 +54,7 @@ class Processes(contextlib.ExitStack):
         return self._log.read_text()
 
     def _start_server(self) -> None:
-        flags = f"--memory {MEMORY_BYTES} --lease 4 --grace 1 --shared-memory --log-level warning".split()
+        flags = f"--memory {MEMORY_BYTES} --lease 4 --grace 1 --shared-memory --writable --log-level warning".split()
         flags += ["--listen", self.address, "--listen", self.unix_address]
         flags += ["--data-root", str(self.data_root), "--state-dir", str(self.state_dir)]
         self._running.close()  # The last server's pipe would look like a leak in the client.

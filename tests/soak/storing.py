@@ -1,6 +1,7 @@
 """Workloads for files, groups, and named tensors that change."""
 
 import asyncio
+import shutil
 
 import numpy as np
 
@@ -42,6 +43,31 @@ async def huge_scan(job: Job) -> None:
     """It reads more than the device holds."""
     tensor = await job.client.open("huge.npy", **job.options)
     check(await tensor.max((1, 2)).read(**job.options), await asyncio.to_thread(HUGE.max, (1, 2)))
+
+
+async def huge_copy(job: Job) -> None:
+    """The result is larger than the device too, so it goes to the state directory tile by tile."""
+    kept, position = await (job.world.huge + 1).transpose(1, 0, 2).keep(**job.options), job.rng.randrange(512)
+    check(await kept[position].read(**job.options), HUGE[:, position] + 1)
+
+
+async def save(job: Job) -> None:
+    path = f"{job.world.new_name()}/saved{job.rng.choice(('.npy', '.zarr', '.ome.zarr', '.tif'))}"
+    await (job.world.volume[::2] + 1).save(path, **job.options)
+    check(await (await job.client.open(path, **job.options)).read(**job.options), VOLUME[::2] + 1)
+    shutil.rmtree((job.world.processes.data_root / path).parent)
+
+
+async def derived(job: Job) -> None:
+    named, dark = await _take_named(job), job.rng.randrange(999)
+    tensor = await (named.handle - dark).keep(name := job.world.new_name() + ".", lazy=True, **job.options)
+    rows = noise((2, *named.handle.shape[1:]), "u2", job.rng.getrandbits(32))
+    named.states.append(np.concatenate([named.states[0], rows]))
+    grown = await named.handle.append(rows, **job.options)
+    check(await (await job.client.get(name)).read(**job.options), named.states[-1] - dark)
+    await tensor.delete()
+    job.world.deleted_names.append(name)
+    await _give_back(job, named, grown)
 
 
 async def named_read(job: Job) -> None:
