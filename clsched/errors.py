@@ -10,6 +10,8 @@ __all__ += ["PermissionDenied", "ResourceExhausted", "Unauthenticated", "Unavail
 
 log = logging.getLogger(__name__)
 
+_BRIEF_LENGTH = 120
+
 
 class Error(Exception):
     """The base of every error that clsched raises."""
@@ -98,10 +100,15 @@ def typed(error: BaseException, **context: str) -> Error:
     return Internal("the server failed unexpectedly; its log has the details")
 
 
-def brief(value: object, width: int = 120) -> str:
+def without_frames(error: Error) -> Error:
+    """A copy, for an error that is kept or raised again. The first would hold on to all that its frames refer to."""
+    return type(error)(str(error), error.reason)
+
+
+def brief(value: object) -> str:
     """A caller's value as it appears in a message: control characters escaped, and of bounded length."""
     text = repr(value)
-    return text if len(text) <= width else f"{text[: width - 3]}..."
+    return text if len(text) <= _BRIEF_LENGTH else f"{text[: _BRIEF_LENGTH - 3]}..."
 
 
 def name_taken(name: str) -> AlreadyExists:

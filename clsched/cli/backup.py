@@ -15,7 +15,7 @@ def backup(
     verify: Annotated[bool, Option("--verify", help="Also check what DEST has, and copy damaged files again.")] = False,
 ) -> None:
     """Copy a state directory as it is at one instant. To restore, start a server on the copy."""
-    from clsched.store.backup import back_up  # It loads the driver, which the other commands may not need.
+    from clsched.store.backup import back_up  # The other commands start sooner without the store.
 
     with progress_bar(dest.name) as progress:
         tensors, nbytes, copied = back_up(state, dest, progress, verify=verify)

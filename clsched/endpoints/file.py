@@ -13,7 +13,7 @@ from clsched.limits import PIECE_BYTES
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
-from clsched.region import EVERYWHERE, Region
+from clsched.region import Region
 from clsched.store.backing import Backing
 from clsched.store.clients import Tenant
 from clsched.store.files import DataRoot
@@ -75,10 +75,7 @@ class FileSource(Source):
         axes = self._backing.axes
         return self._backing.grain._replace(order=() if axes == self._backing.order else axes)
 
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
-        await self.read_near(device_job, box, buffer, EVERYWHERE)
-
-    async def read_near(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         await fetch(device_job, self._backing, box, buffer, region)
 
 

@@ -9,6 +9,7 @@ from clsched.graph.grain import Access, Grain
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import download_array, upload_array
 from clsched.queue.worker import Worker
+from clsched.region import Region
 from clsched.tensor import Array, TensorInfo, raw_bytes
 
 
@@ -21,7 +22,7 @@ class InlineSource(Source):
     def grain(self, worker: Worker) -> Grain:
         return Grain(Access.RATHER_WHOLE)
 
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         array = np.frombuffer(self.data, self.info.dtype).reshape(self.info.shape)
         await upload_array(device_job, part_at(array, box), buffer)
 

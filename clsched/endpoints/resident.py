@@ -16,7 +16,7 @@ from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import Layer, gather, paste
 from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
-from clsched.region import EVERYWHERE, Region
+from clsched.region import Region
 from clsched.store.clients import Tenant
 from clsched.store.contents import Contents
 from clsched.store.files import DataRoot
@@ -66,10 +66,7 @@ class ContentsSource(Source):
         device_job.worker.cache.hits += buffer is not None
         return buffer
 
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
-        await self.read_near(device_job, box, buffer, EVERYWHERE)
-
-    async def read_near(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         contents, target = self.contents, Layer(box, buffer)
         assert contents
         try:

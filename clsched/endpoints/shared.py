@@ -13,11 +13,12 @@ from clsched.limits import KIB
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.transfers import Layer, download_array, gather, scatter, upload_array
 from clsched.queue.worker import Worker
-from clsched.store.shared import CardRegion, HostRegion, Region
+from clsched.region import Region
+from clsched.store.shared import CardRegion, HostRegion, SharedRegion
 from clsched.store.transaction import Transaction
 from clsched.tensor import Array, TensorInfo
 
-R = TypeVar("R", bound=Region)
+R = TypeVar("R", bound=SharedRegion)
 
 _RUN_BYTES = 16 * KIB  # Only a contiguous box is moved with no copy on the host.
 
@@ -26,7 +27,7 @@ class SharedPlaces:
     """Those of one job, since an output may overwrite an input. Such an input is read whole before any is written."""
 
     def __init__(self) -> None:
-        self.outputs: list[_Place[Region]] = []
+        self.outputs: list[_Place[SharedRegion]] = []
 
     def source(self, info: TensorInfo, region: HostRegion | CardRegion, offset: int) -> Source:
         region.check_span(offset, info)
@@ -64,7 +65,7 @@ class _Place(Endpoint, Generic[R]):
         self._outputs.append(self)  # type: ignore[arg-type]
         return True
 
-    def _overlaps(self, other: "_Place[Region]") -> bool:
+    def _overlaps(self, other: "_Place[SharedRegion]") -> bool:
         ends = self.offset + self.info.nbytes, other.offset + other.info.nbytes
         return other.region is self.region and max(self.offset, other.offset) < min(ends)
 
@@ -76,7 +77,7 @@ class _OnHost(_Place[HostRegion]):
 
 
 class _HostSource(_OnHost, Source):
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         await upload_array(device_job, self._array(device_job, box), buffer, pinned=True)
 
 
@@ -103,7 +104,7 @@ class _OnCard(_Place[CardRegion]):
 
 
 class _CardSource(_OnCard, Source):
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         await gather(device_job, self.info.dtype, self.home, [self._layer()], Layer(box, buffer))
 
 

@@ -24,6 +24,7 @@ from clsched.graph.grain import STREAMED, WHOLE, Access, Grain
 from clsched.limits import CHUNK_BYTES
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import Worker
+from clsched.region import Region
 from clsched.store.clients import Client
 from clsched.store.stall import StallTimeout
 from clsched.tensor import TensorInfo
@@ -298,7 +299,7 @@ class _Streamed(Endpoint):
 
 
 class _StreamedSource(_Streamed, Source):
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         await self._streams.receive(device_job, self._number, box, buffer)
 
 

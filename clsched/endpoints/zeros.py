@@ -6,6 +6,7 @@ from clsched.endpoints.resident import ContentsSource
 from clsched.engine.endpoint import Source
 from clsched.queue.device_job import DeviceJob
 from clsched.queue.worker import Worker
+from clsched.region import Region
 from clsched.store.contents import Contents
 from clsched.store.segments import SegmentFolder
 from clsched.store.stored import Stored
@@ -16,7 +17,7 @@ class ZerosSource(Source):
     def __init__(self, info: TensorInfo) -> None:
         self.info = info
 
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
         await device_job.copy(None, buffer)
 
 

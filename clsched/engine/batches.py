@@ -154,12 +154,12 @@ class Batch:
         sent = self._upload(self.job, queue, slot, stages) if self._sent else 0
         received = self._compute(self.job, queue, slot[sent:], stages)
         if received:
-            stages[2].append(queue.read(self._outbox, 0, slot[:received]))
+            stages.downloads.append(queue.read(self._outbox, 0, slot[:received]))
         for row in self._rows:
             for number in row.run.plan.passed:
                 self._replies.append((row, number, received))
                 if (buffer := row.run.passed(number, row.inputs)).nbytes:
-                    stages[2].append(queue.read(buffer, 0, slot[received : received + buffer.nbytes]))
+                    stages.downloads.append(queue.read(buffer, 0, slot[received : received + buffer.nbytes]))
                     received += _padded(buffer.nbytes)
 
     def _upload(self, job: DeviceJob, queue: CommandQueue, slot: memoryview, stages: Stages) -> int:
@@ -172,7 +172,7 @@ class Batch:
                     sent += _padded(len(data))
                     self._worker.bytes_uploaded += len(data)
         if sent:
-            stages[0].append(queue.write(inbox, 0, slot[:sent]))
+            stages.uploads.append(queue.write(inbox, 0, slot[:sent]))
         return sent
 
     def _compute(self, job: DeviceJob, queue: CommandQueue, free: memoryview, stages: Stages) -> int:
@@ -185,13 +185,13 @@ class Batch:
             if run.tables:
                 staged, free = free[: len(run.tables)], free[len(run.tables) :]
                 staged[:] = run.tables
-                stages[1].append(queue.write(tables := job.allocate(len(staged)), 0, staged))
+                stages.kernels.append(queue.write(tables := job.allocate(len(staged)), 0, staged))
             for number in run.plan.computed:
                 results.append(self._outbox.part(computed, nbytes := run.plan.results[number].nbytes))
                 self._replies.append((row, number, computed))
                 computed += _padded(nbytes)
             for window in run.operator.windows:
-                run.operator.enqueue(window, run.pack(row.inputs, results, workspace), queue, stages[1], tables)
+                run.operator.enqueue(window, run.pack(row.inputs, results, workspace), queue, stages.kernels, tables)
         return computed
 
     def _answer(self, slot: memoryview) -> None:

@@ -64,12 +64,8 @@ class Source(Endpoint, ABC):
         return
 
     @abstractmethod
-    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
-        """Writes every byte of the buffer. Several boxes may be read at once, and one more than once."""
-
-    async def read_near(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
-        """Likewise, but it need write only the elements in the region."""
-        await self.read(device_job, box, buffer)
+    async def read(self, device_job: DeviceJob, box: Box, buffer: Buffer, region: Region) -> None:
+        """Writes at least the elements in the region. Several boxes may be read at once, and one more than once."""
 
 
 class Sink(Endpoint, ABC):

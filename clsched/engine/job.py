@@ -27,7 +27,7 @@ from clsched.engine.batches import Batch, Row
 from clsched.engine.endpoint import JobSpec, Sink
 from clsched.engine.execution import Execution, Resources, shares_of
 from clsched.engine.plans import FormPlan, Run
-from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed
+from clsched.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, typed, without_frames
 from clsched.graph.form import Form
 from clsched.graph.grain import LENDING
 from clsched.limits import CHUNK_BYTES, format_size
@@ -137,7 +137,7 @@ class Job:
         """Likewise, but raises the job's error."""
         await self.ended()
         if self.error:
-            raise type(self.error)(str(self.error), self.error.reason)
+            raise without_frames(self.error)
 
     def abort(self, error: Error) -> None:
         """Ends the job as soon as its devices allow. Does nothing if it is ending already."""

@@ -41,7 +41,7 @@ class Planner:
     def __init__(self) -> None:
         self.plans = Plans()
         # Each sort of work has its own, so that none waits behind another sort.
-        self._quick, self._slow = (FairThreads("plan", "planning", _THREADS, share=1) for _ in range(2))
+        self._ordinary, self._slow = (FairThreads("plan", "planning", _THREADS, share=1) for _ in range(2))
         self._building = FairThreads("build", "a build", _THREADS, share=1)
         self.budgets: weakref.WeakValueDictionary[Hashable, Budget] = weakref.WeakValueDictionary()
         """Each lasts as long as a job holds it or waits for it."""
@@ -70,9 +70,9 @@ class Planner:
                 del planned
 
     async def on_thread(self, spec: JobSpec, work: Callable[[], T]) -> T:
-        return await (self._slow if _is_slow(spec) else self._quick).run(spec.waiter, work)
+        return await (self._slow if _is_slow(spec) else self._ordinary).run(spec.waiter, work)
 
-    async def beside(self, waiter: Waiter, work: Callable[[], T]) -> T:
+    async def on_slow_thread(self, waiter: Waiter, work: Callable[[], T]) -> T:
         """For work on a graph that is no job's."""
         return await self._slow.run(waiter, work)
 
@@ -85,7 +85,7 @@ class Planner:
         ]
 
     async def close(self) -> None:
-        for threads in self._quick, self._slow, self._building:
+        for threads in self._ordinary, self._slow, self._building:
             await asyncio.to_thread(threads.shutdown, wait=True)
 
     async def _planned(self, spec: JobSpec) -> tuple[Form, FormPlan]:

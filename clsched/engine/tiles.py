@@ -112,7 +112,7 @@ class TileLoop:
         source = self._spec.sources[leaf.holder]
         in_order = source.grain(self._job.worker).access is Access.IN_ORDER
         async with self._in_order.setdefault(leaf.holder, asyncio.Lock()) if in_order else contextlib.nullcontext():
-            await source.read_near(self._job, leaf.box, buffer, leaf.region)
+            await source.read(self._job, leaf.box, buffer, leaf.region)
 
     async def _compute(self, tile: Tile, run: Run | None, inputs: list[Buffer]) -> tuple[list[_Write], set[Buffer]]:
         """Gives what has yet to be written to the sinks, and the buffers to free after that."""

@@ -186,7 +186,7 @@ class _Series(Reader):
         info = tensor_info((*numbers.shape, *kind.shape), _real_dtype(kind, frames) if real else kind.dtype)
         super().__init__(frames[0].file.disk, name, info, (1,) * numbers.ndim + kind.shape)
         self.disk.check_chunk(self.chunk_bytes, info.nbytes)
-        self._kind, self._frames, self._numbers, self._real = kind, frames, numbers, real
+        self._frames, self._numbers, self._real = frames, numbers, real
         own: dict[str, Any] = {
             "modality": kind.modality if len(kind.modality) <= 8 and kind.modality.isupper() else None
         }

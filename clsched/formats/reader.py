@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from clsched.boxes import Box, box_shape, cells_of, index_of, pieces, whole_box
-from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion
+from clsched.errors import Error, InvalidArgument, NotFound, brief, exhaustion, without_frames
 from clsched.formats.disk import Disk, File
 from clsched.labels import WARNINGS, Attrs, Axes, Axis, fitting_attrs, warnings_in
 from clsched.limits import MIB
@@ -27,7 +27,7 @@ UNLIKE_PALETTES = "its values are indices into palettes that differ from plane t
 
 _NAMED_MEMBERS = 20
 _MAX_WARNINGS = 8
-_PIECE_BYTES = 32 * MIB
+_READ_BYTES = 32 * MIB
 _PIECE_CHUNKS = 1024  # A library keeps some objects for each chunk of a read, however small the chunks are.
 
 
@@ -65,9 +65,9 @@ class Reader(ABC):
         inside = all(r.step > 0 and r[0] >= 0 and r[-1] < n for r, n in zip(box, self.info.shape, strict=True) if r)
         if not inside or (out.shape, out.dtype) != (box_shape(box), self.info.dtype):
             raise InvalidArgument(f"{brief(box)} of {self.info} cannot be read into {out.dtype}{list(out.shape)}")
-        most = _PIECE_CHUNKS * self.chunk_bytes if max(self.chunk, default=1) > 1 else _PIECE_BYTES
+        most = _PIECE_CHUNKS * self.chunk_bytes if max(self.chunk, default=1) > 1 else _READ_BYTES
         with reading(self.name, self.disk):
-            for piece in pieces(box, self.chunk, min(_PIECE_BYTES, most) // self.chunk_bytes, self.order):
+            for piece in pieces(box, self.chunk, min(_READ_BYTES, most) // self.chunk_bytes, self.order):
                 self.fill(piece, out[index_of(piece, box)])
         if out.dtype == np.bool_:  # A library may take any byte but 0 for true, and devices count on 1.
             np.minimum(out.view(np.uint8), 1, out=out.view(np.uint8))
@@ -164,7 +164,7 @@ class FileTensors:
         except Error as error:
             if error.reason in ("OUT_OF_DESCRIPTORS", "OUT_OF_MEMORY", "FILE_CHANGED", "STORE_FAILED"):
                 raise
-            self.refused[key] = _copy(error)
+            self.refused[key] = without_frames(error)
 
     def expect(self, key: str, lister: str) -> None:
         """A member that should be there counts as damaged if it is not."""
@@ -198,7 +198,7 @@ class FileTensors:
                 raise InvalidArgument(f"{self.name} holds {len(keys)} tensors; give one of the keys {brief(keys)}")
             key = keys[0] if self.default is None else self.default
         if (found := self.resolve(key)) in self.refused:
-            raise _copy(self.refused[found])
+            raise without_frames(self.refused[found])
         if found not in self.readers:
             raise NotFound(f"{self.name} has no key {brief(key)}; its keys are {brief([*self.readers])}", "NO_SUCH_KEY")
         return found
@@ -206,7 +206,7 @@ class FileTensors:
     def all(self) -> dict[str, Reader]:
         """Every tensor. Unsupported members are left out, and one that is missing or damaged is an error."""
         for key in self._damaged() or ([] if self.readers else self.refused):
-            raise _copy(self.refused[key])
+            raise without_frames(self.refused[key])
         return dict(self.readers)
 
     def left_out(self) -> list[str]:
@@ -234,11 +234,6 @@ Format = Callable[[FileTensors, File], set[Path] | None]
 
 def joined(key: str, name: str) -> str:
     return f"{key}/{name}" if key else name
-
-
-def _copy(error: Error) -> Error:
-    """An error that is kept must hold no frames."""
-    return type(error)(str(error), error.reason)
 
 
 @contextlib.contextmanager

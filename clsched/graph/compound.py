@@ -31,10 +31,10 @@ def _quantized_along(operand: Expression, axis: int) -> Expression:
     return apply(Restride(Selection.whole(operand.info).quantized(quantization)), [operand])
 
 
-def resampled(make: Callable[[Any], Operator], operands: Sequence[Expression], fill: Any, name: str = "") -> Expression:
+def resampled(make: Callable[[Any], Operator], operands: Sequence[Expression], fill: Any) -> Expression:
     """`make` gives the operator for a fill. Complex values are resampled as their two parts."""
     if not operands or (dtype := operands[0].info.dtype).kind != "c" or not (op := make(np.real(fill))).resamples:
-        return apply(make(fill), operands, name)
+        return apply(make(fill), operands)
     if getattr(op, "dtype", None) is not None:
         raise InvalidArgument(f"{op.name}: {dtype} stays as it is; leave out dtype", "BAD_DTYPE")
     real = ViewAs(f"f{dtype.itemsize // 2}")
@@ -43,7 +43,7 @@ def resampled(make: Callable[[Any], Operator], operands: Sequence[Expression], f
         apply(own, [_along(pair, pair.info.ndim - 1, number) for pair in pairs])
         for number, own in enumerate((op, make(np.imag(fill))))
     ]
-    return _along(apply(ViewAs(dtype), [stack(parts, -1)], name), parts[0].info.ndim, 0)
+    return _along(apply(ViewAs(dtype), [stack(parts, -1)]), parts[0].info.ndim, 0)
 
 
 def split(operand: Expression, sections: int | Sequence[int], axis: int, *, even: bool) -> list[Expression]:

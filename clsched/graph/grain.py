@@ -46,7 +46,7 @@ class Grain(NamedTuple):
     layout: tuple[int, ...] = ()
     """The axes of its boxes as they lie, from the slowest to the fastest, if that is not their own order."""
     skips: bool = False
-    """Whether a source's `read_near` leaves out chunks."""
+    """Whether a source's `read` leaves out chunks."""
 
     def cost(self, info: TensorInfo, box: Box) -> int:
         """In bytes."""

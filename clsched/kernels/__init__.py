@@ -38,7 +38,7 @@ def samples(target: Target, tables: Tables) -> Iterator[tuple[Copy, Launch]]:
     crop = Copy((wide.narrow(1, 2, 33),), View.contiguous((40, 33)), 1)
     yield crop, (gpu.rows if target.family == "gpu" else cpu.rows)(Layout.of(crop), target, tables)
     flip = Copy((View((40, 37), (37, -1), 36),), wide, 1)
-    if target.family == "cpu" and (launch := cpu.shuffles(Layout.of(flip), target, tables)):
+    if target.family == "cpu" and (launch := cpu.shuffles(Layout.of(flip), tables)):
         yield flip, launch
     for size in ELEMENTS:
         transpose = Copy((wide.permute((1, 0)),), tall, size)

@@ -20,7 +20,7 @@ _STREAMING_BYTES = 4 << 20  # a smaller result is better left in the cache for w
 def choose(layout: Layout, target: Target, tables: Tables) -> Launch:
     if layout.row_bytes >= 2 * WIDEST:
         return rows(layout, target, tables)
-    return blocks(layout, target, tables) or shuffles(layout, target, tables) or gather(layout, target, tables)
+    return blocks(layout, target, tables) or shuffles(layout, tables) or gather(layout, target, tables)
 
 
 def rows(layout: Layout, target: Target, tables: Tables) -> Launch:
@@ -67,7 +67,7 @@ def blocks(layout: Layout, target: Target, tables: Tables) -> Launch | None:
     return launch._replace(local_bytes=strip_bytes)
 
 
-def shuffles(layout: Layout, target: Target, tables: Tables) -> Launch | None:
+def shuffles(layout: Layout, tables: Tables) -> Launch | None:
     """Byte shuffles, if the destination's rows are contiguous and each word of them has its bytes in a few places."""
     size = layout.itemsize
     if size > 4 or layout.axes[0].dst != size:

@@ -198,7 +198,8 @@ class Admission:
             return False
         if nbytes and nbytes + self.room // _HEADROOM_SHARE > self.free:
             return False
-        self.unpin(-nbytes)
+        self.pinned += nbytes
+        self.reserved += nbytes
         return True
 
     def unpin(self, nbytes: int) -> None:

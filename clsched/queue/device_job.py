@@ -49,7 +49,7 @@ class DeviceJob:
         self.worker, self.waiter, self.booking, self.account, self.urgent = worker, waiter, booking, account, urgent
         self.scans = False
         """Whether it reads more than the device can cache, and so should pass the cache by."""
-        self.is_held_back: Callable[[], bool] = bool
+        self.is_held_back: Callable[[], bool] = lambda: False
         """It asks whatever is to admit the job, which is its tenant's quota and then its device."""
         self._buffers: dict[Buffer, CachedBlock | None] = {}  # Its own, and those of the blocks that it pins.
         self._imported: tuple[Buffer, ...] = ()
@@ -107,7 +107,7 @@ class DeviceJob:
             self.worker.release(self.booking)
 
     async def finish(self, error: Error | None = None) -> None:
-        """Those three steps."""
+        """`stop`, `idle` and `close`, in that order."""
         self.stop(error)
         try:
             await self.idle()
@@ -168,7 +168,7 @@ class DeviceJob:
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             if not pinned:
                 slot[: len(data)] = data
-            stages[0].append(queue.write(buffer, offset, data if pinned else slot[: len(data)]))
+            stages.uploads.append(queue.write(buffer, offset, data if pinned else slot[: len(data)]))
             self.worker.bytes_uploaded += len(data)
 
         return self.step(lane, LAUNCH_COST + len(data), enqueue)
@@ -178,7 +178,7 @@ class DeviceJob:
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             for source, buffer, view in parts:
-                stages[0].extend(queue.move_view(buffer, view, pinned, source, upload=True))
+                stages.uploads.extend(queue.move_view(buffer, view, pinned, source, upload=True))
                 self.worker.bytes_uploaded += view.size
 
         return self.step(Lane.UPLOAD, LAUNCH_COST + len(pinned), enqueue)
@@ -187,7 +187,7 @@ class DeviceJob:
         """Reads into pinned memory that outlives the job, or else one chunk into a staging slot, for a function."""
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            stages[2].append(queue.read(buffer, 0, (slot if callable(into) else into)[: buffer.nbytes]))
+            stages.downloads.append(queue.read(buffer, 0, (slot if callable(into) else into)[: buffer.nbytes]))
             self.worker.bytes_downloaded += buffer.nbytes
 
         result = (lambda slot: into(slot[: buffer.nbytes])) if callable(into) else None
@@ -197,7 +197,7 @@ class DeviceJob:
         """Gathers a box of the buffer in pinned memory that outlives the job. The view counts in bytes."""
 
         def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            stages[2].extend(queue.move_view(buffer, view, pinned, View.contiguous(view.shape), upload=False))
+            stages.downloads.extend(queue.move_view(buffer, view, pinned, View.contiguous(view.shape), upload=False))
             self.worker.bytes_downloaded += view.size
 
         return self.step(Lane.DOWNLOAD, LAUNCH_COST + view.size, enqueue)
@@ -209,7 +209,7 @@ class DeviceJob:
             part = target.part(offset, size := min(_COPY_STEP_BYTES, target.nbytes - offset))
 
             def enqueue(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-                stages[1].append(queue.copy(source.part(offset, size), part) if source else queue.clear(part))
+                stages.kernels.append(queue.copy(source.part(offset, size), part) if source else queue.clear(part))
 
             return self.step(Lane.COMPUTE, LAUNCH_COST + size, enqueue)
 
@@ -262,10 +262,10 @@ class DeviceJob:
         def begin(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             array, event = queue.map(buffer)
             maps.append((queue, array))
-            stages[0].append(event)
+            stages.uploads.append(event)
 
         def end(queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
-            stages[0].append(queue.unmap(maps.pop()[1]))
+            stages.uploads.append(queue.unmap(maps.pop()[1]))
             self.worker.bytes_uploaded += buffer.nbytes
 
         def abandon() -> None:
@@ -309,7 +309,7 @@ class DeviceJob:
 
         def enqueue(group: _Group, queue: CommandQueue, slot: memoryview, stages: Stages) -> None:
             for (operator, pack, tables), window in group:
-                operator.enqueue(window, pack, queue, stages[1], tables)
+                operator.enqueue(window, pack, queue, stages.kernels, tables)
 
         return [self.step(Lane.COMPUTE, sum(w.cost for _, w in group), partial(enqueue, group)) for group in groups]
 
@@ -328,7 +328,7 @@ class DeviceJob:
         try:
             enqueue(queue, slot, stages)
         finally:  # The step ends after the release, so the other process sees all that it wrote.
-            events = stages[2] or stages[1] or stages[0]
+            events = stages.downloads or stages.kernels or stages.uploads
             events.append(importer.release(queue, self._imported))
             events.append(queue.beacon())  # The release's own event has no valid times.
 

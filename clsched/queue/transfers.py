@@ -25,6 +25,10 @@ class Layer(NamedTuple):
     shown: Box | None = None
     """The part of it that counts, if that is not all."""
 
+    @property
+    def visible(self) -> Box:
+        return self.box if self.shown is None else self.shown
+
 
 async def upload_array(job: DeviceJob, array: Array, buffer: Buffer, *, pinned: bool = False) -> None:
     """The array may have any strides. Pinned memory must outlive the job."""
@@ -54,7 +58,7 @@ async def paste(job: DeviceJob, dtype: DType, layers: Sequence[Layer], targets: 
     calls = []
     for layer in layers:
         for target in targets:
-            if (part := common(layer.box if layer.shown is None else layer.shown, target.box)) is None:
+            if (part := common(layer.visible, target.box)) is None:
                 continue
             views, buffers = [], []
             for box, buffer, _ in (layer, target):  # The plan then depends only on how the part is aligned.
@@ -75,7 +79,7 @@ async def gather(job: DeviceJob, dtype: DType, worker: Worker, layers: Sequence[
     async def move(part: Box) -> None:
         array = np.empty(box_shape(part), dtype)
         for layer in layers:
-            if (inside := common(layer.box if layer.shown is None else layer.shown, part)) is not None:
+            if (inside := common(layer.visible, part)) is not None:
                 await _pick(beside, layer, inside, array[index_of(inside, part)])
         await job.upload(target.buffer, view_of(part, target.box).offset * dtype.itemsize, raw_bytes(array))
 

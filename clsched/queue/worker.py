@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from clsched.device import CommandQueue, Device, selftest
 from clsched.device.queues import STAGING_SLOTS, DriverError, Event, failure, span_ns
@@ -24,8 +24,14 @@ from clsched.queue.trace import Trace
 
 log = logging.getLogger(__name__)
 
-Stages = tuple[list[Event], list[Event], list[Event]]
-"""The events of a command's uploads, kernels and downloads."""
+
+class Stages(NamedTuple):
+    """The events of a step's commands."""
+
+    uploads: list[Event]
+    kernels: list[Event]
+    downloads: list[Event]
+
 
 Enqueue = Callable[[CommandQueue, memoryview, Stages], None]
 """Enqueues a step's work, with a staging slot to use, and appends each event to its stage."""
@@ -179,11 +185,11 @@ class Worker:
         queue, account = self.device.queues[command.lane], self.accounts[command.booking]
         account.first_command = account.first_command or time.monotonic()
         slot, refusal = queue.slots.pop(), None
-        stages: Stages = ([], [], [])
+        stages = Stages([], [], [])
         try:
             command.enqueue(queue, slot, stages)
-            if command.lane in _PASSING_LANES and stages[1] and not stages[2]:
-                stages[1].append(queue.beacon())
+            if command.lane in _PASSING_LANES and stages.kernels and not stages.downloads:
+                stages.kernels.append(queue.beacon())
         except Exception as error:  # What was enqueued before the error must still be waited out.
             refusal = _reported(error, account)
 
@@ -195,7 +201,7 @@ class Worker:
 
         # A long step behind others keeps the device busy, so there is no hurry to see those end.
         poll = command.cost < _MEASURABLE_COST or self.policy.lanes[command.lane].steps == 1
-        queue.watch(stages[0] + stages[1] + stages[2], completed, poll=poll)
+        queue.watch(stages.uploads + stages.kernels + stages.downloads, completed, poll=poll)
 
     def _complete(self, command: _Command, slot: memoryview, stages: Stages, error: Error | None) -> None:
         booking, account, future = command.booking, self.accounts[command.booking], command.future
@@ -216,7 +222,7 @@ class Worker:
     def _measure(self, command: _Command, account: Account, stages: Stages) -> None:
         account.cost_done += command.cost
         for stage, events in enumerate(stages):
-            if events and (span := span_ns(events, (stages[2] or events)[-1])):
+            if events and (span := span_ns(events, (stages.downloads or events)[-1])):
                 start, end = span
                 account.stage_ns[stage] += end - start
                 self.tenant_ns[command.booking.flow.tenant] += end - start

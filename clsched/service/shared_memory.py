@@ -19,7 +19,7 @@ from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.service.tickets import Acceptor, Tickets
 from clsched.store.clients import Client
-from clsched.store.shared import CardRegion, HostRegion, Region
+from clsched.store.shared import CardRegion, HostRegion, SharedRegion
 from clsched.tasks import Background
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.status import to_failure
@@ -60,7 +60,7 @@ class SharedMemory:
         for address in self.sockets:
             self._acceptor.add(_listener(address))
 
-    def offer(self, client: Client, size: int, card_uuid: bytes) -> tuple[Region, bytes]:
+    def offer(self, client: Client, size: int, card_uuid: bytes) -> tuple[SharedRegion, bytes]:
         """With no card, it is for the host's memory."""
         # This call can carry an error that names the cause, which a connection that cannot be accepted never would.
         self._check_descriptors()
@@ -129,11 +129,11 @@ class SharedMemory:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def _unmap(self, region: Region) -> None:
+    def _unmap(self, region: SharedRegion) -> None:
         self._grants.pop(region.id, None)
         self._tasks.start(self._on_thread(region, region.unmap))
 
-    async def _on_thread(self, region: Region, work: Callable[[], None]) -> None:
+    async def _on_thread(self, region: SharedRegion, work: Callable[[], None]) -> None:
         """Pinning gigabytes takes seconds."""
         await self._threads.run(Waiter(region.client.flow()), work)
 

@@ -122,7 +122,7 @@ async def derive_tensors(call: Call, request: pb.DeriveTensorsRequest) -> None:
         _resolver(call).refresh(inputs := inputs_of(derivation))
         infos = [tensor.as_seen_by(ref.id) for tensor, ref in zip(inputs, derivation.inputs, strict=True)]
         work = partial(define, derivation, infos, [n for n, tensor in enumerate(inputs) if tensor.name])
-        defined.append(await core.engine.planner.beside(Waiter(client.flow()), work))
+        defined.append(await core.engine.planner.on_slow_thread(Waiter(client.flow()), work))
     # An input may have gone meanwhile.
     wanted = [each._replace(inputs=inputs_of(given)) for each, given in zip(defined, request.derivations, strict=True)]
     async for page in _pages(call, await copies.derive(core.engine.store, client, wanted)):

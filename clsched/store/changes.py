@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from clsched.boxes import Box, box_size, whole_box
+from clsched.boxes import Box, box_size, slices, whole_box
 from clsched.errors import BadIndex, InvalidArgument, ResourceExhausted, brief
 from clsched.limits import MIB
 from clsched.ops import Concatenate, Index
@@ -78,7 +78,7 @@ class Change(Draft, ABC):
     def _patched(self, old: Contents, grids: Sequence[Grid]) -> Contents:
         assert self.block
         patches = [*old.patches, Patch(self.region, self.block, self.backing)] if self.data.size else old.patches
-        return old.changed(self.info, grids, patches, self.backing)
+        return old.successor(self.info, grids, patches, self.backing)
 
 
 class Write(Change):
@@ -95,10 +95,9 @@ class Write(Change):
         region = tuple(range(at, at + n * step, step) if n > 1 else range(at, at + n) for at, n, step in spans)
         if any(span and (span[0] < 0 or span[-1] >= size) for span, size in zip(region, info.shape, strict=True)):
             raise BadIndex(f"the region {brief(region)} reaches outside {self.tensor}, {info}")
-        if self.data.quantization and self.data.size:
-            index = tuple(slice(span.start, span.stop, span.step) for span in region)
-            if _scales(self.data) != _scales(Index(index).validate(info)):
-                raise InvalidArgument(f"the data is not quantized as that region of {self.tensor} is", "QUANTIZED")
+        has_scales = self.data.quantization and self.data.size
+        if has_scales and _scales(self.data) != _scales(Index(slices(region)).validate(info)):
+            raise InvalidArgument(f"the data is not quantized as that region of {self.tensor} is", "QUANTIZED")
         return info, region
 
     def _applied(self, old: Contents, room: int, spares: contextlib.ExitStack) -> Contents:
@@ -123,12 +122,12 @@ class Append(Change):
                 return self._patched(old, old.grids)
             assert self.block
             grid = Grid(whole_box(self.info.shape), self.backing or self.block)
-            return old.changed(self.info, [grid], (), self.backing)
+            return old.successor(self.info, [grid], (), self.backing)
         large = self.backing and not fits(self.info.nbytes, worker, _FULL_SHARE)
         if self.backing and large and (len(old.grids) > 1 or last.is_single or rows.stop > last.space[0].stop):
             grid = Grid.fine(self._space(0, 2 * rows.stop), self.backing, worker)
             grid.claimed = rows.stop
-            return old.changed(self.info, [grid], (), self.backing)
+            return old.successor(self.info, [grid], (), self.backing)
         if last.claimed == rows.start and rows.stop <= last.space[0].stop:
             last.claimed = rows.stop
             return self._patched(old, old.grids)
@@ -139,7 +138,7 @@ class Append(Change):
             spare = Block.allocate(worker, box_size(space) * self.data.dtype.itemsize)
         if not (data := self.backing or spare):
             assert self.block
-            return old.changed(self.info, [*grids, Grid(self.region, self.block)], old.patches, None)
+            return old.successor(self.info, [*grids, Grid(self.region, self.block)], old.patches, None)
         grids.append(Grid(space, data))
         grids[-1].claimed = rows.stop
         if spare:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from clsched.errors import Cancelled, Error, InvalidArgument, brief
+from clsched.errors import Cancelled, Error, InvalidArgument, PermissionDenied, brief
 from clsched.fairness import Flow, Priority
 from clsched.limits import Limits
 
@@ -73,6 +73,10 @@ class Client:
     """The bytes of its requests and replies in the server's memory."""
     resources: set[Abortable] = field(default_factory=set)
     """What else ends with the lease: unnamed tensors, shared regions, direct connections and open-ended calls."""
+
+    def check_may_write(self, name: str) -> None:
+        if name.startswith(SHARED_PREFIX) and not self.may_publish:
+            raise PermissionDenied(f"only a token marked publish=true may write {brief(name)}", "NOT_A_PUBLISHER")
 
     def flow(self, priority: Priority = "normal") -> Flow:
         return Flow(priority, self.tenant.name, self.id, self.tenant.weight)
@@ -141,7 +145,7 @@ class Clients:
     def add_job(self, client: Client, job_id: int, job: Abortable, request_bytes: int) -> None:
         """Counts a job and its request, or refuses them."""
         self._limits.check("client_jobs", len(client.jobs) + 1, "this client's unfinished jobs")
-        self._check_share("server_jobs", self.jobs, 1, len(client.jobs), "unfinished jobs")
+        self._check_client_share("server_jobs", self.jobs, 1, len(client.jobs), "unfinished jobs")
         self.buffer(client, request_bytes)
         client.jobs[job_id] = job
         self.jobs += 1
@@ -157,7 +161,7 @@ class Clients:
         """Counts bytes that the server holds for a client, or refuses them."""
         if nbytes:
             self._limits.check("client_buffer_bytes", client.buffered + nbytes, "this client's buffered bytes")
-            self._check_share("server_buffer_bytes", self.buffered, nbytes, client.buffered, "buffered bytes")
+            self._check_client_share("server_buffer_bytes", self.buffered, nbytes, client.buffered, "buffered bytes")
             client.buffered += nbytes
             self.buffered += nbytes
 
@@ -189,7 +193,7 @@ class Clients:
             self._timer.cancel()
             self._timer = None
 
-    def _check_share(self, name: str, total: int, more: int, held: int, what: str) -> None:
+    def _check_client_share(self, name: str, total: int, more: int, held: int, what: str) -> None:
         """The second half of a server-wide limit is kept for clients that hold little, so none is locked out."""
         limit = getattr(self._limits, name)
         if 2 * (total + more) > limit:

@@ -38,7 +38,7 @@ class Lineage:
         self.versions: set[Contents] = set()
         self.waiters: list[asyncio.Future[None]] = []
 
-    def changed(self) -> "asyncio.Future[None]":
+    def next_release(self) -> "asyncio.Future[None]":
         """It is done when a tensor has let go of one of the versions, or the last job has."""
         self.waiters.append(waiter := asyncio.get_running_loop().create_future())
         return waiter
@@ -81,7 +81,7 @@ class Contents:
         grid = Grid(space, backing) if single else Grid.fine(space, backing, worker)
         return Contents(info, worker, [grid], backing=backing)
 
-    def changed(
+    def successor(
         self, info: TensorInfo, grids: Sequence[Grid], patches: Sequence[Patch], backing: Backing | None
     ) -> "Contents":
         return Contents(info, self.worker, grids, patches, backing, self.lineage)
@@ -96,7 +96,7 @@ class Contents:
         # A patch must not reach into rows that the new version may gain by appends of its own.
         shown = ((patch, box) for patch in self.patches if (box := overlap(patch.box, whole)) is not None)
         patches = [patch if box == patch.box else Patch(box, patch.block, None) for patch, box in shown]
-        return self.changed(info, grids, patches, None)
+        return self.successor(info, grids, patches, None)
 
     def grid_with(self, box: Box) -> Grid | None:
         """The grid that has all of a box by itself, if any does."""

@@ -63,16 +63,16 @@ class DataRoot:
         with parsing:
             with self._lock:
                 cached = self._cache.pop(key, None)
-            contents = cached if cached and _is_current(cached) else parse(raw=raw)
+            tensors = cached if cached and _is_current(cached) else parse(raw=raw)
             with self._lock:
-                self._cache[key] = contents
-        return contents
+                self._cache[key] = tensors
+        return tensors
 
     def check_writable(self, client: Client, path: str) -> None:
         if self._directory and not self._writable:
             raise PermissionDenied("this server writes no files; start it with --writable", "NOT_WRITABLE")
-        if client.tenant.name and path.startswith(SHARED_PREFIX) and not client.may_publish:
-            raise PermissionDenied(f"only a token marked publish=true may write {brief(path)}", "NOT_A_PUBLISHER")
+        if client.tenant.name:
+            client.check_may_write(path)
         if "://" in path:
             raise PermissionDenied(
                 f"a file is saved under the data root, and not at {brief(path)}", "OUTSIDE_DATA_ROOT"
@@ -106,13 +106,13 @@ class DataRoot:
         return root, root / (path.removeprefix(SHARED_PREFIX) if shared else path)
 
 
-def _weight(contents: FileTensors) -> int:
+def _weight(tensors: FileTensors) -> int:
     """Even the largest file fits, or loading each of its tensors would parse it again."""
-    return min(max(contents.parts, _CACHED_PARTS // _CACHED_FILES), _CACHED_PARTS)
+    return min(max(tensors.parts, _CACHED_PARTS // _CACHED_FILES), _CACHED_PARTS)
 
 
-def _is_current(contents: FileTensors) -> bool:
+def _is_current(tensors: FileTensors) -> bool:
     with contextlib.suppress(Error):
-        contents.disk.check()
+        tensors.disk.check()
         return True
     return False

@@ -45,7 +45,7 @@ class PatchFolding:
     async def _fold_later(self, tensor: Resident, waiter: Waiter) -> None:
         try:
             while await self._fold_all(tensor, waiter):
-                await tensor.contents.lineage.changed()
+                await tensor.contents.lineage.next_release()
         finally:
             del self._waiting[tensor]
 
@@ -80,7 +80,7 @@ class PatchFolding:
             if not tensor.removed:
                 now = tensor.contents
                 rest = [each for each in now.patches if each is not patch]
-                self._store.update(tensor, now.changed(now.info, now.grids, rest, now.backing))
+                self._store.update(tensor, now.successor(now.info, now.grids, rest, now.backing))
         except Error:
             if not contents.backing or tensor.removed:
                 raise
@@ -95,7 +95,7 @@ class PatchFolding:
         assert now.backing
         patched = {grid for patch in now.patches for grid in now.under(patch.box)}
         grids = [_like(grid, now.backing.within(grid.space), now) if grid in patched else grid for grid in now.grids]
-        self._store.update(tensor, now.changed(now.info, grids, (), now.backing))
+        self._store.update(tensor, now.successor(now.info, grids, (), now.backing))
 
     async def _unshare(self, tensor: Resident, contents: Contents, grid: Grid, waiter: Waiter) -> bool:
         """Gives the tensor a copy of the grid, if there is memory for one."""
@@ -111,7 +111,7 @@ class PatchFolding:
             if not tensor.removed:
                 now = tensor.contents
                 own = [_like(grid, block, now) if each is grid else each for each in now.grids]
-                self._store.update(tensor, now.changed(now.info, own, now.patches, now.backing))
+                self._store.update(tensor, now.successor(now.info, own, now.patches, now.backing))
         finally:
             block.release()
         return True

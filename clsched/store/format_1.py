@@ -17,11 +17,11 @@ def was_raw(path: str) -> bool:
     return not _NIFTI.fullmatch(path)
 
 
-def reopened(contents: FileTensors, key: str | None, version: str, opened_ns: int, info: TensorInfo) -> Reader | None:
+def reopened(tensors: FileTensors, key: str | None, version: str, opened_ns: int, info: TensorInfo) -> Reader | None:
     """It is None if the file may have changed. Format 1 knew files by their inodes, and chunks by a time."""
-    if version != digest([*(file and _Version(file.status) for file in contents.disk.files), *contents.disk.listings]):
+    if version != digest([*(file and _Version(file.status) for file in tensors.disk.files), *tensors.disk.listings]):
         return None
-    reader = contents.one(key).pinned()
+    reader = tensors.one(key).pinned()
     if reader.chunks_changed_ns > opened_ns:
         return None
     if info.dtype != np.uint8 or reader.info.dtype != np.uint16:

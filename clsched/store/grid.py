@@ -15,7 +15,7 @@ from clsched.tensor import Shape
 _BLOCK_SHARE, _MOST_BLOCK_BYTES = 128, 64 * MIB  # Of a fine grid's block. The share is of the device's memory.
 _CHUNK_SHARE = 8  # Only a chunk over this share is cut, and so decoded more than once.
 _PAGE_BYTES = 256 * KIB
-_PIECE_BYTES = 4 * MIB  # Each is decoded on one thread, so a plane should have several.
+_LOADED_BYTES = 4 * MIB  # Each is decoded on one thread, so a plane should have several.
 
 
 class Grid:
@@ -64,7 +64,7 @@ class Grid:
         assert self.backing
         itemsize = self.backing.info.dtype.itemsize
         page = run_shape(self.block_shape, _PAGE_BYTES // itemsize, self.backing.chunk)
-        return page, run_shape(self.block_shape, _PIECE_BYTES // itemsize, page)
+        return page, run_shape(self.block_shape, _LOADED_BYTES // itemsize, page)
 
     def cached_block(self, box: Box) -> CachedBlock:
         assert self.backing

@@ -30,7 +30,7 @@ from clsched.queue.cache import CachedBlock
 from clsched.queue.device_job import DeviceJob, succeeded
 from clsched.queue.threads import DISK_THREADS
 from clsched.queue.transfers import Layer
-from clsched.region import EVERYWHERE, Region
+from clsched.region import Region
 from clsched.store.backing import Backing
 from clsched.store.grid import Grid
 from clsched.tasks import for_each, in_thread
@@ -56,7 +56,7 @@ class _Lack(NamedTuple):
     box: Box
 
 
-async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer, region: Region = EVERYWHERE) -> None:
+async def fetch(device_job: DeviceJob, backing: Backing, box: Box, buffer: Buffer, region: Region) -> None:
     """Fills a buffer with a box, which may have steps, or at least with what lies in the region."""
     # About half of a job's memory is being filled at a time.
     most = _piece_bytes(backing, max(buffer.nbytes, device_job.booking.need // 2))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from clsched.boxes import Box, run_shape_in
-from clsched.errors import Error, InvalidArgument, NotFound, brief
+from clsched.errors import Error, InvalidArgument, NotFound, brief, without_frames
 from clsched.formats.reader import SEQUENTIAL_CHUNK_BYTES, Reader
 from clsched.queue.waiter import Waiter
 from clsched.store import format_1
@@ -46,8 +46,8 @@ class Opened(Backing):
     @staticmethod
     def open(root: DataRoot, tenant: Tenant, path: str, key: str | None, raw: bool) -> tuple["Opened", Reader]:
         """Blocks, but reads only the header, and the list of a Zarr's chunks."""
-        contents = root.open(tenant.name, path, raw=raw)
-        reader = contents.one(key := contents.key_of(key)).pinned()
+        tensors = root.open(tenant.name, path, raw=raw)
+        reader = tensors.one(key := tensors.key_of(key)).pinned()
         order = reader.order if reader.sequential else None
         record = FileRecord(tenant.name, path, key, reader.version, _chunk(reader), order, raw)
         return Opened(root, record, reader.info, reader), reader
@@ -76,10 +76,10 @@ class Opened(Backing):
         changed = partial(InvalidArgument, f"{brief(record.path)} has changed since it was opened", "FILE_CHANGED")
         raw = record.raw if record.opened_ns is None else format_1.was_raw(record.path)
         try:
-            contents = self._root.open(record.tenant, record.path, raw=raw)
+            tensors = self._root.open(record.tenant, record.path, raw=raw)
             if record.opened_ns is not None:
-                reader = format_1.reopened(contents, record.key, record.version, record.opened_ns, self.info)
-            elif (reader := contents.one(record.key).pinned()).version != record.version:
+                reader = format_1.reopened(tensors, record.key, record.version, record.opened_ns, self.info)
+            elif (reader := tensors.one(record.key).pinned()).version != record.version:
                 reader = None
         except (InvalidArgument, NotFound) as error:
             if error.reason in ("BAD_FILE", "BAD_DTYPE", "NO_SUCH_KEY"):
@@ -95,7 +95,7 @@ class Opened(Backing):
             yield
         except Error as error:
             if error.reason == "FILE_CHANGED":
-                self.failure = type(error)(str(error), error.reason)
+                self.failure = without_frames(error)
             raise
 
 

@@ -50,7 +50,7 @@ class FileOutput:
                 self._cleanup.callback(os.close, folder)
             self._place = Path(f"/proc/self/fd/{folder}", self._last)
             self._check_place()
-            self._draft = writers.Draft(self._place)
+            self._draft = writers.FileDraft(self._place)
             self._cleanup.callback(self._draft.close)
             self.output = writers.begin(self._draft, self._name, members, chunks, note)
 

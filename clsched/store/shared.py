@@ -18,11 +18,11 @@ from clsched.store.clients import Client
 from clsched.tensor import TensorInfo
 
 
-class Region(ABC):
+class SharedRegion(ABC):
     """It counts against its tenant's quota until its last holder has released it. Its maker is the first holder."""
 
     def __init__(
-        self, client: Client, size: int, workers: Sequence[Worker], on_unused: Callable[["Region"], None]
+        self, client: Client, size: int, workers: Sequence[Worker], on_unused: Callable[["SharedRegion"], None]
     ) -> None:
         """`workers` are the devices that will reach it. `on_unused` is to call `unmap`, off the event loop."""
         tenant = client.tenant
@@ -59,7 +59,7 @@ class Region(ABC):
             self._on_unused(self)
 
 
-class HostRegion(Region):
+class HostRegion(SharedRegion):
     views: dict[Worker, memoryview]
     _pins: Sequence[Pinned] = ()
 
@@ -89,7 +89,7 @@ class HostRegion(Region):
         self._pins, self.views = (), {}
 
 
-class CardRegion(Region):
+class CardRegion(SharedRegion):
     """It has one worker: that of the card on which it lies."""
 
     whole: Buffer | None = None

@@ -184,7 +184,7 @@ class Store:
     Clients change it through a Transaction, which also keeps the state directory in step.
     """
 
-    def __init__(self, workers: Sequence[Worker], state: StateDirectory | None = None) -> None:
+    def __init__(self, workers: Sequence[Worker], state: StateDirectory | None) -> None:
         self.server_run = (f"{state.identity}." if state else "") + secrets.token_hex(8)
         """It tells this start of the server from every other. Before a dot stands its state directory's identity."""
         self.workers, self.state, self.usage = workers, state, Usage()

@@ -8,7 +8,16 @@ from dataclasses import replace
 from functools import partial
 
 from clsched.boxes import whole_box
-from clsched.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unavailable, brief, name_taken
+from clsched.errors import (
+    AlreadyExists,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    Unavailable,
+    brief,
+    name_taken,
+    without_frames,
+)
 from clsched.labels import Labels, checked_axes
 from clsched.queue.block import Block
 from clsched.queue.device_job import visiting
@@ -16,7 +25,7 @@ from clsched.queue.waiter import Waiter
 from clsched.queue.worker import Worker
 from clsched.store.backing import Backing
 from clsched.store.changes import Append, Change
-from clsched.store.clients import SHARED_PREFIX, Client
+from clsched.store.clients import Client
 from clsched.store.contents import Contents
 from clsched.store.grid import Grid, fits
 from clsched.store.records import Derivation, Record
@@ -280,7 +289,7 @@ class Transaction:
             error = await store.state.commit(removed, [each for each in updates if each.record.key not in removed])
             self._apply(tensors)
             if error:
-                raise type(error)(str(error), error.reason)
+                raise without_frames(error)
 
     def _new_tensors(self) -> dict[Claim, Resident]:
         """It is the last check. They are not in the store yet."""
@@ -341,7 +350,7 @@ class Transaction:
             if len(given := [value for claim in self.claims if (value := getattr(claim.terms, what))]) != len({*given}):
                 raise InvalidArgument(f"two outputs of the job are to be kept with one {what}")
         for tensor in (*self.removals, *(change.tensor for change in self.changes)):
-            _check_writable(client, tensor.name)
+            client.check_may_write(tensor.name)
         for change in self.changes:
             if change.tensor.removed:
                 raise NotFound(f"{change.tensor} was deleted or replaced, or its ttl or lease ran out", "TENSOR_GONE")
@@ -354,7 +363,7 @@ class Transaction:
                 raise InvalidArgument("a tensor that is kept needs a name, or a client id and so a lease")
             if not terms.name and client.ended:
                 raise Unavailable("the client's lease has ended; call again for a new one", "LEASE_EXPIRED")
-            _check_writable(client, terms.name)
+            client.check_may_write(terms.name)
             if repeated := store.with_id(client.tenant, terms.id):
                 if (repeated.name, repeated.as_seen_by(terms.id)) != (terms.name, claim.info):
                     raise AlreadyExists(f"a different tensor has the id {brief(terms.id)}", "ID_TAKEN")
@@ -379,8 +388,3 @@ def _blocks(contents: Sequence[Contents]) -> list[Block | Segment]:
 
 def _segments(contents: Sequence[Contents]) -> list[Block | Segment]:
     return [segment for each in contents if (stored := stored_of(each)) for segment in stored.segments()]
-
-
-def _check_writable(client: Client, name: str) -> None:
-    if name.startswith(SHARED_PREFIX) and not client.may_publish:
-        raise PermissionDenied(f"only a token marked publish=true may write {brief(name)}", "NOT_A_PUBLISHER")

@@ -21,7 +21,7 @@ _Priority = Literal["high", "normal"]
 
 _BUDGET_BYTES = 512 * MIB
 _LARGE_BYTES = 8 * MIB  # Larger replies leave half of the budget free, so that they cannot hold up viewers.
-_PIECE_BYTES = 256 * KIB
+_SENT_BYTES = 256 * KIB
 _STALL_SECONDS = 20
 _ATTEMPTS = 8
 
@@ -97,9 +97,9 @@ class Replies:
             try:
                 await response.prepare(request)
                 # The pieces are copies. A view that waits in the transport would keep the whole body alive.
-                for start in range(0, 0 if request.method == "HEAD" else len(body), _PIECE_BYTES):
+                for start in range(0, 0 if request.method == "HEAD" else len(body), _SENT_BYTES):
                     async with asyncio.timeout(_STALL_SECONDS):
-                        await response.write(body[start : start + _PIECE_BYTES])
+                        await response.write(body[start : start + _SENT_BYTES])
             except (TimeoutError, ConnectionError):
                 if request.transport:
                     request.transport.abort()

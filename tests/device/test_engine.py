@@ -78,7 +78,7 @@ class Stalled(Source):
     def grain(self, worker):
         return Grain(Access.WHOLE)
 
-    async def read(self, device_job, box, buffer):
+    async def read(self, device_job, box, buffer, region):
         self.filling.set()
         await asyncio.Event().wait()
 

@@ -284,7 +284,7 @@ def test_an_output_appears_whole_or_not_at_all(tmp_path, monkeypatch, name, fail
 @pytest.mark.parametrize("dtype", ["bool", "uint16", "complex64"])
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 5, 150), (9, 11, 3), (4, 30, 7)])
 def test_an_output_is_written_in_pieces(tmp_path, monkeypatch, name, dtype, shape):
-    monkeypatch.setattr("clsched.formats.writers.output._PIECE_BYTES", 128)
+    monkeypatch.setattr("clsched.formats.writers.output._WRITTEN_BYTES", 128)
     monkeypatch.setattr("clsched.formats.writers.zarr._CHUNK_BYTES", 256)
     array = noise(shape, dtype)
     if name.endswith(".tif") and len(shape) < 3:

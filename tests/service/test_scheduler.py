@@ -63,7 +63,7 @@ async def test_uploads_kernels_and_downloads_of_different_jobs_overlap(start, bl
 async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     server, release = await start(), threading.Event()
     tensor = await (await server.client()).put(ARRAY)
-    for threads in (server.engine.planner._quick, server.engine.planner._slow) * planner._THREADS:
+    for threads in (server.engine.planner._ordinary, server.engine.planner._slow) * planner._THREADS:
         threads._ordinary.submit(Flow("normal", "", "another"), release.wait)
     try:
         backlog = asyncio.gather(*(concatenate([tensor[:n], tensor]).read() for n in range(1, 9)))

@@ -332,7 +332,7 @@ async def test_nor_does_it_after_many_layouts_or_through_another_process(client,
             if number == 9:
                 np.testing.assert_array_equal(await to_thread(moved.__getitem__, ...), array, strict=True)
             else:
-                with pytest.raises(Exception, match=r"409|reshape"):
+                with pytest.raises(Exception, match=r"409|reshape|Refusing to decode"):
                     await to_thread(moved.__getitem__, ...)
 
 

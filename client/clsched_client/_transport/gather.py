@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from clsched.errors import Error
+from clsched.errors import Error, without_frames
 from clsched.fairness import Priority
 from clsched.graph.expression import Expression, flatten
 from clsched.limits import KIB
@@ -103,7 +103,7 @@ class Gatherer:
         except Error as error:  # Each read then gets the error that is its own, or succeeds after all.
             for future in group.rows if error.reason == "CANCELLED_BY_REQUEST" else ():
                 if not future.done():
-                    future.set_exception(type(error)(str(error), error.reason))
+                    future.set_exception(without_frames(error))
         finally:
             _give(group, [None] * len(group.rows))
 

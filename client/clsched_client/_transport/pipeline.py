@@ -6,7 +6,7 @@ from collections import deque
 
 import grpc
 
-from clsched.errors import Error, Internal, Unavailable
+from clsched.errors import Error, Internal, Unavailable, without_frames
 from clsched.limits import CHUNK_BYTES, KIB
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
@@ -102,7 +102,7 @@ class Pipeline:
         finally:
             self.broken = True
             for pending in (*self._sent.values(), *self._unsent):
-                pending.end(type(error)(str(error), error.reason))
+                pending.end(without_frames(error))
             self._sent.clear()
 
     async def _read(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:

@@ -24,7 +24,7 @@ from clsched.formats.reader import Reader
 from clsched.formats.writers import nifti
 from clsched.formats.writers.output import Mapped, Member, Output, pieces_of
 from clsched.formats.writers.picture import note_colours, picture
-from clsched.formats.writers.publishing import Draft, check_place
+from clsched.formats.writers.publishing import FileDraft, check_place
 from clsched.formats.writers.tiff import check_tiff, write_tiff
 from clsched.formats.writers.zarr import ZarrOutput, check_chunks
 from clsched.images import MOST_LEVELS, Labelled, Note, as_ome, is_nifti, is_ome_zarr, laid_out
@@ -34,7 +34,7 @@ from clsched.tensor import Array, Shape, TensorInfo
 
 __all__ = [
     "WRITTEN",
-    "Draft",
+    "FileDraft",
     "Member",
     "Output",
     "begin",
@@ -85,7 +85,7 @@ def check_members(name: str, members: Mapping[str, Member], chunks: Shape, disk:
             check_chunks(member, chunks)
 
 
-def begin(draft: Draft, name: str, members: Mapping[str, Member], chunks: Shape, note: Note) -> Output:
+def begin(draft: FileDraft, name: str, members: Mapping[str, Member], chunks: Shape, note: Note) -> Output:
     """The members have been checked. Only .safetensors and .npz use their keys."""
     kind, path, (key, member) = _kind(name), draft.path, next(iter(members.items()))
     for each in members.values() if kind not in ("zarr", "tiff") else ():
@@ -172,7 +172,7 @@ def write(path: Path, tensors: Mapping[str, Labelled], note: Note, fill: Fill = 
 
     with contextlib.ExitStack() as cleanup:
         with guarded():
-            cleanup.callback((draft := Draft(path)).close)
+            cleanup.callback((draft := FileDraft(path)).close)
             output = begin(draft, path.name, members, (), note)
             mapped = output if isinstance(output, Mapped) else Mapped(draft.spool, members, convert=encode)
         fill({key: tensor.values for key, tensor in laid.items()}, mapped.arrays, progress)

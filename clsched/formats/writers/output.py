@@ -20,7 +20,7 @@ from clsched.labels import Attrs, Axes
 from clsched.limits import MIB, format_size
 from clsched.tensor import Array, Shape, TensorInfo
 
-_PIECE_BYTES = 16 * MIB
+_WRITTEN_BYTES = 16 * MIB
 
 
 class Member(NamedTuple):
@@ -71,12 +71,12 @@ class Mapped(Output):
     def written(self, nbytes: int) -> None:
         """Whoever fills the arrays calls it now and then, so that memory does not grow with them."""
         self._unreleased += nbytes
-        if self._unreleased >= _PIECE_BYTES:
+        if self._unreleased >= _WRITTEN_BYTES:
             self._unreleased = 0
             self._memory.madvise(mmap.MADV_DONTNEED)  # The pages leave this process, and the file keeps their data.
 
     def finish(self) -> None:
-        self.written(_PIECE_BYTES)
+        self.written(_WRITTEN_BYTES)
         self._memory.flush()  # A later flush could move the file's time, which its readers would take for a change.
         if self._convert:
             filled = Disk().file(self._path)
@@ -85,6 +85,6 @@ class Mapped(Output):
 
 def pieces_of(values: Reader, unit: Shape = ()) -> Iterator[tuple[Box, Array]]:
     """The box and the values of each piece, in row-major order. A piece is made of whole units."""
-    whole, most = whole_box(values.info.shape), _PIECE_BYTES // values.info.dtype.itemsize
+    whole, most = whole_box(values.info.shape), _WRITTEN_BYTES // values.info.dtype.itemsize
     for box in cells(whole, run_shape(values.info.shape, most, unit), whole):
         yield box, values.read(box)

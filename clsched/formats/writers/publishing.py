@@ -18,7 +18,7 @@ _PREFIX, _LOCK = ".clsched-", "lock"
 _NO_REPLACE, _EXCHANGE, _HERE = 1, 2, -100  # Of Linux's renameat2.
 
 
-class Draft:
+class FileDraft:
     """Close it whatever happens. What a killed process has left goes when the next draft is made beside it."""
 
     def __init__(self, place: Path) -> None:
