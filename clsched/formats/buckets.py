@@ -4,6 +4,7 @@ No error has any text of a URL or of an answer, since either may hold credential
 metadata address unless the environment asks for that, as TensorStore's would by default.
 """
 
+import copy
 import os
 import re
 import threading
@@ -84,7 +85,8 @@ class Bucket(Disk):
         super().__init__(root)
         self.disk, self._name, self._lock = self, name, threading.Lock()
         self._headers: dict[str, bytes | None] = {}
-        self._chunks: LRUCache[str, bytes] = LRUCache(_KNOWN_CHUNKS)
+        self._named: set[str] = set()  # The members that OME's metadata tells of.
+        self.generations: LRUCache[str, bytes] = LRUCache(_KNOWN_CHUNKS)
         opening = self.library("tensorstore").KvStore.open
         spec = spec_of(url)
         spec[f"{spec['driver']}_request_concurrency"] = _REQUESTS
@@ -101,7 +103,10 @@ class Bucket(Disk):
                 raise self._changed()
 
     def pinned(self, key: str, cells: Sequence[range]) -> "Bucket":
-        return self
+        """What an earlier reader saw of the chunks does not bind this one."""
+        own = copy.copy(self)
+        own.generations = LRUCache(_KNOWN_CHUNKS)
+        return own
 
     def children(self, key: str, attrs: dict[str, Any], listed: Iterable[str]) -> list[str]:
         """A store lists only all of its objects, or none at all. So a group's own metadata is asked first."""
@@ -109,10 +114,11 @@ class Bucket(Disk):
         if not names and isinstance(ome := attrs.get("ome", attrs), dict):
             paths = [level["path"] for image in ome.get("multiscales", ()) for level in image["datasets"]]
             paths += ["labels"] * bool(paths) + [*ome.get("labels", ())] + ["0"] * ("bioformats2raw.layout" in ome)
-            names = {str(path).partition("/")[0] for path in paths}
+            self._named.update(joined(key, str(path)) for path in paths)
+        start = f"{key}/".lstrip("/")
+        names = names or {path.removeprefix(start).partition("/")[0] for path in self._named if path.startswith(start)}
         if not names and self._store.spec().to_json()["driver"] != "http":
-            start = self._prefix + f"{key}/".lstrip("/")
-            keys = self._answer(lambda: (self._store + start).list().result())
+            keys = self._answer(lambda: (self._store + self._prefix + start).list().result())
             names = {name.decode().partition("/")[0] for name in keys if b"/" in name}
         return sorted(name for name in names if name and not name.startswith("."))
 
@@ -127,15 +133,24 @@ class Bucket(Disk):
 
     def chunks(self, places: Sequence[Place]) -> Iterator[bytes | None]:
         """All are asked for at once. Only an object that the store says it does not have is a chunk of fill values."""
+        missing = ""
         for (key, _, limit), request in [(place, self._request(place.key, place.part)) for place in places]:
             found = self._answer(request.result)
             with self._lock:
-                if self._chunks.setdefault(key, found.stamp.generation) != found.stamp.generation:
+                if self.generations.setdefault(key, found.stamp.generation) != found.stamp.generation:
                     self._headers[""] = b"stale"  # So that nobody takes this for current again.
                     raise self._changed()
             if (data := _value(found)) is not None and not 0 < len(data) <= limit:
                 raise ValueError(f"{brief(key)} has {len(data)} bytes, and should have 1 to {limit}")
+            if data is None and not missing:
+                self._check_array_of(missing := key)
             yield data
+
+    def _check_array_of(self, chunk: str) -> None:
+        """A store that has been deleted lacks its chunks too."""
+        above = [key for key, text in self._headers.items() if text and chunk.startswith(key[: key.rfind("/") + 1])]
+        if (key := max(above, key=len, default="")) and self._read(key) != self._headers[key]:
+            raise self._changed()
 
     def _request(self, key: str, part: slice = slice(None)) -> Any:
         return self._answer(lambda: self._store.read(joined(self._prefix.rstrip("/"), key), byte_range=part))

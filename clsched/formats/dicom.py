@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clsched.boxes import Box, slices
-from clsched.errors import InvalidArgument, NotFound, PermissionDenied, brief
+from clsched.errors import Error, InvalidArgument, NotFound, PermissionDenied, brief
 from clsched.formats import dicom_codecs
 from clsched.formats.dicom_geometry import Plane, arranged, planes_of, shared
 from clsched.formats.disk import Disk, File
@@ -55,6 +55,21 @@ class _Kind(NamedTuple):
     bits: int
     photometric: str
     modality: str
+
+
+class _Damaged(ValueError):
+    """Its message quotes nothing of the file."""
+
+
+@contextlib.contextmanager
+def _discreetly() -> Iterator[None]:
+    """pydicom's errors quote what it could not parse, and in a damaged file that may be anything."""
+    try:
+        yield
+    except (_Damaged, Error, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise _Damaged(f"it is truncated or damaged, or its encoding is unknown ({type(error).__name__})") from None
 
 
 def is_dicom(disk: Disk, path: Path) -> bool:
@@ -127,7 +142,7 @@ def _data_set(pydicom: Any, stream: Any, *, whole: bool) -> Any:
                 stream.read(_MOST_INFLATED_BYTES), _MOST_INFLATED_BYTES
             )
             if len(data) == _MOST_INFLATED_BYTES:
-                raise ValueError(f"it inflates to {_MOST_INFLATED_BYTES} bytes or more, which is the limit")
+                raise _Damaged(f"it inflates to {_MOST_INFLATED_BYTES} bytes or more, which is the limit")
     stream.seek(0)
     data_set = pydicom.dcmread(stream, defer_size=None if whole else _UNREAD_BYTES, force=True)
     if "TransferSyntaxUID" not in data_set.file_meta:  # Old files begin with the data set itself.
@@ -137,6 +152,7 @@ def _data_set(pydicom: Any, stream: Any, *, whole: bool) -> Any:
     return data_set
 
 
+@_discreetly()
 def _parsed(file: File) -> tuple[_Kind, list[_Frame], dict[str, Any]]:
     pydicom = file.disk.library("pydicom")
     _prepare(pydicom)
@@ -144,11 +160,12 @@ def _parsed(file: File) -> tuple[_Kind, list[_Frame], dict[str, Any]]:
     stream = file.stream()
     header = _data_set(pydicom, SimpleNamespace(read=stream.read, seek=stream.seek, tell=stream.tell), whole=False)
     if not (pixels := next((name for name in _PIXELS if name in header), None)):
-        if "Rows" in header or (not is_dicom(file.disk, file.path) and "SOPClassUID" not in header):
-            raise ValueError("it has no pixels; it may be truncated, or no DICOM file")
+        uid = header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID")
+        if "Rows" in header or not uid or not header.keys() or "Image Storage" in uid.name:
+            raise _Damaged("it has no pixels; it may be truncated, or no DICOM file")
         raise Unsupported("it is a DICOM file that holds no image, such as a report or a directory", "BAD_FILE")
     if missing := [name for name in ("Rows", "Columns", "BitsAllocated") if not header.get(name)]:
-        raise ValueError(f"its header lacks {' and '.join(missing)}")
+        raise _Damaged(f"its header lacks {' and '.join(missing)}")
     syntax, colours = header.file_meta.TransferSyntaxUID, header.get("SamplesPerPixel") or 1
     if not (decoder := pydicom.pixels.get_decoder(syntax)).is_available:
         needs = f"{file.disk.side} needs one of {brief(decoder.missing_dependencies)}"
@@ -157,7 +174,7 @@ def _parsed(file: File) -> tuple[_Kind, list[_Frame], dict[str, Any]]:
     dtype = np.dtype(f"{letter}{max(header.BitsAllocated // 8, 1)}")
     shape = header.Rows, header.Columns, *[colours] * (colours > 1)
     if not 0 < (count := int(header.get("NumberOfFrames") or 1)) <= _MOST_FRAMES:
-        raise ValueError(f"it says that it has {count} frames")
+        raise _Damaged(f"it says that it has {count} frames")
     element = header.get_item(pixels, keep_deferred=True)
     if not syntax.is_encapsulated and not syntax.is_deflated:
         file.require(element.value_tell + element.length)
@@ -202,6 +219,7 @@ class _Series(Reader):
         if warning:
             self.warn(warning)
 
+    @_discreetly()
     def fill(self, box: Box, out: Array) -> None:
         pydicom, rank = self.disk.library("pydicom"), self._numbers.ndim
         wanted = defaultdict[File, list[tuple[_Frame, Shape]]](list)

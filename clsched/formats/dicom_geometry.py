@@ -72,17 +72,19 @@ def planes_of(header: Any, count: int) -> Iterator[Plane]:
 def arranged(planes: Sequence[Plane]) -> Arrangement:
     """Planes are ordered along their normal. Positions that all come equally often make a further, first axis."""
     numbers, first = np.array(sorted(range(len(planes)), key=lambda n: planes[n].turn)), planes[0]
-    sizes = zip("yx", first.spacing or (1, 1), strict=True)
-    flat = [label(name, size, 0, _UNIT if first.spacing else None) for name, size in sizes]
+    is_placed = len(planes) == 1 and first.position and first.directions and first.spacing
+    origins = np.reshape(first.directions, (2, 3))[::-1] @ first.position if is_placed else (0, 0)
+    sizes = zip("yx", first.spacing or (1, 1), origins, strict=True)
+    flat = [label(name, size, origin, _UNIT if first.spacing else None) for name, size, origin in sizes]
     if len(planes) == 1:
         return Arrangement(numbers.reshape(()), flat)
     if not all(plane.position and plane.directions and plane.is_parallel_to(first) for plane in planes):
         return Arrangement(numbers, [None, *flat])
     positions, normal = np.array([plane.position for plane in planes]), _normal(first.directions)
-    heights = positions @ normal
-    if first.instance != planes[-1].instance or (np.diff(heights) >= -_SLACK).any():  # One file may run backwards.
+    heights, slack = positions @ normal, min([_SLACK, *(size / 4 for size in first.spacing)])
+    if first.instance != planes[-1].instance or (np.diff(heights) >= -slack).any():  # One file may run backwards.
         rising = np.argsort(heights)
-        levels = np.cumsum(np.diff(heights[rising], prepend=heights[rising[0]]) > _SLACK)[np.argsort(rising)]
+        levels = np.cumsum(np.diff(heights[rising], prepend=heights[rising[0]]) > slack)[np.argsort(rising)]
         numbers, counts = numbers[np.argsort(levels[numbers], kind="stable")], np.bincount(levels)
         if len(counts) == 1:
             return Arrangement(numbers, [None, *flat])

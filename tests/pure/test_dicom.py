@@ -95,6 +95,38 @@ def test_several_series_are_keys_and_a_copy_of_a_slice_is_left_out(tmp_path):
         open_file(tmp_path)
 
 
+def test_a_slice_that_is_cut_off_anywhere_fails_its_folder(tmp_path):
+    series(tmp_path, np.outer(range(6), NORMAL))
+    whole = (path := min(tmp_path.iterdir())).read_bytes()
+    for size in range(132, len(whole), 7):
+        path.write_bytes(whole[:size])
+        with pytest.raises(InvalidArgument, match="truncated"):
+            open_file(tmp_path)
+
+
+def test_no_damage_brings_the_patients_name_into_an_error(tmp_path):
+    image(PIXELS[0]).save_as(path := tmp_path / "a.dcm", enforce_file_format=True)
+    whole, errors = path.read_bytes(), []
+    for place in range(132, whole.index(b"Secret")):
+        path.write_bytes(whole[:place] + b"\xf0" + whole[place + 1 :])
+        try:
+            open_file(path).one().read()
+        except Error as error:
+            errors.append(str(error))
+    assert errors
+    assert "Secret" not in "".join(errors)
+
+
+def test_slices_may_lie_closer_than_clinical_scanners_round(tmp_path):
+    for number, plane in enumerate(PIXELS):
+        data = image(plane, (0, 0, 0), InstanceNumber=-number)
+        data.ImagePositionPatient, data.PixelSpacing = np.round(0.009 * number * NORMAL, 6).tolist(), [0.009] * 2
+        data.save_as(tmp_path / f"{number}.dcm", enforce_file_format=True)
+    reader = open_file(tmp_path, raw=True).one()
+    np.testing.assert_array_equal(reader.read(), PIXELS)
+    assert reader.axes[0].spacing == pytest.approx(0.009)
+
+
 def test_a_file_of_many_frames_has_their_positions(tmp_path):
     def group(name, **elements):
         (inner := Dataset()).update(elements)

@@ -131,10 +131,41 @@ async def test_nifti_keeps_each_voxel_in_its_place(saver, root, name):
     image = nibabel.load(root / name)
     np.testing.assert_allclose(image.get_fdata(), world((4, 11, 5), image.affine), 0, 1e-3)
     axes = [Axis("z", 3, 5, "millimeter"), Axis("y", 200, unit="micrometer"), Axis("x", -1, unit="millimeter")]
-    await saver.tensor(ARRAY, axes=axes).save(name, replace=True)
+    with pytest.warns(UserWarning, match="no affine"):
+        await saver.tensor(ARRAY, axes=axes).save(name, replace=True)
     image = nibabel.load(root / name)
     assert image.header.get_xyzt_units()[0] == "mm"
     np.testing.assert_allclose(image.affine @ [1, 2, 3, 1], [-3, 0.4, 8, 1], 0, 1e-6)
+
+
+async def test_nifti_has_the_affine_of_any_operand_and_of_any_frame_in_its_own_unit(saver, root):
+    affine = [[0, 0, -2, 30], [0, -2, 0.5, -7], [3, 0, 0, 4], [0, 0, 0, 1]]
+    axes = [Axis(name, 2, unit="centimeter") for name in "zyx"]
+    series = await saver.put(np.stack([ARRAY] * 2), axes=[None, *axes], attrs={"affine": affine})
+    scan = await saver.put(ARRAY, axes=axes, attrs={"affine": affine})
+    tilted = await saver.put(ARRAY, axes=[axes[0], Axis("y", placed=False), axes[2]], attrs={"affine": affine})
+    for tensor in series[1], series.mean(0), series.astype("f4"), await saver.put(ARRAY) * scan, tilted + 1:
+        await tensor.save("a.nii", replace=True)
+        np.testing.assert_allclose(nibabel.load(root / "a.nii").affine[:3], np.multiply(affine[:3], 10))
+
+
+async def test_labels_stay_labels_when_they_are_cast_or_padded(saver, root):
+    labels = await saver.put(noise((200, 300), "u1") % 2 * 6, axes="yx", attrs={"image-label": {}})
+    await labels.astype("u2").pad(1).save("a.ome.zarr")
+    assert np.unique(levels_of(root / "a.ome.zarr")[1][0][...]).tolist() == [0, 6]
+
+
+@pytest.mark.parametrize("other", ["notes.csv", "raw/scan.tif", "mask.zarr"])
+async def test_a_store_with_anything_else_in_it_is_not_replaced(saver, root, other):
+    await (tensor := saver.tensor(ARRAY)).save("a.zarr")
+    if other.endswith(".zarr"):
+        zarr.create_array(root / "a.zarr" / other, data=ARRAY)
+    else:
+        (root / "a.zarr" / other).parent.mkdir(exist_ok=True)
+        (root / "a.zarr" / other).write_text("mine")
+    with pytest.raises(InvalidArgument, match="be lost"):
+        await tensor.save("a.zarr", replace=True)
+    assert (root / "a.zarr" / other).exists()
 
 
 async def test_only_a_file_of_the_same_kind_is_replaced_and_only_if_asked(saver, root):

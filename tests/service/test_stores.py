@@ -95,12 +95,32 @@ async def test_a_request_that_fails_is_never_a_fill_value(start, site, status, e
     assert_same(await tensor.read(), ARRAY)
 
 
+@pytest.mark.parametrize("path", ["lab/sharded.zarr", "other/old.zarr"])
+async def test_a_store_that_is_deleted_is_no_fill_value(start, site, files, path):
+    client = await (await start(stores={"web": f"http://127.0.0.1:{site.port}"})).client()
+    tensor = await client.open(f"web://{path}")
+    shutil.rmtree(files / path)
+    with pytest.raises(InvalidArgument, match="has changed"):
+        await tensor[30].read()
+
+
+async def test_a_level_may_lie_deeper_and_be_written_again(start, site, files):
+    levels = [{"axes": [{"name": name} for name in "zyx"], "datasets": [{"path": "s0/image"}]}]
+    group = zarr.create_group(files / "a.zarr", attributes={"ome": {"multiscales": levels}})
+    array = group.create_array("s0/image", data=ARRAY)
+    client = await (await start(stores={"web": f"http://127.0.0.1:{site.port}"})).client()
+    for values in ARRAY, ARRAY[::-1]:
+        array[...] = values
+        assert_same(await (await client.open("web://a.zarr")).read(), values)
+
+
 async def test_an_object_that_changes_or_is_too_long_is_an_error(start, site, files):
     client = await (await start(stores={"web": f"http://127.0.0.1:{site.port}"})).client()
-    assert_same(await (await client.load("web://lab/sharded.zarr")).read(), ARRAY)
+    opened = await client.open("web://lab/sharded.zarr")
+    assert_same(await opened[16].read(), ARRAY[16])
     zarr.open_array(files / "lab/sharded.zarr")[30:] = 5
     with pytest.raises(InvalidArgument, match="has changed"):
-        await client.load("web://lab/sharded.zarr")
+        await opened.read()
     assert (await (await client.load("web://lab/sharded.zarr"))[30:].read() == 5).all()
     (files / "other/old.zarr/1.0.0").write_bytes(bytes(10**6))
     with pytest.raises(Error, match="should have"):

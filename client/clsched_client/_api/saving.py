@@ -18,7 +18,7 @@ from clsched_client._lazy import Lazy
 from clsched_client._transport.encoding import Save
 from clsched_client._transport.values import Options, SaveOptions, options_of, text
 
-_PICKING = ops.Restride, ops.Take, ops.Patches, ops.Concatenate  # With these, every value is one of the source's.
+_PICKING = ops.Restride, ops.Take, ops.Patches, ops.Concatenate, ops.Pad, ops.AsType  # With these, labels stay labels.
 
 
 def saving(
@@ -33,6 +33,7 @@ def saving(
     axes, attrs = options.pop("axes", None), options.pop("attrs", None)
     if not tensors:
         raise InvalidArgument(f"there is no tensor to save in {brief(path)}")
+    note = partial(warnings.warn, stacklevel=1)
     labelled = {
         text("a key", key): Labelled(
             tensor,
@@ -41,7 +42,6 @@ def saving(
         )
         for key, tensor in tensors.items()
     }
-    note = partial(warnings.warn, stacklevel=1)
     if any(tensor.quantization for tensor in tensors.values()):
         note("the values are as stored, and the file cannot say that they are quantized; dequantize gives real ones")
     laid, sizes = laid_out(path, labelled, note, levels, method), integers("chunks", () if chunks is None else chunks)
@@ -50,20 +50,24 @@ def saving(
 
 
 def _still_true(value: Expression) -> Attrs:
-    """An expression has no attrs. But a file should keep those of its first input that its labels show to hold."""
+    """An expression has no attrs. But a file should keep those of its main input that its labels show to hold."""
     leaves, steps, _ = flatten([value])
-    origin = max(leaves, key=lambda leaf: leaf.info.ndim)
+    origin = max(
+        leaves, key=lambda leaf: (leaf.info.ndim, "affine" in parsed_attrs(attrs_of(leaf)), bool(attrs_of(leaf)))
+    )
     attrs = parsed_attrs(attrs_of(origin))
     if not steps:
         return attrs
-    keys = [METADATA, *["affine"] * all(axis and axis.placed for axis in origin.axes)]
+    keys = [METADATA, "affine"]
     before, after = (
         [p for p in zip(each.info.shape, each.axes, strict=True) if kind_of(p[1]) == "channel"]
         for each in (origin, value)
     )
     keys += CHANNEL_ATTRS * (before == after and all(axis and axis.placed for _, axis in before))
     keys += [LABEL_IMAGE] * all(_keeps_values(step.op) for step in steps)
-    return moved({key: attrs[key] for key in keys if key in attrs}, origin.axes, value.axes)
+    kept = {key: attrs[key] for key in keys if key in attrs}
+    is_in_place = origin.info.shape == value.info.shape and all(isinstance(step.op, ops.Pointwise) for step in steps)
+    return kept if is_in_place else moved(kept, origin.axes, value.axes)
 
 
 def _keeps_values(op: ops.Operator | None) -> bool:

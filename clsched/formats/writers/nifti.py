@@ -35,8 +35,11 @@ def header_of(member: Member, note: Note) -> bytes:
     units = [unit_name(axis.unit) for axis in first[:3] if axis and axis.placed]
     unit = next((each for each in units if each in SPACE_UNITS.values()), "millimeter" if any(units) else None)
     known = all(conversion(each, unit) for each in units)
-    if (affine := _given_affine(attrs.get("affine"))) is None and known and len(units) == len(axes[-3:]):
+    if (affine := _given_affine(attrs.get("affine"))) is not None:
+        affine[:3] *= conversion(units[0], unit) or 1 if units else 1
+    elif known and len(units) == len(axes[-3:]):
         affine = _affine_of(first[:3], unit)
+        note("it has no affine, so it gets one from its labels, in which x, y and z point right, forward and up")
     if affine is not None:
         header.set_sform(affine, "aligned")
         header["pixdim"][1:4] = np.linalg.norm(affine[:3, :3], axis=0)

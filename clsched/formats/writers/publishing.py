@@ -6,15 +6,17 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
-from clsched.errors import AlreadyExists, InvalidArgument
+from clsched.errors import AlreadyExists, InvalidArgument, brief
 from clsched.formats.reader import MAX_HEADER_BYTES
 from clsched.formats.zarr import MARKERS
 
 _PREFIX, _LOCK = ".clsched-", "lock"
+_OF_A_STORE = re.compile(r"c?[0-9.]*|\..*|zarr\.json|METADATA\.ome\.xml")
 _NO_REPLACE, _EXCHANGE, _HERE = 1, 2, -100  # Of Linux's renameat2.
 
 
@@ -74,6 +76,9 @@ def check_place(place: Path, *, is_store: bool, replace: bool) -> None:
             raise InvalidArgument("it exists, and is not a Zarr store")
         if (count := _arrays_in(place)) > max(_levels_in(place), 1):
             raise InvalidArgument(f"it holds {count} arrays, which would all be lost")
+        files = (name for _, _, names in os.walk(place) for name in names)
+        if stranger := next((name for name in files if not _OF_A_STORE.fullmatch(name)), None):
+            raise InvalidArgument(f"it also holds {brief(stranger)}, which would be lost")
 
 
 def _refuse_existing(place: Path) -> None:
@@ -124,13 +129,13 @@ def _arrays_in(folder: Path) -> int:
     """
     with os.scandir(folder) as entries:
         inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
-    return inside or int(_may_be_array(folder))
+    return inside + _may_be_array(folder, in_doubt=not inside)
 
 
-def _may_be_array(folder: Path) -> bool:
+def _may_be_array(folder: Path, *, in_doubt: bool = True) -> bool:
     if not (metadata := folder / "zarr.json").exists():
         return (folder / ".zarray").exists()
     try:
         return bool(json.loads(_text(metadata))["node_type"] != "group")
     except (ValueError, LookupError, TypeError):
-        return True
+        return in_doubt
