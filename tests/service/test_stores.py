@@ -116,12 +116,14 @@ async def test_a_level_may_lie_deeper_and_be_written_again(start, site, files):
 
 async def test_an_object_that_changes_or_is_too_long_is_an_error(start, site, files):
     client = await (await start(stores={"web": f"http://127.0.0.1:{site.port}"})).client()
-    opened = await client.open("web://lab/sharded.zarr")
-    assert_same(await opened[16].read(), ARRAY[16])
-    zarr.open_array(files / "lab/sharded.zarr")[30:] = 5
+    large = noise((4, 2048, 1024))
+    stored = zarr.create_array(files / "large.zarr", data=large, chunks=(1, 2048, 1024), shards=large.shape)
+    opened = await client.open("web://large.zarr")
+    assert_same(await opened[0].read(), large[0])
+    stored[3] = 5
     with pytest.raises(InvalidArgument, match="has changed"):
         await opened.read()
-    assert (await (await client.load("web://lab/sharded.zarr"))[30:].read() == 5).all()
+    assert (await (await client.load("web://large.zarr"))[3].read() == 5).all()
     (files / "other/old.zarr/1.0.0").write_bytes(bytes(10**6))
     with pytest.raises(Error, match="should have"):
         await client.load("web://other/old.zarr")

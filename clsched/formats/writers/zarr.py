@@ -5,6 +5,7 @@ import json
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from clsched.units import kind_of, kinds_of
 _CHUNK_BYTES, _MOST_CHUNK_BYTES = 512 * KIB, 256 * MIB
 _SHARD_BYTES, _MOST_SHARD_CHUNKS = PIECE_BYTES, 4096
 _HELD_BYTES = 256 * MIB  # Further files that have come only in part wait on the disk.
+_WRITING_BYTES, _WRITING_FILES = 16 * MIB, 32  # Of one call, so that some files are encoded while others are flushed.
 _SAMPLE_SIZE = 1 << 18
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CODECS = [_BYTES, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
@@ -69,11 +71,21 @@ class ZarrOutput(Output):
     def write(self, key: str, box: Box, values: Array) -> None:
         if key == self._finest and self._sample is not None and (both := common(self._sampled, box)):
             self._sample[index_of(both, self._sampled)] = values[index_of(both, box)]
-        for cell in cells(whole_box(self._members[key].info.shape), self._units[key], box):
-            part = overlap(box, cell) or ()
-            own = values[index_of(part, box)]
-            if (whole := own if part == cell else self._gathered(key, cell, part, own)) is not None:
-                _done(self._arrays[key][slices(cell)].write(whole, can_reference_source_data_indefinitely=True).commit)
+        writes, most = deque[Any](), _WRITING_BYTES // (math.prod(self._units[key]) * values.itemsize)
+        try:
+            for cell in cells(whole_box(self._members[key].info.shape), self._units[key], box):
+                part = overlap(box, cell) or ()
+                own = values[index_of(part, box)]
+                if (whole := own if part == cell else self._gathered(key, cell, part, own)) is not None:
+                    file = self._arrays[key][slices(cell)]
+                    writes.append(file.write(whole, can_reference_source_data_indefinitely=True).commit)
+                if len(writes) > min(most, _WRITING_FILES):
+                    _done(writes.popleft())
+        finally:
+            for write in writes:
+                write.exception()  # Even after a failure, each has the caller's memory until it has ended.
+        for write in writes:
+            _done(write)
 
     def finish(self) -> None:
         """An image's own metadata comes last, so no reader takes the store for one before it is whole."""
