@@ -3,7 +3,7 @@
 import { clamp, element, product } from "./dom.js";
 
 const HUES = 256;
-const TONES = [[0, 255], [0, 170], [130, 255], [60, 210], [90, 160], [175, 245]]; // The least and most of a colour's parts.
+const TONES = [[0, 255], [0, 170], [90, 255], [20, 215], [50, 140], [110, 210]]; // The least and most of a colour's parts.
 const FLOAT = new Float64Array(1);
 const FLOAT_BITS = new Uint32Array(FLOAT.buffer);
 
