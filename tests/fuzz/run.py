@@ -36,7 +36,7 @@ _CASES = {
     "job with shared": (6, shared.job),
     "token": (3, strangers.token),
     "health": (2, strangers.health),
-    "reflection": (1, strangers.reflection),
+    "reflection": (3, strangers.reflection),
     "metrics": (4, strangers.metrics),
     "noise": (3, strangers.noise),
     **{f"web {route}": (3 if "{name}" in path else 1, partial(web.get, route)) for route, path in web.ROUTES.items()},

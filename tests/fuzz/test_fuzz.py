@@ -16,7 +16,7 @@ async def test_a_short_fuzz_gets_answers_from_every_call_and_right_ones_from_eve
     fields = *pb.Node.DESCRIPTOR.oneofs_by_name["op"].fields, *pb.Input.DESCRIPTOR.oneofs_by_name["source"].fields
     checked = [f"job with {field.name}" for field in fields]
     checked += ["write", "append", "direct ticket", "direct frames", "web npy", "web png", "web zarr", "web ome"]
-    checked += ["shared handover", "token", "health", "reflection", "metrics", "derived", "cancelled"]
+    checked += ["shared handover", "token", "health", "reflection", "metrics", "derived", "saved", "cancelled"]
     assert [kind for kind in checked if not outcomes[kind]["right"]] == []
     assert outcomes["Run"]["INVALID_ARGUMENT"] > 100
 

@@ -134,7 +134,7 @@ async def test_a_file_that_fits_is_read_page_by_page_into_one_block(server, data
 
 
 async def test_an_urgent_read_from_disk_passes_others(server, volume):
-    tensor, threads = await (await server.client()).open("large.zarr"), server.worker.disk["low"]
+    tensor, threads = await (await server.client()).open("large.zarr"), server.worker.disk._lenders["low"]
     taken, threads.free = threads.free, []
     waiting = asyncio.ensure_future(tensor[0].read(priority="low"))
     await server.queued(1)

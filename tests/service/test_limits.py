@@ -40,6 +40,7 @@ THROUGH_THE_CLIENT = {
     "tenant_shared_bytes": (5000, lambda client, n: client.shared_array(n, "u1")),
 }
 TESTED_BELOW = {
+    "job_seconds",  # In test_jobs.py.
     "request_bytes",
     "inline_result_bytes",
     "client_jobs",

@@ -237,6 +237,11 @@ async def test_the_least_recently_used_give_way(session):
 
 
 async def test_space_comes_back(session, state):
+    def stored_bytes():
+        with contextlib.suppress(FileNotFoundError):
+            return sum(file.stat().st_size for file in state.glob("segments/*"))
+        return np.inf
+
     async with session() as (_, client):
         tensor, model = await client.put(ARRAY, name="t"), ARRAY.copy()
         snapshot = await client.snapshot("")
@@ -245,7 +250,7 @@ async def test_space_comes_back(session, state):
             model[n % 40, : 300 - n] = n
         assert_same(await snapshot["t"].read(), ARRAY)
         await client.delete(snapshot)
-        await eventually(lambda: sum(file.stat().st_size for file in state.glob("segments/*")) <= 2.01 * ARRAY.nbytes)
+        await eventually(lambda: stored_bytes() <= 2.01 * ARRAY.nbytes)
     (orphan := state / "segments" / ("0" * 32)).write_bytes(b"half written")
     async with session() as (server, client):
         assert not orphan.exists()
