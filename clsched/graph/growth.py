@@ -56,6 +56,10 @@ def grown(graph: Graph, inputs: Sequence[Expression]) -> Expression:
     return values[graph.outputs[0]]
 
 
+def rows_of(info: TensorInfo) -> int:
+    return info.shape[0] if info.shape else 0
+
+
 def with_rows(info: TensorInfo, rows: int) -> TensorInfo:
     return (
         info if info.shape[:1] in ((), (rows,)) else TensorInfo((rows, *info.shape[1:]), info.dtype, info.quantization)

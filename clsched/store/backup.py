@@ -10,7 +10,6 @@ Its BACKUP file says what it is a copy of, and how it may look unless a server h
 import contextlib
 import fcntl
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +20,11 @@ from typing import NamedTuple
 import xxhash
 
 from clsched.errors import Error, Internal, InvalidArgument, Unavailable, brief
+from clsched.flushing import sync_path
 from clsched.limits import PIECE_BYTES
 from clsched.store.catalog import Catalog, Head, copy_live
 from clsched.store.commits import behind, number_of, receipts_in
-from clsched.store.segments import Segment, SegmentFolder, decode_box, locked, sync_folder
+from clsched.store.segments import Segment, SegmentFolder, decode_box, locked
 from clsched.store.state import format_of, sound_record
 
 _CATALOG, _LOG, _MARKER, _DRAFTS = "catalog.sqlite", "catalog.sqlite-wal", "BACKUP", ".clsched-backup"
@@ -88,7 +88,7 @@ def _claim(state: Path, dest: Path, stack: ExitStack) -> str:
     if dest.exists() and not dest.is_dir():
         raise InvalidArgument("it is not a folder", "NOT_A_BACKUP")
     dest.mkdir(state.stat().st_mode & 0o777 | 0o700, parents=True, exist_ok=True)
-    sync_folder(dest.resolve().parent)
+    sync_path(dest.resolve().parent)
     try:
         for path in filter(Path.exists, (dest, dest / "FORMAT")):
             stack.enter_context(locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
@@ -165,7 +165,7 @@ def _copy_segments(state: Path, dest: Path, snapshot: _Snapshot, progress: _Prog
     with ThreadPoolExecutor(_THREADS) as threads:
         for nbytes in threads.map(lambda each: copy(*each), new):
             progress(done := done + nbytes, total)
-    sync_folder(folder)
+    sync_path(folder)
     return total
 
 
@@ -178,9 +178,9 @@ def _swap(dest: Path, snapshot: _Snapshot, format_line: bytes) -> None:
     """A receipt must never stand beside a catalog that does not know it, nor a log beside another's database."""
     for name in (_LOG, *receipts_in(dest)):
         (dest / name).unlink(missing_ok=True)
-    sync_folder(dest)
+    sync_path(dest)
     _move(dest / _DRAFTS / _CATALOG, dest / _CATALOG)
-    sync_folder(dest)
+    sync_path(dest)
     if not (dest / "FORMAT").exists() or (dest / "FORMAT").read_bytes() != format_line:
         _place(dest / "FORMAT", format_line)
     if snapshot.head:
@@ -201,12 +201,11 @@ def _digest(folder: Path) -> str:
 def _place(file: Path, data: bytes) -> None:
     (draft := file.parent / _DRAFTS / file.name).write_bytes(data)
     _move(draft, file)
-    sync_folder(file.parent)
+    sync_path(file.parent)
 
 
 def _move(draft: Path, file: Path) -> None:
-    with draft.open("rb") as opened:
-        os.fsync(opened.fileno())
+    sync_path(draft)
     draft.replace(file)
 
 

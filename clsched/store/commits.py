@@ -15,9 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clsched.errors import Error, InvalidArgument, ResourceExhausted, Unavailable, brief
+from clsched.flushing import sync_path
 from clsched.limits import MIB
 from clsched.store.catalog import Catalog, Entry, Head
-from clsched.store.segments import sync_folder, writing
+from clsched.store.segments import writing
 
 _RECEIPTS = "commit-*"
 _LEAST_RESERVE_BYTES = 2 * MIB
@@ -113,7 +114,7 @@ class Commits:
                 receipt.touch()
             for name in older:
                 (self._path / name).replace(receipt)
-            sync_folder(self._path)
+            sync_path(self._path)
         self._stamps, self._settled = self._stamps[-1:], True
 
     def _fill_reserve(self) -> None:

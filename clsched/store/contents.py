@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clsched.boxes import Box, overlap, whole_box
+from clsched.graph.growth import rows_of
 from clsched.queue.block import Block
 from clsched.queue.transfers import Layer
 from clsched.queue.worker import Worker
@@ -105,7 +106,7 @@ class Contents:
 
     def parts(self) -> Iterator[tuple[Grid, Box]]:
         """Each grid, with the box of the tensor that it holds."""
-        ends = [grid.space[0].start for grid in self.grids[1:]] + [self.info.shape[0] if self.info.ndim else 0]
+        ends = [grid.space[0].start for grid in self.grids[1:]] + [rows_of(self.info)]
         for grid, end in zip(self.grids, ends, strict=True):
             space = grid.space
             yield grid, space and (range(space[0].start, min(space[0].stop, end)), *space[1:])

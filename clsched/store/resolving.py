@@ -6,13 +6,13 @@ from typing import NamedTuple
 import xxhash
 
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, brief
-from clsched.graph.growth import with_rows
+from clsched.graph.growth import rows_of, with_rows
 from clsched.labels import Axes
 from clsched.limits import REVISIONS
 from clsched.ops import Index
 from clsched.store.clients import SHARED_PREFIX, Tenant
 from clsched.store.records import Input
-from clsched.store.tensors import Derived, Resident, Store, namespace_of, rows_of
+from clsched.store.tensors import Derived, Resident, Store, namespace_of
 from clsched.tensor import TensorInfo
 
 MAX_DEPTH = 8

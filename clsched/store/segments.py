@@ -25,6 +25,7 @@ import xxhash
 
 from clsched.boxes import Box, box_size
 from clsched.errors import Error, Internal, ResourceExhausted, exhaustion
+from clsched.flushing import sync_path
 from clsched.limits import KIB
 from clsched.tensor import Array, raw_bytes
 
@@ -120,7 +121,7 @@ class SegmentFolder:
         """Blocks. They stay in this folder, since a full disk has no room for another."""
         for name in names:
             (self.path / name).rename(self.path / f"{name}{_SET_ASIDE}")
-        sync_folder(self.path)
+        sync_path(self.path)
         log.error(
             "the catalog does not list some files, and may have lost changes, so they were set aside; put back a "
             "catalog that lists them, or delete them if no tensor is missing or out of date",
@@ -177,15 +178,6 @@ def encode_box(box: Box) -> str:
 @lru_cache(1024)  # Many tensors have the same boxes, and a start goes through them all.
 def decode_box(text: str) -> Box:
     return tuple(range(start, start + count * step, step) for start, count, step in json.loads(text))
-
-
-def sync_folder(path: Path) -> None:
-    """Makes the names in it durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

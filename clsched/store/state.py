@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clsched.errors import Error, InvalidArgument, Unavailable, brief
+from clsched.flushing import sync_path
 from clsched.store.backing import Backing
 from clsched.store.catalog import Catalog, Entry
 from clsched.store.commits import Commits, behind
 from clsched.store.files import DataRoot
 from clsched.store.opened import Opened
 from clsched.store.records import Record
-from clsched.store.segments import Segment, SegmentFolder, decode_box, encode_box, seed_of, sync_folder, writing
+from clsched.store.segments import Segment, SegmentFolder, decode_box, encode_box, seed_of, writing
 from clsched.store.stored import Stored
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ class StateDirectory:
             # The line is written over the old one, which takes no space.
             os.pwrite(marker, f"{_FORMAT_LINE}{FORMAT}\n".encode(), 0)
             os.fsync(marker)
-        sync_folder(path)
+        sync_path(path)
 
         unlisted = self.folder.unlisted(listed)
         if unlisted and not (commits.proven and sound):
@@ -150,7 +151,7 @@ class StateDirectory:
                 entries.append(Entry(record.key, record._replace(file=file).encode(), ()))
         if any(entry.segments for entry in entries):
             with writing():
-                sync_folder(self.folder.path)
+                sync_path(self.folder.path)
         return self._commits.commit(removed, entries)
 
 
@@ -168,7 +169,7 @@ def _locked(path: Path, stack: ExitStack) -> tuple[int, int | None]:
     new = [folder for folder in (path.absolute(), *path.absolute().parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     for folder in new:
-        sync_folder(folder.parent)
+        sync_path(folder.parent)
     if not (path / "FORMAT").exists() and {file.name for file in path.iterdir()} & {"catalog.sqlite", "segments"}:
         raise InvalidArgument("it has no FORMAT file, so it may be another program's, or an unfinished backup")
     stack.callback(os.close, marker := os.open(path / "FORMAT", os.O_RDWR | os.O_CREAT, 0o666))

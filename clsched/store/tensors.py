@@ -15,7 +15,7 @@ from clsched.errors import Error, InvalidArgument, NotFound, Unavailable, brief
 from clsched.fairness import Flow
 from clsched.graph.expression import Expression
 from clsched.graph.graph import Graph
-from clsched.graph.growth import with_rows
+from clsched.graph.growth import rows_of, with_rows
 from clsched.labels import NO_LABELS, Labels, axes_json, parsed_attrs
 from clsched.lending import Lender
 from clsched.limits import KIB
@@ -157,10 +157,6 @@ def adopt_parts(tensors: Sequence[Resident]) -> None:
         if isinstance(tensor, Derived):
             found = (by_id.get((tensor.tenant, each.part)) for each in tensor.derivation.inputs)
             tensor.parts = {part.id: part for part in found if part}
-
-
-def rows_of(info: TensorInfo) -> int:
-    return info.shape[0] if info.shape else 0
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from clsched.errors import (
     name_taken,
     without_frames,
 )
+from clsched.graph.growth import rows_of
 from clsched.labels import Labels, checked_axes
 from clsched.queue.block import Block
 from clsched.queue.device_job import visiting
@@ -34,7 +35,7 @@ from clsched.store.saving import Draft, Visit, saved
 from clsched.store.segments import Segment, disk_full
 from clsched.store.state import Update
 from clsched.store.stored import Stored
-from clsched.store.tensors import Definition, Derived, Resident, Store, Terms, adopt_parts, rows_of
+from clsched.store.tensors import Definition, Derived, Resident, Store, Terms, adopt_parts
 from clsched.store.usage import stored_of
 from clsched.tasks import for_each, outcome
 from clsched.tensor import MAX_BYTES, TensorInfo

@@ -8,6 +8,7 @@ import numpy as np
 
 from clsched.errors import InvalidArgument, brief
 from clsched.graph.expression import Expression, apply
+from clsched.graph.growth import rows_of
 from clsched.ops import Broadcast, Flip, Reshape, Restride
 from clsched.tensor import Array, DType, Shape, is_masked
 from clsched.view import Walk
@@ -36,7 +37,7 @@ def as_data(data: Any, dtype: DType) -> AnyArray:
 
 
 def checked_data(data: Any, target: Expression, kind: object) -> AnyArray:
-    check_labels(data, target.axes, target.info.shape[0] if kind is appending and target.info.ndim else 0)
+    check_labels(data, target.axes, rows_of(target.info) if kind is appending else 0)
     return as_data(data, target.info.dtype)
 
 

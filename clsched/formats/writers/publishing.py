@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from clsched.errors import AlreadyExists, InvalidArgument, brief
+from clsched.flushing import sync_path
 from clsched.formats.reader import MAX_HEADER_BYTES
 from clsched.formats.zarr import MARKERS
 
@@ -43,7 +44,7 @@ class FileDraft:
 
     def flush(self) -> None:
         for written in [*self.path.rglob("*"), self.path]:
-            _flush(written)
+            sync_path(written)
 
     def publish(self, *, replace: bool) -> None:
         """It has been flushed."""
@@ -62,7 +63,7 @@ class FileDraft:
                 old.rename(place)
                 raise
             old.rename(self.path)
-        _flush(place.parent)
+        sync_path(place.parent)
 
 
 def check_place(place: Path, *, is_store: bool, replace: bool) -> None:
@@ -95,14 +96,6 @@ def _renamed(source: Path, target: Path, flag: int) -> bool:
     if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EEXIST):
         raise OSError(code, os.strerror(code))
     return False
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _levels_in(store: Path) -> int:
