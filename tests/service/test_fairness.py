@@ -47,8 +47,7 @@ async def test_tenants_share_a_device_by_their_weights(shared, monkeypatch):
 
     with server.held():
         jobs = asyncio.gather(*map(transpose, ["light"] * 40 + ["heavy"] * 24))
-        await server.queued(64)
-        await eventually(lambda: all(account.unanswered for account in server.worker.accounts.values()))
+        await server.offering(64)
     await jobs
     assert 6 <= ended[:32].count("light") <= 10
 

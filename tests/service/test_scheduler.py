@@ -100,9 +100,9 @@ async def test_a_later_job_of_higher_priority_finishes_first(start):
 
     with server.held():
         jobs = [asyncio.create_task(transpose("low"))]
-        await server.queued(1)
+        await server.offering(1)
         jobs.append(asyncio.create_task(transpose("normal")))
-        await server.queued(2)
+        await server.offering(2)
     await asyncio.gather(*jobs)
     assert ended == ["normal", "low"]
 

@@ -82,6 +82,10 @@ class Running:
     async def queued(self, count):
         await eventually(lambda: self.worker.queued == count)
 
+    async def offering(self, count):
+        """Waits until so many jobs have steps at the device. One that is only queued may still be getting its pages."""
+        await eventually(lambda: sum(bool(account.unanswered) for account in self.worker.accounts.values()) == count)
+
     async def empty(self):
         """Waits until the server holds nothing at all."""
         engine, memory = self.engine, self.worker.policy.memory
