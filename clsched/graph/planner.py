@@ -1,4 +1,9 @@
-"""Turns a graph into a plan, in time that grows linearly with the graph."""
+"""Turns a graph into a plan, in time that grows linearly with the graph.
+
+A value is a list of pieces, each a formula of views of some buffers, and the next operator applies to those views. It
+is written to memory only where strides cannot express what follows, or where fusing it would take too long. Pieces that
+differ only in where they start become one copy with a table of origins.
+"""
 
 import math
 from collections import Counter, defaultdict

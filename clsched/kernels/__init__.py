@@ -1,4 +1,25 @@
-"""From a copy to OpenCL source and launch geometry. Pure: nothing here touches a device."""
+"""From a copy to OpenCL source and launch geometry. Pure: nothing here touches a device.
+
+A kernel is picked after contiguous axes are merged, and neighbouring elements are joined into wider ones.
+
+| Family | Kernel | For |
+|---|---|---|
+| GPU | `elements` | Aligned rows, as 16-byte words; also small or scattered copies |
+| GPU | `rows` | Long unaligned rows: aligned loads and stores, with a shift between |
+| GPU | `tiles` | Every other copy, through local memory, with a formula if there is one |
+| GPU | `pooling` | Reductions with few members for each result, such as a halving |
+| Both | `map` | Formulas along rows |
+| Both | `reduce` | Other reductions |
+| Both | `count` | Histograms, `bincount`, and the digits of a large block's quantile |
+| Both | `ranking` | Modes, and quantiles of small blocks |
+| Both | `resample` | Samples, with a formula and perhaps a projection after them |
+| CPU | `rows` | Contiguous rows, with streaming stores |
+| CPU | `blocks` | Transposes, in registers |
+| CPU | `shuffles` | Channels, reversed rows and small strides |
+| CPU | `gather` | Every other copy |
+
+Indices are 32 bits wide and offsets 64, so a copy of over 2^30 elements is halved.
+"""
 
 # mypy: implicit-reexport
 # ruff: noqa: F401

@@ -1,4 +1,8 @@
-"""The shape of a GPU tile: what a box comes to in source chunks and destination rows, and which box is cheapest."""
+"""The shape of a GPU tile: what a box comes to in source chunks and destination rows, and which box is cheapest.
+
+A tile takes one round of loads, since on an H100 larger tiles, and more work-groups in flight, are slower. Asynchronous
+loads to local memory, cache hints on stores and a cap on registers gain nothing there.
+"""
 
 import math
 import operator

@@ -1,4 +1,9 @@
-"""The SQLite database that says which tensors a state directory holds, and of which segments."""
+"""The SQLite database that says which tensors a state directory holds, and of which segments.
+
+TensorStore's transactional store would keep old versions, with no call that gives their space back. With files, a
+delete is an unlink, sharing is a second row, and data goes straight between pinned memory and the disk. SQLite adds
+the one hard thing, an atomic and durable commit.
+"""
 
 import contextlib
 import os
