@@ -8,9 +8,10 @@ import platform
 import resource
 import signal
 import sys
+from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import uvloop
 from typer import Option
@@ -20,8 +21,14 @@ from clsched.limits import MIB, Limits, parse_size
 from clsched.service import logs
 from clsched.service.settings import Settings
 
+if TYPE_CHECKING:
+    from clsched.queue.worker import Worker
+
 DEFAULTS = Settings()
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_SHRINK_SECONDS = 10
 _Text = str | None
 _Path = Path | None
 _LISTEN_HELP = f"HOST:PORT or unix:PATH, by default {DEFAULTS.listen[0]}. May repeat. Port 0 picks one."
@@ -71,6 +78,8 @@ def serve(
     settings = Settings(**given, lease_seconds=lease, grace_seconds=grace)
     logs.configure(log_level)
     _fill_standard_descriptors()
+    if _GLIBC:  # Each thread's arena would keep the memory of its own peak, which no trimming gives back.
+        _GLIBC.mallopt(_ARENA_MAX, 4)
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
     uvloop.run(_serve(settings))
 
@@ -104,9 +113,21 @@ async def _serve(settings: Settings) -> None:
         tune_process()
         for address in server.addresses:
             print(f"listening on {address}", flush=True)
+        shrinking = asyncio.create_task(_shrink(server.core.engine.workers))
         await stop.wait()
+        shrinking.cancel()
     if server.failed:
         raise Unavailable("every device is lost; restart the server")
+
+
+async def _shrink(workers: "Sequence[Worker]") -> None:
+    """Gives back the host memory that the last peak of load has left idle, or the process would grow for days."""
+    while True:
+        await asyncio.sleep(_SHRINK_SECONDS)
+        for worker in workers:
+            worker.discard_staging()
+        if _GLIBC:
+            await asyncio.to_thread(_GLIBC.malloc_trim, 0)
 
 
 def tune_process() -> None:
@@ -118,7 +139,6 @@ def tune_process() -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     gc.enable()
-    if platform.libc_ver()[0] == "glibc":  # or each chunk's memory would be mapped, faulted in and unmapped again
-        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        libc.mallopt(mmap_threshold, 4 * MIB)
-        libc.mallopt(trim_threshold, 128 * MIB)
+    if _GLIBC:  # Otherwise each chunk's memory would be mapped, faulted in and unmapped again.
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 4 * MIB)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 128 * MIB)

@@ -17,7 +17,7 @@ from clsched.tensor import Array
 
 _MAX_IDLE_BLOCKS = 1024
 _HUGE_PAGE_FROM = 4 * MIB
-_MADV_POPULATE_WRITE = 23
+_LIBC, _MADV_POPULATE_WRITE = ctypes.CDLL(None), 23
 _HOST_RESERVE_BYTES = 160 * MIB  # Room for two more of glibc's heaps, and a few threads.
 _CARD_SHARE, _HOST_SHARE = 0.9, 0.6  # The host's memory is needed by others too, and by this process itself.
 
@@ -96,9 +96,12 @@ class Pool:
 
     def populate(self, buffer: Buffer) -> None:
         """Blocks, on any thread. Gives a fresh buffer its pages, and changes no byte. An old kernel does nothing."""
-        skipped = (start := self._fresh[id(buffer.raw)] + buffer.offset) % mmap.PAGESIZE
-        place = ctypes.c_void_p(start - skipped), ctypes.c_size_t(skipped + buffer.nbytes)
-        ctypes.CDLL(None).madvise(*place, _MADV_POPULATE_WRITE)  # `mmap.madvise` would hold the interpreter's lock.
+        _advise(self._fresh[id(buffer.raw)] + buffer.offset, buffer.nbytes, _MADV_POPULATE_WRITE)
+
+    def discard(self, staging: memoryview) -> None:
+        """Gives back the pages of idle staging memory, and with them its bytes. A card's stay locked."""
+        if self._on_host:
+            _advise(np.frombuffer(staging, np.uint8).ctypes.data, len(staging), mmap.MADV_DONTNEED)
 
     def trim(self, idle_bytes: int) -> None:
         """Gives the oldest idle blocks back to the driver."""
@@ -140,6 +143,12 @@ class Pool:
             del self._by_size[size]
         self.idle -= size
         return block
+
+
+def _advise(address: int, nbytes: int, advice: int) -> None:
+    """For the whole pages among those bytes. Unlike `mmap.madvise`, it holds no interpreter lock."""
+    start, end = address + -address % mmap.PAGESIZE, address + nbytes - (address + nbytes) % mmap.PAGESIZE
+    _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(end - start, 0)), advice)
 
 
 def check_host_room(nbytes: int) -> None:

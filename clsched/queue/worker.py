@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from clsched.device import CommandQueue, Device, selftest
@@ -158,6 +159,12 @@ class Worker:
                 account.changed.set_result(None)
         if self.policy.memory.deleted and not self._stuck_timer and (booking := self.policy.memory.stuck):
             self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, booking)
+
+    def discard_staging(self) -> None:
+        """On a CPU, staging memory gets its pages as it is first used, so each new peak of load would add to them."""
+        pieces = [lender.free for lender in set(self.staging.values())]
+        for idle in chain(*pieces, *(queue.slots for queue in self.device.queues)):
+            self.pool.discard(idle)
 
     def close(self) -> None:
         self.disk.close()

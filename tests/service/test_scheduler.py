@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import urllib.request
+from mmap import PAGESIZE
 
 import numpy as np
 import pyopencl as cl
@@ -105,6 +106,28 @@ async def test_a_later_job_of_higher_priority_finishes_first(start):
         await server.offering(2)
     await asyncio.gather(*jobs)
     assert ended == ["normal", "low"]
+
+
+async def test_idle_staging_gives_its_pages_back_and_staging_in_use_keeps_its_bytes(start, tmp_path):
+    np.save(tmp_path / "a.npy", LARGE)
+    server = await start(device="cpu", data_root=tmp_path)
+    client, device = await server.client(), server.worker.device
+
+    async def copied():
+        for tensor in await client.put(LARGE), await client.open("a.npy"):
+            assert_same(await tensor.T.read(), LARGE.T)
+            assert_same(await tensor[:9].read(), LARGE[:9])
+
+    def filled():
+        staging = [*device.pieces, *(slot for queue in device.queues for slot in queue.slots)]
+        return sum(np.count_nonzero(np.frombuffer(each, "u1")[PAGESIZE:-PAGESIZE]) for each in staging)
+
+    jobs = asyncio.gather(*(copied() for _ in range(4)))
+    await eventually(lambda: server.worker.discard_staging() or jobs.done())
+    await asyncio.gather(jobs, copied())
+    await server.queued(0)
+    assert filled()
+    await eventually(lambda: server.worker.discard_staging() or not filled())
 
 
 async def test_transfers_of_other_jobs_go_on_beside_a_kernel(start):
