@@ -126,9 +126,14 @@ async def fairness(bench: Bench) -> None:
 
 async def weights(bench: Bench) -> None:
     """Each ratio should be 3."""
-    large, depth = await bench.enlarge((1, 4, 4)), 40 if bench.is_gpu else 8
-    light, heavy = await bench.rates((permutes, "light", large.name, 5 * depth), (permutes, "heavy", large.name, depth))
-    report("permutes at weight 3", f"{heavy / 1e9:.4g} GB/s", f"at weight 1 {light / 1e9:.4g}", heavy / light)
+    cube, depth = await bench.client.get("shared/cube"), 40
+    # The device sets the pace for the first, and the host for the last.
+    tensors = [await bench.enlarge((1, 4, 4)), cube, cube[:16], cube[:4]]
+    for tensor in tensors if bench.is_gpu else [tensors[0], *tensors[2:]]:
+        name = (await tensor.keep("shared/weighed", replace=True)).name
+        light, heavy = await bench.rates((permutes, "light", name, 5 * depth), (permutes, "heavy", name, depth)) / 1e9
+        measure = f"permutes of {format_size(tensor.nbytes)} at weight 3"
+        report(measure, f"{heavy:.4g} GB/s", f"at weight 1 {light:.4g}", heavy / light)
     light, heavy = await bench.rates((small_jobs, "light", 1000), (small_jobs, "heavy", 200))
     report("small jobs at weight 3", f"{heavy:.0f} /s", f"at weight 1 {light:.0f}", heavy / light)
 

@@ -24,7 +24,7 @@ Priority alone could starve a large job of low priority. So once higher prioriti
 times, the first job of a priority stands before all until it has started.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -35,6 +35,7 @@ from clsched.fairness import Flow, Priority, virtual_time
 
 # A flow's further jobs hold no memory until one of these has ended. Four slow ones are enough to overlap the stages.
 _QUICK_JOBS_PER_FLOW, _SLOW_JOBS_PER_FLOW = 64, 4
+_MOST_ADVANTAGE = 16  # A flow may run up to so many times that, for its share.
 _HEADROOM_SHARE = 16
 _MAX_OVERTAKES = 32
 
@@ -275,7 +276,24 @@ class Admission:
                 line.join(first)
 
     def _may_run_more(self, member: Booking, backlog: _Backlog) -> bool:
-        return backlog.running < self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)
+        usual = self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)
+        return backlog.running < usual or backlog.running < round(usual * self._advantage(member))
+
+    def _advantage(self, member: Booking) -> float:
+        """A flow's share over the least among those that have such jobs waiting.
+
+        Short jobs spend their time on the host, and no lane gets a backlog that its fair order could divide. Each flow
+        then gets through jobs in proportion to how many it runs at once.
+        """
+        own = member.flow
+        flows = {
+            flow
+            for (flow, quick, _), backlog in self._backlogs.items()
+            if backlog.waiting and (flow.priority, quick) == (own.priority, member.quick)
+        } | {own}
+        clients = Counter(flow.tenant for flow in flows)
+        least = min(flow.weight / clients[flow.tenant] for flow in flows)
+        return min(own.weight / clients[own.tenant] / least, _MOST_ADVANTAGE)
 
 
 class _Blocked:

@@ -5,7 +5,8 @@ import time
 from clsched.fairness import Flow
 from clsched.wire.pacer import Turnstile
 
-_JOBS_PER_TURN, _CONTESTED_JOBS_PER_TURN = 32, 8
+_JOBS_PER_ROUND = 32
+_ALONE, _CONTESTED = (_JOBS_PER_ROUND, 1), (8, 6)  # The jobs and the turns of a round.
 _CONTESTED_SECONDS = 1.0
 _URGENT_SECONDS = 3e-3
 
@@ -13,12 +14,13 @@ _URGENT_SECONDS = 3e-3
 class JobTurns:
     """An answer takes several turns of the loop, and waits in each for all that others have started.
 
-    So turns are kept shorter while several tenants or priorities are at work. And while urgent jobs are under way, no
-    others start, for up to `_URGENT_SECONDS` at a time.
+    So fewer start at a time while several tenants or priorities are at work. A round then lasts as many turns as a call
+    needs to read its next message, or the backlog would stand in gRPC's buffers, where nothing knows of weights.
+    And while urgent jobs are under way, no others start, for up to `_URGENT_SECONDS` at a time.
     """
 
     def __init__(self) -> None:
-        self._urgent, self._ordinary = (Turnstile(_JOBS_PER_TURN, credit=8 * _JOBS_PER_TURN) for _ in range(2))
+        self._urgent, self._ordinary = (Turnstile(_JOBS_PER_ROUND, credit=8 * _JOBS_PER_ROUND) for _ in range(2))
         self._last: tuple[str, str] | None = None
         self._contested_until = 0.0
 
@@ -27,9 +29,10 @@ class JobTurns:
         now = time.monotonic()
         if self._last not in (None, owner := (flow.priority, flow.tenant)):
             self._contested_until = now + _CONTESTED_SECONDS
-        self._last, most = owner, _CONTESTED_JOBS_PER_TURN if now < self._contested_until else _JOBS_PER_TURN
+        self._last = owner
+        most, self._ordinary.turns = _CONTESTED if now < self._contested_until else _ALONE
         count, is_urgent = min(wanted, most), flow.priority == "high"
-        await (self._urgent if is_urgent else self._ordinary).enter(flow, count * _JOBS_PER_TURN // most)
+        await (self._urgent if is_urgent else self._ordinary).enter(flow, count * _JOBS_PER_ROUND // most)
         if is_urgent:
             self._ordinary.pause(_URGENT_SECONDS)
         return count

@@ -53,9 +53,11 @@ class _Level:
 
 
 class Turnstile:
-    """Lets work through in fair order, in each turn of the event loop until its cost has reached the allowance."""
+    """Lets work through in fair order, in each round until its cost has reached the allowance."""
 
     def __init__(self, allowance: int, credit: int) -> None:
+        self.turns = 1
+        """How many turns of the event loop a round lasts."""
         self._allowance = self._left = allowance
         self._waiting: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue(credit)
         self._next: asyncio.Handle | None = None
@@ -74,18 +76,24 @@ class Turnstile:
             if self._next:
                 self._next.cancel()
             self._paused, self._left = True, 0
-            self._next = asyncio.get_running_loop().call_later(seconds, self._begin_turn)
+            self._next = asyncio.get_running_loop().call_later(seconds, self._begin_round)
 
     def resume(self) -> None:
         if self._paused and self._next:
             self._next.cancel()
-            self._begin_turn()
+            self._begin_round()
 
     def _spend(self, cost: int) -> None:
         self._left -= cost
-        self._next = self._next or asyncio.get_running_loop().call_soon(self._begin_turn)
+        self._next = self._next or asyncio.get_running_loop().call_soon(self._count_down, self.turns)
 
-    def _begin_turn(self) -> None:
+    def _count_down(self, turns: int) -> None:
+        if turns > 1:
+            self._next = asyncio.get_running_loop().call_soon(self._count_down, turns - 1)
+        else:
+            self._begin_round()
+
+    def _begin_round(self) -> None:
         self._left, self._next, self._paused = self._allowance, None, False
         while self._waiting and self._left > 0:
             entered, cost = self._waiting.pop()

@@ -357,6 +357,16 @@ def test_tenants_share_a_queue_by_their_weights_however_many_clients_they_have(w
     assert [queue.pop() for _ in range(4000)].count("light") == pytest.approx(4000 / (1 + weight), abs=2)
 
 
+@pytest.mark.parametrize(("weight", "clients", "running"), [(3, 1, 12), (1, 5, 20), (3, 2, 24), (10_000, 1, 64)])
+def test_tenants_run_as_many_jobs_at_once_as_their_weights_say(weight, clients, running):
+    scheduler = policy()
+    for n in range(100):
+        scheduler.submit(Booking(Flow("normal", "light", str(n % clients)), 1, 0, False))
+    for _ in range(100):
+        scheduler.submit(Booking(Flow("normal", "heavy", "a", weight), 1, 0, False))
+    assert Counter(each.flow.tenant for _, each in orders(scheduler)) == {"light": 4 * clients, "heavy": running}
+
+
 def test_tenants_that_wait_for_memory_get_it_by_their_weights():
     scheduler, admitted = policy(), []
     for n in range(200):

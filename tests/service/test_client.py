@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from clsched.limits import MIB
+from clsched.store import copies
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.clsched_pb2_grpc import SchedulerServiceStub
 from clsched_client import AlreadyExists, Cancelled, InvalidArgument, NotFound, Unavailable, connect
@@ -162,6 +163,20 @@ async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(
     gc.collect()
     await eventually(lambda: dropped)
     assert dropped == expected
+
+
+async def test_jobs_that_start_together_share_the_deletion_of_dropped_handles(start, monkeypatch):
+    server, deletions, delete = await start(), [], copies.delete
+    client = await server.client()
+    dropped = await client.keep([client.tensor(ARRAY)] * 50)
+    monkeypatch.setattr(copies, "delete", lambda *given: deletions.append(given) or delete(*given))
+    monkeypatch.setattr(Lease, "drop", lambda lease, tensor_id: lease.dropped.add(tensor_id))  # It wakes no thread.
+    del dropped
+    gc.collect()
+    for result in await asyncio.gather(*(client.tensor(ARRAY).T.read() for _ in range(50))):
+        assert_same(result, ARRAY.T)
+    assert len(deletions) in (1, 2), "the lease's thread may make one more"
+    await server.empty()
 
 
 async def test_the_lease_is_renewed_while_the_loop_is_blocked(spawn):

@@ -122,6 +122,19 @@ async def test_floods_of_small_jobs_share_the_loop_by_weight_however_many_calls_
     assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
 
 
+async def test_so_do_calls_that_take_some_turns_to_read_each_small_message():
+    job_turns, started = turns.JobTurns(), []
+
+    async def flood(flow):
+        while len(started) < 4000:
+            started.extend([flow.tenant] * await job_turns.take(flow, 8))
+            for _ in range(4):
+                await asyncio.sleep(0)
+
+    await asyncio.gather(flood(HEAVY), flood(LIGHT))
+    assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
+
+
 async def test_other_jobs_start_when_an_urgent_one_is_answered_or_takes_long(monkeypatch):
     job_turns, urgent = turns.JobTurns(), LIGHT._replace(priority="high")
     await job_turns.take(urgent, 1)

@@ -112,7 +112,7 @@ class Connection:
         self.limits, self.device_memory = Limits(), MAX_BYTES
         self.closed = False
         self._dialer, self._host = dialer, host
-        self._unary_calls = asyncio.Semaphore(_UNARY_CALLS)
+        self._unary_calls, self._freeing = asyncio.Semaphore(_UNARY_CALLS), asyncio.Lock()
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._start_lease()
 
@@ -187,11 +187,13 @@ class Connection:
             self.lease.update(reachable=False)
 
     async def free_dropped(self) -> None:
-        """Makes sure that the memory of dropped handles is free before what follows."""
-        while self.lease.dropped:
-            ids, request = self.lease.next_deletion()
-            await self.call("DeleteTensors", request)
-            self.lease.dropped.difference_update(ids)
+        """Makes sure that the handles dropped so far are freed before what follows. One call serves all who wait."""
+        dropped = self.lease.dropped.copy()
+        async with self._freeing:
+            while not dropped.isdisjoint(self.lease.dropped.copy()):
+                ids, request = self.lease.next_deletion()
+                await self.call("DeleteTensors", request)
+                self.lease.dropped.difference_update(ids)
 
     @contextlib.contextmanager
     def typed_errors(self) -> Iterator[None]:
