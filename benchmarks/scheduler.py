@@ -127,9 +127,8 @@ async def fairness(bench: Bench) -> None:
 async def weights(bench: Bench) -> None:
     """Each ratio should be 3."""
     cube, depth = await bench.client.get("shared/cube"), 40
-    # The device sets the pace for the first, and the host for the last.
-    tensors = [await bench.enlarge((1, 4, 4)), cube, cube[:16], cube[:4]]
-    for tensor in tensors if bench.is_gpu else [tensors[0], *tensors[2:]]:
+    # On a GPU, the device sets the pace for the first, and the host for the second.
+    for tensor in await bench.enlarge((1, 4, 4)), cube if bench.is_gpu else cube[:64]:
         name = (await tensor.keep("shared/weighed", replace=True)).name
         light, heavy = await bench.rates((permutes, "light", name, 5 * depth), (permutes, "heavy", name, depth)) / 1e9
         measure = f"permutes of {format_size(tensor.nbytes)} at weight 3"
