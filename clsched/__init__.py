@@ -16,7 +16,7 @@ from clsched.ops import *  # noqa: F403
 from clsched.tensor import Quantization as Quantization
 from clsched.tensor import TensorInfo as TensorInfo
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if not typing.TYPE_CHECKING:  # Type checkers find the same names in the imports above.
     __all__ = [name for name in dir() if name[0].isupper()]

@@ -41,7 +41,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: clsched
-          image: clsched:0.2.0
+          image: clsched:0.3.0
           args:
             - serve
             - --grace=25

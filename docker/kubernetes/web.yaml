@@ -33,7 +33,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: web
-          image: clsched:0.2.0
+          image: clsched:0.3.0
           args:
             - web
             - --server=clsched:50051
