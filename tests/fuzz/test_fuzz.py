@@ -1,5 +1,6 @@
 """The fuzzer, in brief. A new call, operator, kind of input or route fails here until the fuzzer has learnt it."""
 
+import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from clsched.web.app import _application
@@ -8,6 +9,7 @@ from tests.fuzz import web
 from tests.fuzz.run import fuzz
 
 
+@pytest.mark.slow
 async def test_a_short_fuzz_gets_answers_from_every_call_and_right_ones_from_every_operator(tmp_path):
     outcomes = await fuzz(tmp_path, 2000, seed=1)
     calls = pb.DESCRIPTOR.services_by_name["SchedulerService"].methods_by_name

@@ -138,6 +138,7 @@ async def test_so_it_is_for_all_the_outputs_and_operands_of_a_job(server, reads,
     assert max(times_decoded(reads).values()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call", [lambda t: t[:], lambda t: t[:, :, ::-1].T, lambda t: t.max(0), lambda t: t.max(2), None]
 )
@@ -179,6 +180,7 @@ async def test_a_float_sum_does_not_depend_on_what_else_is_resident(start, root)
     await other.delete()
 
 
+@pytest.mark.slow
 async def test_a_stalled_job_in_large_tiles_holds_up_no_other_job_or_write(server):
     client, other, release = await server.client(), await server.client(), threading.Event()
     target, scan = await client.zeros(VOLUME.T.shape, "u2", name="target"), await other.open("scan.npy")
@@ -255,6 +257,7 @@ async def test_a_job_that_ends_between_two_tiles_leaves_the_old_version_and_noth
     await server.empty()
 
 
+@pytest.mark.slow
 async def test_so_does_a_kill(spawn, tmp_path):
     flags = "--state-dir", tmp_path, "--memory", MEMORY
     server = spawn(*flags)
@@ -283,6 +286,7 @@ async def test_a_file_that_changes_between_two_tiles(server, root, tmp_path):
     await eventually(lambda: not files_of(tmp_path / "state"))
 
 
+@pytest.mark.slow
 async def test_a_download_is_in_order_sees_one_version_and_holds_only_its_tiles(server):
     client = await server.client()
     scan = await client.put(VOLUME, name="scan")

@@ -126,6 +126,7 @@ async def test_a_job_sees_a_write_wholly_or_not_at_all_and_does_not_hold_it_up(s
     await writer
 
 
+@pytest.mark.slow
 async def test_appends_fill_the_device_beside_a_reader(server):
     client, frames = await server.client(), noise((461, 128, 128))
     first = tensor = await client.zeros((0, 128, 128), "u2", name="movie")

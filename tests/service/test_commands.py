@@ -23,6 +23,7 @@ def clsched(address, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_runs_with_no_usable_cache_directory(tmp_path):
     run = command("demo", cwd=tmp_path, env={"XDG_CACHE_HOME": "/dev/null/cache", "POCL_CACHE_DIR": "/dev/null/pocl"})
     assert (run.returncode, run.stdout.count("equal to NumPy's"), run.stderr) == (0, 3, "")
@@ -67,6 +68,7 @@ def assert_refused(run, cause):
     assert (run.returncode, len(run.stderr.splitlines()) <= 2, cause in run.stderr) == (1, True, True), run.stderr
 
 
+@pytest.mark.slow
 def test_what_keeps_a_command_from_starting_is_said_in_a_line(spawn, tmp_path):
     assert_refused(command("serve", "--device", "no such card"), "Install your GPU's OpenCL driver")
     assert_refused(command("demo", env={"POCL_DEVICES": "none", "CLSCHED_DEVICE": "cpu"}), "OpenCL device")
@@ -117,6 +119,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".npz", ".zarr", ".ome.zarr", ".ome.tif"])
 def test_the_memory_of_get_does_not_grow_with_the_result(address, blocking, tmp_path, suffix):
     array, output = np.resize(np.arange(1, 252, dtype=np.uint8), (96, 2048, 2048)), tmp_path / f"out{suffix}"

@@ -40,6 +40,7 @@ def test_to_dask_on_threads(blocking):
     np.testing.assert_array_equal(to_dask(blocking.put(ARRAY).T, 4).compute(), ARRAY.T)
 
 
+@pytest.mark.slow
 def test_two_workers_with_a_server_each_and_then_one_killed(spawn):
     servers = [spawn("--memory", "16MiB") for _ in range(2)]
     source = da.random.default_rng(0).integers(0, 1 << 16, (128, 512, 512), np.uint16, chunks=(4, 512, 512))
@@ -70,6 +71,7 @@ def test_two_workers_with_a_server_each_and_then_one_killed(spawn):
         assert np.array_equal(blocks.rechunk((64, -1, -1)).compute(), expected)
 
 
+@pytest.mark.slow
 def test_with_query_planning():
     """It can be switched on only before Dask's arrays are imported."""
     selected = f"{__file__}::test_relayout_equals_numpy", f"{__file__}::test_to_dask_on_threads"

@@ -46,6 +46,7 @@ def test_data_loader(address):
     assert example("data_loader.py", address).count("batch (16, 16, 32, 32)") == 4
 
 
+@pytest.mark.slow
 def test_zarr_sinograms(tmp_path):
     projections = noise((30, 40, 24))
     zarr.create_array(tmp_path / "in.zarr", data=projections, chunks=(7, 40, 24))

@@ -30,6 +30,7 @@ def expired(server):
     return [entry["client"] for entry in server.log() if entry["message"] == "lease ran out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["Pipeline", "GetTensor"])
 async def test_a_live_client_keeps_its_lease_while_others_hold_every_call(spawn, method):
     server = spawn("--lease", "2", "--limit", "calls=4")
@@ -42,6 +43,7 @@ async def test_a_live_client_keeps_its_lease_while_others_hold_every_call(spawn,
         assert_same(await tensor.read(), ARRAY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direct", ["127.0.0.1:0", "off"])
 async def test_a_pause_of_the_server_costs_no_lease_and_stalls_no_upload(spawn, direct):
     server, paused = spawn("--lease", "2", "--limit", "stall_seconds=2", "--direct", direct), []
@@ -103,6 +105,7 @@ async def test_delete_waits_for_a_read_whose_companion_was_cancelled(client):
         assert await asyncio.gather(second, deletion) == [1, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["wire", "shared memory", "two servers"])
 async def test_an_out_that_is_also_an_input_of_another_device(spawn, where):
     several = where == "two servers"

@@ -262,6 +262,7 @@ async def test_a_job_whose_token_is_revoked_is_logged_as_that(start, tokens, cap
     assert (line.id, line.code, line.reason) == (job.id, Unauthenticated.code, "TOKEN_REVOKED")
 
 
+@pytest.mark.slow
 async def test_an_operator_finds_the_job_that_fills_the_card_and_stops_it(start, tokens):
     server = await start(token_file=tokens, memory=32 * MIB)
     ann, hog = await server.client(token="ann"), server.stub.Upload(metadata=bearer("bob"))

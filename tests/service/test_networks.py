@@ -76,6 +76,7 @@ async def test_connections_that_keep_breaking_give_an_error_and_keep_nothing(net
     await net.server.empty()
 
 
+@pytest.mark.slow
 async def test_connections_that_went_silent_are_replaced(network):
     net = await network()
     tensor = await net.client.put(LARGE)
@@ -88,6 +89,7 @@ async def test_connections_that_went_silent_are_replaced(network):
     assert any(connection.silent for connection in net.proxy.connections)
 
 
+@pytest.mark.slow
 async def test_an_upload_that_silent_connections_took_whole_is_sent_again(network):
     """The sockets' buffers have room for all of it, so no send is left waiting."""
     net, array = await network(), LARGE[: 2 * MIB]
@@ -96,6 +98,7 @@ async def test_an_upload_that_silent_connections_took_whole_is_sent_again(networ
     assert_same(await (await net.client.put(array)).read(), array)
 
 
+@pytest.mark.slow
 async def test_a_slow_link_is_no_stall(network):
     """Each way takes longer than the stall limit, and no chunk passes within it."""
     net, array = await network(stall_seconds=2), LARGE[: MIB + 1]

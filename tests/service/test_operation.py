@@ -109,6 +109,7 @@ async def test_the_grace_period_bounds_the_drain(spawn):
     assert await asyncio.to_thread(server.process.wait) == 0
 
 
+@pytest.mark.slow
 async def test_the_same_client_works_after_a_restart_and_its_handles_say_so(spawn):
     server = spawn("--shared-memory")
     async with connect(server.address) as client:
@@ -124,6 +125,7 @@ async def test_the_same_client_works_after_a_restart_and_its_handles_say_so(spaw
             assert raised.value.reason == "SERVER_RESTARTED"
 
 
+@pytest.mark.slow
 async def test_a_shared_array_still_works_after_a_restart(spawn):
     server = spawn("--shared-memory")
     async with connect(server.address) as client:
@@ -133,6 +135,7 @@ async def test_a_shared_array_still_works_after_a_restart(spawn):
         assert_same(await client.tensor(ARRAY).read(out=shared), ARRAY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 async def test_a_server_that_dies_while_memory_is_being_shared_is_unreachable(spawn, monkeypatch, how):
     """A stopped server is killed only once it has been sent the memory."""
@@ -151,6 +154,7 @@ async def test_a_server_that_dies_while_memory_is_being_shared_is_unreachable(sp
     assert raised.value.reason == "UNREACHABLE"
 
 
+@pytest.mark.slow
 async def test_a_frozen_server_does_not_hang_the_client(spawn):
     server = spawn()
     async with connect(server.address) as client:
@@ -162,6 +166,7 @@ async def test_a_frozen_server_does_not_hang_the_client(spawn):
         assert_same(await tensor.read(), ARRAY)
 
 
+@pytest.mark.slow
 async def test_a_server_that_freezes_during_a_transfer_does_not_hang_the_client(spawn):
     server = spawn()
     async with connect(server.address) as client, asyncio.timeout(90):  # under the stripes' own ping timeout
@@ -178,6 +183,7 @@ def errors(server):
     return [entry for entry in server.log() if entry["level"] not in ("info", "debug")]
 
 
+@pytest.mark.slow
 async def test_a_normal_client_is_served_beside_200_bad_ones(spawn):
     server = spawn(*overload.FLAGS, "--limit", "stall_seconds=1", "--limit", "server_buffer_bytes=256MiB")
     outcome = await overload.overload(served(server))

@@ -234,6 +234,7 @@ async def test_a_result_larger_than_the_disk_is_refused(saver, root):
     await eventually(lambda: listed(root) == [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancelled", "killed"])
 async def test_an_interrupted_save_leaves_the_old_file_whole(spawn, root, how):
     server = spawn("--data-root", root, "--writable", "--memory", "16MiB")

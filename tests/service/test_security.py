@@ -114,6 +114,7 @@ async def test_mutual_tls(start, pki):
     assert_same(await (await (await server.client(tls=TLS(ca, *identity(authority)))).put(array)).read(), array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listen", ["tcp", "unix"])
 async def test_a_client_is_told_when_it_and_the_server_disagree_on_tls(start, pki, tmp_path, listen):
     authority, files = pki

@@ -21,6 +21,7 @@ async def jobs(client):
     return np.array([device.jobs for device in await client.devices()])
 
 
+@pytest.mark.slow
 async def test_one_shot_jobs_spread_evenly_and_outlive_a_killed_server(spawn):
     servers, large = [spawn() for _ in range(3)], noise((1200, 1000))
     async with connect([server.address for server in servers]) as client:

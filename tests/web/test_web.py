@@ -260,6 +260,7 @@ def test_the_web_command_with_tls_and_a_given_secret(address, blocking, tmp_path
     tensor.delete()
 
 
+@pytest.mark.slow
 async def test_the_web_command_reloads_its_certificate(address, tmp_path):
     old, new, cert, key = trustme.CA(), trustme.CA(), tmp_path / "cert.pem", tmp_path / "key.pem"
     first, second = old.issue_cert("127.0.0.1"), new.issue_cert("127.0.0.1", key_type=trustme.KeyType.RSA)
