@@ -109,6 +109,7 @@ def times_decoded(reads):
     return collections.Counter(itertools.chain(*cells))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [lambda t: t[:], lambda t: t.T, lambda t: t[7:, 5:].max(0), lambda t: t.max(1), lambda t: t.sum(2), np.mean],
@@ -121,6 +122,7 @@ async def test_each_chunk_is_decoded_once(server, reads, call):
     assert times_read(tensor) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "calls",
     [

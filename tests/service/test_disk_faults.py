@@ -103,6 +103,7 @@ async def fail_each_step(disk, tmp_path, change, manners):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 async def test_a_call_fails_at_each_step_in_some_manner(disk, tmp_path, change):
     await fail_each_step(disk, tmp_path, change, lambda step: [random.Random(f"{change}{step}").choice(MANNERS)])

@@ -163,6 +163,7 @@ async def test_an_axis_may_be_longer_than_a_position_has_bits_for(client):
     assert result.tolist() == [[[1, 1, 9], [2, 2, 9]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "step"), [(32, 1), (160, 1), (64, 2)])
 async def test_an_oblique_plane_decodes_only_the_chunks_near_it(start, tmp_path, memory, step):
     array = noise((384, 384, 384), "u2")

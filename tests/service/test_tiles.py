@@ -257,6 +257,7 @@ def test_random_graphs_equal_numpy(bench, data, shape, dtype, sources, sink, til
     bench.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float16", "float32", "float64"]
 )
