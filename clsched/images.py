@@ -212,6 +212,10 @@ def _as_image(tensor: Labelled, note: Note) -> Labelled:
         raise InvalidArgument(f"{needs}, but the axes are {names}; write a plain .zarr")
     if before != given:
         note(f"OME-Zarr has named axes in the order time, channel, space, so these are {', '.join(names)}")
+    placed = {new.name: bool(old and old.placed) for old, new in zip(given, labels, strict=True)}
+    unknown = [a.name for a, kind in zip(axes, kinds_of(axes), strict=True) if kind == "space" and not placed[a.name]]
+    if unknown and any(axis.unit for axis in axes if placed[axis.name]):
+        note(f"the spacing of {' and '.join(unknown)} is not known, and is written as 1; give the result's axes")
     if any(part.step for part in index):
         values, attrs = values[index], moved(attrs, before, axes)
     return Labelled(values if order == sorted(order) else values.transpose(order), axes, attrs)

@@ -5,8 +5,9 @@ import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -125,3 +126,27 @@ async def wait_out(future: "asyncio.Future[Any]") -> None:
             cancelled = True
     if cancelled:
         raise asyncio.CancelledError
+
+
+class SharedCalls(Generic[K, T]):
+    """Callers with one key share a call. It begins after they have asked, so it misses nothing that came before."""
+
+    def __init__(self, function: Callable[[K], Awaitable[T]]) -> None:
+        self._function = function
+        self._running: dict[K, asyncio.Task[T]] = {}
+        self._next: dict[K, asyncio.Task[T]] = {}
+
+    async def __call__(self, key: K) -> T:
+        if key not in self._next:
+            self._next[key] = asyncio.create_task(self._run(key))
+            self._next[key].add_done_callback(lambda task: task.cancelled() or task.exception())  # All may have left.
+        return await asyncio.shield(self._next[key])
+
+    async def _run(self, key: K) -> T:
+        if key in self._running:
+            await asyncio.wait([self._running[key]])
+        self._running[key] = self._next.pop(key)
+        try:
+            return await self._function(key)
+        finally:
+            del self._running[key]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 DEFAULTS = Settings()
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _SHRINK_SECONDS = 10
 _Text = str | None
 _Path = Path | None
@@ -79,7 +79,7 @@ def serve(
     logs.configure(log_level)
     _fill_standard_descriptors()
     if _GLIBC:  # Each thread's arena would keep the memory of its own peak, which no trimming gives back.
-        _GLIBC.mallopt(_ARENA_MAX, 4)
+        _GLIBC.mallopt(_M_ARENA_MAX, 4)
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
     uvloop.run(_serve(settings))
 
@@ -125,7 +125,7 @@ async def _shrink(workers: "Sequence[Worker]") -> None:
     while True:
         await asyncio.sleep(_SHRINK_SECONDS)
         for worker in workers:
-            worker.discard_staging()
+            await worker.discard_staging()
         if _GLIBC:
             await asyncio.to_thread(_GLIBC.malloc_trim, 0)
 
@@ -140,5 +140,5 @@ def tune_process() -> None:
     gc.set_threshold(20_000, 20, 20)
     gc.enable()
     if _GLIBC:  # Otherwise each chunk's memory would be mapped, faulted in and unmapped again.
-        _GLIBC.mallopt(_MMAP_THRESHOLD, 4 * MIB)
-        _GLIBC.mallopt(_TRIM_THRESHOLD, 128 * MIB)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)

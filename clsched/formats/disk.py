@@ -177,7 +177,7 @@ class Disk:
         except Error:
             raise
         except (FileNotFoundError, NotADirectoryError):
-            message = f"there is no file {self.name(path)} under the data root"
+            message = f"there is no file {self.name(path)} in your folder of the data root"
             raise NotFound(message if self.root else f"{path}: No such file or directory", "NO_SUCH_FILE") from None
         except PermissionError:
             raise PermissionDenied(f"{'the server' if self.root else 'you'} may not read {self.name(path)}") from None

@@ -240,7 +240,8 @@ def _matrices(matrix: ArrayLike, rank: int) -> Array:
         raise InvalidArgument(f"a matrix must be an array of real numbers, not {brief(matrix)}", "BAD_MATRIX") from None
     if array.ndim not in (2, 3) or not 1 <= array.shape[-2] <= _MOST_AXES or array.shape[-1] != rank + 1:
         wanted = f"1 to {_MOST_AXES} rows of {rank + 1} numbers, for a shape of {rank} axes and an offset"
-        raise InvalidArgument(f"a matrix needs {wanted}, and this has shape {brief(array.shape)}", "BAD_MATRIX")
+        cure = "; leave out its last row, [0, 0, 0, 1]" if array.shape[-2:] == (4, 4) and rank == 3 else ""
+        raise InvalidArgument(f"a matrix needs {wanted}, and this has shape {brief(array.shape)}{cure}", "BAD_MATRIX")
     if is_masked(matrix) or not np.isfinite(array).all():
         raise InvalidArgument("a matrix must not hold NaN, infinity or masked values", "BAD_MATRIX")
     return array

@@ -35,7 +35,8 @@ from clsched.fairness import Flow, Priority, virtual_time
 
 # A flow's further jobs hold no memory until one of these has ended. Four slow ones are enough to overlap the stages.
 _QUICK_JOBS_PER_FLOW, _SLOW_JOBS_PER_FLOW = 64, 4
-_MOST_ADVANTAGE = 16  # A flow may run up to so many times that, for its share.
+# A flow with a greater share may run up to 16 times as many, while all jobs together hold under a quarter of the room.
+_MOST_ADVANTAGE, _ADVANTAGE_SHARE = 16, 4
 _HEADROOM_SHARE = 16
 _MAX_OVERTAKES = 32
 
@@ -132,6 +133,8 @@ class Admission:
         """The part of `reserved` that is cached blocks, which running jobs use for a moment."""
         self._to_keep = self._slow_running = self._clock = 0
         self._backlogs: dict[tuple[Flow, bool, bool], _Backlog] = defaultdict(_Backlog)
+        self._backlogged: dict[tuple[Priority, bool], Counter[tuple[str, int]]] = defaultdict(Counter)
+        """By priority and quickness, how many backlogs with waiting jobs each tenant has, by its name and weight."""
         self._lines = {priority: _Line() for priority in _RANKS}
         self._competing = 0
 
@@ -156,7 +159,8 @@ class Admission:
 
     def is_held_back(self, booking: Booking) -> bool:
         """Whether a waiting booking's flow has as many jobs running as it may, so that memory would not help."""
-        return not self._may_run_more(booking, self._backlogs[booking.backlog_key])
+        first = next(iter(self._backlogs[booking.backlog_key].waiting), None)
+        return first not in self._lines[booking.flow.priority].starts
 
     def add(self, booking: Booking) -> bool:
         """Gives True if the booking is admitted at once, as most are: none waits, and it leaves the headroom free."""
@@ -168,6 +172,8 @@ class Admission:
             self.running.add(booking)
             self._count(booking, backlog, 1)
             return True
+        if not backlog.waiting:
+            self._count_backlog(booking, 1)
         backlog.waiting[booking] = None
         self._advance(booking, backlog)
         return False
@@ -255,6 +261,8 @@ class Admission:
 
     def _stop_waiting(self, booking: Booking, backlog: _Backlog) -> None:
         del backlog.waiting[booking]
+        if not backlog.waiting:
+            self._count_backlog(booking, -1)
         self._competing -= booking in (line := self._lines[booking.flow.priority]).starts
         line.leave(booking)
 
@@ -277,7 +285,10 @@ class Admission:
 
     def _may_run_more(self, member: Booking, backlog: _Backlog) -> bool:
         usual = self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)
-        return backlog.running < usual or backlog.running < round(usual * self._advantage(member))
+        if backlog.running < usual or not backlog.waiting:
+            return backlog.running < usual
+        is_plentiful = self.reserved + next(iter(backlog.waiting)).need <= self.room // _ADVANTAGE_SHARE
+        return is_plentiful and backlog.running < round(usual * self._advantage(member))
 
     def _advantage(self, member: Booking) -> float:
         """A flow's share over the least among those that have such jobs waiting.
@@ -285,15 +296,15 @@ class Admission:
         Short jobs spend their time on the host, and no lane gets a backlog that its fair order could divide. Each flow
         then gets through jobs in proportion to how many it runs at once.
         """
-        own = member.flow
-        flows = {
-            flow
-            for (flow, quick, _), backlog in self._backlogs.items()
-            if backlog.waiting and (flow.priority, quick) == (own.priority, member.quick)
-        } | {own}
-        clients = Counter(flow.tenant for flow in flows)
-        least = min(flow.weight / clients[flow.tenant] for flow in flows)
-        return min(own.weight / clients[own.tenant] / least, _MOST_ADVANTAGE)
+        flow, backlogs = member.flow, self._backlogged[member.flow.priority, member.quick]
+        least = min(weight / count for (_, weight), count in backlogs.items())
+        return min(flow.weight / backlogs[flow.tenant, flow.weight] / least, _MOST_ADVANTAGE)
+
+    def _count_backlog(self, member: Booking, sign: int) -> None:
+        flow, backlogs = member.flow, self._backlogged[member.flow.priority, member.quick]
+        backlogs[key := (flow.tenant, flow.weight)] += sign
+        if not backlogs[key]:
+            del backlogs[key]
 
 
 class _Blocked:

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 from clsched.device import CommandQueue, Device, selftest
@@ -160,11 +159,13 @@ class Worker:
         if self.policy.memory.deleted and not self._stuck_timer and (booking := self.policy.memory.stuck):
             self._stuck_timer = self._loop.call_later(_STUCK_SECONDS, self._give_up, booking)
 
-    def discard_staging(self) -> None:
+    async def discard_staging(self) -> None:
         """On a CPU, staging memory gets its pages as it is first used, so each new peak of load would add to them."""
-        pieces = [lender.free for lender in set(self.staging.values())]
-        for idle in chain(*pieces, *(queue.slots for queue in self.device.queues)):
-            self.pool.discard(idle)
+        pools = [lender.free for lender in set(self.staging.values())] + [queue.slots for queue in self.device.queues]
+        for free in pools:
+            for idle in free:  # The list may change meanwhile, but whatever it gives is free at that moment.
+                self.pool.discard(idle)
+                await asyncio.sleep(0)
 
     def close(self) -> None:
         self.disk.close()

@@ -11,7 +11,7 @@ from aiohttp import web
 from clsched import __version__
 from clsched.errors import NotFound, Unavailable, brief
 from clsched.limits import KIB, MIB
-from clsched.tasks import in_thread
+from clsched.tasks import SharedCalls, in_thread
 from clsched.tensor import Array
 from clsched_client import Client, Tensor
 
@@ -26,34 +26,9 @@ _STALL_SECONDS = 20
 _ATTEMPTS = 8
 
 
-class Names:
-    """Looks names up. That costs nearly as much as a chunk, so the requests of a busy viewer share look-ups."""
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._running: dict[str, asyncio.Task[Tensor]] = {}
-        self._next: dict[str, asyncio.Task[Tensor]] = {}
-
-    async def get(self, name: str) -> Tensor:
-        """The answer is to a question that was sent after this call began, so it misses no earlier change."""
-        if name not in self._next:
-            self._next[name] = asyncio.create_task(self._ask(name))
-            self._next[name].add_done_callback(lambda task: task.cancelled() or task.exception())  # All may have left.
-        return await asyncio.shield(self._next[name])
-
-    async def _ask(self, name: str) -> Tensor:
-        if name in self._running:
-            await asyncio.wait([self._running[name]])
-        self._running[name] = self._next.pop(name)
-        try:
-            return await self._client.get(name)
-        finally:
-            del self._running[name]
-
-
 class Replies:
     def __init__(self, client: Client) -> None:
-        self._names = Names(client)
+        self._look_up = SharedCalls(client.get)  # That costs nearly as much as a chunk.
         self._held_bytes = 0
         self._freed = asyncio.Event()
 
@@ -65,7 +40,7 @@ class Replies:
         The version is taken before the values. A write between the two then costs the reader only a second download.
         """
         for _ in range(_ATTEMPTS):
-            tensor = await self._names.get(name)
+            tensor = await self._look_up(name)
             # A handle keeps its shape, but its version moves on with whatever the client has seen since.
             request[ETAG] = hashlib.sha256(f"{__version__} {tensor.version} {tensor.shape}".encode()).hexdigest()[:32]
             if any(etag.value == request[ETAG] for etag in request.if_none_match or ()):

@@ -359,12 +359,22 @@ def test_tenants_share_a_queue_by_their_weights_however_many_clients_they_have(w
 
 @pytest.mark.parametrize(("weight", "clients", "running"), [(3, 1, 12), (1, 5, 20), (3, 2, 24), (10_000, 1, 64)])
 def test_tenants_run_as_many_jobs_at_once_as_their_weights_say(weight, clients, running):
-    scheduler = policy()
+    scheduler = Policy(1000, dict.fromkeys(Lane, BUDGET), MAX_STEPS)
     for n in range(100):
         scheduler.submit(Booking(Flow("normal", "light", str(n % clients)), 1, 0, False))
     for _ in range(100):
         scheduler.submit(Booking(Flow("normal", "heavy", "a", weight), 1, 0, False))
     assert Counter(each.flow.tenant for _, each in orders(scheduler)) == {"light": 4 * clients, "heavy": running}
+
+
+def test_stalled_jobs_of_a_heavy_tenant_leave_memory_to_a_newcomer():
+    scheduler = policy()
+    for tenant, weight in ("light", 1), ("heavy", 100):
+        for _ in range(50):
+            scheduler.submit(Booking(Flow("normal", tenant, "a", weight), 4, 0, False))
+    assert Counter(each.flow.tenant for _, each in orders(scheduler)) == {"light": 4, "heavy": 6}
+    scheduler.submit(newcomer := booking(100))
+    assert orders(scheduler) == [(Order.ADMIT, newcomer)]
 
 
 def test_tenants_that_wait_for_memory_get_it_by_their_weights():

@@ -89,6 +89,13 @@ async def test_a_volume_of_ten_times_the_device_is_corrected_turned_and_saved_as
         assert_same(level[...], oracles.downsample(expected, [1 << number] * 3, "mean"))
 
 
+async def test_a_spacing_that_a_shear_has_dropped_is_not_made_up_silently(saver):
+    stack = saver.tensor(ARRAY, axes=[Axis(name, 2, unit="micrometer") for name in "zyx"])
+    with pytest.warns(UserWarning, match="spacing of z and y is not known|so these are") as notes:
+        await stack.resample([[1, 0, 0, 0], [-0.7, 1, 0, 0], [0, 0, 1, 0]], ARRAY.shape).save("sheared.ome.zarr")
+    assert len(notes) == 2
+
+
 async def test_thick_slices_are_not_halved_first_and_channels_have_names_and_windows(saver, root):
     axes = [Axis("z", 2, 10, "micrometer"), Axis("y", 500, unit="nanometer"), Axis("x", 0.5, unit="micrometer"), "c"]
     array = (noise((6, 40, 36, 2), "u1") % 100 + np.array([0, 1000])).astype("u2")

@@ -122,12 +122,17 @@ async def test_idle_staging_gives_its_pages_back_and_staging_in_use_keeps_its_by
         staging = [*device.pieces, *(slot for queue in device.queues for slot in queue.slots)]
         return sum(np.count_nonzero(np.frombuffer(each, "u1")[PAGESIZE:-PAGESIZE]) for each in staging)
 
+    async def discarded():
+        await server.worker.discard_staging()
+        return not filled()
+
     jobs = asyncio.gather(*(copied() for _ in range(4)))
-    await eventually(lambda: server.worker.discard_staging() or jobs.done())
+    while not jobs.done():
+        await server.worker.discard_staging()
     await asyncio.gather(jobs, copied())
     await server.queued(0)
     assert filled()
-    await eventually(lambda: server.worker.discard_staging() or not filled())
+    await eventually(discarded)
 
 
 async def test_transfers_of_other_jobs_go_on_beside_a_kernel(start):

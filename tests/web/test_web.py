@@ -19,6 +19,7 @@ import zarr
 
 from clsched.cli import main
 from clsched.limits import MIB
+from clsched.tasks import SharedCalls
 from clsched.web import replies
 from clsched_client import Cancelled, connect
 from tests.support.arrays import assert_same, noise
@@ -180,17 +181,19 @@ async def test_a_dropped_request_cancels_its_job(start):
             assert isinstance(await eventually(lambda: job.error), Cancelled)
 
 
-async def test_a_tensor_that_is_replaced_under_a_request_is_read_anew(client, site, monkeypatch):
-    get = client.get
+async def test_a_tensor_that_is_replaced_under_a_request_is_read_anew(client, monkeypatch):
+    await client.put(VOLUME, name="t")
+    get, replacements = client.get, [VOLUME // 2]
 
     async def get_then_replace(name):
-        monkeypatch.undo()
         old = await get(name)
-        await client.put(VOLUME // 2, name=name, replace=True)
+        if replacements:
+            await client.put(replacements.pop(), name=name, replace=True)
         return old
 
     monkeypatch.setattr(client, "get", get_then_replace)
-    assert_same(array_in((await site.get("npy/t")).body), VOLUME // 2)
+    async with serving(client) as site:
+        assert_same(array_in((await site.get("npy/t")).body), VOLUME // 2)
 
 
 async def test_requests_share_look_ups_but_miss_no_change(client, site, monkeypatch):
@@ -202,11 +205,11 @@ async def test_requests_share_look_ups_but_miss_no_change(client, site, monkeypa
         return tensor
 
     monkeypatch.setattr(client, "get", slow_get)
-    names = replies.Names(client)
-    early = asyncio.create_task(names.get("t"))
+    names = SharedCalls(client.get)
+    early = asyncio.create_task(names("t"))
     await eventually(lambda: answers)
     newer = await client.put(VOLUME // 2, name="t", replace=True)
-    leaving, *late = [asyncio.create_task(names.get("t")) for _ in range(5)]
+    leaving, *late = [asyncio.create_task(names("t")) for _ in range(5)]
     await asyncio.sleep(0)
     leaving.cancel()
     gate.set()

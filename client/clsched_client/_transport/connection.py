@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 
 from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
 from clsched.limits import MIB, Limits
+from clsched.tasks import SharedCalls
 from clsched.tensor import MAX_BYTES
 from clsched.wire import CLIENT_HEADER, FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire import clsched_pb2 as pb
@@ -112,7 +113,7 @@ class Connection:
         self.limits, self.device_memory = Limits(), MAX_BYTES
         self.closed = False
         self._dialer, self._host = dialer, host
-        self._unary_calls, self._freeing = asyncio.Semaphore(_UNARY_CALLS), asyncio.Lock()
+        self._unary_calls, self._freeing = asyncio.Semaphore(_UNARY_CALLS), SharedCalls(self._free_dropped)
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._start_lease()
 
@@ -188,12 +189,14 @@ class Connection:
 
     async def free_dropped(self) -> None:
         """Makes sure that the handles dropped so far are freed before what follows. One call serves all who wait."""
+        await self._freeing(None)
+
+    async def _free_dropped(self, _: None) -> None:
         dropped = self.lease.dropped.copy()
-        async with self._freeing:
-            while not dropped.isdisjoint(self.lease.dropped.copy()):
-                ids, request = self.lease.next_deletion()
-                await self.call("DeleteTensors", request)
-                self.lease.dropped.difference_update(ids)
+        while not dropped.isdisjoint(self.lease.dropped.copy()):
+            ids, request = self.lease.next_deletion()
+            await self.call("DeleteTensors", request)
+            self.lease.dropped.difference_update(ids)
 
     @contextlib.contextmanager
     def typed_errors(self) -> Iterator[None]:

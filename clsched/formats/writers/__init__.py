@@ -46,7 +46,7 @@ __all__ = [
     "writing",
 ]
 
-WRITTEN = ".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif, .nii, .nii.gz or .png"
+WRITTEN = ".npy, .npz, .safetensors, .zarr, .ome.zarr, .ome.tif, .tif, .nii, .nii.gz or .png"
 
 Fill = Callable[[dict[str, Any], dict[str, Array], Callable[[int, int], None]], object]
 """Puts the tensors' values in the arrays, and tells the callback as it goes of the bytes done and in all."""
