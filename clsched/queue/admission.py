@@ -121,9 +121,12 @@ class _Line:
 class Admission:
     """Always resident + reserved <= capacity."""
 
-    def __init__(self, capacity: int, devices: int = 1) -> None:
-        """A flow may run more jobs at once if the memory is that of several devices."""
-        self.capacity, self._devices = capacity, devices
+    def __init__(self, capacity: int, devices: int = 1, ample: int = 0) -> None:
+        """A flow may run more jobs at once if the memory is that of several devices.
+
+        Jobs that together hold `ample` memory have work enough for a backlog at the device.
+        """
+        self.capacity, self._devices, self._ample = capacity, devices, ample
         self.resident = 0
         self.deleted = 0
         """The part of `resident` that jobs use and no tensor owns, being deleted or yet to be committed."""
@@ -287,8 +290,9 @@ class Admission:
         usual = self._devices * (_QUICK_JOBS_PER_FLOW if member.quick else _SLOW_JOBS_PER_FLOW)
         if backlog.running < usual or not backlog.waiting:
             return backlog.running < usual
-        is_plentiful = self.reserved + next(iter(backlog.waiting)).need <= self.room // _ADVANTAGE_SHARE
-        return is_plentiful and backlog.running < round(usual * self._advantage(member))
+        held = self.reserved + next(iter(backlog.waiting)).need
+        is_little = held <= min(self._ample, self.room // _ADVANTAGE_SHARE)
+        return is_little and backlog.running < round(usual * self._advantage(member))
 
     def _advantage(self, member: Booking) -> float:
         """A flow's share over the least among those that have such jobs waiting.

@@ -14,6 +14,7 @@ from clsched.fairness import FairQueue
 from clsched.queue.admission import Admission, Booking, State
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
+_AMPLE_BUDGETS = 4
 
 
 class Lane(IntEnum):
@@ -57,7 +58,7 @@ class Policy:
         """A lane starts a step while it has fewer than `max_steps`, and less than its budget of cost, in flight."""
         self.orders: deque[tuple[Order, Any]] = deque()
         """To be taken and carried out by the caller."""
-        self.memory = Admission(capacity)
+        self.memory = Admission(capacity, ample=_AMPLE_BUDGETS * budgets[Lane.COMPUTE])
         self.lanes = [LaneState(budgets[lane], FairQueue(_CREDIT_BUDGETS * budgets[lane])) for lane in Lane]
         self._max_steps = max_steps
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]

@@ -359,7 +359,7 @@ def test_tenants_share_a_queue_by_their_weights_however_many_clients_they_have(w
 
 @pytest.mark.parametrize(("weight", "clients", "running"), [(3, 1, 12), (1, 5, 20), (3, 2, 24), (10_000, 1, 64)])
 def test_tenants_run_as_many_jobs_at_once_as_their_weights_say(weight, clients, running):
-    scheduler = Policy(1000, dict.fromkeys(Lane, BUDGET), MAX_STEPS)
+    scheduler = Policy(1000, dict.fromkeys(Lane, 100), MAX_STEPS)
     for n in range(100):
         scheduler.submit(Booking(Flow("normal", "light", str(n % clients)), 1, 0, False))
     for _ in range(100):
@@ -367,8 +367,9 @@ def test_tenants_run_as_many_jobs_at_once_as_their_weights_say(weight, clients, 
     assert Counter(each.flow.tenant for _, each in orders(scheduler)) == {"light": 4 * clients, "heavy": running}
 
 
-def test_stalled_jobs_of_a_heavy_tenant_leave_memory_to_a_newcomer():
-    scheduler = policy()
+@pytest.mark.parametrize(("capacity", "budget"), [(160, 100), (1000, 10)])
+def test_a_heavy_tenant_runs_more_jobs_only_while_they_hold_little(capacity, budget):
+    scheduler = Policy(capacity, dict.fromkeys(Lane, budget), MAX_STEPS)
     for tenant, weight in ("light", 1), ("heavy", 100):
         for _ in range(50):
             scheduler.submit(Booking(Flow("normal", tenant, "a", weight), 4, 0, False))
