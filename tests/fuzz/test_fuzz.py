@@ -1,5 +1,7 @@
 """The fuzzer, in brief. A new call, operator, kind of input or route fails here until the fuzzer has learnt it."""
 
+from unittest.mock import Mock
+
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
@@ -24,7 +26,7 @@ async def test_a_short_fuzz_gets_answers_from_every_call_and_right_ones_from_eve
 
 
 async def test_the_fuzzer_knows_every_route():
-    router = _application(None, "secret").router
+    router = _application(Mock(), "secret").router
     paths = ["/secret" + path.format(name="name", key="key") for path in web.ROUTES.values()]
     reached = {(await router.resolve(make_mocked_request("GET", path))).route.resource for path in paths}
     assert reached == set(router.resources())

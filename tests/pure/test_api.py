@@ -8,6 +8,7 @@ import inspect
 import re
 import typing
 from pathlib import Path
+from unittest.mock import Mock
 
 import typer
 
@@ -75,7 +76,7 @@ def proto_lines():
 
 
 def route_lines():
-    return [f"GET /SECRET/{path}" for path in routes(client=None) if not path.startswith(("api/", "static/"))]
+    return [f"GET /SECRET/{path}" for path in routes(client=Mock()) if not path.startswith(("api/", "static/"))]
 
 
 def lines():
