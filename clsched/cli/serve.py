@@ -8,10 +8,10 @@ import platform
 import resource
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import uvloop
 from typer import Option
@@ -20,9 +20,6 @@ from clsched.errors import Unavailable
 from clsched.limits import MIB, Limits, parse_size
 from clsched.service import logs
 from clsched.service.settings import Settings
-
-if TYPE_CHECKING:
-    from clsched.queue.worker import Worker
 
 DEFAULTS = Settings()
 
@@ -113,19 +110,18 @@ async def _serve(settings: Settings) -> None:
         tune_process()
         for address in server.addresses:
             print(f"listening on {address}", flush=True)
-        shrinking = asyncio.create_task(_shrink(server.core.engine.workers))
+        shrinking = asyncio.create_task(_shrink(server.discard_staging))
         await stop.wait()
         shrinking.cancel()
     if server.failed:
         raise Unavailable("every device is lost; restart the server")
 
 
-async def _shrink(workers: "Sequence[Worker]") -> None:
+async def _shrink(discard_staging: Callable[[], Awaitable[None]]) -> None:
     """Gives back the host memory that the last peak of load has left idle, or the process would grow for days."""
     while True:
         await asyncio.sleep(_SHRINK_SECONDS)
-        for worker in workers:
-            await worker.discard_staging()
+        await discard_staging()
         if _GLIBC:
             await asyncio.to_thread(_GLIBC.malloc_trim, 0)
 

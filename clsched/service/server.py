@@ -93,6 +93,10 @@ class Server:
     def failed(self) -> bool:
         return all(worker.lost for worker in self.core.engine.workers)
 
+    async def discard_staging(self) -> None:
+        for worker in self.core.engine.workers:
+            await worker.discard_staging()
+
     async def _start(self, cleanup: AsyncExitStack) -> None:
         settings, limits = self._settings, self._settings.limits
         tokens, tls, watched = Tokens(settings.token_file, limits), None, []
