@@ -35,7 +35,7 @@ from clsched.fairness import Flow, Priority, virtual_time
 
 # A flow's further jobs hold no memory until one of these has ended. Four slow ones are enough to overlap the stages.
 _QUICK_JOBS_PER_FLOW, _SLOW_JOBS_PER_FLOW = 64, 4
-# A flow with a greater share may run up to 16 times as many, while all jobs together hold under a quarter of the room.
+# A flow with a greater share may run up to 16 times as many, but never once all jobs hold a quarter of the room.
 _MOST_ADVANTAGE, _ADVANTAGE_SHARE = 16, 4
 _HEADROOM_SHARE = 16
 _MAX_OVERTAKES = 32

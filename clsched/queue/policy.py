@@ -14,7 +14,7 @@ from clsched.fairness import FairQueue
 from clsched.queue.admission import Admission, Booking, State
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
-_AMPLE_BUDGETS = 4
+_AMPLE_BUDGETS = 4  # Jobs that hold so many times the compute lane's budget give that lane a backlog.
 
 
 class Lane(IntEnum):
