@@ -61,6 +61,7 @@ class Accumulator(NamedTuple):
         settings: dict[str, object] = {kind: number for number, kind in enumerate(_KINDS)}
         settings |= {"ACCUMULATOR": self.kind, "T": lane_type(dtype), "IS_FLOAT": not is_integer(reduction.result)}
         settings |= {"IS_LEAST": method == "min", "IS_MEAN": method == "mean", "SKIPS_NAN": reduction.skips_nan}
+        settings["IS_SINGLE"] = dtype.itemsize <= 4
         if is_integer(dtype):
             limits = np.iinfo(lane_dtype(dtype))
             return settings | {"NEUTRAL": f"{(limits.max if method == 'min' else limits.min) % (1 << 64):#x}UL"}

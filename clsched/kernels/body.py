@@ -73,17 +73,23 @@ def formula_source(formula: Formula) -> str:
     loads = "".join(f"*TABLE({element}, places->at[{n}]), " for n, element in enumerate(scalars))
     parameters = "".join(f"V({element}) x{n}, " for n, element in enumerate(operands))
     arguments = "".join(f"BITS({n}, {element}), " for n, element in enumerate(operands))
+    parameters += "".join(f"{element} s{n}, " for n, element in enumerate(scalars))
+    arguments += "".join(f"scalars.s{n}, " for n in range(len(scalars)))
+    names = "".join([*(f"x{n}, " for n in range(len(operands))), *(f"s{n}, " for n in range(len(scalars)))])
     lines = [
         f"typedef struct {{ {scalar_fields}uchar none; }} Scalars;",
-        f"typedef struct {{ {value_fields}}} Values;",
+        f"typedef struct {{ {value_fields}bool doubts; }} Values;",
         "INLINE Scalars load_scalars(global const uchar *tables, const ScalarPlaces *places) {",
         f"    return (Scalars){{{loads}0}};",
         "}",
-        f"INLINE Values formula({parameters}const Scalars scalars, global const uchar *tables) {{",
+        f"#define OPERANDS {parameters}global const uchar *tables",
+        f"#define OPERANDS_OF(BITS) {arguments}tables",
+        f"#define OPERAND_NAMES {names}tables",
+        "INLINE Values formula(OPERANDS, const bool hurries) {",
         *_statements(formula, takes_bits=True),
-        f"    return (Values){{{', '.join(f'v{n}' for n in formula.results)}}};",
+        f"    return (Values){{{', '.join(f'v{n}' for n in formula.results)}, doubts}};",
         "}",
-        f"#define FORMULA(BITS) formula({arguments}scalars, tables)",
+        "#define FORMULA(BITS) formula(OPERANDS_OF(BITS), false)",
     ]
     return "\n".join(lines) + "\n"
 
@@ -91,11 +97,13 @@ def formula_source(formula: Formula) -> str:
 def ending_source(formula: Formula) -> str:
     """Defines `ending`, which takes the value of its one operand, and gives the bits of its result."""
     head = f"INLINE {ELEMENTS[formula.dtype.itemsize]} ending({lane_type(formula.operands[0])} x0) {{"
-    return "\n".join([head, *_statements(formula, takes_bits=False), f"    return b{formula.results[0]};", "}\n"])
+    statements = "    const bool hurries = false;", *_statements(formula, takes_bits=False)
+    return "\n".join([head, *statements, f"    return b{formula.results[0]};", "}\n"])
 
 
 def _statements(formula: Formula, *, takes_bits: bool) -> Iterator[str]:
     """Step n has its value in vn, and its bits in bn. The compiler drops whichever is not used."""
+    yield "    bool doubts = false;"
     for n, step in enumerate(formula.steps):
         function, dtype, (argument, *_) = step
         element, value, bits = ELEMENTS[dtype.itemsize], None, None
@@ -105,7 +113,7 @@ def _statements(formula: Formula, *, takes_bits: bool) -> Iterator[str]:
             names = {
                 "operand": f"x{argument}",
                 "view": f"b{argument}",
-                "scalar": f"ALL({element}, scalars.s{argument})",
+                "scalar": f"ALL({element}, s{argument})",
             }
             bits = names.get(function) or f"ALL({element}, {argument:#x}UL)"
         elif _is_exact(step):

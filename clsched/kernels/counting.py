@@ -14,7 +14,7 @@ from clsched.reduction import Counting, Stencil
 from clsched.tensor import DTYPES, UINT64, is_integer
 from clsched.view import Copy, View
 
-_LOCAL_BYTES = 32 << 10  # That is 32 copies of 256 counts.
+_LOCAL_BYTES = 33 << 10  # That is 32 copies of 256 counts, and of the spare one.
 _COPIES = {"gpu": 32, "cpu": 4}
 _UNIT_WORDS = 16 << 10
 _STEPS, _MOST_HEAVY_ITEMS = 2, 4
@@ -28,8 +28,8 @@ def counting_launches(copy: Copy, counting: Counting, target: Target, tables: Ta
     label = label.astype(UINT64 if label.dtype.itemsize == 8 else DTYPES["uint32"])
     body = Body.of(builder.formula(label, *weights), tables)
     room = min(_LOCAL_BYTES, target.local_bytes) // (8 if weights else 4)
-    copies = min(room // counting.bins, _COPIES[target.family])
-    local_bytes = max((8 if weights else 4) * counting.bins << copies.bit_length() - 1 if copies else 0, 8)
+    copies = min(room // (counting.bins + 1), _COPIES[target.family])
+    local_bytes = max((8 if weights else 4) * (counting.bins + 1) << copies.bit_length() - 1 if copies else 0, 8)
     settings = {"IS_WEIGHTED": bool(weights), "WEIGHT(x)": "x.second" if weights else 1, "STEPS": _STEPS}
     if counting.edges and is_integer(x.dtype) and target.family == "gpu":
         settings["MARGIN"] = f"s{margin_scalar(body.formula)}"

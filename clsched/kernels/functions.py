@@ -20,7 +20,7 @@ _COMPARISONS = {
 }
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
 _ROUNDINGS = "rint", "floor", "ceil", "trunc"
-_BUILT_IN = "sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"
+_BUILT_IN = "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"
 _CIRCULAR, _HYPERBOLIC = ("sin", "cos", "tan"), ("sinh", "cosh", "tanh")
 _SIGN = "{a} > ({T})0 ? ALL({T}, 1) : {a} < ({T})0 ? ALL({T}, -1) : "
 
@@ -62,9 +62,10 @@ OF_FLOATS = _OF_ALL | {
     **{f"arc{name}": f"BUILTIN({{T}}, a{name}, {{a}})" for name in _CIRCULAR + _HYPERBOLIC},
     **_own(1, *_CIRCULAR),
     **_own(2, "floor_divide", "remainder", "copysign", "power", "power_by", "logaddexp", "logaddexp2"),
-    "divide": "{a} / {b}",
+    "divide": "WIDE(divide_{T})({a}, {b}, hurries, &doubts)",
+    "sqrt": "WIDE(sqrt_{T})({a}, hurries, &doubts)",
     "square": "{a} * {a}",
-    "reciprocal": "({T})1 / {a}",
+    "reciprocal": "WIDE(divide_{T})(ALL({T}, 1), {a}, hurries, &doubts)",
     "negative": "-{a}",
     "absolute": "SIMPLE({T}, fabs, {a})",
     "sign": _SIGN + "{a} == {a} ? ALL({T}, 0) : {a}",

@@ -123,6 +123,7 @@ def _along_rows(layout: Layout, row: _Row, stepped: Axis | None, word: _Word, ta
         step = [stride * (step_along // row.inner.size) for stride in row.outer.strides]
     dense = [(n, each * items) for n, each in enumerate(body.sizes) if accesses[n] is Access.DENSE]
     aligned = all(rows.alignment(n, 1, most=most) == most for n, most in [*dense, (len(accesses), size * items)])
+    aligned &= row.length % items == 0
     count = words * math.prod(stride.steps for stride in grid) * (1 if layout.origins is None else len(layout.origins))
     packed, fields, _ = tables.pack(
         grid, layout.origins,

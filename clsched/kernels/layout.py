@@ -29,7 +29,8 @@ class Target(NamedTuple):
     family: Literal["gpu", "cpu"]
     group_size: int
     local_bytes: int
-    prefetch_hint: bool = False
+    ampere: bool = False
+    """Whether it takes the assembly of NVIDIA's cards from that generation on."""
     float64: bool = True
 
 

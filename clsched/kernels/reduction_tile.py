@@ -70,9 +70,8 @@ class Tile:
         """What a CPU keeps of each lane."""
         local_slots = target.local_bytes // (self.lane_bytes * lanes)
         self.slots = target.group_size if self.gpu else min(_CPU_SLOTS, local_slots)
-        shapes = [self._shape(rows) for rows in ((1, 2, 3, 5) if self.gpu else (1,))]
-        # Idle slots and overlap cost their share of the time, and short rows a little more.
-        self.shape = min(shapes, key=lambda s: math.prod(self.counts(s)) * (1 + 32 / (s.span * self.size)))
+        rows = (1, 2, 3, 5, *[8] * (len(sizes) > 1)) if self.gpu else (1,)
+        self.shape = min(map(self._shape, rows), key=self._time)
         counts = self.counts(self.shape)
         self.steps = math.prod(n for n, axis in zip(counts, axes, strict=True) if axis.reduced)
         if self.steps >= _MAX_STEPS:
@@ -89,6 +88,14 @@ class Tile:
         self.parts = ceil_div(self.steps, self.depth)
         extents, spanned, _, _ = self.shape
         self.accesses = self._accesses([a for a in range(len(axes)) if not a or (a in spanned and extents[a] > 1)])
+
+    def _time(self, shape: _Shape) -> float:
+        """Idle slots and overlap cost their share, and short rows a little more. Rows share what they both load."""
+        loaded = 0.0
+        for n, size in enumerate(self.sizes):
+            if any(axis.reduced and axis.sources[n] for axis in self.axes) or n == self.blocks.lead:
+                loaded += size / math.prod(e for e, a in zip(shape.extents, self.axes, strict=True) if not a.sources[n])
+        return math.prod(self.counts(shape)) * (1 + 32 / (shape.span * self.size)) * (self.size + loaded)
 
     def _accesses(self, spanned: list[int]) -> list[Access]:
         """How each source lies along a row that spans those axes."""
@@ -137,7 +144,8 @@ class Tile:
         left = self.slots // row_slots
         if not self.gpu and depth >= 2 * SHORT_BATCH and span * size >= 2 * _WIDE_BYTES:
             left = 1  # More rows would only be more streams of memory.
-        while self.gpu and depth > slices * _GPU_DEPTH // 2 and 2 * slices <= left:
+        stackable = math.prod(axis.size for a, axis in enumerate(axes) if axis.reduced and a not in spanned)
+        while self.gpu and depth > slices * _GPU_DEPTH // 2 and 2 * slices <= min(left, stackable):
             slices *= 2
         for a in by_dst:
             if a not in spanned:

@@ -182,3 +182,21 @@ def test_no_stray_access_or_race_under_oclgrind(family, cases):
     )
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.startswith("Oclgrind")
+
+
+async def test_quotients_and_roots_are_exact_beside_any_other_values(device):
+    """Neighbours share a quick way that extreme values cannot take, so those stand alone among ordinary ones too."""
+    rng, count = np.random.default_rng(5), 1 << 20
+    anything = rng.integers(1 << 32, size=(2, count), dtype="u4")
+    ordinary = anything & 0x87FFFFFF | 0x3C000000
+    specials = rng.choice(np.array([0, -0.0, np.inf, np.nan, 1e-45, 2**-60, 2**60, 2**-100, 3e38], "f4"), (2, count))
+    alone = [np.where(rng.random((2, count)) < 0.05, each, ordinary) for each in (anything, specials.view("u4"))]
+    a, b = np.concatenate([anything, ordinary, ordinary | 0x7FFFF0, *alone], axis=1).view("f4")
+    calls = np.divide, lambda a, b: np.sqrt(a), lambda a, b: np.reciprocal(b)
+    for call in calls:
+        (result,) = await arithmetic.all_at_once(device, [a, b], [call])
+        with np.errstate(all="ignore"):
+            expected = call(a, b)
+        numbers = ~np.isnan(expected)
+        assert_equal(np.isnan(result), ~numbers)
+        assert_equal(result[numbers].view("u4"), expected[numbers].view("u4"))

@@ -22,6 +22,13 @@ typedef T Value, Total;
 #endif
 #if !IS_FLOAT
 #define BETTER(x, best) (BEATS(x, best) ? (x) : (best))
+#elif AMPERE && IS_SINGLE
+INLINE float BETTER(float x, float best) {
+    if (SKIPS_NAN) return IS_LEAST ? fmin(x, best) : fmax(x, best);
+    if (IS_LEAST) asm("min.NaN.f32 %0, %0, %1;" : "+f"(best) : "f"(x));
+    else asm("max.NaN.f32 %0, %0, %1;" : "+f"(best) : "f"(x));
+    return best;
+}
 #elif SKIPS_NAN
 #define BETTER(x, best) (BEATS(x, best) || (best) != (best) ? (x) : (best))
 #else
@@ -40,7 +47,11 @@ typedef struct { V(T) key, position; } Sums;
 typedef GLUE(T, 2) Value, Total;
 INLINE Sums begin(void) { return (Sums){ALL(T, 0), ALL(T, UINT_MAX)}; }
 INLINE void accumulate(Sums *sums, Values x, V(int) valid) {
+#if GROUP > 1 && IS_SINGLE  // A GPU compares two words at once.
+    const int better = valid & (upsample((uint)x.first, sums->position) > upsample(sums->key, (uint)x.second));
+#else
     const V(int) better = valid & TRUTH(x.first > sums->key || (x.first == sums->key && x.second < sums->position));
+#endif
     sums->key = WHERE(T, better, x.first, sums->key), sums->position = WHERE(T, better, x.second, sums->position);
 }
 INLINE Value settle(const Sums *sums, int k) { return (Value)(LANE(T, sums->key, k), LANE(T, sums->position, k)); }

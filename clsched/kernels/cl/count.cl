@@ -51,6 +51,8 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
     EACH_SOURCE(n) EACH_ITEM(k) offsets[n][k] = k * c->stride[n];
     LABEL held = c->bins;
     Counter amount = 0;
+    uint located = UINT_MAX;
+    Place place;
 #define ADD(copy)                                                                  \
     if (held < c->bins) {                                                          \
         if (is_local) add_local(counters + ((uint)held << c->copies | ((copy) & mask)), amount); \
@@ -61,7 +63,7 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
         int begins[STEPS], ends[STEPS];
         UNROLLED for (int s = 0; s < STEPS; s++) {
             const uint index = base + s * GROUP, row = quotient(index, c->words);
-            const Place place = LOCATE_IN(*grid, block * c->rows + (index < until ? row : 0), starts);
+            if (row != located) place = LOCATE_IN(*grid, block * c->rows + min(row, c->rows - 1), starts), located = row;
             const uint head = ACCESS_OF(LEAD) == DENSE ? (uint)place.src[LEAD] / SIZE_OF(LEAD) % ITEMS : 0;
             const int along = ITEMS * (index - row * c->words.value) - head, left = index < until ? c->length - along : 0;
             begins[s] = along < 0 ? -along : 0, ends[s] = left < ITEMS ? left : ITEMS;
@@ -71,15 +73,15 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
         }
         UNROLLED for (int s = 0; s < STEPS; s++) {
             const uint inside = begins[s] < ends[s] ? (1u << ends[s]) - (1u << begins[s]) : 0;
-            EACH_ITEM(k) {
 #define BITS(n, type) (type)item_of(&fetched[s][n], n, k, n == LEAD)
+            if (is_sure && inside == (1u << ITEMS) - 1) {  // What lies in no bin goes to a spare one, with no branch.
+                EACH_ITEM(k) add_local(counters + (item & mask) + (min((uint)FORMULA(BITS).first, c->bins) << c->copies), 1);
+                continue;
+            }
+            EACH_ITEM(k) {
+                if (!(inside >> k & 1)) continue;
                 const Values x = FORMULA(BITS);
 #undef BITS
-                if (is_sure) {  // Adding 0 is quicker than a branch around adding 1.
-                    add_local(counters + (min((uint)x.first, c->bins - 1) << c->copies | (item & mask)), inside >> k & (x.first < c->bins));
-                    continue;
-                }
-                if (!(inside >> k & 1)) continue;
                 if (merges && x.first != held) {
                     ADD(item)
                     amount = 0;
@@ -103,7 +105,7 @@ KERNEL count(ARGUMENTS(Count given), local Counter *counters) {
         const uint turn = quotient(unit, c.blocks), block = unit - turn * c.blocks.value, from = turn * c.unit_words;
         const uint until = min(from + c.unit_words, c.rows * c.words.value);
         global ulong *counts = (global ulong *)(dst + LOCATE(block * c.rows).dst);
-        for (uint n = item; n < bins << c.copies; n += GROUP) counters[n] = 0;
+        for (uint n = item; n < (bins + 1) << c.copies; n += GROUP) counters[n] = 0;
         barrier(CLK_LOCAL_MEM_FENCE);
 #define COUNT(is_local, is_sure) \
     count_words(sources, tables, &grid, starts, &c, own, block, from, until, counts, counters, is_local, is_sure)

@@ -3,6 +3,7 @@
 // with a loop's counter in their place, a compiler may leave the words in memory.
 //
 // Only the elements from `begin` up to `end` need exist. A word that holds none of them may lie outside the buffer.
+// It is given all ones, which as a float is a NaN, and takes no slow path.
 
 #define EACH_ITEM(k) UNROLLED for (int k = 0; k < ITEMS; k++)
 
@@ -15,14 +16,14 @@ INLINE void fetch_run(Fetched *to, const int n, global const uchar *src, long at
     const int low = shift + begin * size, high = begin < end ? shift + end * size : 0;
     if (!aligned) {
         UNROLLED for (int w = 0; w < (bytes + 3) / 4 + (size < 4); w++) {
-            to->words[w] = 4 * w + 4 > low && 4 * w < high ? ((global const uint *)(src + at - shift))[w] : 0;
+            to->words[w] = 4 * w + 4 > low && 4 * w < high ? ((global const uint *)(src + at - shift))[w] : ~0u;
         }
     } else if (bytes < 16) {
-        const ulong bits = begin < end ? load_bits(src + at, bytes) : 0;
+        const ulong bits = begin < end ? load_bits(src + at, bytes) : ~0UL;
         to->words[0] = bits, to->words[1] = bits >> 32;
     } else {
         UNROLLED for (int w = 0; w < bytes / 4; w += 4) {
-            const uint4 word = 4 * w + 16 > low && 4 * w < high ? load_ahead(src + at + 4 * w) : 0;
+            const uint4 word = 4 * w + 16 > low && 4 * w < high ? load_ahead(src + at + 4 * w) : ~0u;
             to->words[w] = word.x, to->words[w + 1] = word.y, to->words[w + 2] = word.z, to->words[w + 3] = word.w;
         }
     }
@@ -38,7 +39,7 @@ INLINE void fetch(Fetched *to, const int n, global const uchar *src, long at, co
     } else {
         UNROLLED for (int k = 0; k < (ACCESS_OF(n) == SAME ? 1 : ITEMS); k++) {
             const bool exists = ACCESS_OF(n) == SAME ? begin < end : k >= begin && k < end;
-            const ulong bits = exists ? load_bits(src + at + (ACCESS_OF(n) == SAME ? 0 : offsets[k]), SIZE_OF(n)) : 0;
+            const ulong bits = exists ? load_bits(src + at + (ACCESS_OF(n) == SAME ? 0 : offsets[k]), SIZE_OF(n)) : ~0UL;
             if (SIZE_OF(n) == 8) to->words[2 * k] = bits, to->words[2 * k + 1] = bits >> 32;
             else to->words[k] = bits;
         }
@@ -54,3 +55,15 @@ INLINE ulong item_of(const Fetched *from, const int n, int k, const bool aligned
     const uint word = aligned ? from->words[w] : ((ulong)from->words[w + 1] << 32 | from->words[w]) >> 8 * from->shift;
     return word >> k * size % 4 * 8;
 }
+
+#if AMPERE
+static __attribute__((noinline)) Values unhurried(OPERANDS) { return formula(OPERAND_NAMES, false); }
+
+// Gives the Values x[k] of every item, with one branch for all their doubts. reals.cl says what those are.
+#define EVALUATE(x, BITS)                                                        \
+    bool doubts = false;                                                         \
+    EACH_ITEM(k) x[k] = formula(OPERANDS_OF(BITS), true), doubts |= x[k].doubts; \
+    if (doubts) EACH_ITEM(k) x[k] = unhurried(OPERANDS_OF(BITS));
+#else
+#define EVALUATE(x, BITS) EACH_ITEM(k) x[k] = FORMULA(BITS);
+#endif

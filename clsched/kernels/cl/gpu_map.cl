@@ -9,7 +9,7 @@ typedef struct {  // The grid is over the rows at the first step.
     Divisor words, inner;  // The words of a row that work-items begin with, and the size of its inner axis.
     uint length, count;    // The elements of a row, and the work-items in all.
     uint steps, step_along;
-    uint aligned;          // Whether every source's elements for a word are an aligned word too.
+    uint aligned;          // Whether all words are whole, and every source's elements for one are an aligned word too.
 } Map;
 
 INLINE void map_word(global const uchar **sources, global uchar *dst, global const uchar *tables,
@@ -28,7 +28,8 @@ INLINE void map_word(global const uchar **sources, global uchar *dst, global con
     int begins[STEPS], ends[STEPS];
     UNROLLED for (int s = 0; s < STEPS; s++) {
         const int start = along + s * row->step_along;
-        begins[s] = max(-start, 0), ends[s] = s < row->steps ? clamp((int)row->length - start, 0, ITEMS) : 0;
+        const int left = s < row->steps ? row->length - start : 0;
+        begins[s] = aligned ? 0 : max(-start, 0), ends[s] = !aligned ? clamp(left, 0, ITEMS) : left > 0 ? ITEMS : 0;
 #define FETCH(n) \
     if (!IS_FIXED(n)) fetch(&fetched[s][n], n, sources[n], place.src[n] + s * row->step.src[n], offsets[n], begins[s], ends[s], aligned);
         FOR_SOURCES(FETCH)
@@ -40,10 +41,13 @@ INLINE void map_word(global const uchar **sources, global uchar *dst, global con
     FOR_SOURCES(FETCH)
 #undef FETCH
     UNROLLED for (int s = 0; s < STEPS; s++) {
+        if (begins[s] >= ends[s]) continue;
+        Values x[ITEMS];
         RESULT results[ITEMS];
 #define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)
-        EACH_ITEM(k) results[k] = FORMULA(BITS).first;
+        EVALUATE(x, BITS)
 #undef BITS
+        EACH_ITEM(k) results[k] = x[k].first;
         global uchar *to = dst + place.dst + s * row->step.dst;
         if (ends[s] - begins[s] == ITEMS) {
             store_results(to, results, ITEMS);

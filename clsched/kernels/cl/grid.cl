@@ -27,7 +27,7 @@
 // Loads an aligned word. NVIDIA's cards from Ampere on are asked to bring its neighbours into the cache too: another
 // work-group will want them shortly, and memory serves 256 bytes at once much faster than in pieces.
 static inline uint4 load_ahead(global const uchar *from) {
-#if PREFETCH_HINT
+#if AMPERE
     uint x, y, z, w;
     asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
     return (uint4)(x, y, z, w);

@@ -6,6 +6,36 @@
 
 INLINE V(T) TYPED(copysign)(V(T) a, V(T) b) { return AS(T, (AS(U, a) & ~SIGN_BIT) | (AS(U, b) & SIGN_BIT)); }
 
+// NVIDIA follows every division and root with a branch for extreme values, so neighbouring elements cannot overlap.
+// In a hurry, these take the same steps as it does for ordinary values, and for any other they set `doubts`. The part
+// that depends only on the divisor is then shared by all its quotients.
+INLINE V(T) TYPED(divide)(V(T) a, V(T) b, const bool hurries, bool *doubts) {
+#if AMPERE && !IS_DOUBLE
+    if (hurries) {
+        float rough;
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(b));
+        const float inverse = fma(rough, fma(-b, rough, 1.0f), rough), near = a * inverse;
+        const bool is_tiny = rotate(as_uint(a), 1u) - 1 < as_uint(0x1p-60f) << 1;  // So is -0, but not 0.
+        *doubts |= is_tiny | (fabs(a) > 0x1p60f) | (fabs(b) < 0x1p-60f) | (fabs(b) > 0x1p60f);
+        return fma(inverse, fma(-b, near, a), near);
+    }
+#endif
+    return a / b;
+}
+
+INLINE V(T) TYPED(sqrt)(V(T) a, const bool hurries, bool *doubts) {
+#if AMPERE && !IS_DOUBLE
+    if (hurries) {
+        float inverse;
+        asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(a == 0 ? 1.0f : a));
+        const float near = a * inverse;
+        *doubts |= ((as_uint(a) << 1) - 1 < as_uint(0x1p-100f) << 1) | (a == INFINITY);
+        return fma(fma(-near, near, a), 0.5f * inverse, near);
+    }
+#endif
+    return BUILTIN(T, sqrt, a);
+}
+
 INLINE V(T) TYPED(remainder)(V(T) a, V(T) b) {
     const V(T) rest = BUILTIN2(T, fmod, a, b);
     return rest == ZERO ? TYPED(copysign)(ZERO, b) : (b < ZERO) != (rest < ZERO) ? rest + b : rest;

@@ -35,9 +35,17 @@ typedef struct {
 } Resample;
 
 typedef struct { ulong position[AXES]; float estimate[AXES]; long offset; } Point;
-typedef struct { global const uchar *data; long stride[AXES]; uint size[AXES]; Sample fill; bool may_wrap; } Volume;
+typedef struct {
+    global const uchar *data;
+    long stride[AXES];
+    uint size[AXES], interior[AXES];  // A sample that begins under the second has all its corners.
+    Sample fill;
+    bool may_wrap;
+} Volume;
 
-#define SNAP 0x1000  // A position within a millionth of a whole one is that one, as ten steps of 0.3 are meant to be.
+// A position within a millionth of a whole one is that one, as ten steps of 0.3 are meant to be. So it is nudged on
+// by that much, and a fraction under twice as much counts as none.
+#define SNAP (INTERPOLATES ? 0x1000 : 0)
 #define EACH_AXIS(a) UNROLLED for (int a = 0; a < AXES; a++)
 
 INLINE Point stepped(Point point, global const Step *step, long count) {
@@ -61,19 +69,36 @@ INLINE global const uchar *at_corner(const Volume *volume, global const uchar *f
     return from;
 }
 
-// Moves x towards `other`. A flat region stays exactly flat, and what has no weight spoils nothing by being NaN.
-#define Sample2 GLUE(Sample, 2)
-#define Sample4 GLUE(Sample, 4)
-#define MIX(type, x, other, fraction)                                                          \
-    {                                                                                          \
-        const type y = fraction ? other : x, weight = (Sample)(int)(fraction >> 1) * 0x1p-31f; \
-        x = x == y ? x : x * ((type)1 - weight) + y * weight;                                  \
-    }
+#if INTERPOLATES
+#if GROUP > 1
+#define MIX(x, y, weight) fma(weight, (y) - (x), x)
+#else  // PoCL may not inline its built-in functions.
+#define MIX(x, y, weight) ((x) + (weight) * ((y) - (x)))
+#endif
+#define IS_FINITE(x) ((x) - (x) == 0)
 
-INLINE Sample sample(const Volume *volume, const Point *point) {
+// A flat region stays exactly flat. With care, what has no weight spoils nothing by being NaN, and nothing overflows.
+// Care changes no result that is finite without it.
+INLINE Sample interpolated(Sample *values, const Sample *weights, const bool cares) {
+    UNROLLED for (int a = AXES - 1; a >= 0; a--) EACH_CORNER(corner) if (corner < 1 << a) {
+        const Sample x = values[corner], y = values[corner + (1 << a)], weight = weights[a], mixed = MIX(x, y, weight);
+        values[corner] = !cares || IS_FINITE(mixed) ? mixed : weight == 0 || x == y ? x : x * (1 - weight) + y * weight;
+    }
+    return values[0];
+}
+
+INLINE Sample weight_of(ulong position) {
+    const Sample weight = (Sample)(uint)position * 0x1p-32f - SNAP * 0x1p-32f;
+    return weight < SNAP * 0x1p-32f ? 0 : weight;
+}
+#endif
+
+// Any sample, wherever it lies and whatever lies around it.
+INLINE Sample careful_sample(const Volume *volume, const Point *point) {
     global const uchar *from = volume->data + point->offset;
-    uint low[AXES], fraction[AXES];
-    bool is_inside = true, is_interior = true, is_near = true;
+    uint low[AXES];
+    bool is_inside = true;
+    Sample weights[AXES], values[1 << AXES];
     EACH_AXIS(a) {
         long position = point->position[a];
         if (volume->may_wrap) position = point->estimate[a] > 0x1.8p30f ? LONG_MAX : point->estimate[a] < -0x1.8p30f ? LONG_MIN : position;
@@ -81,46 +106,48 @@ INLINE Sample sample(const Volume *volume, const Point *point) {
             const long last = (long)(volume->size[a] - 1) << 32;
             position = position < 0 ? 0 : position > last ? last : position;
         }
-        const ulong nudged = (ulong)position + SNAP * INTERPOLATES;
-        low[a] = nudged >> 32, fraction[a] = (uint)nudged < 2 * SNAP ? 0 : position;
-        is_inside &= low[a] < volume->size[a], is_near &= low[a] + 1 <= volume->size[a];
-        is_interior &= (ulong)low[a] + 1 < volume->size[a];
+        low[a] = position >> 32, is_inside &= low[a] < volume->size[a];
         from += (int)low[a] * volume->stride[a];
+#if INTERPOLATES
+        weights[a] = weight_of(position);
+#endif
     }
-#if !INTERPOLATES
-    return CLAMPS || is_inside ? load_sample(from) : volume->fill;
+#if INTERPOLATES
+    EACH_CORNER(corner) {
+        bool is_read = true;
+        EACH_AXIS(a) is_read &= low[a] + (corner >> a & 1) < volume->size[a];
+        values[corner] = is_read ? load_sample(at_corner(volume, from, corner)) : volume->fill;
+    }
+    return interpolated(values, weights, true);
 #else
-    // A CPU is much quicker without a branch for each corner. On a GPU, skipping loads counts for more.
-    Sample values[8];
-    if (GROUP == 1 && is_interior) {
+    return is_inside ? load_sample(from) : volume->fill;
+#endif
+}
+
+// The point is so many steps along a line, but its estimate is still that of the line's start.
+INLINE Sample sample(const Volume *volume, Point point, const Point *along, int steps) {
+    global const uchar *from = volume->data + point.offset;
+    bool is_interior = true, is_near = true;
+    EACH_AXIS(a) {
+        const uint low = point.position[a] >> 32;
+        is_interior &= low < volume->interior[a], is_near &= low + INTERPOLATES < volume->size[a] + INTERPOLATES;
+        from += low * volume->stride[a];
+    }
+    if (is_interior) {
+#if INTERPOLATES
+        Sample weights[AXES], values[1 << AXES];
         EACH_CORNER(corner) values[corner] = load_sample(at_corner(volume, from, corner));
-    } else if (GROUP == 1 && !is_near) {
-        return volume->fill;
-    } else {
-        EACH_CORNER(corner) {
-            bool is_read = true;
-            EACH_AXIS(a) {
-                const int upper = corner >> a & 1;
-                is_read &= (!upper || fraction[a]) & (CLAMPS || low[a] + upper < volume->size[a]);
-            }
-            values[corner] = is_read ? load_sample(at_corner(volume, from, corner)) : volume->fill;
-        }
-    }
-#if AXES == 3
-    Sample4 plane = (Sample4)(values[0], values[1], values[2], values[3]);
-    MIX(Sample4, plane, (Sample4)(values[4], values[5], values[6], values[7]), fraction[2]);
-    Sample2 row = plane.lo;
-    MIX(Sample2, row, plane.hi, fraction[1]);
+        EACH_AXIS(a) weights[a] = weight_of(point.position[a]);
+        const Sample value = interpolated(values, weights, false);
+        if (IS_FINITE(value)) return value;
 #else
-    Sample2 row = (Sample2)(values[0], values[1]);
-#if AXES == 2
-    MIX(Sample2, row, (Sample2)(values[2], values[3]), fraction[1]);
+        return load_sample(from);
 #endif
-#endif
-    Sample value = row.x;
-    MIX(Sample, value, row.y, fraction[0]);
-    return value;
-#endif
+    } else if (!CLAMPS && !is_near && !volume->may_wrap) {
+        return volume->fill;
+    }
+    EACH_AXIS(a) point.estimate[a] += steps * along->estimate[a];
+    return careful_sample(volume, &point);
 }
 
 KERNEL resample(ARGUMENTS(Resample own)) {
@@ -140,6 +167,7 @@ KERNEL resample(ARGUMENTS(Resample own)) {
         FOR_VOLUMES(CHOOSE)
         EACH_AXIS(a) volume.size[a] = record->size[a], volume.stride[a] = record->stride[a];
         volume.fill = AS_SAMPLE((SAMPLE_BITS)record->fill), volume.may_wrap = record->may_wrap;
+        EACH_AXIS(a) volume.interior[a] = volume.may_wrap || !volume.size[a] ? 0 : volume.size[a] - INTERPOLATES;
 
 #if GROUP > 1
         const uint item = get_local_id(0);
@@ -149,6 +177,7 @@ KERNEL resample(ARGUMENTS(Resample own)) {
         {
             Place place = moved((Place){SOURCE_STARTS, dst_start}, own.stack_stride, number);
             Point point = stepped((Point){0}, steps + own.rank, 1);
+            EACH_AXIS(a) point.position[a] += SNAP;
             uint rest = unit - number * own.tiles.value;
             int count = item < own.items ? legs[0].pitch : 0;
             for (int n = own.leg_count - 1; n >= 0; n--) {
@@ -166,7 +195,7 @@ KERNEL resample(ARGUMENTS(Resample own)) {
             Sums sums = begin();
 #endif
             for (int n = 0; n < count; n++) {
-                const SAMPLE_BITS taken = AS_BITS(sample(&volume, &point));
+                const SAMPLE_BITS taken = AS_BITS(sample(&volume, point, &along, n));
 #define BITS(n, type) (type)(n == SAMPLED ? taken : load_bits(sources[n] + place.src[n], SIZE_OF(n)))
 #ifdef ACCUMULATOR
                 accumulate(&sums, FORMULA(BITS), 1);
@@ -175,7 +204,6 @@ KERNEL resample(ARGUMENTS(Resample own)) {
 #endif
                 place = moved(place, stride, 1), point.offset += along.offset;
                 EACH_AXIS(a) point.position[a] += along.position[a];
-                if (volume.may_wrap) EACH_AXIS(a) point.estimate[a] += along.estimate[a];
             }
 #ifdef ACCUMULATOR
             Total total = TOTAL_OF(settle(&sums, 0));
