@@ -12,6 +12,7 @@ from clsched.limits import CHUNK_BYTES
 from clsched.service.calls import Call
 from clsched.service.decoding import Mode, flow_of
 from clsched.service.encoding import encode_result
+from clsched.service.state_calls import delete_tensors
 from clsched.service.submitting import submit
 from clsched.store.stall import StallTimeout
 from clsched.tasks import together
@@ -24,7 +25,7 @@ from clsched.wire.status import to_failure
 _UPDATES, _RESULT = pb.PipelineResponse.UPDATES_FIELD_NUMBER, pb.JobUpdate.RESULT_FIELD_NUMBER
 
 _News = Job | Error | pb.JobUpdate
-"""The job if it has ended, the error if it was refused, or else an update of one that runs."""
+"""The job if it has ended, the error if it was refused, or else any other update."""
 
 
 class _Updates:
@@ -86,8 +87,10 @@ class Pipeline:
             return False
         self._pause = time.monotonic() - self._replied
         request = await call.parse(pb.PipelineRequest, raw)
-        if len(request.jobs) > MAX_JOBS_PER_MESSAGE:
-            raise InvalidArgument(f"a message of {len(request.jobs)} jobs is over the limit of {MAX_JOBS_PER_MESSAGE}")
+        if (count := len(request.jobs) + len(request.deletions)) > MAX_JOBS_PER_MESSAGE:
+            raise InvalidArgument(f"a message of {count} jobs is over the limit of {MAX_JOBS_PER_MESSAGE}")
+        for deletion in request.deletions:
+            await self._delete(deletion)
         messages, start = request.jobs[:], 0
         while start < len(messages):
             count = await call.core.turns.take(flow_of(call.client, messages[start]), len(messages) - start)
@@ -98,6 +101,13 @@ class Pipeline:
         for job_id in sorted(call.client.jobs.keys() & request.cancel, reverse=True) if request.cancel else ():
             call.client.jobs[job_id].abort(Cancelled("the job was cancelled"))
         return True
+
+    async def _delete(self, deletion: pb.Deletion) -> None:
+        try:
+            await delete_tensors(self._call, pb.DeleteTensorsRequest(refs=[deletion.ref]))
+            self._post(deletion.id, pb.JobUpdate(result=pb.JobResult()))
+        except Error as error:
+            self._post(deletion.id, error.with_traceback(None))
 
     def _submit(self, message: pb.Job) -> None:
         core, client = self._call.core, self._call.client

@@ -908,12 +908,22 @@ class ValidateResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class PipelineRequest(_message.Message):
-    __slots__ = ("jobs", "cancel")
+    __slots__ = ("jobs", "cancel", "deletions")
     JOBS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    DELETIONS_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
     cancel: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
+    deletions: _containers.RepeatedCompositeFieldContainer[Deletion]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ..., deletions: _Optional[_Iterable[_Union[Deletion, _Mapping]]] = ...) -> None: ...
+
+class Deletion(_message.Message):
+    __slots__ = ("id", "ref")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REF_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    ref: TensorRef
+    def __init__(self, id: _Optional[int] = ..., ref: _Optional[_Union[TensorRef, _Mapping]] = ...) -> None: ...
 
 class PipelineResponse(_message.Message):
     __slots__ = ("updates",)

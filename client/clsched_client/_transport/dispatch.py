@@ -82,7 +82,7 @@ class Dispatcher:
         for server, own in by_server.items():
             for start in range(0, len(own), _DELETIONS_PER_CALL):
                 batch = own[start : start + _DELETIONS_PER_CALL]
-                await retry(partial(server.call, "DeleteTensors", pb.DeleteTensorsRequest(refs=[h.ref for h in batch])))
+                await retry(partial(server.delete, [handle.ref for handle in batch]))
                 for handle in batch:
                     handle.deleted()
 

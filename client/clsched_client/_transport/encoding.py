@@ -1,6 +1,5 @@
 """A job's message, and the way that each of its arrays takes: shared memory, the message itself, or a stream."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,14 +18,13 @@ from clsched_client._interop.arrays import AnyArray, overlapping, takes_boxes, w
 from clsched_client._interop.chunked import Chunked
 from clsched_client._interop.cuda_array import CudaArray
 from clsched_client._transport.leaves import File, Handle, Zeros
-from clsched_client._transport.pipeline import Pending
+from clsched_client._transport.pipeline import Pending, job_ids
 from clsched_client._transport.servers import Server
 from clsched_client._transport.stand_ins import Lent
 from clsched_client._transport.transfer import Progress, Transfer
 from clsched_client._transport.values import PRIORITIES, Options
 
 _FRAMING_BYTES = 16 << 10  # Of a request, for its header and cancellations.
-_ids = itertools.count(1)
 
 
 class Keep(NamedTuple):
@@ -121,7 +119,7 @@ class Encoded:
     def pending(self, *, direct: bool) -> Pending:
         message, limits = self._message, self._server.limits
         del self._message
-        message.id, message.direct = next(_ids), direct
+        message.id, message.direct = next(job_ids), direct
         raw = message.SerializeToString()
         if len(raw) + _FRAMING_BYTES > limits.request_bytes:  # gRPC would refuse it by ending the whole Pipeline call.
             limits.check("graph_nodes", len(message.nodes), "the graph's nodes")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import deque
 
 import grpc
@@ -22,6 +23,8 @@ _JOBS_PER_MESSAGE = 64
 # Each priority has its own part of the client's limits, so that a backlog never holds up an urgent job.
 _SHARES = {"high": 4, "normal": 2, "low": 4}
 _HEAVY_BYTES = 128 * KIB  # On a slow link, more than this could hold up a ping for too long.
+
+job_ids = itertools.count(1)
 
 
 class Pending:
@@ -60,6 +63,7 @@ class Pipeline:
         self.channel = "urgent" if priority == "high" else "main"
         self._connection, self._heartbeats, self._priority = connection, heartbeats, priority
         self._unsent: deque[Pending] = deque()
+        self._deletions: deque[Pending] = deque()  # They pass any jobs that wait, perhaps for their memory.
         self._sent: dict[int, Pending] = {}
         self._cancels: list[int] = []
         self._weight = 0
@@ -71,6 +75,14 @@ class Pipeline:
     def submit(self, pending: Pending) -> None:
         self._unsent.append(pending)
         self._wake.set()
+
+    async def delete(self, ref: pb.TensorRef) -> None:
+        """A server takes on calls more slowly than jobs, so with a call each, deletions would fall behind."""
+        deletion = pb.Deletion(id=next(job_ids), ref=ref)
+        self._deletions.append(pending := Pending(deletion.id, deletion.SerializeToString(), 0, None, Progress(None)))
+        self._wake.set()
+        if isinstance(outcome := await pending.outcome, Error):
+            raise outcome
 
     def cancel(self, pending: Pending) -> "asyncio.Future[pb.JobResult | Error]":
         """Gives a future that is done when the server has finished with the job, or can no longer be reached."""
@@ -101,7 +113,7 @@ class Pipeline:
             error = Internal(f"the client failed: {cause!r}")
         finally:
             self.broken = True
-            for pending in (*self._sent.values(), *self._unsent):
+            for pending in (*self._sent.values(), *self._unsent, *self._deletions):
                 pending.end(without_frames(error))
             self._sent.clear()
 
@@ -142,6 +154,10 @@ class Pipeline:
         max_jobs, max_weight = limits.client_jobs // share, limits.client_buffer_bytes // share
         parts: Parts = []
         size = 0
+        while self._deletions and len(parts) < 2 * _JOBS_PER_MESSAGE:
+            pending = self._deletions.popleft()
+            self._sent[pending.id] = pending
+            parts += field(pb.PipelineRequest.DELETIONS_FIELD_NUMBER, [pending.message])
         while self._unsent and len(parts) < 2 * _JOBS_PER_MESSAGE:
             pending = self._unsent[0]
             if not pending.outcome.done():

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from clsched.errors import InvalidArgument, Unavailable, brief
+from clsched.wire import clsched_pb2 as pb
 from clsched_client._transport.connection import Connection, Dialer
 from clsched_client._transport.direct import Direct
 from clsched_client._transport.heartbeat import Heartbeats
@@ -43,6 +44,13 @@ class Server(Connection):
             greeted = not pipeline and any(each.greeted and not each.broken for each in self._pipelines.values())
             pipeline = self._pipelines[priority] = Pipeline(self, self.heartbeats, priority, greeted=greeted)
         return pipeline
+
+    async def delete(self, refs: Sequence[pb.TensorRef]) -> None:
+        """A name may have to be flushed, which no job should wait behind."""
+        if len(refs) == 1 and not refs[0].name:
+            await self.pipeline("normal").delete(refs[0])
+        else:
+            await self.call("DeleteTensors", pb.DeleteTensorsRequest(refs=refs))
 
     async def close(self) -> None:
         await super().close()
