@@ -1,6 +1,7 @@
 """Clients in processes of their own that keep a server busy."""
 
 import asyncio
+import contextlib
 import os
 import random
 import time
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Clients, check, noise
-from clsched_client import connect
+from clsched_client import ResourceExhausted, connect
 
 Load = tuple[Any, ...]
 """A coroutine function, and its arguments between the address and the signals."""
@@ -43,9 +44,10 @@ async def permutes(address: str, token: str, name: str, depth: int, ready: Any, 
 
         async def repeat() -> None:
             while not stopped.done():
-                result = await large.T.keep()
-                ends.append((time.monotonic(), large.nbytes))
-                await result.delete()
+                with contextlib.suppress(ResourceExhausted):  # If this process is held up, results fill the card.
+                    result = await large.T.keep()
+                    ends.append((time.monotonic(), large.nbytes))
+                    await result.delete()
 
         check(*await client.read([(await large.T.keep())[:, 5, :], large[:, 5, :].T]))
         await client.devices()

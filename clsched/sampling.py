@@ -95,4 +95,6 @@ class Sampling:
         fill = 0 if self.fill is None else self.fill.view(unsigned_like(self.dtype)).astype(np.int64)
         head = np.stack(np.broadcast_arrays(self.which, may_wrap, fill), axis=1)
         steps = np.concatenate([fixed, estimates, moves], axis=2).reshape(count, -1)
-        return np.concatenate([head, shapes[:, axes], strides[:, axes], steps], axis=1, dtype=np.int64).tobytes()
+        corners = strides[:, axes] @ (np.arange(1 << len(axes)) >> np.arange(len(axes))[:, None] & 1)
+        fields = head, shapes[:, axes], strides[:, axes], corners, steps
+        return np.concatenate(fields, axis=1, dtype=np.int64).tobytes()

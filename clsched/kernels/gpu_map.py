@@ -27,7 +27,7 @@ from clsched.kernels.programs import Access, Loop, computing_source, fetching
 _STEPS, _REUSING_STEPS = 2, 4  # More steps cost registers, which pays only where they save loads.
 _MOST_LISTED_ITEMS, _MOST_HEAVY_ITEMS = 8, 4
 _SHORT_ROW = 32
-_NEAR_BYTES = 16  # Elements that lie further apart are better read through a tile.
+_NEAR_BYTES = 16  # Elements that lie further apart, or among other rows', are better read through a tile.
 
 
 class _Row(NamedTuple):
@@ -84,7 +84,9 @@ def gpu_map(layout: Layout, target: Target, tables: Tables) -> Launch:
     settings |= {"LEAD": layout.lead, "VARIANT": "map", "SIZE": size, "ELEMENT": ELEMENTS[size]} if may_tile else {}
     files = "fetching.cl", "gpu_results.cl", "gpu_map.cl", *["gpu_tiles.cl"] * may_tile
     loop = Loop(files, body.formula, 1, size, tuple(settings.items()), tuple(accesses), tuple(fixed))
-    if may_tile and abs(row.outer.src) > _NEAR_BYTES and gpu.is_worth_a_tile(layout):
+    apart = abs(row.outer.src)
+    is_scattered = apart > _NEAR_BYTES or any(0 < abs(axis.src) < apart for axis in row.others)
+    if may_tile and is_scattered and gpu.is_worth_a_tile(layout):
         launch = tiles(layout, target, tables, body.scalar_places)
     else:
         launch = _along_rows(layout, row, stepped, _Word(body, accesses, items, most_steps), target, tables)
@@ -131,6 +133,7 @@ def _along_rows(layout: Layout, row: _Row, stepped: Axis | None, word: _Word, ta
         *divisor(words), *divisor(row.inner.size), row.length, count, steps, step_along, int(aligned), 0,
         sources=len(accesses),
     )  # fmt: skip
-    read = sum(min(SECTOR_BYTES, abs(stride)) for stride in row.outer.sources)
+    moving = [n for n in range(len(accesses)) if not stepped or stepped.sources[n]]
+    read = sum(min(SECTOR_BYTES, abs(row.outer.sources[n])) for n in moving)
     cost = count * steps * items * (size + read) // 2
     return Launch("map", packed, fields, ceil_div(count, target.group_size), layout.starts, layout.dst_start, cost=cost)

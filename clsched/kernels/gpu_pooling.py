@@ -39,7 +39,11 @@ def pooling(
     repeats = 0, places - len(sources)
     sources, targets = (np.pad(each, repeats, "edge").astype(np.uint32) for each in (sources, targets - lowest))
     # Members that are far apart come first, so that the first loads bring in the lines that later ones need.
-    members = offsets((axis.size, axis.src * size) for axis in reversed(axes) if axis.reduced)
-    packed_grid, fields, tiles = tables.pack(grid, None, head, sources, targets, members, count)
+    in_pairs = axes[0].reduced and axes[0].src == 1 and axes[0].size % 2 == 0
+    walked = [axes[0]._replace(size=axes[0].size // 2, src=2), *axes[1:]] if in_pairs else axes
+    members = offsets((axis.size, axis.src * size) for axis in reversed(walked) if axis.reduced)
+    packed_grid, fields, tiles = tables.pack(
+        grid, None, head, sources, targets, members, len(members), int(in_pairs), 0
+    )
     cost = tiles * places * (count * size + result_size) // 2
     return Launch("pooling", packed_grid, fields, tiles, blocks.starts, blocks.dst_start + lowest, cost=cost)

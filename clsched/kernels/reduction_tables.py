@@ -120,7 +120,7 @@ def tile_launch(tile: Tile, blocks: Blocks, head: bytes, result_size: int, part_
         sharers.bit_length() - 1, int(in_a_row and not part_bytes),
     )  # fmt: skip
     packed, fields, _ = tables.pack(grid, None, head, *own.fields(sources, tables), sources=sources)
-    read = tiles * layers * tile.steps * len(slots) * tile.lanes * sum(tile.sizes)
+    read = tiles * layers * tile.steps * len(slots) * tile.lanes * math.ceil(tile.loaded(tile.shape))
     cost = read // 2 + tiles * tile.parts * len(owners) * len(passes) * (8 + len(members) * (not tile.gpu))
     units = tiles * tile.parts
     return Launch("reduce", packed, fields, units, blocks.starts, blocks.dst_start, round_up(local_bytes, 32), cost)

@@ -90,12 +90,16 @@ class Tile:
         self.accesses = self._accesses([a for a in range(len(axes)) if not a or (a in spanned and extents[a] > 1)])
 
     def _time(self, shape: _Shape) -> float:
-        """Idle slots and overlap cost their share, and short rows a little more. Rows share what they both load."""
-        loaded = 0.0
-        for n, size in enumerate(self.sizes):
-            if any(axis.reduced and axis.sources[n] for axis in self.axes) or n == self.blocks.lead:
-                loaded += size / math.prod(e for e, a in zip(shape.extents, self.axes, strict=True) if not a.sources[n])
-        return math.prod(self.counts(shape)) * (1 + 32 / (shape.span * self.size)) * (self.size + loaded)
+        """Idle slots and overlap cost their share, and short rows a little more."""
+        return math.prod(self.counts(shape)) * (1 + 32 / (shape.span * self.size)) * (self.size + self.loaded(shape))
+
+    def loaded(self, shape: _Shape) -> float:
+        """The bytes that come from memory for each element. Rows that read the same find it in the cache."""
+        return sum(
+            size / math.prod(e for e, axis in zip(shape.extents, self.axes, strict=True) if not axis.sources[n])
+            for n, size in enumerate(self.sizes)
+            if n == self.blocks.lead or any(axis.reduced and axis.sources[n] for axis in self.axes)
+        )
 
     def _accesses(self, spanned: list[int]) -> list[Access]:
         """How each source lies along a row that spans those axes."""

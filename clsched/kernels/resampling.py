@@ -14,7 +14,7 @@ from clsched.reduction import Reduction
 from clsched.view import Copy, Samples, View
 
 # A GPU's neighbouring work-items lie side by side, and its lines go across them. A CPU's lines go along the rows.
-_GPU_LINE, _GPU_WIDTH, _GPU_REDUCED_LINE = 8, 16, 128
+_GPU_LINE, _GPU_WIDTH, _GPU_REDUCED_LINE = 16, 16, 128
 _CPU_LINE, _CPU_WIDTH, _CPU_ITEMS = 64, 8, 64
 _SAMPLE_COST = {"gpu": (4, 12), "cpu": (16, 48)}  # In bytes of a plain copy: of the nearest value, and interpolated.
 

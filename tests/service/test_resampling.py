@@ -91,7 +91,7 @@ async def test_a_training_run_plans_once(start, count, batch):
                 pairs = zip(which, matrices, strict=True)
                 expected = [resampled(arrays[n][channel], each, shape, 1 - channel) for n, each in pairs]
                 assert_near(result, np.stack(expected), dtype)
-    assert planning.call_count == 1
+    assert sum(len(call.args) > 3 for call in planning.call_args_list) == 1  # A job gives a form, unlike a prebuild.
 
 
 def test_labels_are_true_or_absent(blocking):

@@ -86,6 +86,8 @@ def rescale(x, scale, offset, dtype):
 
 
 def downsample(x, factors, method):
+    if is_float(x.dtype) and x.itemsize == 1 and method in ("min", "max"):  # Some versions begin those with a NaN.
+        return downsample(x.astype("f4"), factors, method).astype(x.dtype)
     return tensorstore.downsample(tensorstore.array(x), list(factors), method).read().result()
 
 

@@ -298,11 +298,11 @@ def sample(
             check_alike(volume.info, volumes[0].info)
     except InvalidArgument as error:
         raise error.within("sample") from None
-    picks = given.which
+    picks, has_views = given.which, any(each.op for each in volumes)
     # Every batch should have the same graph. So a job names either all of the tensors, or one for each matrix.
     if len(volumes) > max(len(picks), VOLUMES) or not len(picks):
         volumes, picks = [_named_again(volumes[n]) for n in picks.tolist() or [0]], np.arange(len(picks))
-    volumes = [each if each.op else apply(_ALL, [each]) for each in volumes]  # Some of the others may be views.
+    volumes = [apply(_ALL, [each]) if has_views and not each.op else each for each in volumes]
     tensors[0]._check_one_server("sample", volumes)
     make = partial(ops.Sample, picks, given.matrices, shape, **options)
     return tensors[0]._with(compound.resampled(lambda own: make(fill=own), volumes, fill))

@@ -23,12 +23,8 @@ typedef T Value, Total;
 #if !IS_FLOAT
 #define BETTER(x, best) (BEATS(x, best) ? (x) : (best))
 #elif AMPERE && IS_SINGLE
-INLINE float BETTER(float x, float best) {
-    if (SKIPS_NAN) return IS_LEAST ? fmin(x, best) : fmax(x, best);
-    if (IS_LEAST) asm("min.NaN.f32 %0, %0, %1;" : "+f"(best) : "f"(x));
-    else asm("max.NaN.f32 %0, %0, %1;" : "+f"(best) : "f"(x));
-    return best;
-}
+#define BETTER(x, best) \
+    (SKIPS_NAN ? (IS_LEAST ? fmin(x, best) : fmax(x, best)) : IS_LEAST ? minimum_float_1(x, best) : maximum_float_1(x, best))
 #elif SKIPS_NAN
 #define BETTER(x, best) (BEATS(x, best) || (best) != (best) ? (x) : (best))
 #else

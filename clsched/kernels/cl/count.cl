@@ -11,6 +11,7 @@ typedef struct {  // The grid is over the rows of all blocks.
     uint length, rows;          // The elements of a row, and the rows of a block.
     uint unit_words;
     uint bins, is_local, copies;  // There are 2 to the power of `copies`.
+    uint pitch, unused;           // The bytes of one bin's copies.
 } Count;
 
 #if IS_WEIGHTED
@@ -51,6 +52,7 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
     EACH_SOURCE(n) EACH_ITEM(k) offsets[n][k] = k * c->stride[n];
     LABEL held = c->bins;
     Counter amount = 0;
+    local uchar *own_copy = (local uchar *)(counters + (item & mask));
     uint located = UINT_MAX;
     Place place;
 #define ADD(copy)                                                                  \
@@ -75,7 +77,7 @@ INLINE void count_words(global const uchar **sources, global const uchar *tables
             const uint inside = begins[s] < ends[s] ? (1u << ends[s]) - (1u << begins[s]) : 0;
 #define BITS(n, type) (type)item_of(&fetched[s][n], n, k, n == LEAD)
             if (is_sure && inside == (1u << ITEMS) - 1) {  // What lies in no bin goes to a spare one, with no branch.
-                EACH_ITEM(k) add_local(counters + (item & mask) + (min((uint)FORMULA(BITS).first, c->bins) << c->copies), 1);
+                EACH_ITEM(k) add_local((local Counter *)(own_copy + min((uint)FORMULA(BITS).first, c->bins) * c->pitch), 1);
                 continue;
             }
             EACH_ITEM(k) {

@@ -59,11 +59,11 @@ INLINE ulong item_of(const Fetched *from, const int n, int k, const bool aligned
 #if AMPERE
 static __attribute__((noinline)) Values unhurried(OPERANDS) { return formula(OPERAND_NAMES, false); }
 
-// Gives the Values x[k] of every item, with one branch for all their doubts. reals.cl says what those are.
-#define EVALUATE(x, BITS)                                                        \
-    bool doubts = false;                                                         \
-    EACH_ITEM(k) x[k] = formula(OPERANDS_OF(BITS), true), doubts |= x[k].doubts; \
-    if (doubts) EACH_ITEM(k) x[k] = unhurried(OPERANDS_OF(BITS));
+// Gives the Values x[k] of so many elements, with one branch for all their doubts. reals.cl says what those are.
+#define EVALUATE(x, count, BITS)                                                                              \
+    bool doubts = false;                                                                                      \
+    UNROLLED for (int k = 0; k < count; k++) x[k] = formula(OPERANDS_OF(BITS), true), doubts |= x[k].doubts;  \
+    if (doubts) UNROLLED for (int k = 0; k < count; k++) x[k] = unhurried(OPERANDS_OF(BITS));
 #else
-#define EVALUATE(x, BITS) EACH_ITEM(k) x[k] = FORMULA(BITS);
+#define EVALUATE(x, count, BITS) UNROLLED for (int k = 0; k < count; k++) x[k] = FORMULA(BITS);
 #endif

@@ -43,16 +43,14 @@ INLINE void map_word(global const uchar **sources, global uchar *dst, global con
     UNROLLED for (int s = 0; s < STEPS; s++) {
         if (begins[s] >= ends[s]) continue;
         Values x[ITEMS];
-        RESULT results[ITEMS];
 #define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)
-        EVALUATE(x, BITS)
+        EVALUATE(x, ITEMS, BITS)
 #undef BITS
-        EACH_ITEM(k) results[k] = x[k].first;
         global uchar *to = dst + place.dst + s * row->step.dst;
         if (ends[s] - begins[s] == ITEMS) {
-            store_results(to, results, ITEMS);
+            store_results(to, x, ITEMS);
         } else {
-            EACH_ITEM(k) if (k >= begins[s] && k < ends[s]) ((global RESULT *)to)[k] = results[k];
+            EACH_ITEM(k) if (k >= begins[s] && k < ends[s]) ((global RESULT *)to)[k] = x[k].first;
         }
     }
 }

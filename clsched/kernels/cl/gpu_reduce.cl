@@ -30,7 +30,7 @@ INLINE void walk(global const uchar **sources, global const uchar *tables, const
         UNROLLED for (int s = 0; s < STEPS; s++) {
             Values x[ITEMS];
 #define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)
-            EVALUATE(x, BITS)
+            EVALUATE(x, ITEMS, BITS)
 #undef BITS
             // Lanes past the usual end are members of no result.
             if (ends[s] == usual) EACH_ITEM(k) accumulate(sums + k, x[k], 1);

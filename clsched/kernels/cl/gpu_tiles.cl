@@ -73,10 +73,13 @@ static inline void SIZED(load_offsets)(int *offsets, global const short *restric
 #define STORE_ONE(to, row, r, column) \
     to = map_one(row + columns[column], sources, tables, &tile, scalars, ROW_PLACE(r), column, tile.varies)
 
+#define OFFSET(n, column) (varies ? TABLE(long, tile->other_columns)[n * PER_WORD * tile->columns_pitch + column] : 0)
+#define OPERAND(n, type, from, column) \
+    (n == LEAD ? *(local const type *)(from) : *(global const type *)(sources[n] + place.src[n] + OFFSET(n, column)))
+
 INLINE RESULT map_one(local const uchar *from, global const uchar **sources, global const uchar *tables,
-                      const Tiles *tile, const Scalars scalars, Place row, uint column, bool varies) {
-#define OFFSET(n) (varies ? TABLE(long, tile->other_columns)[n * PER_WORD * tile->columns_pitch + column] : 0)
-#define BITS(n, type) (n == LEAD ? *(local const type *)from : *(global const type *)(sources[n] + row.src[n] + OFFSET(n)))
+                      const Tiles *tile, const Scalars scalars, Place place, uint column, bool varies) {
+#define BITS(n, type) OPERAND(n, type, from, column)
     return FORMULA(BITS).first;
 #undef BITS
 }
@@ -84,14 +87,17 @@ INLINE RESULT map_one(local const uchar *from, global const uchar **sources, glo
 INLINE void map_tile_word(global uchar *to, local const uchar *row, const int *offsets, global const uchar **sources,
                           global const uchar *tables, const Tiles *tile, const Scalars scalars, Place place,
                           uint column) {
-    RESULT results[PER_WORD];
-#define MAP_ALL(varies)                                                                                      \
-    UNROLLED for (int k = 0; k < PER_WORD; k++) {                                                            \
-        results[k] = map_one(row + offsets[k], sources, tables, tile, scalars, place, column + k, varies);   \
+    Values x[PER_WORD];
+#define BITS(n, type) OPERAND(n, type, row + offsets[k], column + k)
+    if (SOURCES > 1 && (tile->varies || !IS_LIGHT)) {
+        const bool varies = tile->varies;
+        EVALUATE(x, PER_WORD, BITS)
+    } else {
+        const bool varies = false;
+        EVALUATE(x, PER_WORD, BITS)
     }
-    if (SOURCES > 1 && (tile->varies || !IS_LIGHT)) MAP_ALL(tile->varies)
-    else MAP_ALL(false)
-    store_results(to, results, PER_WORD);
+#undef BITS
+    store_results(to, x, PER_WORD);
 }
 #else
 #define STORE_WORD(to, row, r, column) SIZED(store_word)(to, row, offsets)

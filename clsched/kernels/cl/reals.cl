@@ -16,7 +16,7 @@ INLINE V(T) TYPED(divide)(V(T) a, V(T) b, const bool hurries, bool *doubts) {
         asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(b));
         const float inverse = fma(rough, fma(-b, rough, 1.0f), rough), near = a * inverse;
         const bool is_tiny = rotate(as_uint(a), 1u) - 1 < as_uint(0x1p-60f) << 1;  // So is -0, but not 0.
-        *doubts |= is_tiny | (fabs(a) > 0x1p60f) | (fabs(b) < 0x1p-60f) | (fabs(b) > 0x1p60f);
+        *doubts |= is_tiny | (fabs(b) + fabs(rough) + fabs(a) > 0x1p60f);
         return fma(inverse, fma(-b, near, a), near);
     }
 #endif
@@ -27,7 +27,7 @@ INLINE V(T) TYPED(sqrt)(V(T) a, const bool hurries, bool *doubts) {
 #if AMPERE && !IS_DOUBLE
     if (hurries) {
         float inverse;
-        asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(a == 0 ? 1.0f : a));
+        asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(a + FLT_MIN));
         const float near = a * inverse;
         *doubts |= ((as_uint(a) << 1) - 1 < as_uint(0x1p-100f) << 1) | (a == INFINITY);
         return fma(fma(-near, near, a), 0.5f * inverse, near);
@@ -35,6 +35,17 @@ INLINE V(T) TYPED(sqrt)(V(T) a, const bool hurries, bool *doubts) {
 #endif
     return BUILTIN(T, sqrt, a);
 }
+
+// A NaN wins.
+#if AMPERE && !IS_DOUBLE
+#define EXTREME_OF(name, sign, instruction) \
+    INLINE T WIDE(GLUE(name##_, T))(T a, T b) { asm(instruction ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#else
+#define EXTREME_OF(name, sign, instruction) \
+    INLINE V(T) WIDE(GLUE(name##_, T))(V(T) a, V(T) b) { return a sign b || a != a ? a : b; }
+#endif
+EXTREME_OF(maximum, >, "max")
+EXTREME_OF(minimum, <, "min")
 
 INLINE V(T) TYPED(remainder)(V(T) a, V(T) b) {
     const V(T) rest = BUILTIN2(T, fmod, a, b);
@@ -111,6 +122,7 @@ INLINE V(float) TYPED(sticky)(V(T) a) {
 #endif
 
 #undef CIRCULAR
+#undef EXTREME_OF
 #undef ZERO
 #undef ONE
 #undef SIGN_BIT

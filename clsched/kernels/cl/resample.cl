@@ -11,6 +11,7 @@ typedef struct {  // What one step along an axis of the result adds.
 typedef struct {  // Of one result, as sampling.py writes it. A Step for each axis follows, and then one to the origin.
     long volume, may_wrap, fill;
     long size[AXES], stride[AXES];
+    long corner[1 << AXES];  // The sums of strides. A compiler that knew them would work out each address anew.
 } Record;
 
 typedef struct {  // An axis of the copy. Its position is tile * extent + (item >> shift & mask) * pitch.
@@ -37,7 +38,7 @@ typedef struct {
 typedef struct { ulong position[AXES]; float estimate[AXES]; long offset; } Point;
 typedef struct {
     global const uchar *data;
-    long stride[AXES];
+    long stride[AXES], corner[1 << AXES];
     uint size[AXES], interior[AXES];  // A sample that begins under the second has all its corners.
     Sample fill;
     bool may_wrap;
@@ -63,11 +64,6 @@ INLINE Sample load_sample(global const uchar *from) {
 }
 
 #define EACH_CORNER(corner) UNROLLED for (int corner = 0; corner < 1 << AXES; corner++)
-
-INLINE global const uchar *at_corner(const Volume *volume, global const uchar *from, int corner) {
-    EACH_AXIS(a) from += (corner >> a & 1) * volume->stride[a];
-    return from;
-}
 
 #if INTERPOLATES
 #if GROUP > 1
@@ -116,7 +112,7 @@ INLINE Sample careful_sample(const Volume *volume, const Point *point) {
     EACH_CORNER(corner) {
         bool is_read = true;
         EACH_AXIS(a) is_read &= low[a] + (corner >> a & 1) < volume->size[a];
-        values[corner] = is_read ? load_sample(at_corner(volume, from, corner)) : volume->fill;
+        values[corner] = is_read ? load_sample(from + (corner ? volume->corner[corner] : 0)) : volume->fill;
     }
     return interpolated(values, weights, true);
 #else
@@ -136,7 +132,7 @@ INLINE Sample sample(const Volume *volume, Point point, const Point *along, int 
     if (is_interior) {
 #if INTERPOLATES
         Sample weights[AXES], values[1 << AXES];
-        EACH_CORNER(corner) values[corner] = load_sample(at_corner(volume, from, corner));
+        EACH_CORNER(corner) values[corner] = load_sample(from + (corner ? volume->corner[corner] : 0));
         EACH_AXIS(a) weights[a] = weight_of(point.position[a]);
         const Sample value = interpolated(values, weights, false);
         if (IS_FINITE(value)) return value;
@@ -166,6 +162,7 @@ KERNEL resample(ARGUMENTS(Resample own)) {
 #define CHOOSE(n) if (chosen == n) volume.data = volume##n + volume_start##n;
         FOR_VOLUMES(CHOOSE)
         EACH_AXIS(a) volume.size[a] = record->size[a], volume.stride[a] = record->stride[a];
+        EACH_CORNER(corner) volume.corner[corner] = record->corner[corner];
         volume.fill = AS_SAMPLE((SAMPLE_BITS)record->fill), volume.may_wrap = record->may_wrap;
         EACH_AXIS(a) volume.interior[a] = volume.may_wrap || !volume.size[a] ? 0 : volume.size[a] - INTERPOLATES;
 
@@ -180,6 +177,7 @@ KERNEL resample(ARGUMENTS(Resample own)) {
             EACH_AXIS(a) point.position[a] += SNAP;
             uint rest = unit - number * own.tiles.value;
             int count = item < own.items ? legs[0].pitch : 0;
+#pragma unroll 1
             for (int n = own.leg_count - 1; n >= 0; n--) {
                 const Leg leg = legs[n];
                 const uint outer = quotient(rest, leg.tiles);
