@@ -129,11 +129,12 @@ def file_to_file(client: sync.Client, folder: Path, name: str, job: Job, rounds:
         tensor.delete()
 
     times = []
-    for _ in range(rounds + 1):
+    for number in range(rounds + 1):  # The first round builds kernels, so it has only those who have some.
         own, arrays = seconds_of(ours), arrays_in(folder / job.output)
-        times.append([own, *(run_peer(peer, folder, arrays, job.tolerance) for peer in job.peers.values())])
+        peers = [peer for who, peer in job.peers.items() if number or "CuPy" in who]
+        times.append([own, *(run_peer(peer, folder, arrays, job.tolerance) for peer in peers)])
         shutil.rmtree(folder / job.output)
-    own, *others = np.median(times[1:], axis=0)  # The first round builds kernels.
+    own, *others = np.median(times[1:], axis=0)
     for peer, seconds in zip(job.peers, others, strict=True):
         report(name, f"{own:.2f} s", f"{peer} {seconds:.2f} s", seconds / own)
 

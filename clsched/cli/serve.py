@@ -76,7 +76,7 @@ def serve(
     logs.configure(log_level)
     _fill_standard_descriptors()
     if _GLIBC:  # Each thread's arena would keep the memory of its own peak, which no trimming gives back.
-        _GLIBC.mallopt(_M_ARENA_MAX, 4)
+        _GLIBC.mallopt(_M_ARENA_MAX, 2 * (os.cpu_count() or 1))
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
     uvloop.run(_serve(settings))
 

@@ -45,6 +45,9 @@ class Program:
         self._context, self._lock = context, threading.Lock()
         self._max_groups = _CPU_GROUPS_PER_CORE * self._device.max_compute_units if target.family == "cpu" else 1 << 31
         self.kernels = self._build(copying_source(target), 1)
+        # NVIDIA holds up all of a context's queues while it generates code. So that is done in a context that has none,
+        # and the real one then finds the code in the driver's cache.
+        self._aside = cl.Context([self._device]) if "NVIDIA" in self._device.vendor else None
         self._built = weakref.WeakValueDictionary({"": self.kernels})
         self._kept: LRUCache[str, Kernels] = LRUCache(KEPT_PROGRAMS)
         self._building = weakref.WeakValueDictionary[str, threading.Lock]()
@@ -70,6 +73,8 @@ class Program:
         with turn:
             if kernels := self.built(launch):
                 return kernels
+            if self._aside:
+                self._compiled(launch.source, self._aside)
             kernels = self._build(launch.source, len(launch.starts))
             if self.target.family == "cpu":
                 self._generate(kernels.values(), launch)
@@ -88,11 +93,15 @@ class Program:
             kernel.set_args(*places, nothing, 0, 0, launch.grid, launch.fields, *scratch)
             cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,)).wait()
 
-    def _build(self, source: str, sources: int) -> Kernels:
+    def _compiled(self, source: str, context: cl.Context) -> cl.Program:
         options = ["-cl-std=CL1.2", "-w"]  # PoCL would print its count of warnings into the server's log.
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        program = cl.Program(self._context, source).build(options, cache_dir=caches.BINARIES)
+        program: cl.Program = cl.Program(context, source).build(options, cache_dir=caches.BINARIES)
+        return program
+
+    def _build(self, source: str, sources: int) -> Kernels:
+        program = self._compiled(source, self._context)
         kernels = Kernels({kernel.function_name: kernel for kernel in program.all_kernels()})
         for kernel in kernels.values():
             kernel.set_scalar_arg_dtypes((_SOURCE_TYPES * sources + _OTHER_TYPES)[: kernel.num_args])

@@ -18,7 +18,8 @@ from clsched.view import Copy
 
 _MOST_SUMS_BYTES = {"gpu": 128, "cpu": 256}  # Of one slot, so that they stay in registers.
 _MOST_HEAVY_ITEMS = 4
-_WIDEST_BESIDE, _MOST_HELD_BYTES = 32, 32  # Of a slot: in one source beside the leading one, and in all that stay.
+_ASKS = 1
+_WIDEST_BESIDE = 32  # The bytes of a slot in a source beside the leading one.
 _CPU_COMBINED = 1 << 12  # The totals in one unit of work.
 
 
@@ -50,7 +51,13 @@ def reduction_launches(copy: Copy, reduction: Reduction, target: Target, tables:
         settings |= fetching(items, body.sizes, accesses) | {"POOLED": max(POOLING_LOADS // items, 1)}
         step_bytes = items * sum(size for size, is_fixed in zip(sizes, fixed, strict=False) if not is_fixed)
         steps = REDUCE_LOADS if body.is_light and step_bytes <= WIDEST else 2
-        settings |= {"STEPS": steps, "IS_LIGHT": body.is_light, "HAS_LAYERS": has_layers}
+        settings |= {
+            "ASKS": _ASKS,
+            "LEAD": blocks.lead,
+            "STEPS": steps,
+            "IS_LIGHT": body.is_light,
+            "HAS_LAYERS": has_layers,
+        }
         files = "fetching.cl", "accumulators.cl", "parts.cl", "gpu_reduce.cl", *["gpu_pooling.cl"] * may_pool
     else:
         settings |= {"ITEMS": items, "LONG_BATCH": LONG_BATCH}
@@ -75,8 +82,6 @@ def _items(blocks: Blocks, body: Body, accumulator: Accumulator, fixed: list[boo
     moving = [size for size, is_fixed, stride in zip(body.sizes, fixed, first, strict=False) if stride and not is_fixed]
     room = values_room(target) // (target.group_size * accumulator.value_bytes)
     most = min(most, 1 << room.bit_length() - 1, most if body.is_light else _MOST_HEAVY_ITEMS)
-    held = sum(size for size, is_fixed, stride in zip(body.sizes, fixed, first, strict=False) if stride and is_fixed)
-    most = min(most, 1 << (_MOST_HELD_BYTES // max(held, 1) or 1).bit_length() - 1)
     return min(WIDEST // body.sizes[blocks.lead], _WIDEST_BESIDE // max(moving, default=1), most)
 
 

@@ -14,8 +14,9 @@ from clsched.reduction import Reduction
 from clsched.view import Copy, Samples, View
 
 # A GPU's neighbouring work-items lie side by side, and its lines go across them. A CPU's lines go along the rows.
-_GPU_LINE, _GPU_WIDTH, _GPU_REDUCED_LINE = 16, 16, 128
+_GPU_LINE, _GPU_WIDTH, _GPU_REDUCED_LINE = 32, 16, 128
 _CPU_LINE, _CPU_WIDTH, _CPU_ITEMS = 64, 8, 64
+_LONG = 8  # A shorter axis is not worth a line.
 _SAMPLE_COST = {"gpu": (4, 12), "cpu": (16, 48)}  # In bytes of a plain copy: of the nearest value, and interpolated.
 
 
@@ -99,7 +100,7 @@ def _shaped(legs: list[_Leg], reduces: bool, target: Target) -> list[_Leg]:
         return [_Leg(1, legs[0].axis, 0, legs[0].strides), legs[0]._replace(width=room)]
     else:
         numbers = range(len(legs))
-        long = [n for n in (numbers[1:] if on_gpu else numbers) if legs[n].size >= _GPU_LINE] or [numbers[-1]]
+        long = [n for n in (numbers[1:] if on_gpu else numbers) if legs[n].size >= _LONG] or [numbers[-1]]
         line = legs.pop(long[:2][-1] if on_gpu else long[0])
         line = line._replace(pitch=even_share(line.size, _GPU_LINE if on_gpu else _CPU_LINE))
     for most in (widest, room):  # What is left after a compact box goes to whichever can take it.

@@ -23,6 +23,9 @@ from clsched.wire.link import lost
 from clsched.wire.status import to_failure
 
 _UPDATES, _RESULT = pb.PipelineResponse.UPDATES_FIELD_NUMBER, pb.JobUpdate.RESULT_FIELD_NUMBER
+# A message costs the loop as much as a job does. So the answers to a backlog wait for each other, for a small share of
+# the time that they have waited already, if that comes to enough seconds.
+_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 1 / 32, 2e-3, 8e-3
 
 _News = Job | Error | pb.JobUpdate
 """The job if it has ended, the error if it was refused, or else any other update."""
@@ -130,11 +133,14 @@ class Pipeline:
     def _ended(self, job: Job) -> None:
         self._call.core.streaming.pop((job.client, job.id), None)
         self._unfinished.remove(job)
-        self._post(job.id, job)
+        self._post(job.id, job, _PATIENCE * (time.monotonic() - job.arrived) if self._unfinished else 0.0)
 
-    def _post(self, job_id: int, news: _News) -> None:
+    def _post(self, job_id: int, news: _News, patience: float = 0.0) -> None:
+        if patience < _LEAST_PATIENCE:
+            self._wake.set()
+        elif not self._outbox:
+            asyncio.get_running_loop().call_later(min(patience, _MOST_PATIENCE), self._wake.set)
         self._outbox.append((job_id, news))
-        self._wake.set()
 
     async def _write(self) -> None:
         async with StallTimeout(self._call.client, lambda: self._writes * CHUNK_BYTES, lambda: not self._writing):

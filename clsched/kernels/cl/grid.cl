@@ -36,6 +36,13 @@ static inline uint4 load_ahead(global const uchar *from) {
 #endif
 }
 
+// Asks for memory that will be loaded soon, which takes no register and so no work-group's place.
+INLINE void ask_for(global const uchar *from) {
+#if AMPERE
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(from));
+#endif
+}
+
 // Divides any index below 2^31 exactly, with one multiplication.
 typedef struct { uint value, reciprocal, shift; } Divisor;
 
