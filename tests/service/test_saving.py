@@ -137,6 +137,12 @@ async def test_nifti_keeps_each_voxel_in_its_place(saver, root, name):
     await (await saver.load("a.nii"))[1:, ::-2].transpose(2, 0, 1).downsample((2, 1, 1)).save(name)
     image = nibabel.load(root / name)
     np.testing.assert_allclose(image.get_fdata(), world((4, 11, 5), image.affine), 0, 1e-3)
+    source = await saver.load("a.nii", name="source")
+    for lazy in False, True:
+        kept = await (source[:, ::-2] + 0).keep("kept", lazy=lazy, replace=True)
+        await kept[1:].save(name, replace=True)
+        image = nibabel.load(root / name)
+        np.testing.assert_allclose(image.get_fdata(), world((11, 5, 8), image.affine), 0, 1e-3)
     axes = [Axis("z", 3, 5, "millimeter"), Axis("y", 200, unit="micrometer"), Axis("x", -1, unit="millimeter")]
     with pytest.warns(UserWarning, match="no affine"):
         await saver.tensor(ARRAY, axes=axes).save(name, replace=True)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clsched.graph.expression import Expression
-from clsched.labels import METADATA, Axis, Labels, attrs_json, checked_axes, parsed_attrs
-from clsched_client._interop.chunked import Chunked
+from clsched.labels import Axis, Labels, attrs_json, checked_axes
+from clsched_client._api.attrs import inherited
 from clsched_client._lazy import Lazy
 from clsched_client._transport.encoding import Keep
-from clsched_client._transport.leaves import File, Handle
+from clsched_client._transport.leaves import File
 from clsched_client._transport.values import KeepOptions, Options, options_of, text
 
 Names = str | Sequence[str | None] | None
@@ -31,23 +31,6 @@ def prefixed(prefix: str | None, keys: Iterable[Any]) -> list[str | None]:
     return [checked_prefix(prefix) + text("a key", key, may_be_empty=True) or None for key in keys]
 
 
-def attrs_of(leaf: Expression) -> str:
-    source = leaf.source
-    return source.attrs if isinstance(source, Handle) else source._attrs if isinstance(source, Chunked) else ""
-
-
-def _inherited(output: Expression) -> str:
-    """A checkpoint's metadata says nothing of the values, so it is the one attr that operators leave true."""
-    origin = output
-    while origin.operands:
-        origin = origin.operands[0]
-    attrs = attrs_of(origin)
-    if origin is output:
-        return attrs
-    metadata = parsed_attrs(attrs).get(METADATA) if METADATA in attrs else None
-    return attrs_json({METADATA: metadata}) if metadata else ""
-
-
 def keep_sinks(
     outputs: Sequence[Expression], names: Sequence[Any], given: Mapping[str, Any]
 ) -> tuple[list[Keep], Options]:
@@ -58,6 +41,7 @@ def keep_sinks(
     sinks = []
     for output, name in zip(outputs, names, strict=True):
         rank = None if isinstance(output.source, File) else output.info.ndim
-        labels = Labels(output.labels or () if axes is None else checked_axes(axes, rank), attrs or _inherited(output))
+        own = output.labels or () if axes is None else checked_axes(axes, rank)
+        labels = Labels(own, attrs or inherited(output, with_own_axes=axes is None))
         sinks.append(Keep.new("" if name is None else text("a name", name), labels))
     return sinks, options_of(options, KeepOptions)
