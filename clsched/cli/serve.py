@@ -17,7 +17,7 @@ import uvloop
 from typer import Option
 
 from clsched.errors import Unavailable
-from clsched.limits import MIB, Limits, parse_size
+from clsched.limits import MIB, PIECE_BYTES, Limits, parse_size
 from clsched.service import logs
 from clsched.service.settings import Settings
 
@@ -136,5 +136,5 @@ def tune_process() -> None:
     gc.set_threshold(20_000, 20, 20)
     gc.enable()
     if _GLIBC:  # Otherwise each chunk's memory would be mapped, faulted in and unmapped again.
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, PIECE_BYTES + MIB)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)

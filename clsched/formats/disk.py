@@ -12,7 +12,7 @@ import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
@@ -35,8 +35,7 @@ _STAND_INS = {
     b"<html>": _WEB_PAGE,
     b"<html ": _WEB_PAGE,
 }
-STAND_IN_BYTES = 1 << 17
-"""A larger chunk of a Zarr is not looked at for those, which saves a read. Its codecs refuse such a text too."""
+_MARK_BYTES = max(map(len, _STAND_INS))
 
 
 class Version(NamedTuple):
@@ -87,7 +86,7 @@ class Disk:
                 if path not in self._files:
                     self._watch(found, stream.fileno())
                 file = self._confirm(path, stream.fileno())
-                file.refuse_stand_in(stream.fileno())
+                self.refuse_stand_in(os.pread(stream.fileno(), _MARK_BYTES, 0), path)
         except NotFound:
             self._files.setdefault(path, None)
             raise
@@ -96,13 +95,17 @@ class Disk:
     @contextlib.contextmanager
     def unwatched(self, path: Path) -> Iterator[tuple["File", BinaryIO]]:
         """The file as it is now, and its stream as `File.opened` gives it."""
-        with self.descriptor(path) as descriptor, (file := self.found(path, descriptor)).reading(descriptor) as stream:
-            yield file, stream
+        with self.descriptor(path) as descriptor:
+            status = self.regular(descriptor, path)
+            file = File(self, path, Version(status.st_size, status.st_mtime_ns), Status.of(status))
+            with file.reading(descriptor) as stream:
+                yield file, stream
 
-    def found(self, path: Path, descriptor: int) -> "File":
+    def regular(self, descriptor: int, path: Path, key: str = "") -> os.stat_result:
+        """The status of a file, or of one below a folder. It must be a regular one."""
         if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-            raise InvalidArgument(f"{self.name(path)} is not a regular file", "BAD_FILE")
-        return File(self, path, Version(status.st_size, status.st_mtime_ns), Status.of(status))
+            raise InvalidArgument(f"{self.name(path / key)} is not a regular file", "BAD_FILE")
+        return status
 
     @contextlib.contextmanager
     def for_labels(self) -> Iterator[None]:
@@ -166,14 +169,28 @@ class Disk:
     def changed(self, path: Path) -> InvalidArgument:
         return InvalidArgument(f"{self.name(path)} has changed since it was opened", "FILE_CHANGED")
 
+    def refuse_stand_in(self, data: bytes, path: Path, key: str = "") -> None:
+        """Names the text that a tool has left in the place of a file, or of one below a folder."""
+        start = data[:_MARK_BYTES].lower()
+        for mark, cause in _STAND_INS.items():
+            if start.startswith(mark):
+                raise InvalidArgument(f"{self.name(path / key)} {cause}", "BAD_FILE")
+
     def name(self, path: Path) -> str:
         """The path as a message shows it. A client learns nothing of where the root lies."""
         return brief(str(path.relative_to(self.root) if self.root and path.is_relative_to(self.root) else path))
 
     @contextlib.contextmanager
     def descriptor(self, path: Path) -> Iterator[int]:
+        descriptor = self.open(path)
         try:
-            descriptor = self._open(path)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def open(self, path: Path) -> int:
+        try:
+            return self._open(path)
         except Error:
             raise
         except (FileNotFoundError, NotADirectoryError):
@@ -184,10 +201,6 @@ class Disk:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise exhaustion(error, self.side) or InvalidArgument(f"cannot open {self.name(path)}: {cause}") from None
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
 
     def resolved(self, path: Path) -> list[str]:
         """The names on the way from the root to a path that need not exist, with no link among them."""
@@ -318,13 +331,6 @@ class File(NamedTuple):
         with self.opened() as stream:
             return stream.read()
 
-    def refuse_stand_in(self, descriptor: int) -> None:
-        """Names the text that a tool has left in the place of the data."""
-        start = os.pread(descriptor, max(map(len, _STAND_INS)), 0).lower()
-        for mark, cause in _STAND_INS.items():
-            if start.startswith(mark):
-                raise InvalidArgument(f"{self.name} {cause}", "BAD_FILE")
-
     def require(self, end: int) -> None:
         if end > (size := self.version.size):
             raise ValueError(f"{self.name} is truncated: it has {size} bytes, and its header promises {end}")
@@ -343,36 +349,38 @@ class File(NamedTuple):
             self.disk.confirmed[self.path] = status
 
 
-class Opener:
-    """Opens one file after another. It keeps the last one's folder open, since the way there takes most of the time."""
+class Descent:
+    """Opens files below one folder. It keeps the folders on the way to the last one open, for its neighbours."""
 
-    def __init__(self, disk: Disk) -> None:
-        self._disk, self._folder, self._descriptor = disk, Path(), -1
-        self._key: str | None = None
-        self._for_folder, self._for_file = contextlib.ExitStack(), contextlib.ExitStack()
+    def __init__(self, disk: Disk, start: Path) -> None:
+        self._disk, self._start, self._way = disk, start, [("", disk.open(start))]
 
-    def __enter__(self) -> Self:
-        return self
+    def close(self) -> None:
+        while self._way:
+            os.close(self._way.pop()[1])
 
-    def __exit__(self, *exception: object) -> None:
-        self._for_file.close()
-        self._for_folder.close()
-
-    def open(self, start: Path, key: str) -> tuple[File, int]:
-        """The file at a path from a start that is always the same. Its descriptor is good until the next call."""
-        self._for_file.close()
-        folder, _, name = key.rpartition("/")
-        if folder != self._key:
-            self._for_folder.close()
-            self._key, self._folder, self._descriptor = folder, start / folder, -1
-            with contextlib.suppress(Error):
-                self._descriptor = self._for_folder.enter_context(self._disk.descriptor(self._folder))
+    def open(self, key: str) -> int | None:
+        """Gives None if nothing is there. A link that leads nowhere stands for missing data, and is an error."""
+        folder = key[: key.rfind("/") + 1]
+        while not folder.startswith(self._way[-1][0]):
+            os.close(self._way.pop()[1])
         try:
-            descriptor = os.open(name, _FLAGS | os.O_NOFOLLOW, dir_fd=self._descriptor)
-            self._for_file.callback(os.close, descriptor)
-        except OSError:  # The long way follows a link that stays inside, and names any other cause.
-            descriptor = self._for_file.enter_context(self._disk.descriptor(self._folder / name))
-        return self._disk.found(self._folder / name, descriptor), descriptor
+            while (reached := self._way[-1][0]) != folder:
+                below = folder[: folder.index("/", len(reached)) + 1]
+                self._way.append((below, self._step(below[:-1], _PASSING_FLAGS)))
+            return self._step(key, _FLAGS)
+        except FileNotFoundError:
+            return None
+
+    def _step(self, key: str, flags: int) -> int:
+        reached, folder = self._way[-1]
+        try:
+            if (name := key[len(reached) :]) not in ("", ".."):
+                return os.open(name, flags | os.O_NOFOLLOW, dir_fd=folder)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError):
+                raise
+        return self._disk.open(self._start / key)  # It follows a link that stays inside, and names any other cause.
 
 
 class _Reopening(io.RawIOBase):

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from clsched.errors import Error, brief
-from clsched.formats.disk import Disk, File, digest, wait_out_tick
+from clsched.formats.disk import Disk, digest, wait_out_tick
 from clsched.formats.reader import joined
 
 _NAME = re.compile(r"c|(c\.)?[0-9]{1,19}(\.[0-9]{1,19})*")
@@ -61,7 +61,7 @@ class Inventory:
         keys, states, watched = array("Q"), array("Q"), list[tuple[int, str]]()
         for name, status in self._walk(key, 0):
             keys.append(number := _number(name))
-            states.append(_state(status.st_size, status.st_mtime_ns))
+            states.append(_state(status))
             self.changed_ns = max(self.changed_ns, status.st_ctime_ns)
             if len(watched) < _WATCHED or number < watched[-1][0]:  # The choice does not depend on the listing's order.
                 watched = sorted([*watched, (number, name)])[:_WATCHED]
@@ -80,13 +80,13 @@ class Inventory:
     def version(self) -> str:
         return digest([xxhash.xxh3_128_hexdigest(self._keys.tobytes() + self._states.tobytes()), self.watched.version])
 
-    def check(self, key: str, file: File | None) -> None:
+    def check(self, key: str, status: os.stat_result | None) -> None:
         """Raises an error unless a chunk, or its absence, is as it was."""
         place = bisect_left(self._keys, number := _number(key))
         known = place < len(self._keys) and self._keys[place] == number
-        if (self._states[place] if known else None) != (file and _state(*file.version[:2])):
+        if (self._states[place] if known else None) != (status and _state(status)):
             raise self._disk.changed(self._store / key)
-        if file and file.status.changed_ns > self.changed_ns:  # Something has happened that left the time as it was.
+        if status and status.st_ctime_ns > self.changed_ns:  # Something has happened that left the time as it was.
             self.watched.check()
 
     def _walk(self, folder: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:
@@ -127,5 +127,5 @@ def _number(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogateescape"))
 
 
-def _state(size: int, modified_ns: int) -> int:
-    return _number(f"{size} {modified_ns}")
+def _state(status: os.stat_result) -> int:
+    return _number(f"{status.st_size} {status.st_mtime_ns}")

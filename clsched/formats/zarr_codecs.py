@@ -15,14 +15,13 @@ from clsched.errors import brief
 from clsched.formats.inflate import COMPRESSORS, inflate, stored_limit
 from clsched.formats.reader import Unsupported, chunks_of
 from clsched.formats.zarr_chunks import Place
-from clsched.formats.zarr_decoder import Decoder
+from clsched.formats.zarr_decoder import ABSENT, Decoder
 from clsched.tensor import MAX_BYTES, Array, DType, Shape
 
 Read = Callable[[Sequence[Place]], Iterable[bytes | None]]
 """Gives the bytes at each place, or None where there is no such file."""
 _Step = tuple[dict[str, Any], Shape]  # As numcodecs would configure it, and the shape that it is given.
 
-_ABSENT = (1 << 64) - 1
 # These give at most a few bytes for each one that they take. The others include pickle.
 _FILTERS = {"bytes", "transpose", "shuffle", "delta", "bitround", "quantize", "fixedscaleoffset", "packbits", "astype"}
 _CHECKSUMS = {"crc32", "crc32c", "adler32", "fletcher32", "jenkins_lookup3"}
@@ -65,7 +64,7 @@ class Codecs:
             return
         found = zip(places, read([place.at_most(self._limit) for place in places.values()]), strict=True)
         stored, outer = {cell: data for cell, data in found if data is not None}, self._steps[self._decoder.steps :]
-        is_decoded = self._decoder.decode(((cell, self._undone(stored[cell], outer)) for cell in stored), box, out)
+        is_decoded = self._decoder.decode({cell: self._undone(stored[cell], outer) for cell in stored}, box, out)
         if is_decoded and len(stored) == cell_count((range(MAX_BYTES),) * len(box), self._shape, box):
             return
         for cell, part, place in chunks_of(box, self._shape):
@@ -89,7 +88,7 @@ class Codecs:
             index, axes = self._index._decoded(data), zip(touched, grid, shard, strict=True)
             for cell in itertools.product(*([n for n in cells if n // count == at] for cells, count, at in axes)):
                 start, nbytes = index[tuple(map(operator.mod, cell, grid))].tolist()
-                if start != _ABSENT:
+                if start != ABSENT:
                     places[cell] = place.within(slice(start, start + nbytes))
         return places
 

@@ -1,20 +1,24 @@
 """TensorStore, as the decoder of Zarr's chunks. It works on its own threads, straight into the caller's array.
 
-It is given the chunks' bytes, and never a path, since it would follow any link and read a file of any size.
+It is given the chunks' bytes, and never a path, since it would follow any link and read a file of any size. They go to
+it as one shard in memory. It would copy single chunks with the GIL held, which leaves most cores of a node idle.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorstore
 
-from clsched.boxes import Box, slices
+from clsched.boxes import Box
 from clsched.formats.inflate import check_stated_size
 from clsched.tensor import Array, DType, Shape
 
-_COMPRESSORS = "blosc", "bz2", "gzip", "zlib", "zstd"
+ABSENT = (1 << 64) - 1
+"""What the index of a shard has for a chunk that is not there."""
+
+_COMPRESSORS = "blosc", "gzip", "zstd"  # It takes no others in a shard.
 # Each read has threads of its own, so an urgent one never stands behind the chunks of others.
 _CONTEXT = {"data_copy_concurrency": {"limit": os.cpu_count() or 1}}
 
@@ -31,30 +35,58 @@ class Decoder:
         self._compressor = left.pop(0)["id"] if left and left[0]["id"] in _COMPRESSORS else None
         self.steps = len(configs) - len(left)
         """How many it undoes."""
-        self._is_of_use = bool(self._compressor or not left)
+        self._is_of_use = bool(shape and (self._compressor or not left))
         self._dtype = np.dtype(f"{'c' if dtype.kind == 'c' else 'u'}{dtype.itemsize}")  # Only the bits count.
-        self._metadata = {
-            "chunks": [shape[axis] for axis in self._order],
-            "dtype": self._dtype.newbyteorder(">" if is_big else "<").str,
-            "compressor": self._compressor and {"id": self._compressor},
-        }
+        self._shape = [shape[axis] for axis in self._order]
+        codecs = [_bytes("big" if is_big else "little"), *filter(None, [self._compressor])]
+        sharding = {"chunk_shape": self._shape, "codecs": codecs, "index_codecs": [_bytes("little")]}
+        self._codec = {"name": "sharding_indexed", "configuration": sharding}
 
-    def decode(self, chunks: Iterable[tuple[Shape, Any]], box: Box, out: Array) -> bool:
+    def decode(self, chunks: Mapping[Shape, Any], box: Box, out: Array) -> bool:
         """Gives False if it cannot, as for a chunk that is damaged or has several streams. Absent chunks are zeros."""
-        if not self._is_of_use:
+        if not (self._is_of_use and chunks):
             return False
-        context = tensorstore.Context(_CONTEXT)
-        store, box = tensorstore.KvStore.open("memory://", context=context).result(), tuple(box[a] for a in self._order)
-        for cell, data in chunks:
+        cells, places = zip(*map(_packed, [box[axis] for axis in self._order], self._shape), strict=True)
+        index, parts, end = np.full([*map(len, cells), 2], ABSENT, "<u8"), [], 0
+        for cell, data in chunks.items():
             check_stated_size(self._compressor, data := bytes(data), self._limit)
-            store[".".join([str(cell[axis]) for axis in self._order]) or "0"] = data
-        spec = {"driver": "zarr", "metadata": self._metadata | {"shape": [span[-1] + 1 for span in box]}}
-        target = tensorstore.array(
-            out.view(self._dtype).transpose(self._order), copy=False, write=True, context=context
-        )
+            index[tuple([own[cell[axis]] for own, axis in zip(cells, self._order, strict=True)])] = end, len(data)
+            parts.append(data)
+            end += len(data)
+        shard, context = np.frombuffer(b"".join([*parts, index.tobytes()]), np.uint8), tensorstore.Context(_CONTEXT)
+        # The one chunk of this array of bytes has the key that the one shard of the next array has.
+        holder = _array("0/" * (len(box) - 1), shard.shape, shard.dtype, "bytes", context)
+        holder.write(shard, can_reference_source_data_indefinitely=True).result()
+        shape = [len(own) * size for own, size in zip(cells, self._shape, strict=True)]
+        target = out.view(self._dtype).transpose(self._order)
         try:
-            array = tensorstore.open(spec, kvstore=store, context=context, open=True, assume_metadata=True).result()
-            target.write(array[slices(tuple(range(s[0], s[-1] + 1, s.step) for s in box))].translate_to[0]).result()
+            source = _array("", shape, self._dtype, self._codec, context).oindex[places].translate_to[0]
+            tensorstore.array(target, copy=False, write=True, context=context).write(source).result()
         except ValueError:
             return False
         return True
+
+
+def _packed(span: range, size: int) -> tuple[dict[int, int], slice | list[int]]:
+    """With only the cells that a span touches side by side: where each of those lies, and where the span does."""
+    if span.step > size:
+        return {at // size: n for n, at in enumerate(span)}, [n * size + at % size for n, at in enumerate(span)]
+    cells, start = range(span[0] // size, span[-1] // size + 1), span[0] % size
+    return {cell: n for n, cell in enumerate(cells)}, slice(start, start + span[-1] - span[0] + 1, span.step)
+
+
+def _bytes(endian: str) -> dict[str, Any]:
+    return {"name": "bytes", "configuration": {"endian": endian}}
+
+
+def _array(path: str, shape: Sequence[int], dtype: DType, codec: object, context: Any) -> Any:
+    """One of a single chunk, in the context's memory."""
+    metadata = {
+        "shape": shape,
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+        "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "/"}},
+        "codecs": [codec],
+    }
+    spec = {"driver": "zarr3", "kvstore": f"memory://{path}", "metadata": metadata}
+    return tensorstore.open(spec, context=context, open=True, assume_metadata=True).result()

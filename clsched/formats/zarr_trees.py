@@ -1,5 +1,6 @@
 """The places in which the files of a Zarr store can lie: a folder, a zip file, and an object store."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +12,11 @@ from typing import Any
 from clsched.errors import NotFound
 from clsched.formats.archive import Archive
 from clsched.formats.buckets import Bucket
-from clsched.formats.disk import STAND_IN_BYTES, Disk, Opener
+from clsched.formats.disk import Descent, Disk
 from clsched.formats.reader import joined
 from clsched.formats.zarr_chunks import Inventory, Place
+
+_SMALL_BYTES = 1 << 17  # A larger file is not looked at for a text that stands in for it. The codecs refuse that too.
 
 
 class Folder:
@@ -42,31 +45,34 @@ class Folder:
             return None
 
     def chunks(self, places: Sequence[Place]) -> Iterator[bytes | None]:
-        with Opener(self.disk) as opener:
+        """Threads share the GIL for this, so it does the least that it can for each file."""
+        with contextlib.closing(Descent(self.disk, self._path)) as descent:
             for key, own in groupby(places, attrgetter("key")):
-                yield from self._parts(opener, key, list(own))
+                if (descriptor := descent.open(key)) is None:  # Zarr leaves out chunks that hold only the fill value.
+                    self._check(key, None)
+                    yield from (None for _ in own)
+                    continue
+                try:
+                    parts = self._parts(descriptor, key, own)
+                finally:
+                    os.close(descriptor)
+                yield from parts
 
-    def _parts(self, opener: Opener, key: str, places: list[Place]) -> Sequence[bytes | None]:
-        """Zarr leaves out the chunks that hold only the fill value."""
+    def _parts(self, descriptor: int, key: str, places: Iterable[Place]) -> list[bytes]:
+        self._check(key, before := self.disk.regular(descriptor, self._path, key))
         try:
-            file, descriptor = opener.open(self._path, key)
-        except NotFound:
-            if self.inventory is not None:
-                self.inventory.check(key, None)
-            found = self._path / key
-            while not self.disk.exists(found) and found != self._path:
-                found = found.parent
-            self.disk.status(found)  # A link that leads nowhere stands for data that is missing.
-            return [None] * len(places)
-        try:
-            if self.inventory is not None:
-                self.inventory.check(key, file)
-            if file.version.size < STAND_IN_BYTES:
-                file.refuse_stand_in(descriptor)
-            spans = [place.span(file.version.size) for place in places]
-            return [os.pread(descriptor, len(span), span.start) for span in spans]
+            spans = (place.span(before.st_size) for place in places)
+            if before.st_size >= _SMALL_BYTES:
+                return [os.pread(descriptor, len(span), span.start) for span in spans]
+            self.disk.refuse_stand_in(data := os.pread(descriptor, before.st_size, 0), self._path, key)
+            return [data[span.start : span.stop] for span in spans]
         finally:
-            file.check(descriptor)
+            if ((after := os.fstat(descriptor)).st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise self.disk.changed(self._path / key)
+
+    def _check(self, key: str, status: os.stat_result | None) -> None:
+        if self.inventory is not None:
+            self.inventory.check(key, status)
 
 
 class Zipped:
