@@ -39,7 +39,7 @@ def pooling(
     repeats = 0, places - len(sources)
     sources, targets = (np.pad(each, repeats, "edge").astype(np.uint32) for each in (sources, targets - lowest))
     # Members that are far apart come first, so that the first loads bring in the lines that later ones need.
-    in_pairs = axes[0].reduced and axes[0].src == 1 and axes[0].size % 2 == 0
+    in_pairs = size > 1 and axes[0].reduced and axes[0].src == 1 and axes[0].size % 2 == 0
     walked = [axes[0]._replace(size=axes[0].size // 2, src=2), *axes[1:]] if in_pairs else axes
     members = offsets((axis.size, axis.src * size) for axis in reversed(walked) if axis.reduced)
     packed_grid, fields, tiles = tables.pack(

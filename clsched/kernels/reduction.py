@@ -18,7 +18,6 @@ from clsched.view import Copy
 
 _MOST_SUMS_BYTES = {"gpu": 128, "cpu": 256}  # Of one slot, so that they stay in registers.
 _MOST_HEAVY_ITEMS = 4
-_ASKS = 1
 _WIDEST_BESIDE = 32  # The bytes of a slot in a source beside the leading one.
 _CPU_COMBINED = 1 << 12  # The totals in one unit of work.
 
@@ -52,7 +51,6 @@ def reduction_launches(copy: Copy, reduction: Reduction, target: Target, tables:
         step_bytes = items * sum(size for size, is_fixed in zip(sizes, fixed, strict=False) if not is_fixed)
         steps = REDUCE_LOADS if body.is_light and step_bytes <= WIDEST else 2
         settings |= {
-            "ASKS": _ASKS,
             "LEAD": blocks.lead,
             "STEPS": steps,
             "IS_LIGHT": body.is_light,

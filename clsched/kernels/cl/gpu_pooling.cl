@@ -33,10 +33,9 @@ KERNEL pooling(ARGUMENTS(Pooling tile)) {
     const uint item = get_local_id(0);
     uint offsets[ITEMS];
     Sums sums[ITEMS];
-    global const uchar *own = sources[0] + place.src[0] + TABLE(uint, tile.sources)[item * ITEMS];
-    if (ASKS) for (uint m = POOLED; m < tile.member_count; m++) ask_for(own + TABLE(long, tile.members)[m]);
     EACH_ITEM(k) offsets[k] = (TABLE(uint, tile.sources) + item)[k * GROUP], sums[k] = begin();
-    if (tile.in_pairs) pool(sources[0] + place.src[0], tables, &tile, scalars, offsets, sums, 2);
+    // A slot has so many bytes that their pairs would take too many registers.
+    if (SIZE_OF(0) > 1 && tile.in_pairs) pool(sources[0] + place.src[0], tables, &tile, scalars, offsets, sums, 2);
     else pool(sources[0] + place.src[0], tables, &tile, scalars, offsets, sums, 1);
     EACH_ITEM(k) offsets[k] = (TABLE(uint, tile.targets) + item)[k * GROUP];
     EACH_ITEM(k) finish(dst + place.dst + offsets[k], TOTAL_OF(settle(sums + k, 0)), &tile.finish);

@@ -27,8 +27,9 @@ INLINE void walk(global const uchar **sources, global const uchar *tables, const
             FOR_SOURCES(FETCH)
 #undef FETCH
         }
-        if (ASKS && done + (ASKS + 1) * STEPS <= depth * r->layers) {
-            UNROLLED for (int s = 0; s < STEPS; s++) ask_for(sources[LEAD] + steps[ASKS * STEPS + s].src[LEAD] + slot.src[LEAD]);
+        // Memory would stand idle while a long formula is worked out.
+        if (STEPS == 2 && done + 2 * STEPS <= depth * r->layers) {
+            UNROLLED for (int s = 0; s < STEPS; s++) ask_for(sources[LEAD] + steps[STEPS + s].src[LEAD] + slot.src[LEAD]);
         }
         UNROLLED for (int s = 0; s < STEPS; s++) {
             Values x[ITEMS];

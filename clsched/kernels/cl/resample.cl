@@ -120,8 +120,19 @@ INLINE Sample careful_sample(const Volume *volume, const Point *point) {
 #endif
 }
 
+// A line of a shear, or of a new spacing along one axis, lies between elements along just that axis.
+typedef struct { int axis; long corner; } Sole;  // The axis is -1 if there are several.
+
+INLINE Sole sole_axis(const Volume *volume, const Point *start, const Point *along) {
+    Sole sole = {0, volume->corner[1]};
+    int count = 0;
+    EACH_AXIS(a) if ((uint)start->position[a] >= 2 * SNAP || (uint)along->position[a]) sole = (Sole){a, volume->corner[1 << a]}, count++;
+    if (count > 1) sole.axis = -1;
+    return sole;
+}
+
 // The point is so many steps along a line, but its estimate is still that of the line's start.
-INLINE Sample sample(const Volume *volume, Point point, const Point *along, int steps) {
+INLINE Sample sample(const Volume *volume, Point point, const Point *along, int steps, Sole sole) {
     global const uchar *from = volume->data + point.offset;
     bool is_interior = true, is_near = true;
     EACH_AXIS(a) {
@@ -131,10 +142,17 @@ INLINE Sample sample(const Volume *volume, Point point, const Point *along, int 
     }
     if (is_interior) {
 #if INTERPOLATES
-        Sample weights[AXES], values[1 << AXES];
-        EACH_CORNER(corner) values[corner] = load_sample(from + (corner ? volume->corner[corner] : 0));
-        EACH_AXIS(a) weights[a] = weight_of(point.position[a]);
-        const Sample value = interpolated(values, weights, false);
+        Sample weights[AXES], values[1 << AXES], value;
+        if (sole.axis >= 0) {
+            uint fraction = 0;
+            EACH_AXIS(a) fraction = a == sole.axis ? point.position[a] : fraction;
+            values[0] = load_sample(from), values[1] = load_sample(from + sole.corner);
+            value = MIX(values[0], values[1], weight_of(fraction));
+        } else {
+            EACH_CORNER(corner) values[corner] = load_sample(from + (corner ? volume->corner[corner] : 0));
+            EACH_AXIS(a) weights[a] = weight_of(point.position[a]);
+            value = interpolated(values, weights, false);
+        }
         if (IS_FINITE(value)) return value;
 #else
         return load_sample(from);
@@ -189,11 +207,12 @@ KERNEL resample(ARGUMENTS(Resample own)) {
             }
             const Place stride = legs[0].stride;
             const Point along = stepped((Point){0}, steps + legs[0].axis, legs[0].step);
+            const Sole sole = sole_axis(&volume, &point, &along);
 #ifdef ACCUMULATOR
             Sums sums = begin();
 #endif
             for (int n = 0; n < count; n++) {
-                const SAMPLE_BITS taken = AS_BITS(sample(&volume, point, &along, n));
+                const SAMPLE_BITS taken = AS_BITS(sample(&volume, point, &along, n, sole));
 #define BITS(n, type) (type)(n == SAMPLED ? taken : load_bits(sources[n] + place.src[n], SIZE_OF(n)))
 #ifdef ACCUMULATOR
                 accumulate(&sums, FORMULA(BITS), 1);
