@@ -4,7 +4,10 @@ It is given the chunks' bytes, and never a path, since it would follow any link 
 it as one shard in memory. It would copy single chunks with the GIL held, which leaves most cores of a node idle.
 """
 
+import functools
+import json
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,14 +16,39 @@ import tensorstore
 
 from clsched.boxes import Box
 from clsched.formats.inflate import check_stated_size
+from clsched.limits import KIB
 from clsched.tensor import Array, DType, Shape
 
 ABSENT = (1 << 64) - 1
 """What the index of a shard has for a chunk that is not there."""
 
 _COMPRESSORS = "blosc", "gzip", "zstd"  # It takes no others in a shard.
-# Each read has threads of its own, so an urgent one never stands behind the chunks of others.
-_CONTEXT = {"data_copy_concurrency": {"limit": os.cpu_count() or 1}}
+_KNOWN_ARRAYS = 64
+_PADDING = bytes(256 * KIB)  # Shards then have few sizes.
+
+
+class _Memory(threading.local):
+    """Each thread has its own, with its own decoding threads, so an urgent read never stands behind others' chunks."""
+
+    def __init__(self) -> None:
+        self.context = tensorstore.Context({"data_copy_concurrency": {"limit": os.cpu_count() or 1}})
+        self.array = functools.lru_cache(_KNOWN_ARRAYS)(functools.partial(_array, self.context))
+
+
+def _array(context: Any, path: str, shape: Shape, dtype: str, codec: str) -> Any:
+    """One of a single chunk, in the context's memory. Opening it holds the GIL as long as reading ten files does."""
+    metadata = {
+        "shape": shape,
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+        "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "/"}},
+        "codecs": [json.loads(codec)],
+    }
+    spec = {"driver": "zarr3", "kvstore": f"memory://{path}", "metadata": metadata}
+    return tensorstore.open(spec, context=context, open=True, assume_metadata=True).result()
+
+
+_MEMORY = _Memory()
 
 
 class Decoder:
@@ -39,31 +67,35 @@ class Decoder:
         self._dtype = np.dtype(f"{'c' if dtype.kind == 'c' else 'u'}{dtype.itemsize}")  # Only the bits count.
         self._shape = [shape[axis] for axis in self._order]
         codecs = [_bytes("big" if is_big else "little"), *filter(None, [self._compressor])]
-        sharding = {"chunk_shape": self._shape, "codecs": codecs, "index_codecs": [_bytes("little")]}
-        self._codec = {"name": "sharding_indexed", "configuration": sharding}
+        index = {"index_codecs": [_bytes("little")], "index_location": "start"}
+        sharding = {"chunk_shape": self._shape, "codecs": codecs, **index}
+        self._codec = json.dumps({"name": "sharding_indexed", "configuration": sharding})
 
     def decode(self, chunks: Mapping[Shape, Any], box: Box, out: Array) -> bool:
         """Gives False if it cannot, as for a chunk that is damaged or has several streams. Absent chunks are zeros."""
         if not (self._is_of_use and chunks):
             return False
         cells, places = zip(*map(_packed, [box[axis] for axis in self._order], self._shape), strict=True)
-        index, parts, end = np.full([*map(len, cells), 2], ABSENT, "<u8"), [], 0
+        index, parts = np.full([*map(len, cells), 2], ABSENT, "<u8"), []
+        end = index.nbytes
         for cell, data in chunks.items():
             check_stated_size(self._compressor, data := bytes(data), self._limit)
             index[tuple([own[cell[axis]] for own, axis in zip(cells, self._order, strict=True)])] = end, len(data)
             parts.append(data)
             end += len(data)
-        shard, context = np.frombuffer(b"".join([*parts, index.tobytes()]), np.uint8), tensorstore.Context(_CONTEXT)
+        shard = np.frombuffer(b"".join([index.tobytes(), *parts, _PADDING[: -end % len(_PADDING)]]), np.uint8)
         # The one chunk of this array of bytes has the key that the one shard of the next array has.
-        holder = _array("0/" * (len(box) - 1), shard.shape, shard.dtype, "bytes", context)
-        holder.write(shard, can_reference_source_data_indefinitely=True).result()
-        shape = [len(own) * size for own, size in zip(cells, self._shape, strict=True)]
+        holder = _MEMORY.array("0/" * (len(box) - 1), shard.shape, "uint8", '"bytes"')
+        shape = tuple(len(own) * size for own, size in zip(cells, self._shape, strict=True))
         target = out.view(self._dtype).transpose(self._order)
         try:
-            source = _array("", shape, self._dtype, self._codec, context).oindex[places].translate_to[0]
-            tensorstore.array(target, copy=False, write=True, context=context).write(source).result()
+            holder.write(shard, can_reference_source_data_indefinitely=True).result()
+            source = _MEMORY.array("", shape, self._dtype.name, self._codec).oindex[places].translate_to[0]
+            tensorstore.array(target, copy=False, write=True, context=_MEMORY.context).write(source).result()
         except ValueError:
             return False
+        finally:
+            del holder.kvstore["0"]
         return True
 
 
@@ -77,16 +109,3 @@ def _packed(span: range, size: int) -> tuple[dict[int, int], slice | list[int]]:
 
 def _bytes(endian: str) -> dict[str, Any]:
     return {"name": "bytes", "configuration": {"endian": endian}}
-
-
-def _array(path: str, shape: Sequence[int], dtype: DType, codec: object, context: Any) -> Any:
-    """One of a single chunk, in the context's memory."""
-    metadata = {
-        "shape": shape,
-        "data_type": dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
-        "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "/"}},
-        "codecs": [codec],
-    }
-    spec = {"driver": "zarr3", "kvstore": f"memory://{path}", "metadata": metadata}
-    return tensorstore.open(spec, context=context, open=True, assume_metadata=True).result()

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any
 
-from clsched.fairness import FairQueue
+from clsched.fairness import FairQueue, Flow
 from clsched.queue.admission import Admission, Booking, State
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
+_YIELDING_BUDGETS = 3  # The others do about so much while a client takes an answer and asks again.
 _AMPLE_BUDGETS = 4  # Jobs that hold so many times the compute lane's budget give that lane a backlog.
 
 
@@ -62,6 +63,8 @@ class Policy:
         self.lanes = [LaneState(budgets[lane], FairQueue(_CREDIT_BUDGETS * budgets[lane])) for lane in Lane]
         self._max_steps = max_steps
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
+        self._behind: Flow | None = None  # The last flow that was owed service, until it catches up or stays away.
+        self._yielding = 0  # The cost that others may start before it counts as away.
 
     def submit(self, booking: Booking) -> None:
         if booking.need > self.memory.room:
@@ -143,6 +146,7 @@ class Policy:
             if (chosen := self._compute_lane(step.booking, owed=owed)) is None:
                 return False
             step.lane, step.booking.overtaking = chosen, chosen is Lane.OVERTAKING
+            self._note_start(step, owed=owed)
         elif not self._has_room(self.lanes[step.lane]):
             return False
         lane = self.lanes[step.lane]
@@ -158,14 +162,24 @@ class Policy:
         Fair order decides only what starts next, and a full compute queue holds over a millisecond of others' work.
         A client that waits for each answer would lose that time again with every job. So a flow that is owed service
         runs beside that work, on a second queue. It counts against the compute queue's budget, so the others yield.
+        Until it has caught up, they start a step only on an idle device. That leaves it turns of the event loop too.
         """
         compute, overtaking = self._compute, self._overtaking
+        if not owed and self._behind not in (None, booking.flow) and (compute.steps or overtaking.steps):
+            return None
         fits = self._has_room(compute) and compute.cost + overtaking.cost < compute.budget
         # A job's kernels depend on each other, and only one queue keeps them in order.
         overtakes = booking.overtaking if booking.steps_in_flight else owed and compute.steps > 0
         if overtakes:
             return Lane.OVERTAKING if (owed or fits) and self._has_room(overtaking) else None
         return Lane.COMPUTE if fits else None
+
+    def _note_start(self, step: Step, *, owed: bool) -> None:
+        self._yielding -= step.cost
+        if owed:
+            self._behind, self._yielding = step.booking.flow, _YIELDING_BUDGETS * self._compute.budget
+        elif self._yielding <= 0 or step.booking.flow == self._behind:
+            self._behind = None
 
     def _has_room(self, lane: LaneState) -> bool:
         return lane.steps < self._max_steps and lane.cost < lane.budget

@@ -101,7 +101,7 @@ def _download(requests: list, replies: list) -> list[str]:
 def _pipeline(requests: list, replies: list) -> list[str]:
     jobs, kinds = requests[0].jobs, []
     ends = [update for reply in replies for update in reply.updates if not update.HasField("started")]
-    ids = Counter(job.id for job in jobs)
+    ids = Counter(each.id for each in (*jobs, *requests[0].deletions))
     assert Counter(update.job_id for update in ends) == ids, "each job must end once"
     for update, job in itertools.product(ends, jobs):
         if update.HasField("failure"):

@@ -21,6 +21,8 @@ def plausible_request(name: str, rng: random.Random, listener_port: int) -> Mess
         case "Pipeline":
             request.jobs.extend(plausible_job(rng) for _ in range(3))
             request.cancel.extend(job.id for job in request.jobs if rng.random() < 0.1)
+            if rng.random() < 0.3:
+                request.deletions.add(id=1 << 40, ref={"name": kept})
         case "GetTensor":
             request.ref.name = rng.choice((RESIDENT, kept))
         case "ListTensors" | "Snapshot":

@@ -287,9 +287,30 @@ def test_a_flow_that_is_owed_service_overtakes_a_full_compute_queue_and_the_othe
     assert [step for _, step in orders(p)] == [*steps[:3], short]
     assert short.lane is Lane.OVERTAKING
     p.step_ended(steps[1])
-    assert orders(p) == []
     p.step_ended(short)
+    assert orders(p) == []
+    p.step_ended(steps[2])
     assert orders(p) == [(Order.START, steps[3])]
+
+
+@pytest.mark.parametrize(("later_steps", "alone"), [(0, 6), (5, 1)])
+def test_the_others_stop_yielding_when_that_flow_stays_away_or_has_caught_up(later_steps, alone):
+    p, bulk, light = policy(), booking(), booking(client="b")
+    admitted(p, bulk, light)
+    for _ in range(30):
+        p.offer(Step(bulk, Lane.COMPUTE, 5))
+    running = [step for _, step in orders(p)]
+    p.step_ended(running.pop(0))
+    for _ in range(1 + later_steps):
+        p.offer(Step(light, Lane.COMPUTE, 5))
+    company = []
+    for _ in range(20):
+        for _, step in orders(p):
+            company += [len(running)] * (step.booking is bulk)
+            running.append(step)
+        p.step_ended(running.pop(0))
+    assert company[1:].count(0) == alone
+    assert company[-1] == 1
 
 
 def test_a_cancelled_job_is_waited_out_and_starts_nothing_more():

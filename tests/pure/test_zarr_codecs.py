@@ -7,9 +7,11 @@ import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 from zarr.codecs import numcodecs as wrapped
 
-from clsched import InvalidArgument
+from clsched.boxes import slices
+from clsched.errors import InvalidArgument, NotFound, PermissionDenied
 from clsched.formats import open_file
-from tests.support.arrays import assert_same
+from clsched.formats.zarr_decoder import Decoder
+from tests.support.arrays import assert_same, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -58,6 +60,34 @@ def test_any_box_is_as_zarr_reads_it(tmp_path, dtype, options):
     reader, expected = open_file(tmp_path).one(), expected.astype(expected.dtype.newbyteorder("="))
     assert_same(reader.read(), expected)
     assert_same(reader.read((range(1, 9, 3), range(3, 10), range(2, 13, 2))), expected[1::3, 3:10, 2::2])
+
+
+@pytest.mark.parametrize("compressor", [None, BloscCodec(), GzipCodec(), ZstdCodec()])
+@pytest.mark.parametrize("shards", [None, (4, 9, 8)])
+def test_tensorstore_decodes_any_box_of_the_usual_codecs(tmp_path, compressor, shards, monkeypatch):
+    layout = {"chunks": (2, 3, 4), "shards": shards, "compressors": compressor}
+    expected = zarr.create_array(tmp_path, data=noise((19, 23, 29), "u2"), **layout)[:]
+    outcomes, decode = [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *given: outcomes.append(decode(*given)) or outcomes[-1])
+    reader, rng = open_file(tmp_path).one(), np.random.default_rng(0)
+    for _ in range(40):
+        box = tuple(range(rng.integers(9), rng.integers(9, size + 1), rng.integers(1, 9)) for size in expected.shape)
+        assert_same(reader.read(box), expected[slices(box)])
+    assert outcomes == [True] * 40
+
+
+@pytest.mark.parametrize("linked", ["c", "c/1", "c/1/0", "c/1/0/1"])
+@pytest.mark.parametrize("target", ["root/moved", "outside", "nowhere"])
+def test_a_link_on_the_way_to_a_chunk_must_lead_somewhere_inside(tmp_path, linked, target):
+    expected = written(store := tmp_path / "root/a.zarr", "u2", dict)[:]
+    (store / linked).rename(tmp_path / target.replace("nowhere", "lost"))
+    (store / linked).symlink_to(tmp_path / ("root/nowhere" if target == "nowhere" else target))
+    reader = open_file(store, tmp_path / "root").one().pinned()
+    if target == "root/moved":
+        assert_same(reader.read(), expected)
+    else:
+        with pytest.raises(NotFound if target == "nowhere" else PermissionDenied, match=linked):
+            reader.read()
 
 
 @pytest.mark.parametrize("case", [0, 3, 8])

@@ -142,7 +142,7 @@ async def test_another_tenants_handle_does_not_exist_on_any_call(start, tokens):
     async with grpc.aio.insecure_channel(server.address) as channel:
         for ref in (pb.TensorRef(name="private"), *(tensor._handle.ref for tensor in secrets)):
             job = pb.Job(id=1, inputs=[{"resident": ref}])
-            fields = {"job": job, "jobs": [job], "ref": ref, "refs": [ref]}
+            fields = {"job": job, "jobs": [job], "ref": ref, "refs": [ref], "deletions": [{"id": 2, "ref": ref}]}
             fields["namings"] = [{"source": ref, "keep": {"name": "stolen"}}]
             fields["derivations"] = [{"inputs": [ref], "keep": {"name": "stolen"}}]
             for method in METHODS:
@@ -151,7 +151,8 @@ async def test_another_tenants_handle_does_not_exist_on_any_call(start, tokens):
                 request = getattr(pb, method.input_type.name)(**given).SerializeToString()
                 code, replies = await outcome(channel, f"/{SERVICE}/{method.name}", request, metadata)
                 if method.name == "Pipeline":
-                    code = pb.PipelineResponse.FromString(replies[0]).updates[0].failure.code
+                    updates = (update for reply in replies for update in pb.PipelineResponse.FromString(reply).updates)
+                    (code,) = (update.failure.code for update in updates if update.job_id == job.id)
                 elif method.name == "ListTensors":
                     assert replies == [b""]
                 assert code == "NOT_FOUND" or not given or (method.name == "DeleteTensors" and ref.id), method.name

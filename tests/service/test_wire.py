@@ -205,6 +205,30 @@ async def test_a_pipeline_answers_out_of_order_and_cancels_by_id(server):
     await server.empty()
 
 
+async def test_a_pipeline_deletes_before_it_takes_the_messages_jobs(server):
+    await (await server.client()).put(ARRAY, name="old")
+    deletions = [{"id": 1, "ref": {"name": "old"}}, {"id": 2, "ref": {"name": "never"}}]
+    request = pb.PipelineRequest(jobs=[pb.Job(id=3, inputs=[{"resident": {"name": "old"}}])], deletions=deletions)
+    replies = [reply async for reply in server.stub.Pipeline(iter([request]), metadata=as_client("raw"))]
+    codes = {update.job_id: update.failure.code for reply in replies for update in reply.updates}
+    assert codes == {1: "", 2: "NOT_FOUND", 3: "NOT_FOUND"}
+    await server.empty()
+
+
+async def test_an_answer_that_has_waited_leaves_though_the_other_jobs_never_end(server):
+    call = server.stub.Pipeline(metadata=as_client("raw"))
+    jobs = [pb.Job(id=n, inputs=[inline(ARRAY)], nodes=[{"flip": {"axes": [n]}}]) for n in (1, 2)]
+    with server.held():
+        await call.write(pb.PipelineRequest(jobs=jobs))
+        await eventually(lambda: len(server.engine.jobs) == 2)
+        for job in server.engine.jobs:
+            job.arrived -= 3600
+        await call.write(pb.PipelineRequest(cancel=[2]))
+        assert [update.job_id for update in (await call.read()).updates] == [2]
+    call.cancel()
+    await server.empty()
+
+
 async def test_the_loop_stays_awake_only_for_a_client_that_asks_again_at_once(server):
     spinner = server.core.spinner = Spinner(enabled=True)
     spinner.expect(1)
