@@ -24,6 +24,9 @@ class Flow(NamedTuple):
     weight: int = 1
     """The tenant's."""
 
+    def outranks(self, other: "Flow") -> bool:
+        return _WEIGHTS[self.priority] > _WEIGHTS[other.priority]
+
 
 def virtual_time(cost: int, weight: int) -> int:
     return cost * _TICKS // weight

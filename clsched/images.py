@@ -175,6 +175,8 @@ def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] |
 
 def _pyramid(image: Labelled, levels: int | None, method: str | None) -> dict[str, Labelled]:
     (values, _, attrs), axes = image, as_ome(image.axes)
+    if method:
+        values.downsample(1, method)  # A wrong one is refused even if there is only one level.
     method = method or ("mode" if LABEL_IMAGE in attrs or values.dtype == np.bool_ else "mean")
     if levels is not None and not 1 <= integer("levels", levels) <= MOST_LEVELS:
         raise InvalidArgument(f"levels must be from 1 to {MOST_LEVELS}, not {levels}")

@@ -25,6 +25,7 @@ DEFAULTS = Settings()
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MOST_ARENAS = 32
 _SHRINK_SECONDS = 10
 _Text = str | None
 _Path = Path | None
@@ -75,8 +76,8 @@ def serve(
     settings = Settings(**given, lease_seconds=lease, grace_seconds=grace)
     logs.configure(log_level)
     _fill_standard_descriptors()
-    if _GLIBC:  # Each thread's arena would keep the memory of its own peak, which no trimming gives back.
-        _GLIBC.mallopt(_M_ARENA_MAX, 2 * (os.cpu_count() or 1))
+    if _GLIBC:  # Each arena keeps the memory of its own peak, but threads that share one wait for each other.
+        _GLIBC.mallopt(_M_ARENA_MAX, min(2 * len(os.sched_getaffinity(0)), _MOST_ARENAS))
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
     uvloop.run(_serve(settings))
 

@@ -64,7 +64,7 @@ class Codecs:
             return
         found = zip(places, read([place.at_most(self._limit) for place in places.values()]), strict=True)
         stored, outer = {cell: data for cell, data in found if data is not None}, self._steps[self._decoder.steps :]
-        is_decoded = self._decoder.decode({cell: self._undone(stored[cell], outer) for cell in stored}, box, out)
+        is_decoded = self._decoder.decode(((cell, self._undone(stored[cell], outer)) for cell in stored), box, out)
         if is_decoded and len(stored) == cell_count((range(MAX_BYTES),) * len(box), self._shape, box):
             return
         for cell, part, place in chunks_of(box, self._shape):

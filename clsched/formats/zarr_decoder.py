@@ -8,7 +8,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,18 +71,20 @@ class Decoder:
         sharding = {"chunk_shape": self._shape, "codecs": codecs, **index}
         self._codec = json.dumps({"name": "sharding_indexed", "configuration": sharding})
 
-    def decode(self, chunks: Mapping[Shape, Any], box: Box, out: Array) -> bool:
+    def decode(self, chunks: Iterable[tuple[Shape, Any]], box: Box, out: Array) -> bool:
         """Gives False if it cannot, as for a chunk that is damaged or has several streams. Absent chunks are zeros."""
-        if not (self._is_of_use and chunks):
+        if not self._is_of_use:
             return False
         cells, places = zip(*map(_packed, [box[axis] for axis in self._order], self._shape), strict=True)
         index, parts = np.full([*map(len, cells), 2], ABSENT, "<u8"), []
         end = index.nbytes
-        for cell, data in chunks.items():
+        for cell, data in chunks:
             check_stated_size(self._compressor, data := bytes(data), self._limit)
             index[tuple([own[cell[axis]] for own, axis in zip(cells, self._order, strict=True)])] = end, len(data)
             parts.append(data)
             end += len(data)
+        if not parts:
+            return False
         shard = np.frombuffer(b"".join([index.tobytes(), *parts, _PADDING[: -end % len(_PADDING)]]), np.uint8)
         # The one chunk of this array of bytes has the key that the one shard of the next array has.
         holder = _MEMORY.array("0/" * (len(box) - 1), shard.shape, "uint8", '"bytes"')

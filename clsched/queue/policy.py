@@ -14,7 +14,7 @@ from clsched.fairness import FairQueue, Flow
 from clsched.queue.admission import Admission, Booking, State
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
-_YIELDING_BUDGETS = 3  # The others do about so much while a client takes an answer and asks again.
+_YIELDING_STEPS = 12  # The others start fewer windows than this while a client takes an answer and asks again.
 _AMPLE_BUDGETS = 4  # Jobs that hold so many times the compute lane's budget give that lane a backlog.
 
 
@@ -64,7 +64,7 @@ class Policy:
         self._max_steps = max_steps
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
         self._behind: Flow | None = None  # The last flow that was owed service, until it catches up or stays away.
-        self._yielding = 0  # The cost that others may start before it counts as away.
+        self._yielding = 0  # The steps that others may start before it counts as away.
 
     def submit(self, booking: Booking) -> None:
         if booking.need > self.memory.room:
@@ -162,10 +162,12 @@ class Policy:
         Fair order decides only what starts next, and a full compute queue holds over a millisecond of others' work.
         A client that waits for each answer would lose that time again with every job. So a flow that is owed service
         runs beside that work, on a second queue. It counts against the compute queue's budget, so the others yield.
-        Until it has caught up, they start a step only on an idle device. That leaves it turns of the event loop too.
+        Until it has caught up, those of no higher priority start a step only on an idle device. That leaves it turns of
+        the event loop too.
         """
         compute, overtaking = self._compute, self._overtaking
-        if not owed and self._behind not in (None, booking.flow) and (compute.steps or overtaking.steps):
+        yields = not owed and self._behind and self._behind != booking.flow and not booking.flow.outranks(self._behind)
+        if yields and (compute.steps or overtaking.steps):
             return None
         fits = self._has_room(compute) and compute.cost + overtaking.cost < compute.budget
         # A job's kernels depend on each other, and only one queue keeps them in order.
@@ -175,9 +177,9 @@ class Policy:
         return Lane.COMPUTE if fits else None
 
     def _note_start(self, step: Step, *, owed: bool) -> None:
-        self._yielding -= step.cost
+        self._yielding -= 1
         if owed:
-            self._behind, self._yielding = step.booking.flow, _YIELDING_BUDGETS * self._compute.budget
+            self._behind, self._yielding = step.booking.flow, _YIELDING_STEPS
         elif self._yielding <= 0 or step.booking.flow == self._behind:
             self._behind = None
 

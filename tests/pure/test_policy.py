@@ -293,9 +293,9 @@ def test_a_flow_that_is_owed_service_overtakes_a_full_compute_queue_and_the_othe
     assert orders(p) == [(Order.START, steps[3])]
 
 
-@pytest.mark.parametrize(("later_steps", "alone"), [(0, 6), (5, 1)])
-def test_the_others_stop_yielding_when_that_flow_stays_away_or_has_caught_up(later_steps, alone):
-    p, bulk, light = policy(), booking(), booking(client="b")
+@pytest.mark.parametrize(("priority", "later_steps", "alone"), [("normal", 0, 12), ("normal", 5, 1), ("low", 0, 0)])
+def test_the_others_stop_yielding_when_that_flow_stays_away_or_has_caught_up(priority, later_steps, alone):
+    p, bulk, light = policy(), booking(), booking(client="b", priority=priority)
     admitted(p, bulk, light)
     for _ in range(30):
         p.offer(Step(bulk, Lane.COMPUTE, 5))

@@ -9,7 +9,7 @@ from zarr.codecs import numcodecs as wrapped
 
 from clsched.boxes import slices
 from clsched.errors import InvalidArgument, NotFound, PermissionDenied
-from clsched.formats import open_file
+from clsched.formats import open_file, zarr_codecs
 from clsched.formats.zarr_decoder import Decoder
 from tests.support.arrays import assert_same, noise
 
@@ -74,6 +74,15 @@ def test_tensorstore_decodes_any_box_of_the_usual_codecs(tmp_path, compressor, s
         box = tuple(range(rng.integers(9), rng.integers(9, size + 1), rng.integers(1, 9)) for size in expected.shape)
         assert_same(reader.read(box), expected[slices(box)])
     assert outcomes == [True] * 40
+
+
+@pytest.mark.parametrize("compressor", [numcodecs.Zlib(), numcodecs.LZ4()])
+def test_a_chunk_that_tensorstore_does_not_take_is_inflated_once(tmp_path, compressor, monkeypatch):
+    zarr.create_array(tmp_path, data=noise((6, 8)), chunks=(3, 4), compressors=compressor, zarr_format=2)
+    calls, inflate = [], zarr_codecs.inflate
+    monkeypatch.setattr(zarr_codecs, "inflate", lambda *given: calls.append(given) or inflate(*given))
+    open_file(tmp_path).one().read()
+    assert len(calls) == 4
 
 
 @pytest.mark.parametrize("linked", ["c", "c/1", "c/1/0", "c/1/0/1"])

@@ -105,6 +105,17 @@ def test_numpys_elementwise_functions_are_lazy_and_exact(blocking, call):
         assert_same(tensor.read(), call(array))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("sum", "u1"), ("sum", "f8"), ("mean", "f4"), ("var", "f4"), ("std", "f8")]
+)
+def test_a_statistic_takes_a_dtype(blocking, name, dtype):
+    tensor = blocking.put(array := noise((5, 300), "u2"), axes="yx")
+    result, expected = getattr(tensor, name)("x", dtype=dtype).read(), getattr(array, name)(1, dtype=dtype)
+    np.testing.assert_allclose(result, expected, rtol=1e-5, strict=True)
+    with pytest.raises(InvalidArgument, match="dtype must be float32"):
+        getattr(tensor, name)(dtype="complex64")
+
+
 def test_an_augmented_assignment_changes_no_tensor_and_an_array_is_taken_as_it_is(blocking):
     original = tensor = blocking.put(SCAN)
     offsets = np.ones(40, "u2")

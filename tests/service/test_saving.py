@@ -162,6 +162,29 @@ async def test_nifti_has_the_affine_of_any_operand_and_of_any_frame_in_its_own_u
         np.testing.assert_allclose(nibabel.load(root / "a.nii").affine[:3], np.multiply(affine[:3], 10))
 
 
+async def test_an_affine_comes_only_from_operands_whose_voxels_have_a_place_in_the_result(saver):
+    def affine(spacing, origin):
+        return [[spacing, 0, 0, origin], [0, spacing, 0, 0], [0, 0, spacing, 0], [0, 0, 0, 1]]
+
+    async def put(side, spacing, origin=None):
+        attrs = {} if origin is None else {"affine": affine(spacing, origin)}
+        return await saver.put(noise((side,) * 3, "u1"), axes=[Axis(name, spacing) for name in "xyz"], attrs=attrs)
+
+    moving, fixed, bare, elsewhere = await put(8, 2, 100), await put(6, 1, -5), await put(6, 1), await put(6, 1, 9)
+    turned = moving.resample([[0.8, 0.6, 0, 0], [-0.6, 0.8, 0.1, 3], [0.1, 0, 1, 0]], fixed.shape)
+    for tensor, expected in (
+        (turned - fixed, affine(1, -5)),
+        ((moving.mean() * fixed)[2:], affine(1, -3)),
+        (bare * fixed + await put(6, 1, -5.00001), affine(1, -5)),
+        (moving.max() * bare, None),
+        (elsewhere[:1] * bare, None),
+        (fixed - elsewhere, None),
+    ):
+        assert (await tensor.keep()).attrs.get("affine") == expected
+    weights = await saver.put(np.ones(4, "f4"), attrs={"__metadata__": {"format": "pt"}})
+    assert (await (weights * np.ones((2, 4), "f4")).keep()).attrs == weights.attrs
+
+
 async def test_labels_stay_labels_when_they_are_cast_or_padded(saver, root):
     labels = await saver.put(noise((200, 300), "u1") % 2 * 6, axes="yx", attrs={"image-label": {}})
     await labels.astype("u2").pad(1).save("a.ome.zarr")
@@ -215,6 +238,7 @@ async def test_what_cannot_be_saved_is_refused_before_any_work(start, saver, roo
         (tensor.T.save("a.npy", chunks=(1, 1, 1)), "no chunks"),
         (tensor.T.save("a.zarr", chunks=(1, 0, 1)), "1 or more"),
         (tensor.T.save("a.zarr", levels=2), "only an .ome.zarr"),
+        (tensor.T.save("a.ome.zarr", levels=1, method="median"), "method must be"),
         (tensor.T.save(".clsched-x/a.npy"), "server's own"),
         (saver.save({"a": tensor, "b": tensor}, "a.npy"), "one tensor"),
     ):

@@ -1,13 +1,21 @@
-"""Which of its input's attrs an expression passes on to a file, and to a new tensor."""
+"""Which of its inputs' attrs an expression passes on to a file, and to a new tensor."""
+
+import contextlib
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
 
 from clsched import ops
+from clsched.graph.axes import result_axes
 from clsched.graph.expression import Expression, flatten
 from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, moved
-from clsched.labels import METADATA, Attrs, attrs_json, parsed_attrs
+from clsched.labels import METADATA, Attrs, Axes, attrs_json, parsed_attrs
 from clsched.units import kind_of
 from clsched_client._interop.chunked import Chunked
 from clsched_client._transport.leaves import Handle
 
+_SAME_PLACE = 1e-4  # Programs that write the same affine round it differently.
 _PICKING = ops.Restride, ops.Take, ops.Patches, ops.Concatenate, ops.Pad, ops.AsType  # With these, labels stay labels.
 
 
@@ -22,24 +30,55 @@ def inherited(value: Expression, *, with_own_axes: bool) -> str:
 
 
 def still_true(value: Expression) -> Attrs:
-    """An expression has no attrs. These are those of its main input that its labels show to hold."""
+    """An expression has no attrs. These are those of its inputs that its labels show to hold."""
     leaves, steps, _ = flatten([value])
-    origin = max(
-        leaves, key=lambda leaf: (leaf.info.ndim, "affine" in parsed_attrs(_attrs_of(leaf)), bool(_attrs_of(leaf)))
-    )
-    attrs = parsed_attrs(_attrs_of(origin))
+    given = {leaf: parsed_attrs(_attrs_of(leaf)) for leaf in leaves}
     if not steps:
-        return attrs
-    keys = [METADATA, "affine"]
+        return given[value]
+    main = max(leaves, key=lambda leaf: (leaf.info.ndim, bool(given[leaf])))
     before, after = (
         [p for p in zip(each.info.shape, each.axes, strict=True) if kind_of(p[1]) == "channel"]
-        for each in (origin, value)
+        for each in (main, value)
     )
-    keys += CHANNEL_ATTRS * (before == after and all(axis and axis.placed for _, axis in before))
+    keys = [*CHANNEL_ATTRS] * (before == after and all(axis and axis.placed for _, axis in before))
     keys += [LABEL_IMAGE] * all(_keeps_values(step.op) for step in steps)
-    kept = {key: attrs[key] for key in keys if key in attrs}
-    is_in_place = origin.info.shape == value.info.shape and all(isinstance(step.op, ops.Pointwise) for step in steps)
-    return kept if is_in_place else moved(kept, origin.axes, value.axes)
+    kept = {key: given[main][key] for key in keys if key in given[main]}
+    kept |= next(({METADATA: attrs[METADATA]} for attrs in given.values() if METADATA in attrs), {})
+    affines = {leaf: attrs["affine"] for leaf, attrs in given.items() if "affine" in attrs}
+    return kept | ({"affine": affine} if affines and (affine := _affine(value, steps, affines)) else {})
+
+
+def _affine(value: Expression, steps: list[Expression], affines: dict[Expression, Any]) -> Any:
+    """That of the inputs whose voxels have a known place in the result, if those agree."""
+    # For each value, those inputs, and whether their voxels have stayed where they were.
+    placed = defaultdict[Expression, dict[Expression, bool]](dict, {leaf: {leaf: True} for leaf in affines})
+    labels = dict[Expression, Axes]()
+    for step in steps:
+        assert step.op
+        # A step that a view has moved through has no labels of its own.
+        sources = [each.info for each in step.operands], [labels.get(each, each.axes) for each in step.operands]
+        labels[step] = step.labels or result_axes(step.op, *sources, step.info.ndim)
+        own, is_pointwise = placed[step], isinstance(step.op, ops.Pointwise)
+        for operand in step.operands:
+            stays, sizes = is_pointwise and operand.info.shape == step.info.shape, _space(operand, labels)
+            is_labelled = len(sizes) == 3 and (not is_pointwise or sizes == _space(step, labels))
+            for leaf, stayed in placed[operand].items():
+                if is_labelled or (stayed and stays):
+                    own[leaf] = own.get(leaf, False) or (stayed and stays)
+    found = [
+        affines[leaf] if stayed else moved({"affine": affines[leaf]}, leaf.axes, value.axes).get("affine")
+        for leaf, stayed in placed[value].items()
+    ]
+    first, *others = [each for each in found if each] or [None]
+    with contextlib.suppress(TypeError, ValueError):  # An attr may hold anything.
+        if all(np.allclose(first, other, 1e-5, _SAME_PLACE) for other in others):
+            return first
+    return None
+
+
+def _space(value: Expression, labels: dict[Expression, Axes]) -> dict[str, int]:
+    pairs = zip(labels.get(value, value.axes), value.info.shape, strict=True)
+    return {axis.name: size for axis, size in pairs if axis and axis.placed and axis.name in ("x", "y", "z")}
 
 
 def _keeps_values(op: ops.Operator | None) -> bool:

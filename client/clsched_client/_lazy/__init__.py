@@ -318,7 +318,8 @@ def _named_again(value: Expression) -> Expression:
 def _joinable(what: str, tensors: Sequence[L]) -> list[L]:
     tensors = list(tensors) if isinstance(tensors, Iterable) else []
     if not tensors or not all(isinstance(each, Lazy) and each._session is tensors[0]._session for each in tensors):
-        raise InvalidArgument(f"{what} takes one or more tensors of one client; wrap an array with client.tensor")
+        cure = "wrap an array with client.tensor, and another client's tensor with client.attach"
+        raise InvalidArgument(f"{what} takes one or more tensors of one client; {cure}")
     return tensors
 
 

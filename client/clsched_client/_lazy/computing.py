@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from clsched import ops
-from clsched.errors import InvalidArgument
+from clsched.errors import InvalidArgument, brief
 from clsched.formula import UFUNCS
 from clsched.graph.expression import Expression, apply, flatten
 from clsched.ops.downsampling import DownsampleMethod
 from clsched.tensor import BOOL, Quantization
-from clsched_client._interop.numpy import on_host, serves_host_function
+from clsched_client._interop.numpy import OnHost, on_device, on_host, serves_host_function
 from clsched_client._lazy.base import Axes, AxisLike, Described
 from clsched_client._transport.leaves import Handle
 
@@ -126,10 +126,14 @@ class Computing(Described):
     def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
         return self._apply(ops.Max(self._numbered(axis), keepdims=keepdims))
 
-    def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
+    def sum(self, axis: Axes | None = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Self:
+        if dtype is not None:
+            return self._in_dtype(np.sum, axis, dtype, keepdims=keepdims)
         return self._apply(ops.Sum(self._numbered(axis), keepdims=keepdims))
 
-    def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
+    def mean(self, axis: Axes | None = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Self:
+        if dtype is not None:
+            return self._in_dtype(np.mean, axis, dtype, keepdims=keepdims)
         return self._apply(ops.Mean(self._numbered(axis), keepdims=keepdims))
 
     def any(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
@@ -141,10 +145,18 @@ class Computing(Described):
     def median(self, axis: Axes | None = None, *, keepdims: bool = False) -> Self:
         return self._apply(ops.Median(self._numbered(axis), keepdims=keepdims))
 
-    def var(self, axis: Axes | None = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
+    def var(
+        self, axis: Axes | None = None, *, dtype: DTypeLike | None = None, ddof: float = 0, keepdims: bool = False
+    ) -> Self:
+        if dtype is not None:
+            return self._in_dtype(np.var, axis, dtype, ddof=ddof, keepdims=keepdims)
         return self._apply(ops.Var(self._numbered(axis), ddof=ddof, keepdims=keepdims))
 
-    def std(self, axis: Axes | None = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
+    def std(
+        self, axis: Axes | None = None, *, dtype: DTypeLike | None = None, ddof: float = 0, keepdims: bool = False
+    ) -> Self:
+        if dtype is not None:
+            return self._in_dtype(np.std, axis, dtype, ddof=ddof, keepdims=keepdims)
         return self._apply(ops.Std(self._numbered(axis), ddof=ddof, keepdims=keepdims))
 
     def argmin(self, axis: AxisLike | None = None, *, keepdims: bool = False) -> Self:
@@ -170,6 +182,14 @@ class Computing(Described):
         """How often each label from 0 to `length` - 1 occurs, or the sum of its weights. Other labels are ignored."""
         operands = [self._operand("bincount", each) for each in (self, weights) if each is not None]
         return self._combined(ops.Bincount(length), operands)
+
+    def _in_dtype(self, function: Callable[..., Any], axis: Axes | None, dtype: DTypeLike, **options: Any) -> Self:
+        try:
+            return on_device(function, (self, self._numbered(axis), dtype), options)  # type: ignore[no-any-return]
+        except OnHost:
+            allowed = "float32, float64, or for a sum of integers an integer"
+            message = f"{function.__name__} of {self.dtype}: dtype must be {allowed}, not {brief(dtype)}"
+            raise InvalidArgument(message, "BAD_DTYPE") from None
 
     def _elementwise(self, function: str, *given: Any) -> Self:
         """At least one of the arguments is a tensor."""

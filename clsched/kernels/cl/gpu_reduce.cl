@@ -27,7 +27,7 @@ INLINE void walk(global const uchar **sources, global const uchar *tables, const
             FOR_SOURCES(FETCH)
 #undef FETCH
         }
-        // Memory would stand idle while a long formula is worked out.
+        // With few loads in flight, memory would stand idle while the formula is worked out.
         if (STEPS == 2 && done + 2 * STEPS <= depth * r->layers) {
             UNROLLED for (int s = 0; s < STEPS; s++) ask_for(sources[LEAD] + steps[STEPS + s].src[LEAD] + slot.src[LEAD]);
         }

@@ -89,6 +89,7 @@ INLINE void map_tile_word(global uchar *to, local const uchar *row, const int *o
                           uint column) {
     Values x[PER_WORD];
 #define BITS(n, type) OPERAND(n, type, row + offsets[k], column + k)
+    // OPERAND reads `varies`. Where that is a constant, the other operands are loaded once for the whole word.
     if (SOURCES > 1 && (tile->varies || !IS_LIGHT)) {
         const bool varies = tile->varies;
         EVALUATE(x, PER_WORD, BITS)

@@ -94,7 +94,9 @@ INLINE Sample careful_sample(const Volume *volume, const Point *point) {
     global const uchar *from = volume->data + point->offset;
     uint low[AXES];
     bool is_inside = true;
+#if INTERPOLATES
     Sample weights[AXES], values[1 << AXES];
+#endif
     EACH_AXIS(a) {
         long position = point->position[a];
         if (volume->may_wrap) position = point->estimate[a] > 0x1.8p30f ? LONG_MAX : point->estimate[a] < -0x1.8p30f ? LONG_MIN : position;
