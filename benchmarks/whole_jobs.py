@@ -1,7 +1,7 @@
-"""python -m benchmarks.whole_jobs [--size SIZE] [--rounds N] [JOB...]
+"""python -m benchmarks.whole_jobs [--size SIZE] [--memory SIZE] [--rounds N] [JOB...]
 
-Users' jobs from file to file, and to the training step: sinograms, deskew, pyramid and patches. The server has a
-quarter of the input's size in memory. Each peer has all cores, and writes the same chunks with the same codec.
+Users' jobs from file to file, and to the training step: sinograms, deskew, pyramid and patches. Each peer has all
+cores, and writes the same chunks with the same codec.
 """
 
 import argparse
@@ -172,12 +172,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("jobs", nargs="*", default=["sinograms", "deskew", "pyramid", "patches"])
     parser.add_argument("--size", type=parse_size, default=GIB)
+    parser.add_argument("--memory", help="the server's, for the jobs from file to file")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     shape = (round((options.size / 2) ** (1 / 3) / 8) * 8,) * 3
     with tempfile.TemporaryDirectory() as root:
         created((folder := Path(root)) / "input.zarr", shape, sharded=False).write(noise(shape, "u2") >> 4).result()
-        flags = "--data-root", root, "--writable", "--memory", str(options.size // 4)
+        flags = "--data-root", root, "--writable", *(["--memory", options.memory] if options.memory else [])
         with server(*flags) as served, sync.connect(served.address) as client:
             for make in (each for each in (sinograms, deskew, pyramid) if each.__name__ in options.jobs):
                 file_to_file(

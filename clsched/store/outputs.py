@@ -53,6 +53,7 @@ class FileOutput:
             self._draft = writers.FileDraft(self._place)
             self._cleanup.callback(self._draft.close)
             self.output = writers.begin(self._draft, self._name, members, chunks, note)
+            self._cleanup.callback(self.output.close)
 
     def complete(self) -> None:
         with self.guarded():

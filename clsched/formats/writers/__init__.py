@@ -173,7 +173,7 @@ def write(path: Path, tensors: Mapping[str, Labelled], note: Note, fill: Fill = 
     with contextlib.ExitStack() as cleanup:
         with guarded():
             cleanup.callback((draft := FileDraft(path)).close)
-            output = begin(draft, path.name, members, (), note)
+            cleanup.callback((output := begin(draft, path.name, members, (), note)).close)
             mapped = output if isinstance(output, Mapped) else Mapped(draft.spool, members, convert=encode)
         fill({key: tensor.values for key, tensor in laid.items()}, mapped.arrays, progress)
         with guarded():

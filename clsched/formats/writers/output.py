@@ -42,6 +42,10 @@ class Output(ABC):
     def finish(self) -> None:
         """All the values have come."""
 
+    def close(self) -> None:
+        """Whether it is whole or not, nothing is written once this has returned."""
+        return
+
 
 class Mapped(Output):
     """A header and then each tensor's values. That is the file itself, or a spool which is converted at the end."""

@@ -28,7 +28,8 @@ from clsched.units import kind_of, kinds_of
 _CHUNK_BYTES, _MOST_CHUNK_BYTES = 512 * KIB, 256 * MIB
 _SHARD_BYTES, _MOST_SHARD_CHUNKS = PIECE_BYTES, 4096
 _HELD_BYTES = 256 * MIB  # Further files that have come only in part wait on the disk.
-_WRITING_BYTES, _WRITING_FILES = 16 * MIB, 32  # Of one call, so that some files are encoded while others are flushed.
+# So much is encoded and flushed behind the callers' backs. One file keeps about one core busy.
+_WRITING_BYTES, _WRITING_FILES = min(os.cpu_count() or 1, 16) * _SHARD_BYTES, 256
 _SAMPLE_SIZE = 1 << 18
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CODECS = [_BYTES, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
@@ -57,6 +58,7 @@ class ZarrOutput(Output):
         first, self._units, self._arrays = members[self._finest], dict[str, Shape](), dict[str, Any]()
         self._axes, chunks = as_ome(first.axes), chunks or _usual_chunks(first)
         self._parts, self._held, self._lock = dict[tuple[str, Box], _Part](), 0, threading.Lock()
+        self._writes, self._writing = deque[tuple[Any, int]](), 0
         self._sampled = _sampled_box(first)
         self._sample = np.zeros(box_shape(self._sampled), first.info.dtype) if self._axes else None
         for level, (key, member) in enumerate(members.items()):
@@ -71,25 +73,23 @@ class ZarrOutput(Output):
     def write(self, key: str, box: Box, values: Array) -> None:
         if key == self._finest and self._sample is not None and (both := common(self._sampled, box)):
             self._sample[index_of(both, self._sampled)] = values[index_of(both, box)]
-        writes, most = deque[Any](), _WRITING_BYTES // (math.prod(self._units[key]) * values.itemsize)
-        try:
-            for cell in cells(whole_box(self._members[key].info.shape), self._units[key], box):
-                part = overlap(box, cell) or ()
-                own = values[index_of(part, box)]
-                if (whole := own if part == cell else self._gathered(key, cell, part, own)) is not None:
-                    file = self._arrays[key][slices(cell)]
-                    writes.append(file.write(whole, can_reference_source_data_indefinitely=True).commit)
-                if len(writes) > min(most, _WRITING_FILES):
-                    _done(writes.popleft())
-        finally:
-            for write in writes:
-                write.exception()  # Even after a failure, each has the caller's memory until it has ended.
-        for write in writes:
-            _done(write)
+        for cell in cells(whole_box(self._members[key].info.shape), self._units[key], box):
+            part = overlap(box, cell) or ()
+            own = values[index_of(part, box)]
+            if (whole := own if part == cell else self._gathered(key, cell, part, own)) is not None:
+                write = self._arrays[key][slices(cell)].write(
+                    whole, can_reference_source_data_indefinitely=part != cell
+                )
+                with self._lock:
+                    self._writes.append((write.commit, whole.nbytes))
+                    self._writing += whole.nbytes
+                _done(write.copy)
+                self._wait(_WRITING_BYTES)
 
     def finish(self) -> None:
         """An image's own metadata comes last, so no reader takes the store for one before it is whole."""
         assert not self._parts
+        self._wait(0)
         if self._sample is None:
             return
         levels = {str(level): as_ome(member.axes) for level, member in enumerate(self._members.values())}
@@ -99,6 +99,20 @@ class ZarrOutput(Output):
         )
         group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": ome}}
         (self._path / "zarr.json").write_text(json.dumps(group, indent=1))
+
+    def close(self) -> None:
+        while self._writes:
+            self._writes.popleft()[0].exception()
+
+    def _wait(self, most_bytes: int) -> None:
+        """Until the files that are being written have no more than that."""
+        while True:
+            with self._lock:
+                if self._writing <= most_bytes and len(self._writes) <= _WRITING_FILES:
+                    return
+                oldest, nbytes = self._writes.popleft()
+                self._writing -= nbytes
+            _done(oldest)
 
     def _metadata(self, member: Member, unit: Shape, chunks: Shape | None) -> Json:
         info, axes, attrs = member
