@@ -98,6 +98,10 @@ def volumes(client: sync.Client, gpu: bool) -> None:
         peers = gpu_peers(array, matrix, shape) if gpu else on_host
         client.delete([volume.resample(matrix, shape).keep() for _ in range(8)])  # The pool then has the memory.
         compare(f"{side}^3 of {array.dtype}, {name} and kept", ours, peers, 7 if gpu else 3)
+        if gpu:  # Taking turns leaves the server idle before each call, and never the peers.
+            client.delete([kept.pop() for _ in range(len(kept))])
+            own, theirs = (medians({"": run}, 7)[""] for run in (ours, peers["CuPy"]))
+            report("the same, each right after the last", f"{own:.2f} ms", f"CuPy {theirs:.2f} ms", theirs / own)
         client.delete([volume, *kept])
 
 

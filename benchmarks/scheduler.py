@@ -82,11 +82,15 @@ async def back_to_back(shape: tuple[int, ...]) -> float:
     configured = device.configure(Permute((2, 1, 0)), info)
     await configured.run(pack, device.compute)
     seconds, _ = await timed(asyncio.gather(*(configured.run(pack, device.compute) for _ in range(40))))
+    await device.close()
     return 40 * info.nbytes / seconds
 
 
 async def urgency(bench: Bench) -> None:
-    large, clients = await bench.enlarge(REPEATS), 4 if bench.is_gpu else 1
+    # It comes first, since the server keeps all the memory that its loads have used.
+    raw = await back_to_back(tuple(np.multiply(CUBE, REPEATS).tolist())) / 1e9 if bench.is_gpu else 0
+    await bench.enlarge(REPEATS)
+    clients = 4 if bench.is_gpu else 1
     await bench.urgent_reads(0.5)
     idle, idle_p99 = np.percentile((await bench.urgent_reads(SECONDS))[:, 0], (50, 99))
     report("urgent 512 KiB read, idle, p99", f"{idle_p99:.2f} ms", f"idle p50 {idle:.2f} ms", idle_p99 / idle)
@@ -106,8 +110,7 @@ async def urgency(bench: Bench) -> None:
         report(f"the slowest 1% of those {len(latencies)}, mean", f"{whole:.2f} ms", parts)
         alone, beside = (each.sum() / (1e9 if unit == "GB" else 1) for each in (alone, beside))
         report(f"{name} beside urgent reads", f"{beside:.2f} {unit}/s", f"alone {alone:.2f}", beside / alone)
-        if name == "permutes" and bench.is_gpu:
-            raw = await back_to_back(large.shape) / 1e9
+        if name == "permutes" and raw:
             report(f"{name} alone", f"{alone:.0f} GB/s", f"back to back {raw:.0f} GB/s", alone / raw)
 
 
@@ -170,7 +173,7 @@ async def backlog(bench: Bench) -> None:
         report(measure, f"{seconds * 1e3:.1f} ms", f"one permute {one * 1e3:.1f} ms", seconds / one)
 
 
-PARTS = {part.__name__: part for part in (backlog, urgency, fairness, weights)}
+PARTS = {part.__name__: part for part in (urgency, backlog, fairness, weights)}
 
 
 def draw(trace: Path, picture: Path) -> None:
@@ -203,7 +206,7 @@ async def main(timeline: Path | None, parts: list[str]) -> None:
                 print(device.name)
                 await client.put(cube, name="shared/cube")
                 bench = Bench(served.address, client, cube, pool, is_gpu=device.kind == "gpu")
-                for part in parts or PARTS:
+                for part in sorted(parts or PARTS, key=list(PARTS).index):
                     await PARTS[part](bench)
                 if timeline:
                     moving = ((transfers, {"token": "bulk"}, n * MIB) for n in (64, 48))

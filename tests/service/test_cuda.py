@@ -265,7 +265,7 @@ async def test_a_ring_grows_with_its_batches_and_is_freed_when_the_loop_is_left(
 def test_the_training_example_learns_and_trainers_share_its_volumes(spawn):
     pytest.importorskip("torch")
     address = spawn("--shared-memory", "--memory", "1GiB").address
-    first, *_, last = re.findall(r"loss (\S+)", example("training_patches.py", 61, address))
+    first, *_, last = re.findall(r"loss (\S+)", example("training_patches.py", 201, address))
     assert float(last) < float(first) / 3
     with sync.connect(address) as client:
         versions = [each.version for each in client.tensors()]
