@@ -24,9 +24,9 @@ _BUFFER_BYTES = 8192  # Python 3.14's default is 16 times this, which every smal
 _CLOCK_TICK_SECONDS = 0.01  # Two writes within one tick of the kernel's clock may get the same time stamp.
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _WHOLE_FILES, _WHOLE_BYTES = 4, MIB  # The first few files, if they are so small, are their own samples.
-_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # Opening a pipe would wait for a writer.
 # A folder on the way to a file need not be readable.
-_PASSING_FLAGS = getattr(os, "O_PATH", _FLAGS) | getattr(os, "O_DIRECTORY", 0)
+PASSING_FLAGS = getattr(os, "O_PATH", READ_FLAGS) | getattr(os, "O_DIRECTORY", 0)
 _WEB_PAGE = "is a web page, not the data; a download has probably failed"
 _STAND_INS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
@@ -225,7 +225,7 @@ class Disk:
 
     def _open(self, path: Path) -> int:
         if (root := self.root) is None:
-            return os.open(path, _FLAGS)
+            return os.open(path, READ_FLAGS)
         # The text is judged first, so that the answer never depends on what exists outside.
         parts = self._inside(root, written := os.path.normpath(path), path)
         try:
@@ -279,7 +279,7 @@ def _sample(descriptor: int, size: int, whole: bool) -> int:
 
 def _open_unlinked(root: Path, parts: list[str]) -> int:
     """It follows no links, so one that is swapped in after a check cannot lead outside."""
-    flags = [*[_PASSING_FLAGS] * len(parts), _FLAGS]
+    flags = [*[PASSING_FLAGS] * len(parts), READ_FLAGS]
     descriptor = os.open(root, flags[0])
     for part, flag in zip(parts, flags[1:], strict=True):
         parent = descriptor
@@ -347,40 +347,6 @@ class File(NamedTuple):
             if swapped or _sample(descriptor, size, whole) != sample:
                 raise self.disk.changed(self.path)
             self.disk.confirmed[self.path] = status
-
-
-class Descent:
-    """Opens files below one folder. It keeps the folders on the way to the last one open, for its neighbours."""
-
-    def __init__(self, disk: Disk, start: Path) -> None:
-        self._disk, self._start, self._way = disk, start, [("", disk.open(start))]
-
-    def close(self) -> None:
-        while self._way:
-            os.close(self._way.pop()[1])
-
-    def open(self, key: str) -> int | None:
-        """Gives None if nothing is there. A link that leads nowhere stands for missing data, and is an error."""
-        folder = key[: key.rfind("/") + 1]
-        while not folder.startswith(self._way[-1][0]):
-            os.close(self._way.pop()[1])
-        try:
-            while (reached := self._way[-1][0]) != folder:
-                below = folder[: folder.index("/", len(reached)) + 1]
-                self._way.append((below, self._step(below[:-1], _PASSING_FLAGS)))
-            return self._step(key, _FLAGS)
-        except FileNotFoundError:
-            return None
-
-    def _step(self, key: str, flags: int) -> int:
-        reached, folder = self._way[-1]
-        try:
-            if (name := key[len(reached) :]) not in ("", ".."):
-                return os.open(name, flags | os.O_NOFOLLOW, dir_fd=folder)
-        except OSError as error:
-            if isinstance(error, FileNotFoundError):
-                raise
-        return self._disk.open(self._start / key)  # It follows a link that stays inside, and names any other cause.
 
 
 class _Reopening(io.RawIOBase):

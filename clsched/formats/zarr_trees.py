@@ -12,7 +12,8 @@ from typing import Any
 from clsched.errors import NotFound
 from clsched.formats.archive import Archive
 from clsched.formats.buckets import Bucket
-from clsched.formats.disk import Descent, Disk
+from clsched.formats.descent import Descent
+from clsched.formats.disk import Disk
 from clsched.formats.reader import joined
 from clsched.formats.zarr_chunks import Inventory, Place
 
