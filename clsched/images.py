@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -155,14 +155,19 @@ def as_ome(axes: Axes) -> list[Axis]:
 
 def moved(attrs: Attrs, before: Axes, after: Axes) -> Attrs:
     """The attrs of a tensor whose values have changed places. Its axes have taken over the voxel's size."""
-    affine = _moved_affine(attrs.get("affine"), before, after)
+    affine = moved_affine(attrs.get("affine"), before, after)
     others = {key: value for key, value in attrs.items() if key not in ("affine", "element_size_um")}
     return others | ({"affine": affine} if affine else {})
 
 
-def _moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
+def is_in_affine(axis: Axis | None) -> TypeGuard[Axis]:
+    """Whether an affine says where the positions along it lie."""
+    return bool(axis and axis.placed and axis.name in ("x", "y", "z"))
+
+
+def moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
     """An affine takes the indices along x, y and z, in the order in which those axes stand, to a place in the world."""
-    old, new = ([a for a in axes if a and a.placed and a.name in ("x", "y", "z")] for axes in (before, after))
+    old, new = ([axis for axis in axes if is_in_affine(axis)] for axes in (before, after))
     with contextlib.suppress(TypeError, ValueError):
         if len(old) == len(new) == 3 and np.shape(affine) == (4, 4):
             to_old = np.diag([0, 0, 0, 1.0])

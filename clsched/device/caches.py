@@ -41,7 +41,8 @@ def _redirect() -> Path | None:
             return None
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.environ["POCL_CACHE_DIR"] = str(folder)
-    if not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111 (or NVIDIA's builds would hold up the queues)
+    # NVIDIA's cache is in the home folder. Without one, its builds would hold up the queues.
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111 (Path's may raise)
         os.environ.setdefault("CUDA_CACHE_PATH", str(folder / "nvidia"))
     return folder
 

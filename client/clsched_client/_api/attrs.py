@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from clsched import ops
 from clsched.graph.axes import result_axes
 from clsched.graph.expression import Expression, flatten
-from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, moved
+from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, is_in_affine, moved_affine
 from clsched.labels import METADATA, Attrs, Axes, attrs_json, parsed_attrs
 from clsched.units import kind_of
 from clsched_client._interop.chunked import Chunked
@@ -50,8 +51,20 @@ def still_true(value: Expression) -> Attrs:
 
 def _affine(value: Expression, steps: list[Expression], affines: dict[Expression, Any]) -> Any:
     """That of the inputs whose voxels have a known place in the result, if those agree."""
-    # For each value, those inputs, and whether their voxels have stayed where they were.
-    placed = defaultdict[Expression, dict[Expression, bool]](dict, {leaf: {leaf: True} for leaf in affines})
+    found = [
+        affines[leaf] if stayed else moved_affine(affines[leaf], leaf.axes, value.axes)
+        for leaf, stayed in _placed(value, steps, affines).items()
+    ]
+    first, *others = [each for each in found if each] or [None]
+    with contextlib.suppress(TypeError, ValueError):  # An attr may hold anything.
+        if all(np.allclose(first, other, 1e-5, _SAME_PLACE) for other in others):
+            return first
+    return None
+
+
+def _placed(value: Expression, steps: list[Expression], leaves: Iterable[Expression]) -> dict[Expression, bool]:
+    """Those of the leaves whose voxels have a known place in the value, and whether that is where they were."""
+    placed = defaultdict[Expression, dict[Expression, bool]](dict, {leaf: {leaf: True} for leaf in leaves})
     labels = dict[Expression, Axes]()
     for step in steps:
         assert step.op
@@ -65,20 +78,12 @@ def _affine(value: Expression, steps: list[Expression], affines: dict[Expression
             for leaf, stayed in placed[operand].items():
                 if is_labelled or (stayed and stays):
                     own[leaf] = own.get(leaf, False) or (stayed and stays)
-    found = [
-        affines[leaf] if stayed else moved({"affine": affines[leaf]}, leaf.axes, value.axes).get("affine")
-        for leaf, stayed in placed[value].items()
-    ]
-    first, *others = [each for each in found if each] or [None]
-    with contextlib.suppress(TypeError, ValueError):  # An attr may hold anything.
-        if all(np.allclose(first, other, 1e-5, _SAME_PLACE) for other in others):
-            return first
-    return None
+    return placed[value]
 
 
 def _space(value: Expression, labels: dict[Expression, Axes]) -> dict[str, int]:
     pairs = zip(labels.get(value, value.axes), value.info.shape, strict=True)
-    return {axis.name: size for axis, size in pairs if axis and axis.placed and axis.name in ("x", "y", "z")}
+    return {axis.name: size for axis, size in pairs if is_in_affine(axis)}
 
 
 def _keeps_values(op: ops.Operator | None) -> bool:
