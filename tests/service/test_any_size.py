@@ -323,7 +323,8 @@ _TRANSPOSE = """
 import sys, numpy as np, clsched_client as c
 from clsched_client import sync
 rows, peak = int(sys.argv[2]), lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
-values = lambda index: sum(np.ogrid[index]).astype("u2")
+# A sum in int64 would be four times its part, and malloc keeps a varying number of those.
+values = lambda index: sum(axis.astype("u2") for axis in np.ogrid[index])
 with sync.connect(sys.argv[1]) as client:
     kept = client.tensor(c.Chunked((rows, 512, 512), "u2", values)).transpose(0, 2, 1)[::-1].keep("turned")
     assert (kept.max(0).read() == values(np.s_[rows - 1 : rows, 0:512, 0:512])[0]).all()
