@@ -57,17 +57,18 @@ def lenders(items: Sequence[T], urgent: int) -> dict[Priority, Lender[T]]:
 
 
 class Shares:
-    """Bounds what one tenant has of something that it may keep for long. Its urgent work has as much again.
+    """Bounds what one tenant has of something that it may keep for long, and apart from that what its urgent work has.
 
     On a server with no tenants, the bound is each client's.
     """
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, ordinary: int, urgent: int) -> None:
+        self._counts = {False: ordinary, True: urgent}
         self._lenders: weakref.WeakValueDictionary[tuple[bool, str], Lender[None]] = weakref.WeakValueDictionary()
 
     def of(self, flow: Flow) -> Lender[None]:
         """It lasts as long as somebody holds it."""
-        if (lender := self._lenders.get(key := (flow.priority == "high", flow.tenant or flow.client))) is None:
-            lender = self._lenders[key] = Lender([None] * self._count)
+        key = (is_urgent := flow.priority == "high"), flow.tenant or flow.client
+        if (lender := self._lenders.get(key)) is None:
+            lender = self._lenders[key] = Lender([None] * self._counts[is_urgent])
         return lender

@@ -17,8 +17,8 @@ T = TypeVar("T")
 DISK_THREADS = 8
 """So many may read and write one tenant's files for a device, and as many flush them."""
 
-_SPARE_THREADS = 2  # One tenant's files may hang, and the others then still have these.
-_URGENT_THREADS = 4
+URGENT_DISK_THREADS = 4
+_SPARE_THREADS = 2  # One tenant's files may hang, and the others then still have these, for each sort of priority.
 
 
 class FairExecutor:
@@ -57,7 +57,7 @@ class FairThreads:
     """For work that may take any time. A tenant has only its share of the threads, and high priority has its own."""
 
     def __init__(self, name: str, cause: Cause, count: int, share: int) -> None:
-        self._cause, self._shares = cause, Shares(share)
+        self._cause, self._shares = cause, Shares(share, share)
         self._ordinary, self._urgent = FairExecutor(count, name), FairExecutor(count, name)
 
     async def run(self, waiter: Waiter, work: Callable[[], T], *, abandon: bool = True) -> T:
@@ -88,9 +88,9 @@ class DiskThreads:
     """A job has one of these for several calls in a row, with the transfers that belong to them."""
 
     def __init__(self) -> None:
-        count = DISK_THREADS + _SPARE_THREADS + _URGENT_THREADS
-        self._threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(count)]
-        self._lenders, self._shares = lenders(self._threads, _URGENT_THREADS), Shares(DISK_THREADS)
+        ordinary, urgent = DISK_THREADS + _SPARE_THREADS, URGENT_DISK_THREADS + _SPARE_THREADS
+        self._threads = [ThreadPoolExecutor(1, "clsched-disk") for _ in range(ordinary + urgent)]
+        self._lenders, self._shares = lenders(self._threads, urgent), Shares(DISK_THREADS, URGENT_DISK_THREADS)
 
     @contextlib.asynccontextmanager
     async def lent(self, waiter: Waiter) -> AsyncIterator[Executor]:

@@ -10,7 +10,7 @@ from clsched.fairness import Flow
 from clsched.limits import MIB
 from clsched.queue import admission
 from clsched.queue.policy import Lane
-from clsched.queue.threads import DISK_THREADS, FairExecutor
+from clsched.queue.threads import DISK_THREADS, URGENT_DISK_THREADS, FairExecutor
 from clsched.service import turns
 from clsched.store.opened import Opened
 from clsched.wire.pacer import Pacer
@@ -77,6 +77,24 @@ async def test_one_tenants_files_that_hang_hold_up_no_other_tenant(shared, monke
         await (await heavy.open("a.npy")).T.save("b.npy")
         assert_same(await (await heavy.load("b.npy", name="stored")).read(), ARRAY.T)
         await (await light.zeros((0, 200), ARRAY.dtype, name="movie", priority="high")).append(ARRAY, priority="high")
+    finally:
+        release.set()
+    await hanging
+
+
+async def test_one_tenants_urgent_reads_that_hang_hold_up_no_other_tenants_urgent_read(shared, monkeypatch):
+    (server, light, heavy), release, reading, read = shared, threading.Event(), [], Opened.read
+
+    def read_slowly(self, *given):
+        assert self.record.tenant != "light" or reading.append(self) or release.wait()
+        read(self, *given)
+
+    monkeypatch.setattr(Opened, "read", read_slowly)
+    opened = [await light.open("a.npy") for _ in range(12)]
+    hanging = asyncio.gather(*(tensor.read(priority="high") for tensor in opened))
+    try:
+        await eventually(lambda: len(reading) == URGENT_DISK_THREADS and len(server.engine.jobs) == len(opened))
+        assert_same(await (await heavy.open("a.npy")).read(priority="high"), ARRAY)
     finally:
         release.set()
     await hanging
