@@ -8,12 +8,12 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clsched.errors import InvalidArgument, brief
-from clsched.labels import Attrs, Axes, Axis
+from clsched.labels import GEOMETRY_ATTRS, Attrs, Axes, Axis, is_in_affine
 from clsched.tensor import Array, Shape, integer
 from clsched.units import Kind, conversion, kind_of, kinds_of, unit_name
 
@@ -153,16 +153,11 @@ def as_ome(axes: Axes) -> list[Axis]:
     return labels if valid and len(labels) == len(axes) else []
 
 
-def moved(attrs: Attrs, before: Axes, after: Axes) -> Attrs:
+def _moved(attrs: Attrs, before: Axes, after: Axes) -> Attrs:
     """The attrs of a tensor whose values have changed places. Its axes have taken over the voxel's size."""
     affine = moved_affine(attrs.get("affine"), before, after)
-    others = {key: value for key, value in attrs.items() if key not in ("affine", "element_size_um")}
+    others = {key: value for key, value in attrs.items() if key not in GEOMETRY_ATTRS}
     return others | ({"affine": affine} if affine else {})
-
-
-def is_in_affine(axis: Axis | None) -> TypeGuard[Axis]:
-    """Whether an affine says where the positions along it lie."""
-    return bool(axis and axis.placed and axis.name in ("x", "y", "z"))
 
 
 def moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
@@ -224,7 +219,7 @@ def _as_image(tensor: Labelled, note: Note) -> Labelled:
     if unknown and any(axis.unit for axis in axes if placed[axis.name]):
         note(f"the spacing of {' and '.join(unknown)} is not known, and is written as 1; give the result's axes")
     if any(part.step for part in index):
-        values, attrs = values[index], moved(attrs, before, axes)
+        values, attrs = values[index], _moved(attrs, before, axes)
     return Labelled(values if order == sorted(order) else values.transpose(order), axes, attrs)
 
 

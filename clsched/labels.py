@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ METADATA = "__metadata__"
 """The free text of a safetensors file, as its header and the attrs call it."""
 KEY = "clsched_key"
 """The attr with the key that a lone tensor had in its checkpoint."""
+GEOMETRY_ATTRS = "affine", "element_size_um"
+"""They tell a voxel's size, as the axes do."""
 
 _SHORT_DIGITS = 11
 _MAX_ATTRS_DEPTH = 64  # Every JSON parser that may meet the attrs can follow this many levels.
@@ -94,14 +96,24 @@ class Labels(NamedTuple):
         return len(self.attrs.encode()) + sum(len(f"{axis.name}{axis.unit}".encode()) for axis in self.axes if axis)
 
     def over(self, inherited: "Labels") -> "Labels":
-        """New attrs take the place of the old, except for the warnings, which are about the data."""
+        """New attrs take the place of the old, except for the warnings, which are about the data.
+
+        Axes that give the voxels another size take the place of the old attrs that tell it.
+        """
         attrs = self.attrs or inherited.attrs
+        if attrs and not self.attrs and any(map(_is_respaced, inherited.axes, self.axes)):
+            attrs = attrs_json({key: each for key, each in parsed_attrs(attrs).items() if key not in GEOMETRY_ATTRS})
         if self.attrs and WARNINGS in inherited.attrs and (warnings := warnings_in(parsed_attrs(inherited.attrs))):
             attrs = attrs_json({WARNINGS: warnings} | parsed_attrs(attrs))
         return Labels(self.axes or inherited.axes, attrs)
 
 
 NO_LABELS = Labels()
+
+
+def is_in_affine(axis: Axis | None) -> TypeGuard[Axis]:
+    """Whether an affine says where the positions along it lie."""
+    return bool(axis and axis.placed and axis.name in ("x", "y", "z"))
 
 
 def describe_axes(axes: Axes) -> str:
@@ -187,6 +199,13 @@ def parsed_attrs(text: str) -> Attrs:
 
 def warnings_in(attrs: Attrs) -> list[str]:
     return [str(text) for text in texts] if isinstance(texts := attrs.get(WARNINGS), list) else []
+
+
+def _is_respaced(old: Axis | None, new: Axis | None) -> bool:
+    """A label that is only a name says nothing of the size. An affine counts in whatever unit the axes have."""
+    if not is_in_affine(old) or not new or new == Axis(new.name):
+        return False
+    return not math.isclose(old.spacing, new.spacing, rel_tol=1e-4)
 
 
 def _plain(value: Any, depth: int) -> Any:

@@ -10,9 +10,9 @@ from typer import Option
 
 from clsched.cli.terminal import note
 from clsched.errors import InvalidArgument, brief
-from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, moved
-from clsched.labels import Attrs, Axis
-from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
+from clsched.graph.attrs import followed, still_true
+from clsched.images import LABEL_IMAGE
+from clsched.labels import Attrs
 from clsched.ops import Index
 from clsched.ops.slicing import plain_signs
 from clsched.tensor import native_dtype
@@ -22,7 +22,6 @@ from clsched_client import sync
 T = TypeVar("T")
 
 _Text = str | None
-_MARKS = "nodata", *MISSING_ATTRS
 _ORDERS = {"linear": 1, "nearest": 0}
 
 
@@ -45,11 +44,6 @@ class Steps:
     permute: Annotated[_Text, Option(help="Axes, such as 2,0,1.")] = None
     reshape: Annotated[_Text, Option(help="Sizes, such as 8,-1. Applied last.")] = None
     rearrange: Annotated[_Text, Option(help='For the last two, einops: "n (h a) c -> n c h a, a=2".')] = None
-
-    @property
-    def moves(self) -> bool:
-        """Whether values may change places even if the shape stays."""
-        return (self.index, self.permute, self.rearrange) != (None,) * 3
 
     @property
     def computes(self) -> bool:
@@ -140,28 +134,11 @@ class Steps:
         return tensor
 
 
-def still_true(attrs: Attrs, source: sync.Tensor, result: sync.Tensor, steps: Steps) -> Attrs:
-    """Those of the attrs that still hold after the steps."""
-    false: list[str] = []
-    if steps.computes or not np.can_cast(source.dtype, result.dtype):
-        false += "_Unsigned", LABEL_IMAGE, *_MARKS
-        for value in (attrs[key] for key in _MARKS if key in attrs):
-            note(f"the value {brief(value)} stands for no data, and the result is computed from it as from any other")
-    if steps.rescales:
-        false += "units", *SCALE_ATTRS, *RANGE_ATTRS
-        if dropped := [key for key in SCALE_ATTRS if key in attrs]:
-            note(f"the result is computed from the numbers as they are stored, so it has no {' or '.join(dropped)}")
-    if steps.computes and "palette" in attrs:
-        false += "palette", "photometric"
-        note("the values are indices into a palette, and the result is computed from those, not from the colours")
-    if _channels(source, steps.moves) != _channels(result, False):
-        false += CHANNEL_ATTRS
-    attrs = {key: value for key, value in attrs.items() if key not in false}
-    # Along an axis that has no positions, a flip leaves no trace.
-    hidden = steps.moves and not all(axis and axis.placed for axis in source.axes)
-    if hidden or (result.shape, result.axes) != (source.shape, source.axes):
-        attrs = moved(attrs, source.axes, result.axes)
-    return attrs
+def attrs_after(attrs: Attrs, result: sync.Tensor) -> Attrs:
+    """The attrs of the tensor that the steps were applied to. Those that clsched does not understand are carried."""
+    carried = {key: attrs[key] for key in attrs.keys() - followed(attrs).keys()}
+    updated = carried | still_true(result._expression, lambda leaf: attrs, note)  # noqa: SLF001
+    return {key: updated[key] for key in attrs if key in updated}
 
 
 def _with_order(option: str, given: str) -> tuple[str, int]:
@@ -189,12 +166,6 @@ def _spaced(tensor: sync.Tensor, spacings: list[float], order: int, dtype: _Text
     axes = [*(n for n in range(tensor.ndim) if n not in placed), *placed]
     resampled = tensor.permute(axes).resample(matrix, new.astype(int).tolist(), order=order, mode="edge", dtype=dtype)
     return resampled.permute(np.argsort(axes).tolist())
-
-
-def _channels(tensor: sync.Tensor, moves: bool) -> list[tuple[int, Axis | None]]:
-    """Where a move would leave no trace on the channel axis, it is taken for another."""
-    channels = [(size, a) for size, a in zip(tensor.shape, tensor.axes, strict=True) if a and kind_of(a) == "channel"]
-    return [(size, axis if axis.placed or not moves else None) for size, axis in channels]
 
 
 def _numbers(option: str, text: str, kind: Callable[[str], T], example: str, counts: tuple[int, ...] = ()) -> list[T]:

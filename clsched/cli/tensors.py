@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from clsched.cli.options import Json, Key, Raw, Remote, with_options, with_remote
 from clsched.cli.readers import lone, name_of, note_warnings, open_input, open_tensor, several, tensor_of
-from clsched.cli.steps import Steps, still_true
+from clsched.cli.steps import Steps, attrs_after
 from clsched.cli.terminal import note, printable, progress_bar, show, show_json, table
 from clsched.errors import InvalidArgument, NotFound, brief
 from clsched.formats import stem
@@ -39,7 +39,7 @@ def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = No
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
     whole = sync.Tensor(None, Expression(reader.info, labels=reader.axes))
     draft = (steps := steps.for_attrs(reader.attrs)).apply(whole)
-    attrs = still_true(reader.attrs, whole, draft, steps)
+    attrs = attrs_after(reader.attrs, draft)
     check_writable(output, {key: Labelled(draft, draft.axes, attrs)})
     with remote.connect() as client:
         _save(client, output, {key: Labelled(steps.apply(tensor_of(client, reader)), draft.axes, attrs)})
@@ -93,16 +93,16 @@ def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
     with remote.connect() as client:
         found = _find(client, name, client.snapshot)
         sources = found if isinstance(found, dict) else {str(found.attrs.get(KEY, name)): found}
-        spared, results, own = _whole_numbers(sources, steps), {}, {}
+        spared, results = _whole_numbers(sources, steps), {}
         for key, tensor in sources.items():
             try:
-                own[key] = (dataclasses.replace(steps, dtype=None) if key in spared else steps).for_attrs(tensor.attrs)
-                results[key] = own[key].apply(tensor)
+                own = (dataclasses.replace(steps, dtype=None) if key in spared else steps).for_attrs(tensor.attrs)
+                results[key] = own.apply(tensor)
             except InvalidArgument as error:
                 raise (error.within(brief(key)) if sources is found else error) from None
         if any(tensor.quantization for tensor in results.values()):
             note("the values are as stored, and the file cannot say that they are quantized; --dtype gives real ones")
-        attrs = {key: still_true(source.attrs, source, results[key], own[key]) for key, source in sources.items()}
+        attrs = {key: attrs_after(source.attrs, results[key]) for key, source in sources.items()}
         _save(client, output, {key: Labelled(result, result.axes, attrs[key]) for key, result in results.items()})
 
 

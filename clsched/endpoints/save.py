@@ -60,7 +60,11 @@ class SavedFile:
 
     async def finish(self, waiter: Waiter) -> None:
         assert self.file
-        for step in self.file.complete, self.file.publish, self.file.close:
+        await self._root.threads.run(waiter, self.file.complete, abandon=False)
+
+    async def publish(self, waiter: Waiter) -> None:
+        assert self.file
+        for step in self.file.publish, self.file.close:
             await self._root.threads.run(waiter, step, abandon=False)
 
     def close(self) -> None:
@@ -112,6 +116,10 @@ class SaveSink(Sink):
     async def finish(self, waiter: Waiter) -> None:
         if self._is_first:
             await self._saved.finish(waiter)
+
+    async def publish(self, waiter: Waiter) -> None:
+        if self._is_first:
+            await self._saved.publish(waiter)
 
     def close(self) -> None:
         self._saved.close()

@@ -100,6 +100,10 @@ class Sink(Endpoint, ABC):
         """Does whatever I/O has to come after the last write to any sink."""
         return
 
+    async def publish(self, waiter: Waiter) -> None:
+        """Makes it take effect outside the store. By now the job can no longer be cancelled."""
+        return
+
     @abstractmethod
     async def write(self, device_job: DeviceJob, box: Box, buffer: Buffer) -> None:
         """Each element comes once. Writes begin in the order of the tiles, and several may be under way.

@@ -261,9 +261,11 @@ class Job:
 
     async def _commit(self, execution: Execution) -> None:
         """The job holds nothing while its changes are folded in, since it may itself have read the older version."""
-        if execution.transaction.is_empty:
-            return
         try:
+            for sink in self._spec.sinks:
+                await sink.publish(self._spec.waiter)
+            if execution.transaction.is_empty:
+                return
             await execution.transaction.commit()
         except Exception as error:
             self.error = typed(error, job=self.label)

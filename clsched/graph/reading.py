@@ -50,7 +50,7 @@ class Reading:
 
     def cost(self, values: Sequence[Expression], *, overheads: bool = True) -> int:
         total = 0
-        for holder, box, _, region in (leaf.source for leaf in unplaced(flatten(values).leaves)):
+        for holder, box, _, region in (leaf.source for leaf in to_be_read(flatten(values).leaves)):
             grain = self.grains[holder]
             grain = grain if overheads else grain._replace(run_bytes=0, decodes=False)
             if region and grain.skips:  # It reads whole chunks, and only those that it needs.
@@ -156,14 +156,14 @@ def only_source(over: Pass) -> int | None:
     return next(iter(sources)) if len(sources) == 1 and not any(isinstance(n, Temporary) for n in leaves) else None
 
 
-def unplaced(values: Sequence[Expression]) -> list[Expression]:
+def to_be_read(values: Sequence[Expression]) -> list[Expression]:
     """Those that are boxes which have to be read from a source."""
     return [each for each in values if not each.op and not each.source.in_place and each.source.holder is not None]
 
 
 def _by_source(values: Sequence[Expression]) -> dict[Any, list[Expression]]:
     found = defaultdict(list)
-    for leaf in unplaced(flatten(values).leaves):
+    for leaf in to_be_read(flatten(values).leaves):
         found[leaf.source.holder].append(leaf)
     return found
 

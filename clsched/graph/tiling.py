@@ -35,7 +35,7 @@ from clsched.graph.passes import (
     with_levels,
 )
 from clsched.graph.primitives import Reduce
-from clsched.graph.reading import Reading, only_source, unplaced
+from clsched.graph.reading import Reading, only_source, to_be_read
 from clsched.limits import KIB, MIB, footprint, format_size
 from clsched.reduction import MOST_POSITIONS
 from clsched.sampling import LONGEST_AXIS
@@ -215,7 +215,7 @@ class Tiling:
             self._nested = min(self._memory.tile, (self._spare - self.budget) // 3)
         routes = [self._booked(self._route(each)) for each in passes]
         route = self._route(with_levels(copying(value, target), levels), may_nest=True)
-        leaves = unplaced(flatten([value]).leaves)
+        leaves = to_be_read(flatten([value]).leaves)
         # An input that the tiles would read again and again is read once instead, if there is room for it.
         nbytes = sum(footprint(leaf.info.nbytes) for leaf in leaves)
         is_reread = is_worthwhile(self._reading.cost(leaves, overheads=False), route.read_bytes)
@@ -261,7 +261,7 @@ class Tiling:
         for step in flatten([value]).steps:
             if step.info.nbytes > room or not isinstance(step.op, _MADE_FIRST):
                 continue
-            if step.info.nbytes > self._memory.tile and not unplaced(flatten([step]).leaves):
+            if step.info.nbytes > self._memory.tile and not to_be_read(flatten([step]).leaves):
                 continue
             found = computed_early(replaced([step], stand_ins)[0], float64=self._memory.float64)
             if found and (nbytes := _temporary_bytes([found[0]])) <= min(room, self._memory.largest):
@@ -292,7 +292,7 @@ class Tiling:
             flat = flatten(values := [part.value for part in parts])
             written = sum(self._sinks[n].cost(self._results[n], at) for _, n, at in parts if isinstance(n, int))
             total = start_cost * -(-len(flat.numbers) // _VALUES_PER_TILE) + self._reading.cost(values) + written
-            return total, sum(value.info.nbytes for value in unplaced(flat.leaves) + values) ** 2 if by_size else 1
+            return total, sum(value.info.nbytes for value in to_be_read(flat.leaves) + values) ** 2 if by_size else 1
 
         def best() -> Choice | None:
             plain = cheapest(choices, now * 4 // 9) or cheapest(choices, now) or cheapest(choices, most)
@@ -375,7 +375,7 @@ class Tiling:
         """It is exact only if it is at most `most`."""
         flat = flatten(values)
         made = [value for value, is_held in zip(values, held, strict=True) if value.op and not is_held]
-        sizes = [footprint(value.info.nbytes) for value in unplaced(flat.leaves) + made]
+        sizes = [footprint(value.info.nbytes) for value in to_be_read(flat.leaves) + made]
         if max(sizes, default=0) > self._memory.largest:
             return math.inf
         if sum(sizes) > most:
@@ -413,7 +413,7 @@ def _tile(values: Sequence[Expression], targets: Sequence[tuple[Destination, Box
 
 def _is_direct(part: Portion) -> bool:
     value, target, place = part
-    is_read = bool(unplaced([value])) and value.info.nbytes <= _MOST_TILE_BYTES
+    is_read = bool(to_be_read([value])) and value.info.nbytes <= _MOST_TILE_BYTES
     return is_read and isinstance(target, Temporary) and run_count(place, target.info.shape) == 1
 
 

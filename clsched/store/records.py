@@ -2,6 +2,8 @@
 
 import base64
 import json
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from clsched.graph.growth import Growth
@@ -17,6 +19,8 @@ class Input(NamedTuple):
     part: str = ""
     axes: Axes = ()
     """Those that it had. The derived tensor's own follow from them."""
+    attrs: Mapping[str, int] = MappingProxyType({})
+    """A digest of each that it had, and that the derived tensor has too."""
 
 
 class Derivation(NamedTuple):
@@ -26,12 +30,12 @@ class Derivation(NamedTuple):
     growth: Growth
 
     def encode(self) -> dict[str, Any]:
-        inputs = [[each.name, each.part, axes_json(each.axes)] for each in self.inputs]
+        inputs = [[each.name, each.part, axes_json(each.axes), dict(each.attrs)] for each in self.inputs]
         return {"definition": base64.b64encode(self.definition).decode(), "inputs": inputs, "growth": self.growth}
 
     @staticmethod
     def decode(fields: dict[str, Any]) -> "Derivation":
-        inputs = tuple(Input(name, part, _axes(axes)) for name, part, axes in fields["inputs"])
+        inputs = tuple(Input(name, part, _axes(axes), *attrs) for name, part, axes, *attrs in fields["inputs"])
         growing, broadcasts = fields["growth"]
         return Derivation(base64.b64decode(fields["definition"]), inputs, Growth(tuple(growing), broadcasts))
 

@@ -1,13 +1,15 @@
 """What derived tensors stand on at one instant. Names are always looked up for the tenant that made the tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import xxhash
 
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, brief
+from clsched.graph.attrs import followed
 from clsched.graph.growth import rows_of, with_rows
-from clsched.labels import Axes
+from clsched.labels import METADATA, Axes, parsed_attrs
 from clsched.limits import REVISIONS
 from clsched.ops import Index
 from clsched.store.clients import SHARED_PREFIX, Tenant
@@ -96,6 +98,9 @@ class Resolver:
                 raise InvalidArgument(f"{self._cause(path, given)} no longer suits it{change}", "INPUT_CHANGED")
             if any(tensor.labels.axes) and _has_moved(given.axes, found.labels.axes):
                 raise InvalidArgument(f"{self._cause(path, given)} no longer has the same axes", "INPUT_CHANGED")
+            now = attr_digests(found.labels.attrs) if given.attrs else {}
+            if changed := [key for key, digest in given.attrs.items() if now.get(key, digest) != digest]:
+                raise InvalidArgument(f"{self._cause(path, given)} now has another {changed[0]}", "INPUT_CHANGED")
 
         rows = {n: rows_of(inputs[n].info) for n in growth.inputs}
         if growth.broadcasts:
@@ -129,6 +134,12 @@ class Resolver:
 
     def _is_visible(self, owner: Resident, name: str) -> bool:
         return owner.tenant is self._reader or name.startswith(SHARED_PREFIX)
+
+
+@lru_cache(64)
+def attr_digests(attrs: str) -> Mapping[str, int]:
+    """Of those that a derived tensor can have from an input."""
+    return {key: _digest(value) for key, value in followed(parsed_attrs(attrs)).items() if key != METADATA}
 
 
 def _infos(tensor: Derived) -> tuple[TensorInfo, ...]:

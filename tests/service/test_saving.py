@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import signal
+import threading
 from unittest import mock
 
 import nibabel
@@ -18,7 +19,17 @@ from clsched.formats import open_file
 from clsched.formats.raw import Raw
 from clsched.formats.writers import zarr as zarr_writer
 from clsched.limits import MIB
-from clsched_client import AlreadyExists, Axis, InvalidArgument, PermissionDenied, ResourceExhausted, connect
+from clsched.store.outputs import FileOutput
+from clsched_client import (
+    AlreadyExists,
+    Axis,
+    Cancelled,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    connect,
+)
 from tests.support import oracles
 from tests.support.arrays import assert_same, noise
 from tests.support.servers import eventually
@@ -269,6 +280,26 @@ async def test_a_result_larger_than_the_disk_is_refused(saver, root):
     with pytest.raises(ResourceExhausted, match="free"):
         await saver.tensor(np.uint8(1)).broadcast_to([2 * shutil.disk_usage(root).total]).save("a.npy")
     await eventually(lambda: listed(root) == [])
+
+
+@pytest.mark.parametrize("step", ["complete", "publish"])
+async def test_a_save_that_could_be_cancelled_has_replaced_nothing(saver, root, monkeypatch, step):
+    await (tensor := await saver.put(ARRAY)).save("a.npy")
+    reached, release, take = threading.Event(), threading.Event(), getattr(FileOutput, step)
+    monkeypatch.setattr(FileOutput, step, lambda file: reached.set() or (release.wait() and take(file)))
+    saving = asyncio.create_task(tensor.T.save("a.npy", replace=True))
+    try:
+        await eventually(reached.is_set)
+        cancelling = asyncio.create_task(saver.cancel((await saver.jobs())[0].id))
+        if step == "publish":
+            await asyncio.wait([cancelling])
+        while (await saver.jobs())[0].state != "ending":
+            pass
+    finally:
+        release.set()
+    outcomes = [type(each) for each in await asyncio.gather(saving, cancelling, return_exceptions=True)]
+    assert outcomes == ([Cancelled, type(None)] if step == "complete" else [type(None), NotFound])
+    assert_same(np.load(root / "a.npy"), ARRAY if step == "complete" else ARRAY.T)
 
 
 @pytest.mark.slow

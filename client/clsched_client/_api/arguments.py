@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clsched.graph.expression import Expression
-from clsched.labels import Axis, Labels, attrs_json, checked_axes
-from clsched_client._api.attrs import inherited
+from clsched.labels import Axis
+from clsched_client._api.attrs import labels_for
 from clsched_client._lazy import Lazy
 from clsched_client._transport.encoding import Keep
-from clsched_client._transport.leaves import File
 from clsched_client._transport.values import KeepOptions, Options, options_of, text
 
 Names = str | Sequence[str | None] | None
@@ -34,14 +33,10 @@ def prefixed(prefix: str | None, keys: Iterable[Any]) -> list[str | None]:
 def keep_sinks(
     outputs: Sequence[Expression], names: Sequence[Any], given: Mapping[str, Any]
 ) -> tuple[list[Keep], Options]:
-    """Unless others are given, each tensor has its expression's axes, and a copy of a resident one has its attrs."""
     options = dict(given)
     axes, attrs = options.pop("axes", None), options.pop("attrs", None)
-    attrs = None if attrs is None else attrs_json(attrs)
-    sinks = []
-    for output, name in zip(outputs, names, strict=True):
-        rank = None if isinstance(output.source, File) else output.info.ndim
-        own = output.labels or () if axes is None else checked_axes(axes, rank)
-        labels = Labels(own, attrs or inherited(output, with_own_axes=axes is None))
-        sinks.append(Keep.new("" if name is None else text("a name", name), labels))
+    sinks = [
+        Keep.new("" if name is None else text("a name", name), labels_for(output, axes, attrs))
+        for output, name in zip(outputs, names, strict=True)
+    ]
     return sinks, options_of(options, KeepOptions)

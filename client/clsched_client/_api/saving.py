@@ -3,15 +3,14 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from clsched.errors import InvalidArgument, brief
 from clsched.graph.expression import Expression
 from clsched.images import Labelled, laid_out
-from clsched.labels import Labels, attrs_json, checked_axes, parsed_attrs
+from clsched.labels import Labels, attrs_json, parsed_attrs
 from clsched.tensor import integers
-from clsched_client._api.attrs import still_true
+from clsched_client._api.attrs import labels_for
 from clsched_client._lazy import Lazy
 from clsched_client._transport.encoding import Save
 from clsched_client._transport.values import Options, SaveOptions, options_of, text
@@ -29,17 +28,16 @@ def saving(
     axes, attrs = options.pop("axes", None), options.pop("attrs", None)
     if not tensors:
         raise InvalidArgument(f"there is no tensor to save in {brief(path)}")
-    note = partial(warnings.warn, stacklevel=1)
-    labelled = {
-        text("a key", key): Labelled(
-            tensor,
-            tensor.axes if axes is None else checked_axes(axes, tensor.ndim),
-            still_true(tensor._expression) if attrs is None else parsed_attrs(attrs_json(attrs)),
-        )
-        for key, tensor in tensors.items()
-    }
+
+    def note(cause: str) -> None:
+        warnings.warn(f"{brief(path)}: {cause}", stacklevel=1)
+
+    labelled = {}
+    for key, tensor in tensors.items():
+        own = labels_for(tensor._expression, axes, attrs, note)
+        labelled[text("a key", key)] = Labelled(tensor, own.axes or tensor.axes, parsed_attrs(own.attrs))
     if any(tensor.quantization for tensor in tensors.values()):
         note("the values are as stored, and the file cannot say that they are quantized; dequantize gives real ones")
     laid, sizes = laid_out(path, labelled, note, levels, method), integers("chunks", () if chunks is None else chunks)
-    sinks = [Save(path, key, Labels.of(each.axes, each.attrs), sizes) for key, each in laid.items()]
+    sinks = [Save(path, key, Labels(each.axes, attrs_json(each.attrs)), sizes) for key, each in laid.items()]
     return [each.values._expression for each in laid.values()], sinks, options_of(options, SaveOptions)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from clsched.errors import DeadlineExceeded, Error, NotFound
+from clsched.errors import DeadlineExceeded, Error, NotFound, brief
 from clsched.graph.expression import Expression, Flattened, flatten, replaced
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
@@ -139,9 +139,10 @@ class Dispatcher:
 
     async def _run_on(self, server: Server | None, work: Work) -> list[Expression]:
         server, result = await Job(work).run(self.servers, server)
-        for text in result.outputs[0].notes if isinstance(work.sinks[0], Save) else ():
-            warnings.warn(text, stacklevel=1)
-        resident = isinstance(work.sinks[0], Keep | Edit)
+        if isinstance(sink := work.sinks[0], Save):
+            for cause in result.outputs[0].notes:
+                warnings.warn(f"{brief(sink.path)}: {cause}", stacklevel=1)
+        resident = isinstance(sink, Keep | Edit)
         return [self.handles.leaf(server, output.kept) for output in result.outputs] if resident else []
 
     async def server_for(self, name: str) -> Server:

@@ -76,7 +76,7 @@ def check_members(name: str, members: Mapping[str, Member], chunks: Shape, disk:
         if kind == "safetensors" and info.dtype == np.complex128:
             raise InvalidArgument("a .safetensors file cannot hold complex128; write a .npy file")
         if kind == "png" and not is_picture(info.shape):
-            raise InvalidArgument(f"a .png holds one plane, and the result is {info}; pick one with --index")
+            raise InvalidArgument(f"a .png holds one plane, and the result is {info}; pick one with an index")
         if is_ome_zarr(name) and not (as_ome(member.axes) and info.ndim == first.info.ndim <= 5):
             raise InvalidArgument("each level of an OME-Zarr needs the same axes, in the order time, channel, space")
         if check := {"tiff": check_tiff, "nifti": nifti.check_nifti}.get(kind):
@@ -129,7 +129,7 @@ def writing(name: str, side: str) -> Iterator[None]:
         raise error.within(start) from None
     except OSError as error:
         message = f"{start}: {error.strerror or error}"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise ResourceExhausted(message, "DISK_FULL") from None
         kind = PermissionDenied if isinstance(error, PermissionError) else InvalidArgument
         raise exhaustion(error, side) or kind(message) from None

@@ -45,6 +45,8 @@ def header_of(member: Member, note: Note) -> bytes:
         header["pixdim"][1:4] = np.linalg.norm(affine[:3, :3], axis=0)
     elif units:
         note("NIfTI has one position for each voxel, and only some of the axes have any, so it gets none")
+    elif info.ndim >= 3:
+        note("it has neither an affine nor positions, so viewers will take its voxels for cubes with no place")
     time = first[3] if first[3] and first[3].placed else Axis("t")
     header["pixdim"][4], header["toffset"] = time.spacing, time.origin
     codes = {name: code for code, name in (SPACE_UNITS | TIME_UNITS).items()}

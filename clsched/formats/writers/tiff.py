@@ -47,7 +47,7 @@ def write_tiff(path: Path, values: Reader, axes: Axes, attrs: Attrs, note: Note)
     letters = _leading_letters(axes[: -2 - coloured]) + "YX" + "S" * coloured
     if any(kind_of(axis) not in (None, _KIND_OF_LETTER[letter]) for letter, axis in zip(letters, axes, strict=True)):
         ours = ", ".join(axis.name if axis else "-" for axis in axes)
-        note(f"other programs will take the axes {ours} for OME's {letters}; --permute can put y and x last")
+        note(f"other programs will take the axes {ours} for OME's {letters}; permute them to put y and x last")
 
     own = {"shape": info.shape, "axes": axes_json(axes), "attrs": attrs}
     metadata: dict[str, Any] = {"axes": letters, "MapAnnotation": {"Namespace": NAMESPACE, "labels": json.dumps(own)}}

@@ -58,7 +58,7 @@ class ZarrOutput(Output):
         first, self._units, self._arrays = members[self._finest], dict[str, Shape](), dict[str, Any]()
         self._axes, chunks = as_ome(first.axes), chunks or _usual_chunks(first)
         self._parts, self._held, self._lock = dict[tuple[str, Box], _Part](), 0, threading.Lock()
-        self._writes, self._writing = deque[tuple[Any, int]](), 0
+        self._writes, self._unflushed_bytes = deque[tuple[Any, int]](), 0
         self._sampled = _sampled_box(first)
         self._sample = np.zeros(box_shape(self._sampled), first.info.dtype) if self._axes else None
         for level, (key, member) in enumerate(members.items()):
@@ -82,8 +82,8 @@ class ZarrOutput(Output):
                 )
                 with self._lock:
                     self._writes.append((write.commit, whole.nbytes))
-                    self._writing += whole.nbytes
-                _done(write.copy)
+                    self._unflushed_bytes += whole.nbytes
+                _awaited(write.copy)
                 self._wait(_WRITING_BYTES)
 
     def finish(self) -> None:
@@ -108,11 +108,11 @@ class ZarrOutput(Output):
         """Until the files that are being written have no more than that."""
         while True:
             with self._lock:
-                if self._writing <= most_bytes and len(self._writes) <= _WRITING_FILES:
+                if self._unflushed_bytes <= most_bytes and len(self._writes) <= _WRITING_FILES:
                     return
                 oldest, nbytes = self._writes.popleft()
-                self._writing -= nbytes
-            _done(oldest)
+                self._unflushed_bytes -= nbytes
+            _awaited(oldest)
 
     def _metadata(self, member: Member, unit: Shape, chunks: Shape | None) -> Json:
         info, axes, attrs = member
@@ -166,12 +166,12 @@ def _created(path: Path, metadata: Json) -> Any:
 
     context = {"file_io_locking": {"mode": "none"}}  # Nobody else knows of the store yet.
     store = {"driver": "file", "path": f"{path.absolute()}/"}
-    return _done(
+    return _awaited(
         tensorstore.open({"driver": "zarr3", "kvstore": store, "metadata": metadata, "context": context}, create=True)
     )
 
 
-def _done(future: Any) -> Any:
+def _awaited(future: Any) -> Any:
     """TensorStore's errors have only text, with the paths of the files in it."""
     try:
         return future.result()

@@ -1,0 +1,147 @@
+"""The attrs that an expression passes on to a new tensor, and to a file."""
+
+import warnings
+
+import nibabel
+import numpy as np
+import pytest
+import zarr
+
+from clsched_client import Axis, InvalidArgument, concatenate, sample, stack
+from tests.support.arrays import assert_same, noise
+from tests.support.servers import running
+
+CUBE = noise((6, 6, 6), "u1").astype("i2")
+XYZ = [Axis(name, 2, unit="millimeter") for name in "xyz"]
+LABELS = {"image-label": {"colors": []}}
+MARKS = {"nodata": -9999, "_FillValue": -9999}
+SCALE = {"units": "m", "scale_factor": 0.1}
+
+
+def affine(origin, step=2):
+    return [[step, 0, 0, origin], [0, 2, 0, 0], [0, 0, 2, 0], [0, 0, 0, 1]]
+
+
+@pytest.fixture
+async def saver(start, tmp_path):
+    return await (await start(data_root=tmp_path, writable=True)).client()
+
+
+async def passed_on(client, tensor, **given):
+    """A kept tensor, a derived one and a file must agree."""
+    with warnings.catch_warnings(action="ignore"):
+        await tensor.save("a.zarr", replace=True, **given)
+    kept, derived = await tensor.keep(**given), await tensor.keep("derived", lazy=True, replace=True, **given)
+    assert kept.attrs == derived.attrs == (await client.open("a.zarr", raw=True)).attrs
+    return kept.attrs
+
+
+async def test_what_describes_the_values_holds_for_as_long_as_they_are_copied_chosen_or_on_their_scale(saver):
+    t = await saver.put(CUBE, axes="zyx", attrs=LABELS | MARKS | SCALE | {"kvp": 120})
+    plain, copied = await saver.put(CUBE, axes="zyx"), LABELS | MARKS | SCALE
+    for tensor, expected in (
+        (t[1:, ::-1].pad(1).astype("i4"), copied),
+        (t.resize((9, 6, 6), order=0).downsample(2, "mode"), copied),
+        (np.where(t == 3, 0, t), copied),
+        (stack([t, t.T]), copied),
+        (t.max(0), LABELS | SCALE),
+        (t.astype("u1"), LABELS | SCALE),
+        ((plain > 9) * t, LABELS | SCALE),
+        (t.mean(0), SCALE),
+        (t.resize((9, 6, 6)), SCALE),
+        (concatenate([plain, t]), LABELS),
+        (np.where(t, plain, 0), {}),
+        (plain * (t > 0), {}),
+        (t.sum(0), {}),
+        (t * 2, {}),
+    ):
+        assert await passed_on(saver, tensor) == expected
+
+
+async def test_unsigned_speaks_only_of_the_stored_dtype(saver):
+    t = await saver.put(CUBE, attrs={"_Unsigned": "true"})
+    assert (await t[1:].keep()).attrs == t.attrs
+    assert (await t.astype("i4").keep()).attrs == {}
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+async def test_labels_that_were_kept_on_the_way_are_not_averaged(saver, tmp_path, lazy):
+    labels = await saver.put(noise((200, 300), "u1") % 2 * 100, axes="yx", attrs=LABELS)
+    await (await labels[1:].keep("cropped", lazy=lazy)).save("a.ome.zarr")
+    assert np.unique(zarr.open_group(tmp_path / "a.ome.zarr")["1"][...]).tolist() == [0, 100]
+
+
+async def test_a_save_says_when_it_has_computed_from_marks_or_packed_numbers(saver):
+    t = await saver.put(CUBE, attrs={"nodata": -9999, "scale_factor": 0.1})
+    with pytest.warns(UserWarning, match="'a.zarr': the") as caught:
+        await (t + 1).save("a.zarr")
+    assert ["-9999" in str(caught[0].message), "scale_factor" in str(caught[1].message)] == [True, True]
+
+
+@pytest.mark.parametrize("channel", [Axis("c"), Axis("c", placed=False)])
+async def test_channels_keep_their_names_only_if_all_who_name_them_agree(saver, channel):
+    one, other, plain = [
+        await saver.put(CUBE[:2], axes=[channel, "y", "x"], attrs=names and {"channels": names})
+        for names in (["gfp", "rfp"], ["dapi", "cy5"], None)
+    ]
+    for tensor in one[:, ::-1].T, one - plain, one.max(1), concatenate([one[:, :3], one[:, 3:]], 1):
+        assert (await tensor.keep()).attrs == one.attrs
+    for tensor in concatenate([one[:1], other[1:]]), concatenate([one, other], 1), one - other, one[::-1], one[1]:
+        assert (await tensor.keep()).attrs == {}
+
+
+async def test_keeping_an_operand_on_the_way_does_not_change_the_affine(saver):
+    here, there = [await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(origin)}) for origin in (0, 40)]
+    bare = await saver.put(CUBE, axes=XYZ)
+    for operand, rest, expected in (
+        (there[::-1], lambda t: t * (here > 0), None),
+        (here.T, lambda t: t + here, None),
+        (there[::-1], lambda t: t * 2, affine(50, -2)),
+        (there[2:], lambda t: t - here[:1], affine(44)),
+        (here * 1, lambda t: sample([t, bare], [1], [np.eye(3, 4)], CUBE.shape)[0], None),
+        (there * 1, lambda t: sample([here, t], [1], [np.eye(3, 4)], CUBE.shape)[0], affine(40)),
+    ):
+        for tensor in operand, await operand.keep():
+            assert (await passed_on(saver, rest(tensor))).get("affine") == expected
+
+
+@pytest.mark.parametrize("computed", [False, True])
+async def test_axes_that_give_the_voxels_another_size_take_the_affines_place(saver, tmp_path, computed):
+    t = await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(40), "units": "HU"})
+    t, finer = t.astype("f4") if computed else t, [Axis(name, 2000, unit="micrometer") for name in "xyz"]
+    assert await passed_on(saver, t, axes=finer) == {"units": "HU"}
+    assert await passed_on(saver, t, axes="ijk") == {"affine": affine(40), "units": "HU"}
+    with pytest.warns(UserWarning, match="no affine"):
+        await t.save("a.nii", axes=finer)
+    header = nibabel.load(tmp_path / "a.nii").header
+    assert (header.get_zooms(), header.get_xyzt_units()[0]) == ((2000,) * 3, "micron")
+    assert (await saver.open("a.nii", axes=XYZ)).attrs == {}
+
+
+async def test_a_file_can_be_stripped_of_its_labels(saver):
+    t = await saver.put(CUBE, axes=XYZ, attrs={"patient": "Doe"})
+    assert await passed_on(saver, t, axes=[None] * 3, attrs={}) == {}
+    assert (await saver.open("a.zarr")).axes == (None,) * 3
+
+
+async def test_a_nifti_whose_voxels_have_lost_their_place_says_so(saver):
+    t = await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(40)})
+    with pytest.warns(UserWarning, match="'a.nii': it has neither an affine nor positions"):
+        await t.resample([[0.8, 0.6, 0, 0], [-0.6, 0.8, 0.1, 3], [0.1, 0, 1, 0]], t.shape).save("a.nii")
+
+
+@pytest.mark.parametrize(("key", "old", "new"), [("affine", affine(0), affine(40)), ("nodata", 0, 1)])
+async def test_a_derived_tensor_never_gives_new_values_under_an_old_attr(start, tmp_path, key, old, new):
+    async with running(state_dir=tmp_path) as server:
+        scan = await (await server.client()).put(CUBE, name="scan", axes=XYZ, attrs={key: old, "kvp": 120})
+        await scan[2:].keep("cropped", lazy=True)
+        await scan[2:].keep("bare", lazy=True, attrs={})
+    client = await (await start(state_dir=tmp_path)).client()
+    cropped = await client.get("cropped")
+    await client.put(CUBE + 1, name="scan", axes=XYZ, attrs={key: old, "kvp": 80}, replace=True)
+    assert_same(await cropped.read(), CUBE[2:] + 1)
+    await client.put(CUBE + 2, name="scan", axes=XYZ, attrs={key: new}, replace=True)
+    with pytest.raises(InvalidArgument, match=f"'scan', which now has another {key}") as caught:
+        await cropped.read()
+    assert caught.value.reason == "INPUT_CHANGED"
+    assert_same(await (await client.get("bare")).read(), CUBE[2:] + 2)
