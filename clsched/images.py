@@ -163,13 +163,14 @@ def _moved(attrs: Attrs, before: Axes, after: Axes) -> Attrs:
 def moved_affine(affine: Any, before: Axes, after: Axes) -> list[list[float]] | None:
     """An affine takes the indices along x, y and z, in the order in which those axes stand, to a place in the world."""
     old, new = ([axis for axis in axes if is_in_affine(axis)] for axes in (before, after))
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
         if len(old) == len(new) == 3 and np.shape(affine) == (4, 4):
             to_old = np.diag([0, 0, 0, 1.0])
             for row, was in enumerate(old):
                 now = new[column := [axis.name for axis in new].index(was.name)]
                 to_old[row, [column, 3]] = now.spacing / was.spacing, (now.origin - was.origin) / was.spacing
-            return [list(map(float, row)) for row in np.array(affine, float) @ to_old]
+            if np.isfinite(result := np.array(affine, float) @ to_old).all():
+                return [list(map(float, row)) for row in result]
     return None
 
 
@@ -235,6 +236,6 @@ def _as_nifti(tensor: Labelled, note: Note) -> Labelled:
 
 
 def _reversed_affine(affine: Any) -> Attrs:
-    with contextlib.suppress(TypeError, ValueError, IndexError):
-        return {"affine": np.array(affine, float)[:, [2, 1, 0, 3]].tolist()}
+    with contextlib.suppress(TypeError, LookupError):
+        return {"affine": [[row[n] for n in (2, 1, 0, 3)] for row in affine]}
     return {}

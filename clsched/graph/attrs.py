@@ -5,7 +5,7 @@ A step's attrs follow from its operands' alone, so keeping a tensor on the way c
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from enum import IntEnum
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,27 +17,28 @@ from clsched.graph.expression import Expression, flatten
 from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, Note, moved_affine
 from clsched.labels import GEOMETRY_ATTRS, METADATA, Attrs, Axes, Axis, is_in_affine
 from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
-from clsched.tensor import BOOL, Shape, is_integer
+from clsched.tensor import BOOL, is_integer
 from clsched.units import kind_of
 
+_MARKS = "nodata", *MISSING_ATTRS
+_SCALE = "units", *SCALE_ATTRS, *RANGE_ATTRS
+NUMBER_ATTRS = *_MARKS, *_SCALE, "_Unsigned"
+"""They say together what the stored numbers mean, so the absence of one says something too."""
+_PALETTE = "palette", "photometric"
+_FOLLOWED = {*NUMBER_ATTRS, *_PALETTE, LABEL_IMAGE, *CHANNEL_ATTRS, *GEOMETRY_ATTRS, METADATA}
+_SAME_PLACE = 1e-4  # Programs that write the same affine round it differently.
 
-class _Values(IntEnum):
+
+class _Values(Enum):
     """What a result's values are, to those of its operands."""
 
-    OTHER = 0
-    BETWEEN = 1
+    COPIED = auto()
+    EXTREME = auto()
+    BETWEEN = auto()
     """They are on the same scale, as a mean is."""
-    CHOSEN = 2
-    """They are some of them, but a mark for no data was compared or cast as a number."""
-    COPIED = 3
-
-
-_MARKS = "nodata", *MISSING_ATTRS
-_NEEDS = {LABEL_IMAGE: _Values.CHOSEN}
-_NEEDS |= dict.fromkeys((*_MARKS, "_Unsigned", "palette", "photometric"), _Values.COPIED)
-_NEEDS |= dict.fromkeys(("units", *SCALE_ATTRS, *RANGE_ATTRS), _Values.BETWEEN)
-_FOLLOWED = {*_NEEDS, *CHANNEL_ATTRS, *GEOMETRY_ATTRS, METADATA}
-_SAME_PLACE = 1e-4  # Programs that write the same affine round it differently.
+    MASKED = auto()
+    """Some have been set to zero, or to a bound."""
+    OTHER = auto()
 
 
 class _Step(NamedTuple):
@@ -74,15 +75,8 @@ def still_true(value: Expression, attrs_of: Callable[[Expression], Attrs], note:
 
 def _after(step: _Step, given: Sequence[Attrs]) -> Attrs:
     read = np.unique(step.op.which).tolist() if isinstance(step.op, ops.Sample) else range(len(given))
-    values, suppliers = _values(step, read)
     attrs = next(({METADATA: given[n][METADATA]} for n in read if METADATA in given[n]), {})
-    for key in dict.fromkeys(key for n in suppliers for key in given[n] if key in _NEEDS and values >= _NEEDS[key]):
-        found = [given[n][key] for n in suppliers if key in given[n]]
-        # Labels that are mixed with other values still must not be averaged.
-        if key == LABEL_IMAGE or found.count(found[0]) == len(suppliers):
-            attrs[key] = found[0]
-    if any(step.operands[n].info.dtype != step.result.info.dtype for n in suppliers):
-        attrs.pop("_Unsigned", None)
+    attrs |= _of_values(step, given, *_values(step, read))
     for key in *CHANNEL_ATTRS, *GEOMETRY_ATTRS:
         found = [each for n in read if key in given[n] for each in _moved(step, n, key, given[n][key])]
         if found and all(_agree(found[0], other) for other in found[1:]):
@@ -92,27 +86,45 @@ def _after(step: _Step, given: Sequence[Attrs]) -> Attrs:
 
 def _values(step: _Step, read: Sequence[int]) -> tuple[_Values, Sequence[int]]:
     """Also gives the operands that they come from."""
-    op, dtypes, dtype = step.op, [each.info.dtype for each in step.operands], step.result.info.dtype
-    match op:
+    dtypes = [each.info.dtype for each in step.operands]
+    match op := step.op:
         case ops.ViewOperator() | ops.Take() | ops.Patches() | ops.Concatenate() | ops.Pad() | ops.AsType():
-            values = _Values.COPIED
+            return _Values.COPIED, read
         case ops.Resample(order=0) | ops.Resize(order=0) | ops.Downsample(method="stride" | "mode"):
-            values = _Values.COPIED
+            return _Values.COPIED, read
         case ops.Elementwise(function="where"):
-            values, read = _Values.COPIED, read[op.numbers[0] is None :]
-        case ops.Elementwise(function="multiply") if len(dtypes) == 2 and dtypes.count(BOOL) == 1:
-            values, read = _Values.CHOSEN, [1 - dtypes.index(BOOL)]
+            return _Values.COPIED, read[op.numbers[0] is None :]
         case ops.Min() | ops.Max() | ops.Downsample(method="min" | "max"):
-            values = _Values.CHOSEN
-        case ops.Elementwise(function="minimum" | "maximum" | "clip"):
-            values = _Values.CHOSEN
+            return _Values.EXTREME, read
         case ops.Resample() | ops.Resize() | ops.Downsample() | ops.Mean() | ops.Median() | ops.Quantile():
-            values = _Values.BETWEEN
-        case _:
-            values = _Values.OTHER
-    if not all(np.can_cast(dtypes[n], dtype) for n in read):
-        values = min(values, _Values.CHOSEN if is_integer(dtype) else _Values.BETWEEN)
-    return values, read
+            return _Values.BETWEEN, read
+        case ops.Dequantize():
+            return _Values.BETWEEN, read
+        case ops.Elementwise(function="multiply") if len(dtypes) == 2 and dtypes.count(BOOL) == 1:
+            return _Values.MASKED, [1 - dtypes.index(BOOL)]
+        case ops.Elementwise(function="minimum" | "maximum" | "clip"):
+            return _Values.MASKED, read
+    return _Values.OTHER, ()
+
+
+def _of_values(step: _Step, given: Sequence[Attrs], values: _Values, suppliers: Sequence[int]) -> Attrs:
+    """The attrs that say what the result's values mean."""
+    dtypes, dtype, attrs = {step.operands[n].info.dtype for n in suppliers}, step.result.info.dtype, Attrs()
+
+    def common(keys: Sequence[str]) -> Attrs:
+        found = [{key: given[n][key] for key in keys if key in given[n]} for n in suppliers]
+        return found[0] if found and found.count(found[0]) == len(found) else {}
+
+    labels = [given[n][LABEL_IMAGE] for n in suppliers if LABEL_IMAGE in given[n]]
+    # Labels that are mixed with other integers still must not be averaged.
+    if labels and values is not _Values.BETWEEN and (len(labels) == len(suppliers) or is_integer(dtype)):
+        attrs[LABEL_IMAGE] = labels[0]
+    numbers, is_copy = common(NUMBER_ATTRS), values is _Values.COPIED
+    if is_copy and (dtypes == {dtype} or ("_Unsigned" not in numbers and all(np.can_cast(d, dtype) for d in dtypes))):
+        attrs |= numbers
+    elif values is not _Values.MASKED and "_Unsigned" not in numbers and dtype != BOOL:
+        attrs |= {key: numbers[key] for key in _SCALE if key in numbers}
+    return attrs | (common(_PALETTE) if is_copy else {})
 
 
 def _moved(step: _Step, number: int, key: str, attr: Any) -> Iterator[Any]:
@@ -120,11 +132,7 @@ def _moved(step: _Step, number: int, key: str, attr: Any) -> Iterator[Any]:
     operand, result = step.operands[number], step.result
     stays = _stays(step.op, operand) and operand.info.shape == result.info.shape
     if key in CHANNEL_ATTRS:
-        # A flip leaves a trace only on an axis that has positions.
-        labels = [tuple(a if a is None or a.placed else Axis(a.name) for a in each.axes) for each in step.operands]
-        after = result_axes(step.op, [each.info for each in step.operands], labels, result.info.ndim)
-        own, is_one = _channels(operand.info.shape, labels[number]), not isinstance(attr, list) or len(attr) < 2
-        if own == _channels(result.info.shape, after) and (own or is_one or stays):
+        if _keeps_channels(step, operand, len(attr) if isinstance(attr, list) else 1):
             yield attr
     elif stays or isinstance(step.op, ops.Pointwise):
         space = _space(operand)
@@ -140,8 +148,20 @@ def _stays(op: ops.Operator, operand: Expression) -> bool:
     return isinstance(op, ops.Pointwise)
 
 
-def _channels(shape: Shape, axes: Axes) -> list[tuple[int, Axis | None]]:
-    return [(size, axis) for size, axis in zip(shape, axes, strict=True) if kind_of(axis) == "channel"]
+def _keeps_channels(step: _Step, operand: Expression, count: int) -> bool:
+    """If no axis is named as the channels', any that is as long may be it."""
+
+    def probes(value: Expression) -> Axes:
+        """A move leaves a trace only on an axis that has positions."""
+        return tuple(Axis(str(a)) for a in range(-value.info.ndim, 0))
+
+    shape, result = operand.info.shape, step.result
+    named = [a for a, axis in enumerate(operand.axes) if kind_of(axis) == "channel"]
+    labels = [each.info for each in step.operands], list(map(probes, step.operands))
+    after = list(zip(result_axes(step.op, *labels, result.info.ndim), result.info.shape, strict=True))
+    axes = named or [a for a, size in enumerate(shape) if size == count > 1]
+    is_whole = all((probes(operand)[a], shape[a]) in after for a in axes)
+    return is_whole and len(named) == [*map(kind_of, result.axes)].count("channel")
 
 
 def _space(value: Expression) -> set[tuple[str, int]]:
@@ -149,6 +169,6 @@ def _space(value: Expression) -> set[tuple[str, int]]:
 
 
 def _agree(one: Any, other: Any) -> bool:
-    with contextlib.suppress(TypeError, ValueError):  # An attr may hold anything.
+    with contextlib.suppress(TypeError, ValueError, OverflowError):  # An attr may hold anything.
         return bool(one == other or np.allclose(one, other, 1e-5, _SAME_PLACE))
     return False

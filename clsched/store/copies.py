@@ -11,7 +11,7 @@ from clsched.graph.growth import Growth
 from clsched.labels import NO_LABELS
 from clsched.store.clients import Client
 from clsched.store.records import Derivation, Input
-from clsched.store.resolving import Reading, Resolver, attr_digests
+from clsched.store.resolving import Reading, Resolver, attrs_passed_on
 from clsched.store.tensors import Definition, Derived, Resident, Store, Terms
 from clsched.store.transaction import Claim, Transaction
 from clsched.tensor import TensorInfo
@@ -90,11 +90,11 @@ class _Copies(Transaction):
         return claim
 
     def derive(self, wanted: Deriving) -> Claim:
-        graph, inputs, own = wanted.definition.graph, [], attr_digests(wanted.terms.labels.attrs)
+        graph, inputs = wanted.definition.graph, []
         claim = self.claim(wanted.terms, graph.results[0], wanted.inputs[0].contents.worker, NO_LABELS, "")
         for tensor, info in zip(wanted.inputs, graph.inputs, strict=True):
             if tensor.name:
-                attrs = {key: digest for key, digest in attr_digests(tensor.labels.attrs).items() if key in own}
+                attrs = attrs_passed_on(tensor.labels.attrs, wanted.terms.labels.attrs)
                 inputs.append(Input(tensor.name, axes=tensor.labels.axes, attrs=attrs))
             else:
                 inputs.append(self._part(claim, self._resolver.reading(tensor, info)))

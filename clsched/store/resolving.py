@@ -1,15 +1,17 @@
 """What derived tensors stand on at one instant. Names are always looked up for the tenant that made the tensor."""
 
+import json
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, brief
-from clsched.graph.attrs import followed
+from clsched.graph.attrs import NUMBER_ATTRS, followed
 from clsched.graph.growth import rows_of, with_rows
-from clsched.labels import METADATA, Axes, parsed_attrs
+from clsched.labels import METADATA, Axes
 from clsched.limits import REVISIONS
 from clsched.ops import Index
 from clsched.store.clients import SHARED_PREFIX, Tenant
@@ -18,6 +20,8 @@ from clsched.store.tensors import Derived, Resident, Store, namespace_of
 from clsched.tensor import TensorInfo
 
 MAX_DEPTH = 8
+
+_NUMBERS = "scale, unit or mark for no data"
 
 
 class Reading(NamedTuple):
@@ -98,7 +102,7 @@ class Resolver:
                 raise InvalidArgument(f"{self._cause(path, given)} no longer suits it{change}", "INPUT_CHANGED")
             if any(tensor.labels.axes) and _has_moved(given.axes, found.labels.axes):
                 raise InvalidArgument(f"{self._cause(path, given)} no longer has the same axes", "INPUT_CHANGED")
-            now = attr_digests(found.labels.attrs) if given.attrs else {}
+            now = _attr_digests(found.labels.attrs) if given.attrs else {}
             if changed := [key for key, digest in given.attrs.items() if now.get(key, digest) != digest]:
                 raise InvalidArgument(f"{self._cause(path, given)} now has another {changed[0]}", "INPUT_CHANGED")
 
@@ -136,10 +140,23 @@ class Resolver:
         return owner.tenant is self._reader or name.startswith(SHARED_PREFIX)
 
 
+def attrs_passed_on(given: str, derived: str) -> dict[str, int]:
+    """A digest of each attr that a derived tensor may have from an input. Only an affine changes on the way."""
+    own, digests = _attr_digests(derived), _attr_digests(given)
+    passed = {key: digest for key, digest in digests.items() if own.get(key) == digest}
+    if own[_NUMBERS] == _attr_digests("")[_NUMBERS]:  # It says nothing of them.
+        passed.pop(_NUMBERS, None)
+    return passed | ({"affine": digests["affine"]} if "affine" in own and "affine" in digests else {})
+
+
 @lru_cache(64)
-def attr_digests(attrs: str) -> Mapping[str, int]:
-    """Of those that a derived tensor can have from an input."""
-    return {key: _digest(value) for key, value in followed(parsed_attrs(attrs)).items() if key != METADATA}
+def _attr_digests(text: str) -> Mapping[str, int]:
+    """Numbers count as float32, which is how some formats hold them."""
+    with np.errstate(over="ignore"):
+        attrs = followed(json.loads(text or "{}", parse_int=np.float32, parse_float=np.float32))
+    attrs[_NUMBERS] = {key: attrs.pop(key) for key in NUMBER_ATTRS if key in attrs}
+    attrs.pop(METADATA, None)
+    return {key: _digest(json.dumps(value, sort_keys=True, default=float)) for key, value in attrs.items()}
 
 
 def _infos(tensor: Derived) -> tuple[TensorInfo, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
-from clsched_client import Axis, InvalidArgument, concatenate, sample, stack
+from clsched_client import Axis, InvalidArgument, Quantization, concatenate, sample, stack
 from tests.support.arrays import assert_same, noise
 from tests.support.servers import running
 
@@ -46,7 +46,10 @@ async def test_what_describes_the_values_holds_for_as_long_as_they_are_copied_ch
         (stack([t, t.T]), copied),
         (t.max(0), LABELS | SCALE),
         (t.astype("u1"), LABELS | SCALE),
-        ((plain > 9) * t, LABELS | SCALE),
+        ((plain > 9) * t, LABELS),
+        (t.clip(1, 5), LABELS),
+        (t.astype(bool), LABELS),
+        (np.where(t > 0, plain / 2, t), {}),
         (t.mean(0), SCALE),
         (t.resize((9, 6, 6)), SCALE),
         (concatenate([plain, t]), LABELS),
@@ -58,10 +61,32 @@ async def test_what_describes_the_values_holds_for_as_long_as_they_are_copied_ch
         assert await passed_on(saver, tensor) == expected
 
 
-async def test_unsigned_speaks_only_of_the_stored_dtype(saver):
-    t = await saver.put(CUBE, attrs={"_Unsigned": "true"})
+async def test_what_says_together_what_numbers_mean_holds_whole_or_not_at_all(saver):
+    t = await saver.put(CUBE, attrs={"_Unsigned": "true", "scale_factor": 2})
     assert (await t[1:].keep()).attrs == t.attrs
-    assert (await t.astype("i4").keep()).attrs == {}
+    warm, cold = [await saver.put(CUBE, attrs=SCALE | {"add_offset": offset}) for offset in (280, 273)]
+    red, blue = [await saver.put(CUBE, attrs={"palette": [each], "photometric": "palette"}) for each in (1, 2)]
+    for tensor in t.astype("i4"), t.mean(0), t.max(0), concatenate([warm, cold]), concatenate([red, blue]):
+        assert (await tensor.keep()).attrs == {}
+    assert (await red.astype("u1").keep()).attrs == red.attrs
+    quantized = await saver.put(CUBE.astype("u1"), quantization=Quantization(0.5), attrs={"units": "K"})
+    assert (await quantized.dequantize().keep()).attrs == {"units": "K"}
+
+
+@pytest.mark.parametrize("odd", [[[None] * 4] * 4, [[1e308] * 4] * 4, [[10**400] * 4] * 4, "none", 5, {"a": 1}])
+async def test_an_attr_that_makes_no_sense_fails_no_job(saver, odd):
+    t = await saver.put(CUBE, axes=XYZ, attrs={"affine": odd})
+    assert await passed_on(saver, t[::2]) == {}
+    other = await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(0)})
+    assert await passed_on(saver, t + other) == {}
+    with warnings.catch_warnings(action="ignore"):
+        await t.save("a.nii")
+    assert_same(await (await saver.open("a.nii")).read(), CUBE)
+
+
+async def test_a_zarr_holds_any_integer_of_an_attr(saver):
+    for axes in None, "zyx":
+        assert await passed_on(saver, await saver.put(CUBE, axes=axes, attrs={"id": 2**70})) == {"id": 2**70}
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -78,7 +103,7 @@ async def test_a_save_says_when_it_has_computed_from_marks_or_packed_numbers(sav
     assert ["-9999" in str(caught[0].message), "scale_factor" in str(caught[1].message)] == [True, True]
 
 
-@pytest.mark.parametrize("channel", [Axis("c"), Axis("c", placed=False)])
+@pytest.mark.parametrize("channel", [Axis("c"), Axis("c", placed=False), "band", None])
 async def test_channels_keep_their_names_only_if_all_who_name_them_agree(saver, channel):
     one, other, plain = [
         await saver.put(CUBE[:2], axes=[channel, "y", "x"], attrs=names and {"channels": names})
@@ -130,18 +155,26 @@ async def test_a_nifti_whose_voxels_have_lost_their_place_says_so(saver):
         await t.resample([[0.8, 0.6, 0, 0], [-0.6, 0.8, 0.1, 3], [0.1, 0, 1, 0]], t.shape).save("a.nii")
 
 
-@pytest.mark.parametrize(("key", "old", "new"), [("affine", affine(0), affine(40)), ("nodata", 0, 1)])
-async def test_a_derived_tensor_never_gives_new_values_under_an_old_attr(start, tmp_path, key, old, new):
+@pytest.mark.parametrize(
+    ("old", "same", "new", "cause"),
+    [
+        ({"affine": affine(0.1)}, {"affine": np.float32(affine(0.1))}, {"affine": affine(40)}, "affine"),
+        ({"nodata": 2}, {"nodata": 2.0}, {"nodata": 1}, "scale"),
+        (SCALE, SCALE, {}, "scale"),
+        (SCALE, SCALE, SCALE | {"add_offset": 273}, "scale"),
+    ],
+)
+async def test_a_derived_tensor_never_gives_new_values_under_an_old_attr(start, tmp_path, old, same, new, cause):
     async with running(state_dir=tmp_path) as server:
-        scan = await (await server.client()).put(CUBE, name="scan", axes=XYZ, attrs={key: old, "kvp": 120})
+        scan = await (await server.client()).put(CUBE, name="scan", axes=XYZ, attrs=old | {"kvp": 120})
         await scan[2:].keep("cropped", lazy=True)
-        await scan[2:].keep("bare", lazy=True, attrs={})
+        await scan[2:].keep("bare", lazy=True, attrs={"units": "own"})
     client = await (await start(state_dir=tmp_path)).client()
     cropped = await client.get("cropped")
-    await client.put(CUBE + 1, name="scan", axes=XYZ, attrs={key: old, "kvp": 80}, replace=True)
+    await client.put(CUBE + 1, name="scan", axes=XYZ, attrs=same | {"kvp": 80}, replace=True)
     assert_same(await cropped.read(), CUBE[2:] + 1)
-    await client.put(CUBE + 2, name="scan", axes=XYZ, attrs={key: new}, replace=True)
-    with pytest.raises(InvalidArgument, match=f"'scan', which now has another {key}") as caught:
+    await client.put(CUBE + 2, name="scan", axes=XYZ, attrs=new, replace=True)
+    with pytest.raises(InvalidArgument, match=f"'scan', which now has another {cause}") as caught:
         await cropped.read()
     assert caught.value.reason == "INPUT_CHANGED"
     assert_same(await (await client.get("bare")).read(), CUBE[2:] + 2)

@@ -64,8 +64,8 @@ def write_compressed(path: Path, header: bytes, values: Reader) -> None:
 
 
 def _given_affine(affine: object) -> Array | None:
-    with contextlib.suppress(TypeError, ValueError):
-        if (array := np.array(affine, float)).shape == (4, 4):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if (array := np.array(affine, float)).shape == (4, 4) and np.isfinite(array).all():
             return array[:, [2, 1, 0, 3]]
     return None
 

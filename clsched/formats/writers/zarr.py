@@ -166,9 +166,11 @@ def _created(path: Path, metadata: Json) -> Any:
 
     context = {"file_io_locking": {"mode": "none"}}  # Nobody else knows of the store yet.
     store = {"driver": "file", "path": f"{path.absolute()}/"}
-    return _awaited(
-        tensorstore.open({"driver": "zarr3", "kvstore": store, "metadata": metadata, "context": context}, create=True)
-    )
+    spec = {"driver": "zarr3", "kvstore": store, "metadata": metadata | {"attributes": {}}, "context": context}
+    array, document = _awaited(tensorstore.open(spec, create=True)), path / "zarr.json"
+    # TensorStore takes no integer of over 64 bits, which an attr may be.
+    document.write_text(json.dumps(json.loads(document.read_bytes()) | {"attributes": metadata["attributes"]}))
+    return array
 
 
 def _awaited(future: Any) -> Any:
