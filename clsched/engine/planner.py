@@ -33,6 +33,7 @@ _ORDINARY_BUDGET, _LARGE_BUDGET = 16 * MIB, 32 * MIB
 # What planning takes at its peak, for each value of the graph and each byte of its arguments.
 _PEAK_BYTES_PER_VALUE, _PEAK_BYTES_PER_ARGUMENT_BYTE = 2 * BYTES_PER_VALUE, 64
 _SLOW_VALUES, _SLOW_ARGUMENT_BYTES = 64, 48 * KIB  # A graph under both is planned within tens of milliseconds.
+_LARGE_VALUES = 1024
 
 
 class Planner:
@@ -42,6 +43,8 @@ class Planner:
         self.plans = Plans()
         # Each sort of work has its own, so that none waits behind another sort.
         self._ordinary, self._slow = (FairThreads("plan", "planning", _THREADS, share=1) for _ in range(2))
+        # The largest plans take turns, since each thread at work lengthens every wait of the loop for the interpreter.
+        self._large = FairThreads("plan", "planning", 1, share=1)
         self._building = FairThreads("build", "a build", _THREADS, share=1)
         self.budgets: weakref.WeakValueDictionary[Hashable, Budget] = weakref.WeakValueDictionary()
         """Each lasts as long as a job holds it or waits for it."""
@@ -70,7 +73,8 @@ class Planner:
                 del planned
 
     async def on_thread(self, spec: JobSpec, work: Callable[[], T]) -> T:
-        return await (self._slow if _is_slow(spec) else self._ordinary).run(spec.waiter, work)
+        threads = self._large if _values(spec) >= _LARGE_VALUES else self._slow if _is_slow(spec) else self._ordinary
+        return await threads.run(spec.waiter, work)
 
     async def on_slow_thread(self, waiter: Waiter, work: Callable[[], T]) -> T:
         """For work on a graph that is no job's."""
@@ -85,7 +89,7 @@ class Planner:
         ]
 
     async def close(self) -> None:
-        for threads in self._ordinary, self._slow, self._building:
+        for threads in self._ordinary, self._slow, self._large, self._building:
             await asyncio.to_thread(threads.shutdown, wait=True)
 
     async def _planned(self, spec: JobSpec) -> tuple[Form, FormPlan]:
