@@ -89,8 +89,9 @@ KERNEL reduce(ARGUMENTS(Reduce given), local Total *scratch) {
                     walk(own, sources, known, tables, &tile, scalars, &batch, slot);
                     MOVE((uchar *)sums, own, sizeof sums);
                 }
-                if (done == depth) put_aside(values, number, sums, 1 << tile.fold_shift);
-                else MOVE(own, (const uchar *)sums, sizeof sums);
+                if (done < depth) MOVE(own, (const uchar *)sums, sizeof sums);
+                else if (tile.fold_shift == 1) put_aside(values, number, sums, 2);  // Halving then stays in vectors.
+                else put_aside(values, number, sums, 1 << tile.fold_shift);
             }
         }
 
