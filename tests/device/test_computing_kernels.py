@@ -49,6 +49,23 @@ async def test_every_function_of_two_dtypes(device, first, second):
     await arithmetic.check_functions(device, DTYPES[first], DTYPES[second])
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: np.where(x < y, np.copysign(x, y), y),
+        lambda x, y: np.where(x < y, np.copysign(x + y, y), x + y),
+        lambda x, y: abs(x).astype("u2") ** np.sign(y),
+    ],
+    ids=["with the sign's source", "with the magnitude", "in a power"],
+)
+async def test_a_choice_between_a_copied_sign_and_its_operand(device, formula):
+    """Each has a kernel to itself, since LLVM's fault shows only where a constant has one use."""
+    rng = np.random.default_rng(0)
+    x, y = (rng.uniform(1, 99, (2, 256)) * rng.choice([1, -1], (2, 256))).astype("f4")
+    result = await computing.evaluate(device, formula(*computing.lazy(x, y)))
+    np.testing.assert_allclose(result, formula(x, y), 1e-6)
+
+
 @pytest.mark.parametrize("method", [None, "max", "sum", "argmin", "std"])
 @pytest.mark.parametrize(
     "dtypes", [("u2", "f4", "f4"), pytest.param(("i1", "i4", "u1"), marks=pytest.mark.slow)], ids=str

@@ -4,7 +4,8 @@
 #define ONE ALL(T, 1)
 #define SIGN_BIT ((U)1 << (8 * sizeof(U) - 1))
 
-INLINE V(T) TYPED(copysign)(V(T) a, V(T) b) { return AS(T, (AS(U, a) & ~SIGN_BIT) | (AS(U, b) & SIGN_BIT)); }
+// For AVX-512, LLVM miscompiles a choice between `(a & ~mask) | (b & mask)` and one of its operands. This form is safe.
+INLINE V(T) TYPED(copysign)(V(T) a, V(T) b) { return AS(T, (AS(U, a) | SIGN_BIT) & (AS(U, b) | ~SIGN_BIT)); }
 
 // NVIDIA follows every division and root with a branch for extreme values, so neighbouring elements cannot overlap.
 // In a hurry, these take the same steps as it does for ordinary values, and for any other they set `doubts`. The part
