@@ -50,18 +50,17 @@ async def test_every_function_of_two_dtypes(device, first, second):
 
 
 @pytest.mark.parametrize(
-    "formula",
+    ("dtype", "formula"),
     [
-        lambda x, y: np.where(x < y, np.copysign(x, y), y),
-        lambda x, y: np.where(x < y, np.copysign(x + y, y), x + y),
-        lambda x, y: abs(x).astype("u2") ** np.sign(y),
+        pytest.param("f4", lambda x, y: np.where(x < y, np.copysign(x, y), y), id="the sign's source"),
+        pytest.param("f4", lambda x, y: np.where(x < y, np.copysign(x + y, y), x + y), id="the magnitude"),
+        pytest.param("u2", np.power, id="an odd power"),
     ],
-    ids=["with the sign's source", "with the magnitude", "in a power"],
 )
-async def test_a_choice_between_a_copied_sign_and_its_operand(device, formula):
+async def test_a_choice_between_a_copied_sign_and_its_operand(device, dtype, formula):
     """Each has a kernel to itself, since LLVM's fault shows only where a constant has one use."""
-    rng = np.random.default_rng(0)
-    x, y = (rng.uniform(1, 99, (2, 256)) * rng.choice([1, -1], (2, 256))).astype("f4")
+    x, y = np.random.default_rng(0).choice([-7, -3, -2, -1, 1, 2, 3, 7], (2, 256))
+    x, y = x.astype(dtype), y.astype("f4")
     result = await computing.evaluate(device, formula(*computing.lazy(x, y)))
     np.testing.assert_allclose(result, formula(x, y), 1e-6)
 
