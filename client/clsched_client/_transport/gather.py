@@ -41,15 +41,17 @@ class Gatherer:
         self._open: dict[_Key, _Group | None] = {}  # for this turn of the event loop
 
     def key(self, work: Work) -> _Key | None:
-        """The key of a read's group, unless it is the first of its kind in this turn. That one is never delayed."""
-        _, (read, *others), sinks, options = work
+        """The key of a read's group. One that is alone, or the first of its kind in this turn, is never delayed."""
+        flat, (read, *others), sinks, options = work
+        if not isinstance(handle := flat.leaves[0].source, Handle) or handle.jobs < 2 or handle.made_from is not None:
+            return None
         if others or not isinstance(sinks[0], np.ndarray) or options.on_times or options.progress:
             return None
         if options.device is not None or options.traceparent:
             return None
         if not isinstance(read.op, Restride) or not 0 < read.info.nbytes <= _MAX_READ_BYTES:
             return None
-        if not isinstance(handle := read.operands[0].source, Handle) or handle.made_from is not None:
+        if read.operands[0].source is not handle:
             return None
         if (key := (options.priority, handle, read.op.selection.view[:2])) in self._open:
             return key

@@ -69,7 +69,7 @@ class Pipeline:
         self._weight = 0
         self._heartbeat: Heartbeat | None = None
         self._while_busy = contextlib.ExitStack()
-        self._wake = asyncio.Event()
+        self._wake, self._expecting = asyncio.Event(), asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
     def submit(self, pending: Pending) -> None:
@@ -102,6 +102,7 @@ class Pipeline:
                 await connection.greet()
                 self.greeted = True
             call = connection.method("stream_stream", "Pipeline", self.channel)(metadata=connection.metadata)
+            call.add_done_callback(lambda _: self._expecting.set())
             try:
                 with connection.typed_errors(), self._while_busy:
                     await together([self._read(call), self._write(call)])
@@ -123,9 +124,14 @@ class Pipeline:
                 self._pass_on(update)
             if self._unsent:
                 self._wake.set()
-            elif self._heartbeat and not self._sent:
-                self._heartbeat = None
-                self._while_busy.close()
+            elif not self._sent:
+                if self._heartbeat:
+                    self._heartbeat = None
+                    self._while_busy.close()
+                # The next read is set up while the server works, and not while the callers wait for their results.
+                if not call.done():
+                    self._expecting.clear()
+                    await self._expecting.wait()
         raise Unavailable(f"the server at {self._connection.address} ended the call", "UNREACHABLE")
 
     def _pass_on(self, update: pb.JobUpdate) -> None:
@@ -144,6 +150,7 @@ class Pipeline:
                     if self._weight > _HEAVY_BYTES and not self._heartbeat:
                         self._heartbeat = self._while_busy.enter_context(self._heartbeats.on(self.channel))
                         await self._heartbeat.flowing()
+                    self._expecting.set()
                     await call.write(request)
                 else:
                     self._wake.clear()
