@@ -73,7 +73,7 @@ class FormPlan:
             return True
         if not all(map(range.__contains__, self._offsets, form.views.values())):
             return False
-        if not form.arguments:
+        if not form.arguments or self._has_arguments_of(form):
             return True
         values, nodes = self.graph.values, enumerate(form.nodes, len(form.inputs))
         try:
@@ -93,7 +93,7 @@ class FormPlan:
         """It is None if it is not configured for that device, or its kernels need origins that are better aligned."""
         if (operator := self.operators.get(worker)) is None:
             return None
-        if (form.arguments, form.volumes) == (self.form.arguments, self.form.volumes) or not operator.parameters.nbytes:
+        if not operator.parameters.nbytes or self._has_arguments_of(form):
             return Run(self, form, operator, None)
 
         def origins(value: int) -> Array:
@@ -113,6 +113,9 @@ class FormPlan:
 
         tables = operator.parameters.tables(origins, formula, records)
         return None if tables is None else Run(self, form, operator, tables)
+
+    def _has_arguments_of(self, form: Form) -> bool:
+        return form.arguments == self.form.arguments and form.volumes == self.form.volumes
 
     def _infos(self, form: Form, values: Sequence[int]) -> list[TensorInfo]:
         return [form.volumes[n].info if n in form.volumes else self.graph.values[n] for n in values]
