@@ -1,7 +1,6 @@
 """Clients in processes of their own that keep a server busy."""
 
 import asyncio
-import contextlib
 import os
 import random
 import time
@@ -38,21 +37,26 @@ async def start_loads(
 
 async def permutes(address: str, token: str, name: str, depth: int, ready: Any, stop: Any) -> list[tuple[float, int]]:
     """Keeps and deletes permutes of a tensor, `depth` at a time. Gives when each ended, and its bytes."""
-    ends = []
+    ends, refusals = [], []
     async with connect(address, token=token) as client:
         large = await client.get(name)
 
         async def repeat() -> None:
             while not stopped.done():
-                with contextlib.suppress(ResourceExhausted):  # If this process is held up, results fill the card.
+                try:
                     result = await large.T.keep()
-                    ends.append((time.monotonic(), large.nbytes))
-                    await result.delete()
+                except ResourceExhausted as error:  # If this process is held up, results fill the card.
+                    refusals.append(error.reason)
+                    continue
+                ends.append((time.monotonic(), large.nbytes))
+                await result.delete()
 
         check(*await client.read([(await large.T.keep())[:, 5, :], large[:, 5, :].T]))
         await client.devices()
         stopped = await _begin(ready, stop)
         await asyncio.gather(*(repeat() for _ in range(depth)))
+    if refusals:
+        print(f"{len(refusals)} permutes were refused with {refusals[0]}, and {len(ends)} ran", flush=True)
     return ends
 
 
