@@ -17,7 +17,7 @@ from clsched.graph.expression import Expression, flatten
 from clsched.images import CHANNEL_ATTRS, LABEL_IMAGE, Note, moved_affine
 from clsched.labels import GEOMETRY_ATTRS, METADATA, Attrs, Axes, Axis, is_in_affine
 from clsched.netcdf import MISSING_ATTRS, RANGE_ATTRS, SCALE_ATTRS
-from clsched.tensor import BOOL, is_integer
+from clsched.tensor import BOOL, DType, is_integer
 from clsched.units import kind_of
 
 _MARKS = "nodata", *MISSING_ATTRS
@@ -38,6 +38,7 @@ class _Values(Enum):
     """They are on the same scale, as a mean is."""
     MASKED = auto()
     """Some have been set to zero, or to a bound."""
+    DEQUANTIZED = auto()
     OTHER = auto()
 
 
@@ -99,11 +100,11 @@ def _values(step: _Step, read: Sequence[int]) -> tuple[_Values, Sequence[int]]:
         case ops.Resample() | ops.Resize() | ops.Downsample() | ops.Mean() | ops.Median() | ops.Quantile():
             return _Values.BETWEEN, read
         case ops.Dequantize():
-            return _Values.BETWEEN, read
+            return _Values.DEQUANTIZED, read
         case ops.Elementwise(function="multiply") if len(dtypes) == 2 and dtypes.count(BOOL) == 1:
             return _Values.MASKED, [1 - dtypes.index(BOOL)]
         case ops.Elementwise(function="minimum" | "maximum" | "clip"):
-            return _Values.MASKED, read
+            return _Values.MASKED if any(op.numbers) else _Values.EXTREME, read
     return _Values.OTHER, ()
 
 
@@ -115,16 +116,30 @@ def _of_values(step: _Step, given: Sequence[Attrs], values: _Values, suppliers: 
         found = [{key: given[n][key] for key in keys if key in given[n]} for n in suppliers]
         return found[0] if found and found.count(found[0]) == len(found) else {}
 
+    numbers, is_copy = common(NUMBER_ATTRS), values is _Values.COPIED
+    if values is _Values.DEQUANTIZED:  # The rest speak of the stored numbers, and a unit of what a scale makes of them.
+        return common(["units"]) if numbers.keys().isdisjoint(SCALE_ATTRS) else {}
     labels = [given[n][LABEL_IMAGE] for n in suppliers if LABEL_IMAGE in given[n]]
     # Labels that are mixed with other integers still must not be averaged.
     if labels and values is not _Values.BETWEEN and (len(labels) == len(suppliers) or is_integer(dtype)):
         attrs[LABEL_IMAGE] = labels[0]
-    numbers, is_copy = common(NUMBER_ATTRS), values is _Values.COPIED
-    if is_copy and (dtypes == {dtype} or ("_Unsigned" not in numbers and all(np.can_cast(d, dtype) for d in dtypes))):
+    if is_copy and all(_survive(numbers, own, dtype) for own in dtypes):
         attrs |= numbers
     elif values is not _Values.MASKED and "_Unsigned" not in numbers and dtype != BOOL:
         attrs |= {key: numbers[key] for key in _SCALE if key in numbers}
-    return attrs | (common(_PALETTE) if is_copy else {})
+    return attrs | (common(_PALETTE) if is_copy and (dtype != BOOL or dtypes == {BOOL}) else {})
+
+
+def _survive(numbers: Attrs, source: DType, result: DType) -> bool:
+    """Whether all that is said of the numbers holds after a cast. A float may round the others, but not a mark."""
+    if source == result or "_Unsigned" in numbers:
+        return source == result
+    if np.can_cast(source, result):
+        return True
+    with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
+        marks = [np.asarray(numbers[key], float) for key in _MARKS if key in numbers]
+        return result.kind == "f" and all(np.array_equal(each.astype(result), each, equal_nan=True) for each in marks)
+    return False
 
 
 def _moved(step: _Step, number: int, key: str, attr: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ import xxhash
 from clsched.errors import Error, InvalidArgument, NotFound, ResourceExhausted, brief
 from clsched.graph.attrs import NUMBER_ATTRS, followed
 from clsched.graph.growth import rows_of, with_rows
-from clsched.labels import METADATA, Axes
+from clsched.labels import GEOMETRY_ATTRS, METADATA, Attrs, Axes
 from clsched.limits import REVISIONS
 from clsched.ops import Index
 from clsched.store.clients import SHARED_PREFIX, Tenant
@@ -142,21 +142,35 @@ class Resolver:
 
 def attrs_passed_on(given: str, derived: str) -> dict[str, int]:
     """A digest of each attr that a derived tensor may have from an input. Only an affine changes on the way."""
-    own, digests = _attr_digests(derived), _attr_digests(given)
-    passed = {key: digest for key, digest in digests.items() if own.get(key) == digest}
-    if own[_NUMBERS] == _attr_digests("")[_NUMBERS]:  # It says nothing of them.
-        passed.pop(_NUMBERS, None)
-    return passed | ({"affine": digests["affine"]} if "affine" in own and "affine" in digests else {})
+    own, digests, said = _attr_digests(derived), _attr_digests(given), _numbers(derived)
+    passed = {key for key in own if key != _NUMBERS and (own[key] == digests.get(key) or key == "affine")}
+    if said and said.items() <= _numbers(given).items():  # A mean has the scale without the mark.
+        passed.add(_NUMBERS)
+    return {key: digest for key, digest in digests.items() if key in passed}
 
 
 @lru_cache(64)
 def _attr_digests(text: str) -> Mapping[str, int]:
-    """Numbers count as float32, which is how some formats hold them."""
+    """A geometry's numbers count as float32, which is how some formats hold them."""
     with np.errstate(over="ignore"):
-        attrs = followed(json.loads(text or "{}", parse_int=np.float32, parse_float=np.float32))
+        rounded = json.loads(text or "{}", parse_int=np.float32, parse_float=np.float32)
+    attrs = _followed(text) | {key: rounded[key] for key in GEOMETRY_ATTRS if key in rounded}
     attrs[_NUMBERS] = {key: attrs.pop(key) for key in NUMBER_ATTRS if key in attrs}
     attrs.pop(METADATA, None)
     return {key: _digest(json.dumps(value, sort_keys=True, default=float)) for key, value in attrs.items()}
+
+
+def _numbers(text: str) -> Attrs:
+    return {key: value for key, value in _followed(text).items() if key in NUMBER_ATTRS}
+
+
+def _followed(text: str) -> Attrs:
+    """A whole number is the same with a point as without."""
+
+    def number(digits: str) -> float:
+        return int(value) if (value := float(digits)).is_integer() else value
+
+    return followed(json.loads(text or "{}", parse_float=number))
 
 
 def _infos(tensor: Derived) -> tuple[TensorInfo, ...]:

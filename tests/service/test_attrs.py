@@ -44,7 +44,10 @@ async def test_what_describes_the_values_holds_for_as_long_as_they_are_copied_ch
         (t.resize((9, 6, 6), order=0).downsample(2, "mode"), copied),
         (np.where(t == 3, 0, t), copied),
         (stack([t, t.T]), copied),
+        (t.astype("i4").astype("f4"), copied),
+        (t.astype("f2"), LABELS | SCALE),
         (t.max(0), LABELS | SCALE),
+        (np.maximum(t, t.T), LABELS | SCALE),
         (t.astype("u1"), LABELS | SCALE),
         ((plain > 9) * t, LABELS),
         (t.clip(1, 5), LABELS),
@@ -69,8 +72,10 @@ async def test_what_says_together_what_numbers_mean_holds_whole_or_not_at_all(sa
     for tensor in t.astype("i4"), t.mean(0), t.max(0), concatenate([warm, cold]), concatenate([red, blue]):
         assert (await tensor.keep()).attrs == {}
     assert (await red.astype("u1").keep()).attrs == red.attrs
-    quantized = await saver.put(CUBE.astype("u1"), quantization=Quantization(0.5), attrs={"units": "K"})
-    assert (await quantized.dequantize().keep()).attrs == {"units": "K"}
+    assert (await red.astype(bool).keep()).attrs == {}
+    for attrs, expected in ({"units": "K", "valid_max": 200}, {"units": "K"}), (SCALE, {}):
+        quantized = await saver.put(CUBE.astype("u1"), quantization=Quantization(0.1), attrs=attrs)
+        assert (await quantized.dequantize().keep()).attrs == expected
 
 
 @pytest.mark.parametrize("odd", [[[None] * 4] * 4, [[1e308] * 4] * 4, [[10**400] * 4] * 4, "none", 5, {"a": 1}])
@@ -82,6 +87,13 @@ async def test_an_attr_that_makes_no_sense_fails_no_job(saver, odd):
     with warnings.catch_warnings(action="ignore"):
         await t.save("a.nii")
     assert_same(await (await saver.open("a.nii")).read(), CUBE)
+
+
+@pytest.mark.parametrize("odd", [300, -1, 2**63, 1e300, "red", None])
+async def test_a_picture_is_saved_without_a_palette_that_has_no_colours(saver, odd):
+    plane = noise((4, 5), "u1") % 2
+    await (await saver.put(plane, attrs={"palette": [[odd, 0, 0], [9, 9, 9]]})).save("a.png")
+    assert_same(await (await saver.open("a.png")).read(), plane)
 
 
 async def test_a_zarr_holds_any_integer_of_an_attr(saver):
@@ -160,6 +172,8 @@ async def test_a_nifti_whose_voxels_have_lost_their_place_says_so(saver):
     [
         ({"affine": affine(0.1)}, {"affine": np.float32(affine(0.1))}, {"affine": affine(40)}, "affine"),
         ({"nodata": 2}, {"nodata": 2.0}, {"nodata": 1}, "scale"),
+        ({"nodata": 1 - 2**31}, {"nodata": 1.0 - 2**31}, {"nodata": -(2**31)}, "scale"),
+        ({"add_offset": 1.7e9}, {"add_offset": 1700000000}, {"add_offset": 1.7e9 + 60}, "scale"),
         (SCALE, SCALE, {}, "scale"),
         (SCALE, SCALE, SCALE | {"add_offset": 273}, "scale"),
     ],
@@ -178,3 +192,11 @@ async def test_a_derived_tensor_never_gives_new_values_under_an_old_attr(start, 
         await cropped.read()
     assert caught.value.reason == "INPUT_CHANGED"
     assert_same(await (await client.get("bare")).read(), CUBE[2:] + 2)
+
+
+async def test_a_derived_tensor_that_has_a_scale_without_its_mark_notices_another_scale(saver):
+    scan = await saver.put(CUBE, name="scan", attrs=SCALE | MARKS)
+    mean = await scan.mean(0).keep("mean", lazy=True)
+    await saver.put(CUBE * 10, name="scan", attrs=SCALE | MARKS | {"scale_factor": 0.01}, replace=True)
+    with pytest.raises(InvalidArgument, match="now has another scale"):
+        await mean.read()

@@ -14,7 +14,8 @@ def picture(values: Array, attrs: Attrs, note: Note) -> Image.Image:
     plane = values.reshape(picture_shape(values.shape))
     photometric, palette = attrs.get("photometric"), np.asarray(attrs.get("palette", []), object)
     indexed = plane.ndim == 2 and plane.dtype.kind in "biu" and palette.shape[1:] in ((3,), (4,))
-    if indexed and 0 <= plane.min() <= plane.max() < len(palette):
+    has_colours = all(isinstance(each, int | float) and 0 <= each <= 255 for each in palette.flat)
+    if indexed and has_colours and 0 <= plane.min() <= plane.max() < len(palette):
         return Image.fromarray(palette.astype(np.uint8)[plane.astype(np.intp)])
     if photometric == "miniswhite":
         return Image.fromarray(255 - to_bytes(plane))
