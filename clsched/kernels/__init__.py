@@ -11,7 +11,8 @@ A kernel is picked after contiguous axes are merged, and neighbouring elements a
 | Both | `map` | Formulas along rows |
 | Both | `reduce` | Other reductions |
 | Both | `count` | Histograms, `bincount`, and the digits of a large block's quantile |
-| Both | `ranking` | Modes, and quantiles of small blocks |
+| Both | `selection` | Quantiles of small blocks |
+| Both | `mode` | Modes. A GPU's work-items share a long block in `shared_mode` |
 | Both | `resample` | Samples, with a formula and perhaps a projection after them |
 | CPU | `rows` | Contiguous rows, with streaming stores |
 | CPU | `blocks` | Transposes, in registers |

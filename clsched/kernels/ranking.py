@@ -57,4 +57,5 @@ def ranking_launches(copy: Copy, reduction: Reduction, target: Target, tables: T
         )
         reads = results * members * passes
         cost = max(reads * (2 if group > 1 else 8), body.cost(reads, target.family))
-        yield Launch("ranking", grid, fields, units, blocks.starts, blocks.dst_start, local_bytes, cost, source=source)
+        name = "selection" if rank else "shared_mode" if sharers > 1 else "mode"
+        yield Launch(name, grid, fields, units, blocks.starts, blocks.dst_start, local_bytes, cost, source=source)

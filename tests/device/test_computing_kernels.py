@@ -104,6 +104,11 @@ async def test_modes(device, dtype):
         await computing.check_mode(device, rng, dtype, count)
 
 
+async def test_modes_of_long_blocks_and_of_the_short_ones_at_their_edges(device):
+    labels, factors = np.random.default_rng(0).integers(7, size=(43, 62), dtype="u1"), (20, 30)
+    oracles.assert_downsampled(await run(device, labels, Downsample(factors, "mode")), labels, factors, "mode")
+
+
 @pytest.mark.parametrize(("dtype", "weights"), sampled([("u1", None), ("i8", None), ("i2", "f4"), ("u4", "i1")], 2, 3))
 async def test_bincounts(device, dtype, weights):
     rng = np.random.default_rng(4)

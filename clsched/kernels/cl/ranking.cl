@@ -78,21 +78,25 @@ INLINE T commonest(BLOCK, local ulong *scratch, const uint sharers) {
 }
 #endif
 
-KERNEL ranking(ARGUMENTS(Ranking given), local ulong *scratch) {
-    BEGIN(given);
-    const Ranking r = given;
-    const uint item = get_local_id(0);
-    FOR_EACH_TILE(unit) {
-        for (uint round = 0; round < (GROUP == 1 ? r.rounds : 1); round++) {
-            const uint result = (unit * r.rounds + round) * (GROUP >> r.sharers) + (item >> r.sharers);
-            const Place place = LOCATE(min(result, r.results - 1));
-#if IS_SELECTION
-            const T found = selected(sources, tables, &r, scalars, place, (local uint *)scratch);
-#else
-            const T found = GROUP > 1 && r.sharers ? commonest(sources, tables, &r, scalars, place, scratch, GROUP)
-                                                   : commonest(sources, tables, &r, scalars, place, scratch, 1);
-#endif
-            if (item % (1 << r.sharers) == 0 && result < r.results) *(global RESULT *)(dst + place.dst) = ending(found);
-        }
+#define RANKING(name, find)                                                                                              \
+    KERNEL name(ARGUMENTS(Ranking given), local ulong *scratch) {                                                        \
+        BEGIN(given);                                                                                                    \
+        const Ranking r = given;                                                                                         \
+        const uint item = get_local_id(0);                                                                               \
+        FOR_EACH_TILE(unit) for (uint round = 0; round < (GROUP == 1 ? r.rounds : 1); round++) {                         \
+            const uint result = (unit * r.rounds + round) * (GROUP >> r.sharers) + (item >> r.sharers);                  \
+            const Place place = LOCATE(min(result, r.results - 1));                                                      \
+            const T found = find;                                                                                        \
+            if (item % (1 << r.sharers) == 0 && result < r.results) *(global RESULT *)(dst + place.dst) = ending(found); \
+        }                                                                                                                \
     }
-}
+
+#if IS_SELECTION
+RANKING(selection, selected(sources, tables, &r, scalars, place, (local uint *)scratch))
+#else
+// PoCL 3.1 gets loops of uneven length wrong in a kernel that has barriers elsewhere, so these are two kernels.
+RANKING(mode, commonest(sources, tables, &r, scalars, place, scratch, 1))
+#if GROUP > 1
+RANKING(shared_mode, commonest(sources, tables, &r, scalars, place, scratch, GROUP))
+#endif
+#endif
