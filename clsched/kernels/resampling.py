@@ -11,6 +11,7 @@ from clsched.kernels.functions import ELEMENTS, from_bits, lane_type
 from clsched.kernels.layout import Launch, Tables, Target, ceil_div, divisor, even_share, longs
 from clsched.kernels.programs import Loop, computing_source
 from clsched.reduction import Reduction
+from clsched.tensor import is_integer
 from clsched.view import Copy, Samples, View
 
 # A GPU's neighbouring work-items lie side by side, and its lines go across them. A CPU's lines go along the rows.
@@ -125,6 +126,7 @@ def _settings(samples: Samples) -> dict[str, object]:
         "INTERPOLATES": sampling.interpolates,
         "CLAMPS": sampling.fill is None,
         "SAMPLED": samples.operand,
+        "STORES_INTEGERS": is_integer(stored),
         "STORED": ELEMENTS[stored.itemsize],
         "Sample": own,
         "SAMPLE_BITS": bits,

@@ -74,12 +74,15 @@ INLINE Sample load_sample(global const uchar *from) {
 #define IS_FINITE(x) ((x) - (x) == 0)
 
 // A flat region stays exactly flat. With care, what has no weight spoils nothing by being NaN, and nothing overflows.
-// Care changes no result that is finite without it.
+// Care changes no result that is finite without it, as any between stored integers is.
+INLINE Sample mixed(Sample x, Sample y, Sample weight, const bool cares) {
+    const Sample plain = MIX(x, y, weight);
+    return !cares || IS_FINITE(plain) ? plain : weight == 0 || x == y ? x : x * (1 - weight) + y * weight;
+}
+
 INLINE Sample interpolated(Sample *values, const Sample *weights, const bool cares) {
-    UNROLLED for (int a = AXES - 1; a >= 0; a--) EACH_CORNER(corner) if (corner < 1 << a) {
-        const Sample x = values[corner], y = values[corner + (1 << a)], weight = weights[a], mixed = MIX(x, y, weight);
-        values[corner] = !cares || IS_FINITE(mixed) ? mixed : weight == 0 || x == y ? x : x * (1 - weight) + y * weight;
-    }
+    UNROLLED for (int a = AXES - 1; a >= 0; a--) EACH_CORNER(corner) if (corner < 1 << a)
+        values[corner] = mixed(values[corner], values[corner + (1 << a)], weights[a], cares);
     return values[0];
 }
 
@@ -122,40 +125,24 @@ INLINE Sample careful_sample(const Volume *volume, const Point *point) {
 #endif
 }
 
-// A line of a shear, or of a new spacing along one axis, lies between elements along just that axis.
-typedef struct { int axis; long corner; } Sole;  // The axis is -1 if there are several.
-
-INLINE Sole sole_axis(const Volume *volume, const Point *start, const Point *along) {
-    Sole sole = {0, volume->corner[1]};
-    int count = 0;
-    EACH_AXIS(a) if ((uint)start->position[a] >= 2 * SNAP || (uint)along->position[a]) sole = (Sole){a, volume->corner[1 << a]}, count++;
-    if (count > 1) sole.axis = -1;
-    return sole;
-}
-
-// The point is so many steps along a line, but its estimate is still that of the line's start.
-INLINE Sample sample(const Volume *volume, Point point, const Point *along, int steps, Sole sole) {
+// The point is so many steps along a line, and moves on by one. Its estimate stays that of the line's start.
+INLINE Sample next_sample(const Volume *volume, Point *next, const Point *along, int steps) {
+    Point point = *next;
+    next->offset += along->offset;
     global const uchar *from = volume->data + point.offset;
     bool is_interior = true, is_near = true;
     EACH_AXIS(a) {
         const uint low = point.position[a] >> 32;
         is_interior &= low < volume->interior[a], is_near &= low + INTERPOLATES < volume->size[a] + INTERPOLATES;
-        from += low * volume->stride[a];
+        from += low * volume->stride[a], next->position[a] += along->position[a];
     }
     if (is_interior) {
 #if INTERPOLATES
-        Sample weights[AXES], values[1 << AXES], value;
-        if (sole.axis >= 0) {
-            uint fraction = 0;
-            EACH_AXIS(a) fraction = a == sole.axis ? point.position[a] : fraction;
-            values[0] = load_sample(from), values[1] = load_sample(from + sole.corner);
-            value = MIX(values[0], values[1], weight_of(fraction));
-        } else {
-            EACH_CORNER(corner) values[corner] = load_sample(from + (corner ? volume->corner[corner] : 0));
-            EACH_AXIS(a) weights[a] = weight_of(point.position[a]);
-            value = interpolated(values, weights, false);
-        }
-        if (IS_FINITE(value)) return value;
+        Sample weights[AXES], values[1 << AXES];
+        EACH_CORNER(corner) values[corner] = load_sample(from + (corner ? volume->corner[corner] : 0));
+        EACH_AXIS(a) weights[a] = weight_of(point.position[a]);
+        const Sample value = interpolated(values, weights, false);
+        if (STORES_INTEGERS || IS_FINITE(value)) return value;
 #else
         return load_sample(from);
 #endif
@@ -165,6 +152,59 @@ INLINE Sample sample(const Volume *volume, Point point, const Point *along, int 
     EACH_AXIS(a) point.estimate[a] += steps * along->estimate[a];
     return careful_sample(volume, &point);
 }
+
+// A line of a shear, a flip or a new spacing along one axis passes between elements along that axis at most. If it is
+// also inside, a sample takes no checks, and only its fraction along that axis.
+typedef struct {
+    enum { OUTSIDE, PLAIN, GENERAL } kind;
+    global const uchar *from;
+    long step, stride;  // The second is that axis's, which is added whenever the fraction overflows.
+    uint fraction, fraction_step;
+} Line;
+
+INLINE Line line_of(const Volume *volume, const Point *start, const Point *along, int count) {
+    Line line = {GENERAL, volume->data + start->offset, along->offset, 0, 0, 0};
+    bool is_outside = false, is_inside = true;
+    int fractional_axes = 0;
+    EACH_AXIS(a) {
+        const ulong position = start->position[a], step = along->position[a];
+        const int first = position >> 32, last = (position + (count - 1) * step) >> 32, size = volume->size[a];
+        const int least = first < last ? first : last, most = first < last ? last : first;
+        const bool is_fractional = (uint)step || (INTERPOLATES && (uint)position >= 2 * SNAP);
+        is_outside |= most < -INTERPOLATES || least >= size;
+        is_inside &= least >= 0 && most < size - (INTERPOLATES && is_fractional);
+        line.from += first * volume->stride[a], line.step += (int)(step >> 32) * volume->stride[a];
+        // These are sums, since NVIDIA's compiler turns a choice among the axes into an array in slow memory.
+        fractional_axes += is_fractional, line.stride += is_fractional * volume->stride[a];
+        line.fraction += is_fractional * (uint)position, line.fraction_step += (uint)step;
+    }
+    if (!volume->may_wrap) line.kind = is_outside && !CLAMPS ? OUTSIDE : is_inside && fractional_axes < 2 ? PLAIN : GENERAL;
+    return line;
+}
+
+INLINE Sample next_plain_sample(Line *line) {
+    Sample value = load_sample(line->from);
+#if INTERPOLATES
+    value = mixed(value, load_sample(line->from + line->stride), weight_of(line->fraction), !STORES_INTEGERS);
+#endif
+    line->fraction += line->fraction_step;
+    line->from += line->fraction < line->fraction_step ? line->step + line->stride : line->step;
+    return value;
+}
+
+#define BITS(n, type) (type)(n == SAMPLED ? taken : load_bits(sources[n] + place.src[n], SIZE_OF(n)))
+#ifdef ACCUMULATOR
+#define USE(values) accumulate(&sums, values, 1)
+#else
+#define USE(values) *(global RESULT *)(dst + place.dst) = values.first
+#endif
+
+// Each kind of line has a loop of its own, so that the simple ones have no branch between their loads.
+#define FOR_LINE(sample)                                               \
+    for (int n = 0; n < count; n++, place = moved(place, stride, 1)) { \
+        const SAMPLE_BITS taken = AS_BITS(sample);                     \
+        USE(FORMULA(BITS));                                            \
+    }
 
 KERNEL resample(ARGUMENTS(Resample own)) {
     BEGIN(own);
@@ -209,21 +249,13 @@ KERNEL resample(ARGUMENTS(Resample own)) {
             }
             const Place stride = legs[0].stride;
             const Point along = stepped((Point){0}, steps + legs[0].axis, legs[0].step);
-            const Sole sole = sole_axis(&volume, &point, &along);
+            Line line = line_of(&volume, &point, &along, count);
 #ifdef ACCUMULATOR
             Sums sums = begin();
 #endif
-            for (int n = 0; n < count; n++) {
-                const SAMPLE_BITS taken = AS_BITS(sample(&volume, point, &along, n, sole));
-#define BITS(n, type) (type)(n == SAMPLED ? taken : load_bits(sources[n] + place.src[n], SIZE_OF(n)))
-#ifdef ACCUMULATOR
-                accumulate(&sums, FORMULA(BITS), 1);
-#else
-                *(global RESULT *)(dst + place.dst) = FORMULA(BITS).first;
-#endif
-                place = moved(place, stride, 1), point.offset += along.offset;
-                EACH_AXIS(a) point.position[a] += along.position[a];
-            }
+            if (line.kind == OUTSIDE) FOR_LINE(volume.fill)
+            else if (line.kind == PLAIN) FOR_LINE(next_plain_sample(&line))
+            else FOR_LINE(next_sample(&volume, &point, &along, n))
 #ifdef ACCUMULATOR
             Total total = TOTAL_OF(settle(&sums, 0));
 #if GROUP > 1
