@@ -168,9 +168,12 @@ class CommandQueue:
     def _poll(self, until: float) -> None:
         loop, pending = asyncio.get_running_loop(), self._pending
         self._polling = False  # a completion that enqueues more work starts a new poll, with its flush
+        before = len(pending)
         self._reap()
         if not pending or self._polling:
             return
+        if before > len(pending) == 1:  # The last step has just begun, and somebody's answer waits for it.
+            until = time.perf_counter() + self._poll_seconds
         if time.perf_counter() < until:
             loop.call_soon(self._poll, until)
         elif not self._waiting:

@@ -18,7 +18,7 @@ from clsched.view import Copy, Samples, View
 _GPU_LINE, _GPU_WIDTH, _GPU_REDUCED_LINE = 32, 16, 128
 _CPU_LINE, _CPU_WIDTH, _CPU_ITEMS = 64, 8, 64
 _LONG = 8  # A shorter axis is not worth a line.
-_SAMPLE_COST = {"gpu": (4, 12), "cpu": (16, 48)}  # In bytes of a plain copy: of the nearest value, and interpolated.
+_SAMPLE_COST = {"gpu": (2, 4), "cpu": (16, 48)}  # In bytes of a plain copy: of the nearest value, and interpolated.
 
 
 class _Leg(NamedTuple):

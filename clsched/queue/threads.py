@@ -27,6 +27,8 @@ class FairExecutor:
     def __init__(self, count: int, name: str) -> None:
         self._pool, self._lock = ThreadPoolExecutor(count, f"clsched-{name}"), threading.Lock()
         self._waiting: FairQueue[tuple[Future[Any], Callable[[], Any]]] = FairQueue(credit=count)
+        self._open = threading.Event()
+        self.resume()
 
     def submit(self, flow: Flow, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
@@ -39,10 +41,19 @@ class FairExecutor:
                 raise
         return future
 
+    def pause(self) -> None:
+        """Begins no more work until `resume`."""
+        self._open.clear()
+
+    def resume(self) -> None:
+        self._open.set()
+
     def shutdown(self, *, wait: bool = True) -> None:
+        self.resume()
         self._pool.shutdown(wait)
 
     def _run_next(self) -> None:
+        self._open.wait()
         with self._lock:
             future, work = self._waiting.pop()
         if future.set_running_or_notify_cancel():

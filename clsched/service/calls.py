@@ -44,7 +44,7 @@ class Core:
     pacer: Pacer
     direct: DirectPort
     tokens: Tokens
-    turns: JobTurns = field(default_factory=JobTurns)
+    turns: JobTurns
     shared: SharedMemory | None = None
     metrics: Metrics | None = None
     streaming: dict[tuple[Client, int], tuple[Job, Streams]] = field(default_factory=dict)

@@ -47,7 +47,7 @@ class DirectPort:
         self._acceptor, self._tickets = Acceptor(self._admit, self.greeting), Tickets[LinkGroup](self._uncount)
         self._tasks = Background()
         # Bulk transfers could keep every core busy copying, and then urgent ones would wait for the kernel's scheduler.
-        bulk = FairExecutor(max(4, 3 * (os.cpu_count() or 1) // 8), "bulk")
+        bulk = self.bulk = FairExecutor(max(4, 3 * (os.cpu_count() or 1) // 8), "bulk")
         urgent, slow = (FairExecutor(_MOST_THREADS, name) for name in ("urgent", "slow"))
         self._threads = {"high": (urgent, urgent), "normal": (bulk, slow), "low": (bulk, slow)}
 

@@ -1,6 +1,8 @@
 """Shares the event loop among the calls that start jobs. Small jobs are limited by the loop, and not by a device."""
 
+import asyncio
 import time
+from typing import Protocol
 
 from clsched.fairness import Flow
 from clsched.wire.pacer import Turnstile
@@ -8,7 +10,12 @@ from clsched.wire.pacer import Turnstile
 _JOBS_PER_ROUND = 32
 _ALONE, _CONTESTED = (_JOBS_PER_ROUND, 1), (8, 6)  # The jobs and the turns of a round.
 _CONTESTED_SECONDS = 1.0
-_URGENT_SECONDS = 3e-3
+_URGENT_SECONDS = 5e-3
+
+
+class Pausable(Protocol):
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
 
 
 class JobTurns:
@@ -16,11 +23,14 @@ class JobTurns:
 
     So fewer start at a time while several tenants or priorities are at work. A round then lasts as many turns as a call
     needs to read its next message, or the backlog would stand in gRPC's buffers, where nothing knows of weights.
-    And while urgent jobs are under way, no others start, for up to `_URGENT_SECONDS` at a time.
+    And while urgent jobs are under way, no others start, and nothing else that gives way, for up to `_URGENT_SECONDS`
+    at a time. A pause is never lengthened, so nobody waits for ever.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *giving_way: Pausable) -> None:
         self._urgent, self._ordinary = (Turnstile(_JOBS_PER_ROUND, credit=8 * _JOBS_PER_ROUND) for _ in range(2))
+        self._giving_way = self._ordinary, *giving_way
+        self._pause_end: asyncio.TimerHandle | None = None
         self._last: tuple[str, str] | None = None
         self._contested_until = 0.0
 
@@ -33,11 +43,20 @@ class JobTurns:
         most, self._ordinary.turns = _CONTESTED if now < self._contested_until else _ALONE
         count, is_urgent = min(wanted, most), flow.priority == "high"
         await (self._urgent if is_urgent else self._ordinary).enter(flow, count * _JOBS_PER_ROUND // most)
-        if is_urgent:
-            self._ordinary.pause(_URGENT_SECONDS)
+        if is_urgent and not self._pause_end:
+            self._pause_end = asyncio.get_running_loop().call_later(_URGENT_SECONDS, self._resume)
+            for each in self._giving_way:
+                each.pause()
         return count
 
     def answered(self, flow: Flow) -> None:
         """A call has answered all of its jobs, of which the last was in that flow."""
         if flow.priority == "high":
-            self._ordinary.resume()
+            self._resume()
+
+    def _resume(self) -> None:
+        if self._pause_end:
+            self._pause_end.cancel()
+            self._pause_end = None
+            for each in self._giving_way:
+                each.resume()

@@ -26,6 +26,8 @@ class Pacer:
     def __init__(self) -> None:
         self._levels = {priority: _Level() for priority in _PRIORITIES}
         self._above = {name: [self._levels[each] for each in _PRIORITIES[:n]] for n, name in enumerate(_PRIORITIES)}
+        self.ordinary = [self._levels[priority].turnstile for priority in _PRIORITIES[1:]]
+        """What all chunks pass but the urgent ones."""
 
     def expect(self, priority: str) -> None:
         """A chunk of that priority is about to come."""
@@ -61,7 +63,6 @@ class Turnstile:
         self._allowance = self._left = allowance
         self._waiting: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue(credit)
         self._next: asyncio.Handle | None = None
-        self._paused = False
 
     async def enter(self, flow: Flow, cost: int) -> None:
         if self._left > 0:
@@ -70,18 +71,14 @@ class Turnstile:
             self._waiting.push(flow, (entered := asyncio.get_running_loop().create_future(), cost), cost)
             await entered
 
-    def pause(self, seconds: float) -> None:
-        """Lets nothing more through for that long. A pause is never lengthened, so nobody waits for ever."""
-        if not self._paused:
-            if self._next:
-                self._next.cancel()
-            self._paused, self._left = True, 0
-            self._next = asyncio.get_running_loop().call_later(seconds, self._begin_round)
+    def pause(self) -> None:
+        """Lets nothing more through until `resume`."""
+        if self._next:
+            self._next.cancel()
+        self._left = 0
 
     def resume(self) -> None:
-        if self._paused and self._next:
-            self._next.cancel()
-            self._begin_round()
+        self._begin_round()
 
     def _spend(self, cost: int) -> None:
         self._left -= cost
@@ -94,7 +91,7 @@ class Turnstile:
             self._begin_round()
 
     def _begin_round(self) -> None:
-        self._left, self._next, self._paused = self._allowance, None, False
+        self._left, self._next = self._allowance, None
         while self._waiting and self._left > 0:
             entered, cost = self._waiting.pop()
             if not entered.done():

@@ -168,6 +168,29 @@ async def test_other_jobs_start_when_an_urgent_one_is_answered_or_takes_long(mon
     assert await waiting == 1
 
 
+async def test_chunks_and_threads_pause_for_an_urgent_job_too(monkeypatch):
+    pacer, executor, urgent = Pacer(), FairExecutor(1, "test"), LIGHT._replace(priority="high")
+    job_turns, order = turns.JobTurns(*pacer.ordinary, executor), []
+    await job_turns.take(urgent, 1)
+    await asyncio.gather(pacer.turn(HEAVY), asyncio.wrap_future(executor.submit(HEAVY, int)))  # The pause runs out.
+
+    async def chunk():
+        await pacer.turn(HEAVY)
+        order.append("chunk")
+
+    monkeypatch.setattr(turns, "_URGENT_SECONDS", 1000)
+    job_turns.answered(urgent)
+    await job_turns.take(urgent, 1)
+    others = asyncio.gather(chunk(), asyncio.wrap_future(executor.submit(HEAVY, lambda: order.append("call"))))
+    await eventually(lambda: pacer.ordinary[0]._waiting)
+    await pacer.turn(urgent)
+    order.append("urgent")
+    job_turns.answered(urgent)
+    await others
+    executor.shutdown()
+    assert order[0] == "urgent"
+
+
 async def test_transfers_that_give_way_still_share_by_weight():
     pacer, order = Pacer(), []
 
