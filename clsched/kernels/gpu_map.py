@@ -27,6 +27,7 @@ from clsched.kernels.programs import Access, Loop, computing_source, fetching
 _STEPS, _REUSING_STEPS = 2, 4  # More steps cost registers, which pays only where they save loads.
 _MOST_LISTED_ITEMS, _MOST_HEAVY_ITEMS = 8, 4
 _SHORT_ROW = 32
+_SEGMENT = 1 << 15  # What stays in place for a longer row would leave the cache before the next steps need it.
 _NEAR_BYTES = 16  # Elements that lie further apart, or among other rows', are better read through a tile.
 
 
@@ -107,8 +108,14 @@ def _along_rows(layout: Layout, row: _Row, stepped: Axis | None, word: _Word, ta
     """The steps go along that axis, or with None along the row."""
     (body, accesses, items, steps), size = word, layout.itemsize
     rows = layout._replace(axes=(row.outer, *row.others))
-    words = ceil_div(row.length + items - rows.alignment("dst", 1, most=items * size) // size, items)
     grid, step_along = [Stride(axis) for axis in row.others if axis is not stepped], 0
+    if stepped and row.inner.size == 1 and row.length > 2 * _SEGMENT:
+        segment = round_up(even_share(row.length, _SEGMENT), LINE_BYTES)
+        *starts, end = (stride * (row.length - segment) for stride in row.outer.strides)
+        rows = rows._replace(axes=(*rows.axes, Axis(2, 0, end, tuple(starts))))  # The last one ends with the row.
+        grid.append(Stride(row.outer, segment, segment))
+        row = row._replace(outer=row.outer._replace(size=segment))
+    words = ceil_div(row.length + items - rows.alignment("dst", 1, most=items * size) // size, items)
     if stepped:
         # A work-item's words must all be aligned, so its steps are some rows apart. Its neighbours take those between.
         period = items * size // math.gcd(items * size, stepped.dst)
@@ -125,7 +132,6 @@ def _along_rows(layout: Layout, row: _Row, stepped: Axis | None, word: _Word, ta
         step = [stride * (step_along // row.inner.size) for stride in row.outer.strides]
     dense = [(n, each * items) for n, each in enumerate(body.sizes) if accesses[n] is Access.DENSE]
     aligned = all(rows.alignment(n, 1, most=most) == most for n, most in [*dense, (len(accesses), size * items)])
-    aligned &= row.length % items == 0
     count = words * math.prod(stride.steps for stride in grid) * (1 if layout.origins is None else len(layout.origins))
     packed, fields, _ = tables.pack(
         grid, layout.origins,

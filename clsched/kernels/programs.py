@@ -65,7 +65,7 @@ def copying_source(target: Target) -> str:
     sections = [_section(name) for name in _COPY_FILES[target.family]]
     for size, name in product(ELEMENTS, _SIZED_COPY_FILES[target.family]):
         sections.append(_section(name, VARIANT=size, SIZE=size, ELEMENT=ELEMENTS[size], LEAD=0))
-    return _program(target, 1, sections)
+    return _program(target, 1, sections, may_list=True)
 
 
 @lru_cache(_CACHED_SOURCES)
@@ -83,7 +83,8 @@ def computing_source(target: Target, loop: Loop) -> str:
     by_source = {"SIZE_OF(n)": sizes, "ACCESS_OF(n)": loop.accesses, "IS_FIXED(n)": loop.fixed}
     sections.append(_defined(**{name: _lookup(values) for name, values in by_source.items()}))
     sections.append(_defined(WIDTH=loop.width, RESULT=ELEMENTS[loop.result_size], **dict(loop.settings)))
-    return _program(target, len(sizes), [*sections, formula_source(formula), *map(_section, loop.files)], loop.volumes)
+    sections += formula_source(formula), *map(_section, loop.files)
+    return _program(target, len(sizes), sections, loop.volumes, may_list=loop.ending is None)
 
 
 def _library(formula: Formula, width: int) -> Iterator[str]:
@@ -114,7 +115,8 @@ def _format(dtype: DType) -> dict[str, object]:
     return {"SHIFT": 23 - info.nmant, **{name: f"{word:#x}u" for name, word in words.items()}}
 
 
-def _program(target: Target, sources: int, sections: list[str], volumes: int = 0) -> str:
+def _program(target: Target, sources: int, sections: list[str], volumes: int = 0, *, may_list: bool) -> str:
+    """A reduction lists no origins, and builds sooner without the code for them."""
     arguments = [f"global const uchar *restrict src{n}, long start{n}" for n in range(sources)]
     arguments += [f"global const uchar *restrict volume{n}, long volume_start{n}" for n in range(volumes)]
     header = _defined(
@@ -122,6 +124,7 @@ def _program(target: Target, sources: int, sections: list[str], volumes: int = 0
         AMPERE=target.ampere,
         FLOAT64=target.float64,
         LOADS=LOADS,
+        MAY_LIST=may_list,
         GRID_RANK=grid_rank(sources),
         MINOR_RANK=MINOR_RANK,
         SOURCES=sources,

@@ -12,7 +12,8 @@ import pytest
 from clsched import ArgMax, ArgMin, Broadcast, Downsample, Histogram, Max, Mean, Median, Min, Quantile, Std, Sum, Var
 from clsched.tensor import DTYPES
 from tests.support import arithmetic, computing, oracles
-from tests.support.computing import check_conversion, check_histogram, check_reduction, run
+from tests.support.arrays import assert_same, noise
+from tests.support.computing import check_conversion, check_histogram, check_reduction, evaluate, lazy, run
 from tests.support.oracles import REAL, REDUCIBLE, assert_equal, is_float
 
 
@@ -203,6 +204,13 @@ def test_no_stray_access_or_race_under_oclgrind(family, cases):
     )
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.startswith("Oclgrind")
+
+
+@pytest.mark.parametrize("shape", [(5, 1 << 17), (9, 70_001), (3, 66_004), (1, 100_003)])
+async def test_long_rows_beside_an_operand_that_they_share(device, shape):
+    x, dark = noise(shape, "u2"), noise(shape[1:], "u1").astype("f4") + 0.5
+    (ours,), (shared,) = lazy(x), lazy(dark)
+    assert_same(await evaluate(device, ours / shared), x / dark)
 
 
 async def test_quotients_and_roots_are_exact_beside_any_other_values(device):

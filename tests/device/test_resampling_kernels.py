@@ -16,6 +16,7 @@ from tests.support.resampling import (
     check_resample,
     check_sample,
     resampled,
+    sheared,
     turned,
     values,
 )
@@ -35,9 +36,20 @@ from tests.support.resampling import (
         ("bfloat16", 3, {}),
     ],
 )
-async def test_random_matrices_and_views(device, dtype, rows, options):
+@pytest.mark.parametrize("draw", [turned, sheared])
+async def test_random_matrices_and_views(device, draw, dtype, rows, options):
     for seed in range(25):
-        await check_resample(device, np.random.default_rng(seed), dtype, rows, 40 if seed % 5 == 0 else 9, **options)
+        side = 40 if seed % 5 == 0 else 9
+        await check_resample(device, np.random.default_rng(seed), dtype, rows, side, draw=draw, **options)
+
+
+async def test_a_shear_is_spoilt_only_by_what_has_weight_and_has_the_same_bits_in_a_crop(device):
+    array = -np.ones((40, 80), "f4")
+    array[4, 5], array[6, 8], array[8, 9], array[10, 20:22] = -0.0, np.nan, np.inf, (3e38, -3e38)
+    tensor = lazy(array)[0].resample([[1, 0, 0], [0.5, 1, -2]], (44, 120), fill=3)
+    whole, crop = await evaluate(device, tensor), await evaluate(device, tensor[4:12, 2:22])
+    assert crop.tobytes() == whole[4:12, 2:22].tobytes()
+    assert np.argwhere(~np.isfinite(crop)).tolist() == [[2, 5], [4, 5]]
 
 
 @pytest.mark.parametrize("volumes", [2, 16, 35])

@@ -22,6 +22,18 @@ def turned(rng, source, shape, count=None):
     return np.column_stack([np.rint(linear * 1024), np.rint(offset * 1024) + 0.5]) / 1024
 
 
+def sheared(rng, source, shape, count=None):
+    """The same for flips, shifts and strides, with fractions on one axis."""
+    if count is not None:
+        return np.stack([sheared(rng, source, shape) for _ in range(count)])
+    linear = np.eye(max(len(source), len(shape)))[: len(source), rng.permutation(len(shape))]
+    linear *= rng.choice([1, 1, -1, 2], len(shape))
+    linear[axis := rng.integers(len(source)), rng.integers(len(shape))] += rng.integers(-800, 800) / 1024
+    offset = np.where(linear.sum(1) < 0, np.subtract(source, 1), 0) + rng.choice([0.0, 0, 1, -1], len(source))
+    offset[axis] += (rng.integers(-1024, 1024) + 0.5) / 1024
+    return np.column_stack([linear, offset])
+
+
 def resampled(array, matrix, shape, order=1, mode="constant", fill=0):
     """In float64."""
     if np.ndim(matrix) == 3:
@@ -55,11 +67,11 @@ def random_volume(rng, dtype, rank, side):
     return [each[index].transpose(axes) for each in (*lazy(array), array)]
 
 
-async def check_resample(device, rng, dtype, rows, side, *, result=None, **options):
+async def check_resample(device, rng, dtype, rows, side, *, result=None, draw=turned, **options):
     """It has a view before it and perhaps one after it."""
     tensor, array = random_volume(rng, dtype, rows + rng.integers(2), side)
-    shape = rng.integers(1, 2 * side, rng.integers(1, 4)).tolist()
-    matrix = turned(rng, array.shape[-rows:], shape, rng.choice([None, 3]))
+    shape = rng.integers(1, 2 * side if draw is turned else side // 2 + 2, rng.integers(1, 4)).tolist()
+    matrix = draw(rng, array.shape[-rows:], shape, rng.choice([None, 3]))
     tensor, expected = (
         tensor.resample(matrix, shape, dtype=result, **options),
         resampled(array, matrix, shape, **options),
@@ -104,8 +116,8 @@ async def main(family):
     """A few cases for each of some kernels that between them use every line of the source."""
     device, rng = await simulated_device(family), np.random.default_rng(0)
     for options in ({}, {"order": 0}, {"mode": "edge"}, {"order": 0, "mode": "edge"}):
-        for _ in range(3):
-            await check_resample(device, rng, "u1", 3, 6, **options)
+        for draw in [turned] * 3 + [sheared] * 4:
+            await check_resample(device, rng, "u1", 3, 6, draw=draw, **options)
     for mode in ("constant", "edge"):
         await check_huge(device, rng, mode)
     await check_sample(device, rng, 18, 4)

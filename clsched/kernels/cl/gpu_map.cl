@@ -9,7 +9,7 @@ typedef struct {  // The grid is over the rows at the first step.
     Divisor words, inner;  // The words of a row that work-items begin with, and the size of its inner axis.
     uint length, count;    // The elements of a row, and the work-items in all.
     uint steps, step_along;
-    uint aligned;          // Whether all words are whole, and every source's elements for one are an aligned word too.
+    uint aligned;          // Whether rows begin with a word, and every source's elements for one are an aligned word too.
 } Map;
 
 INLINE void map_word(global const uchar **sources, global uchar *dst, global const uchar *tables,
@@ -61,6 +61,8 @@ KERNEL map(ARGUMENTS(Map row)) {
     if (index >= row.count) return;
     const Place place = LOCATE(number);
     const int along = ITEMS * (index - number * row.words.value) - (uint)place.dst / sizeof(RESULT) % ITEMS;
-    if (IS_LIGHT && row.aligned) map_word(sources, dst, tables, &row, scalars, place, along, true);
+    bool is_aligned = IS_LIGHT && row.aligned;  // A row may still end in part of a word.
+    UNROLLED for (int s = 0; s < STEPS; s++) is_aligned &= row.length - (along + s * row.step_along) - 1 >= ITEMS - 1;
+    if (is_aligned) map_word(sources, dst, tables, &row, scalars, place, along, true);
     else map_word(sources, dst, tables, &row, scalars, place, along, false);
 }

@@ -59,6 +59,7 @@ KERNEL reduce(ARGUMENTS(Reduce tile), local ulong4 *memory) {  // That type has 
 
     // The work-items share out finding where the steps lie. Those that fill up the last batch have no elements.
     const uint first_step = part * tile.depth, depth = min(tile.depth, tile.steps - first_step), count = depth * tile.layers;
+#pragma unroll 1
     for (uint s = item; s < (count + STEPS - 1) / STEPS * STEPS; s += GROUP) {
         const uint step = first_step + min(s, count - 1), outer = quotient(step, tile.inner), inner = step - outer * tile.inner.value;
         Place at = moved(LOCATE_IN(tile.outer, outer, place), tile.step, inner);

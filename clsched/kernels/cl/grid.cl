@@ -78,7 +78,7 @@ INLINE Place moved(Place place, Place stride, long count) {
 INLINE Place along(const Axis axis, global const uchar *tables, uint *index, Place place) {
     const uint rest = quotient(*index, axis.steps), i = *index - rest * axis.steps.value, position = i * axis.step;
     *index = rest;
-    if (axis.step) return moved(place, axis.stride, position < axis.limit ? position : axis.limit);
+    if (!MAY_LIST || axis.step) return moved(place, axis.stride, position < axis.limit ? position : axis.limit);
     return moved(place, TABLE(Place, axis.limit)[i], 1);
 }
 

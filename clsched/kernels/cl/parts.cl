@@ -42,6 +42,7 @@ INLINE void put_aside(local Value *values, uint slot, const Sums *sums, uint fol
 // Every one of the work-items that share a result gets the total of them all.
 INLINE Total shared_total(Total total, uint sharers, local Total *scratch) {
 #if GROUP > 1
+#pragma unroll 1
     for (uint apart = sharers / 2; apart; apart /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
         scratch[get_local_id(0)] = total;
@@ -62,6 +63,7 @@ KERNEL combine(ARGUMENTS(Reduce all), local Total *scratch) {
     BEGIN(all);
     const uint sharers = 1 << all.sharers, sharer = get_local_id(0) & (sharers - 1);
     FOR_EACH_TILE(unit) {
+#pragma unroll 1
         for (uint round = 0; round < all.depth; round++) {
             const uint result = ((unit * all.depth + round) * GROUP + get_local_id(0)) >> all.sharers;
             const Place place = LOCATE(min(result, all.owner_count - 1));

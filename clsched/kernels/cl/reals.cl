@@ -17,7 +17,7 @@ INLINE V(T) TYPED(divide)(V(T) a, V(T) b, const bool hurries, bool *doubts) {
         asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(b));
         const float inverse = fma(rough, fma(-b, rough, 1.0f), rough), near = a * inverse;
         const bool is_tiny = rotate(as_uint(a), 1u) - 1 < as_uint(0x1p-60f) << 1;  // So is -0, but not 0.
-        *doubts |= is_tiny | (fabs(b) + fabs(rough) + fabs(a) > 0x1p60f);
+        *doubts |= is_tiny | (fabs(a) > 0x1p60f) | (fabs(b) + fabs(rough) > 0x1p60f);
         return fma(inverse, fma(-b, near, a), near);
     }
 #endif

@@ -74,7 +74,7 @@ INLINE Sample load_sample(global const uchar *from) {
 #define IS_FINITE(x) ((x) - (x) == 0)
 
 // A flat region stays exactly flat. With care, what has no weight spoils nothing by being NaN, and nothing overflows.
-// Care changes no result that is finite without it, as any between stored integers is.
+// Care changes no result that is finite without it, so stored integers need none.
 INLINE Sample mixed(Sample x, Sample y, Sample weight, const bool cares) {
     const Sample plain = MIX(x, y, weight);
     return !cares || IS_FINITE(plain) ? plain : weight == 0 || x == y ? x : x * (1 - weight) + y * weight;
@@ -153,12 +153,12 @@ INLINE Sample next_sample(const Volume *volume, Point *next, const Point *along,
     return careful_sample(volume, &point);
 }
 
-// A line of a shear, a flip or a new spacing along one axis passes between elements along that axis at most. If it is
-// also inside, a sample takes no checks, and only its fraction along that axis.
+// A line is plain if it lies inside, and has whole positions on all axes but one, as in a shear, a flip or a shift.
+// Its samples then need no checks, and two elements at most.
 typedef struct {
     enum { OUTSIDE, PLAIN, GENERAL } kind;
     global const uchar *from;
-    long step, stride;  // The second is that axis's, which is added whenever the fraction overflows.
+    long step, carry;  // The second is the stride of the axis with the fraction, and is added when that overflows.
     uint fraction, fraction_step;
 } Line;
 
@@ -175,7 +175,7 @@ INLINE Line line_of(const Volume *volume, const Point *start, const Point *along
         is_inside &= least >= 0 && most < size - (INTERPOLATES && is_fractional);
         line.from += first * volume->stride[a], line.step += (int)(step >> 32) * volume->stride[a];
         // These are sums, since NVIDIA's compiler turns a choice among the axes into an array in slow memory.
-        fractional_axes += is_fractional, line.stride += is_fractional * volume->stride[a];
+        fractional_axes += is_fractional, line.carry += is_fractional * volume->stride[a];
         line.fraction += is_fractional * (uint)position, line.fraction_step += (uint)step;
     }
     if (!volume->may_wrap) line.kind = is_outside && !CLAMPS ? OUTSIDE : is_inside && fractional_axes < 2 ? PLAIN : GENERAL;
@@ -185,12 +185,18 @@ INLINE Line line_of(const Volume *volume, const Point *start, const Point *along
 INLINE Sample next_plain_sample(Line *line) {
     Sample value = load_sample(line->from);
 #if INTERPOLATES
-    value = mixed(value, load_sample(line->from + line->stride), weight_of(line->fraction), !STORES_INTEGERS);
+    value = mixed(value, load_sample(line->from + line->carry), weight_of(line->fraction), !STORES_INTEGERS);
 #endif
     line->fraction += line->fraction_step;
-    line->from += line->fraction < line->fraction_step ? line->step + line->stride : line->step;
+    line->from += line->fraction < line->fraction_step ? line->step + line->carry : line->step;
     return value;
 }
+
+#if INTERPOLATES && !STORES_INTEGERS  // A zero's sign would depend on the kind of its line, and so on the tile.
+#define SETTLED(sample) ((sample) + 0)
+#else
+#define SETTLED(sample) (sample)
+#endif
 
 #define BITS(n, type) (type)(n == SAMPLED ? taken : load_bits(sources[n] + place.src[n], SIZE_OF(n)))
 #ifdef ACCUMULATOR
@@ -202,7 +208,7 @@ INLINE Sample next_plain_sample(Line *line) {
 // Each kind of line has a loop of its own, so that the simple ones have no branch between their loads.
 #define FOR_LINE(sample)                                               \
     for (int n = 0; n < count; n++, place = moved(place, stride, 1)) { \
-        const SAMPLE_BITS taken = AS_BITS(sample);                     \
+        const SAMPLE_BITS taken = AS_BITS(SETTLED(sample));            \
         USE(FORMULA(BITS));                                            \
     }
 
