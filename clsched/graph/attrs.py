@@ -4,6 +4,7 @@ A step's attrs follow from its operands' alone, so keeping a tensor on the way c
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -134,12 +135,13 @@ def _survive(numbers: Attrs, source: DType, result: DType) -> bool:
     """Whether all that is said of the numbers holds after a cast. A float may round the others, but not a mark."""
     if source == result or "_Unsigned" in numbers:
         return source == result
-    if np.can_cast(source, result):
-        return True
+    is_safe = np.can_cast(source, result)  # NumPy says so even of int64 to float64.
+    if is_integer(result) or (is_safe and not is_integer(source)):
+        return is_safe
     with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
-        marks = [np.asarray(numbers[key], float) for key in _MARKS if key in numbers]
-        return result.kind == "f" and all(np.array_equal(each.astype(result), each, equal_nan=True) for each in marks)
-    return False
+        marks = [mark for key in _MARKS if key in numbers for mark in np.ravel(numbers[key]).tolist()]
+        return all(math.isnan(float(mark)) or np.array(float(mark)).astype(result).item() == mark for mark in marks)
+    return is_safe
 
 
 def _moved(step: _Step, number: int, key: str, attr: Any) -> Iterator[Any]:

@@ -108,6 +108,20 @@ async def test_labels_that_were_kept_on_the_way_are_not_averaged(saver, tmp_path
     assert np.unique(zarr.open_group(tmp_path / "a.ome.zarr")["1"][...]).tolist() == [0, 100]
 
 
+@pytest.mark.parametrize(
+    ("source", "mark", "result", "stays"),
+    [
+        ("i8", 2**60 + 1, "f4", False),
+        ("i8", 2**63 - 1, "f8", False),
+        ("i8", 2**60, "f8", True),
+        ("f4", 0, "bfloat16", True),
+    ],
+)
+async def test_a_mark_passes_a_cast_only_if_that_leaves_it_exact(saver, source, mark, result, stays):
+    tensor = await saver.put(np.array([mark, 5], source), attrs={"nodata": mark})
+    assert ("nodata" in (await tensor.astype(result).keep()).attrs) == stays
+
+
 async def test_a_save_says_when_it_has_computed_from_marks_or_packed_numbers(saver):
     t = await saver.put(CUBE, attrs={"nodata": -9999, "scale_factor": 0.1})
     with pytest.warns(UserWarning, match="'a.zarr': the") as caught:
