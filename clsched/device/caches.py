@@ -9,6 +9,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -55,9 +56,11 @@ _builds = itertools.count()
 
 
 def trim() -> None:
-    """Call it after each build. Now and then it deletes what has been unused longest, until the rest fits."""
+    """Call it after each build. Now and then a thread deletes what has been unused longest, until the rest fits."""
     if FOLDER and next(_builds) % _BUILDS_PER_TRIM == 0:
-        trim_folder(FOLDER, MOST_BYTES, time.time() - _IN_USE_SECONDS)
+        arguments = FOLDER, MOST_BYTES, time.time() - _IN_USE_SECONDS
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, a later build does it.
+            threading.Thread(target=trim_folder, args=arguments, name="clsched-trim").start()
 
 
 def trim_folder(folder: Path, most_bytes: int, before: float) -> None:
