@@ -63,10 +63,10 @@ class Bench:
         alone, beside = (moved[:, n::2].sum(axis=1) / np.diff(marks)[n::2].sum() for n in (0, 1))
         return alone, beside, np.concatenate(latencies)
 
-    async def rates(self, *loads: Load) -> np.ndarray:
+    async def rates(self, *loads: Load, seconds: float = 0) -> np.ndarray:
         """Each load's bytes a second, with all of them running."""
         stop, start = await start_loads(self.pool, self.address, loads), time.monotonic()
-        await asyncio.sleep(SECONDS / 4 if self.is_gpu else SECONDS)
+        await asyncio.sleep(seconds or (SECONDS / 4 if self.is_gpu else SECONDS))
         end = time.monotonic()
         return (await stop([start, end]))[:, 0] / (end - start)
 
@@ -133,7 +133,8 @@ async def weights(bench: Bench) -> None:
     # On a GPU, the device sets the pace for the first, and the host for the second.
     for tensor in await bench.enlarge((1, 4, 4)), cube if bench.is_gpu else cube[:64]:
         name = (await tensor.keep("shared/weighed", replace=True)).name
-        light, heavy = await bench.rates((permutes, "light", name, 5 * depth), (permutes, "heavy", name, depth)) / 1e9
+        loads = (permutes, "light", name, 5 * depth), (permutes, "heavy", name, depth)
+        light, heavy = await bench.rates(*loads, seconds=2 * SECONDS) / 1e9  # The lighter's jobs end in long waves.
         measure = f"permutes of {format_size(tensor.nbytes)} at weight 3"
         report(measure, f"{heavy:.4g} GB/s", f"at weight 1 {light:.4g}", heavy / light)
     light, heavy = await bench.rates((small_jobs, "light", 1000), (small_jobs, "heavy", 200))

@@ -78,6 +78,8 @@ def torch_compile(text: str, arrays: Arrays) -> Runner:
     """It has few kernels for uint16, so that is widened first, which it fuses."""
     import torch
 
+    if "quantile" in text:  # It takes no tensor of this size.
+        raise NotImplementedError
     for pattern, replacement in _TO_TORCH.items():
         text = re.sub(pattern, replacement, text)
     for name in (name for name, array in arrays.items() if array.dtype == np.uint16):

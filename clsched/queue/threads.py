@@ -25,14 +25,13 @@ class FairExecutor:
     """Each submission has a thread run one piece of work, which is whichever is next by then."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._pool, self._lock = ThreadPoolExecutor(count, f"clsched-{name}"), threading.Lock()
+        self._pool, self._changed = ThreadPoolExecutor(count, f"clsched-{name}"), threading.Condition()
         self._waiting: FairQueue[tuple[Future[Any], Callable[[], Any]]] = FairQueue(credit=count)
-        self._open = threading.Event()
-        self.resume()
+        self.count, self._allowed, self._busy = count, count, 0
 
     def submit(self, flow: Flow, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
-        with self._lock:
+        with self._changed:
             self._waiting.push(flow, (future, work), cost=1)
         try:
             self._pool.submit(self._run_next)
@@ -41,20 +40,20 @@ class FairExecutor:
                 raise
         return future
 
-    def pause(self) -> None:
-        """Begins no more work until `resume`."""
-        self._open.clear()
-
-    def resume(self) -> None:
-        self._open.set()
+    def allow(self, count: int) -> None:
+        """From now on, work begins only while fewer threads than that are busy."""
+        with self._changed:
+            self._allowed = count
+            self._changed.notify_all()
 
     def shutdown(self, *, wait: bool = True) -> None:
-        self.resume()
+        self.allow(self.count)
         self._pool.shutdown(wait)
 
     def _run_next(self) -> None:
-        self._open.wait()
-        with self._lock:
+        with self._changed:
+            self._changed.wait_for(lambda: self._busy < self._allowed)
+            self._busy += 1
             future, work = self._waiting.pop()
         if future.set_running_or_notify_cancel():
             try:
@@ -62,6 +61,9 @@ class FairExecutor:
             except BaseException as error:
                 future.set_exception(error)
                 del future, work  # The error holds this frame.
+        with self._changed:
+            self._busy -= 1
+            self._changed.notify()
 
 
 class FairThreads:

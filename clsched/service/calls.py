@@ -59,6 +59,8 @@ class Core:
 class Call:
     def __init__(self, core: Core, identity: Identity, client: Client, context: Any, traceparent: str) -> None:
         self.core, self.identity, self.client, self.traceparent = core, identity, client, traceparent
+        self.flow = client.flow()
+        """That of its latest job, which the next message most likely shares."""
         self._context = context
         self.send: Callable[[bytes], Awaitable[None]] = context.write
         """Unlike `write`, it waits for as long as the client does not read."""
@@ -69,7 +71,7 @@ class Call:
 
     async def turn(self) -> None:
         """Comes before a millisecond or so of work on the event loop."""
-        await self.core.pacer.turn(self.client.flow())
+        await self.core.pacer.turn(self.flow)
 
     async def read(self) -> bytes | None:
         """The next message, or None at the end. A client's cancellation looks like the end too."""

@@ -92,11 +92,16 @@ class Pipeline:
         request = await call.parse(pb.PipelineRequest, raw)
         if (count := len(request.jobs) + len(request.deletions)) > MAX_JOBS_PER_MESSAGE:
             raise InvalidArgument(f"a message of {count} jobs is over the limit of {MAX_JOBS_PER_MESSAGE}")
-        for deletion in request.deletions:
-            await self._delete(deletion)
+        deletions = request.deletions[:]
+        while deletions:
+            count = await call.core.turns.take(call.flow, len(deletions))
+            for deletion in deletions[:count]:
+                await self._delete(deletion)
+            del deletions[:count]
         messages, start = request.jobs[:], 0
         while start < len(messages):
-            count = await call.core.turns.take(flow_of(call.client, messages[start]), len(messages) - start)
+            call.flow = flow_of(call.client, messages[start])
+            count = await call.core.turns.take(call.flow, len(messages) - start)
             for message in messages[start : (start := start + count)]:
                 self._submit(message)
         if messages:  # So that the device is at work while the next read is set up.

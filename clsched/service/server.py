@@ -26,7 +26,7 @@ from clsched.service.settings import Settings, address_of, host_and_port, unix_p
 from clsched.service.shared_memory import SharedMemory
 from clsched.service.spin import Spinner
 from clsched.service.standard import HEALTH_REQUEST_BYTES, Health, reflection_handler
-from clsched.service.turns import JobTurns
+from clsched.service.turns import JobTurns, Throttle
 from clsched.store.clients import Clients
 from clsched.store.files import DataRoot
 from clsched.store.state import StateDirectory
@@ -130,7 +130,7 @@ class Server:
         engine.store.restore(tokens.tenant, decode_definition)
         direct = DirectPort(limits, pacer := Pacer())
         cleanup.push_async_callback(direct.close)
-        turns = JobTurns(*pacer.ordinary, direct.bulk)
+        turns = JobTurns(*pacer.ordinary, Throttle(direct.bulk))
         core = self.core = Core(engine, limits, root, Spinner(enabled=settings.spin), pacer, direct, tokens, turns)
 
         self.addresses = [listeners.bind(servers[0], address, tls, files) for address in settings.listen]

@@ -5,12 +5,14 @@ import time
 from typing import Protocol
 
 from clsched.fairness import Flow
+from clsched.queue.threads import FairExecutor
 from clsched.wire.pacer import Turnstile
 
 _JOBS_PER_ROUND = 32
 _ALONE, _CONTESTED = (_JOBS_PER_ROUND, 1), (8, 6)  # The jobs and the turns of a round.
 _CONTESTED_SECONDS = 1.0
 _URGENT_SECONDS = 5e-3
+_THROTTLED_SECONDS, _THROTTLED_SHARE = 50e-3, 2
 
 
 class Pausable(Protocol):
@@ -18,13 +20,35 @@ class Pausable(Protocol):
     def resume(self) -> None: ...
 
 
+class Throttle:
+    """Pauses threads whose calls last about as long as an urgent job does.
+
+    The calls that are under way when one comes still delay it. So after one, fewer threads work for a while.
+    """
+
+    def __init__(self, threads: FairExecutor) -> None:
+        self._threads = threads
+        self._widening: asyncio.TimerHandle | None = None
+
+    def pause(self) -> None:
+        if self._widening:
+            self._widening.cancel()
+        self._threads.allow(0)
+
+    def resume(self) -> None:
+        threads = self._threads
+        threads.allow(max(threads.count // _THROTTLED_SHARE, 1))
+        self._widening = asyncio.get_running_loop().call_later(_THROTTLED_SECONDS, threads.allow, threads.count)
+
+
 class JobTurns:
     """An answer takes several turns of the loop, and waits in each for all that others have started.
 
     So fewer start at a time while several tenants or priorities are at work. A round then lasts as many turns as a call
     needs to read its next message, or the backlog would stand in gRPC's buffers, where nothing knows of weights.
-    And while urgent jobs are under way, no others start, and nothing else that gives way, for up to `_URGENT_SECONDS`
-    at a time. A pause is never lengthened, so nobody waits for ever.
+
+    While urgent jobs are under way, other jobs and all that is `giving_way` pause, for up to `_URGENT_SECONDS` at a
+    time. A pause is never lengthened, so nobody waits for ever.
     """
 
     def __init__(self, *giving_way: Pausable) -> None:
@@ -35,7 +59,7 @@ class JobTurns:
         self._contested_until = 0.0
 
     async def take(self, flow: Flow, wanted: int) -> int:
-        """Gives how many of that many jobs may be started now."""
+        """Gives how many of that many jobs, or deletions, may be started now."""
         now = time.monotonic()
         if self._last not in (None, owner := (flow.priority, flow.tenant)):
             self._contested_until = now + _CONTESTED_SECONDS

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import NamedTuple
 
 from clsched.fairness import FairQueue, Flow
 from clsched.lending import Lender
@@ -11,6 +12,7 @@ _PRIORITIES = ("high", "normal", "low")
 _ACTIVE_SECONDS = 5e-3  # After a chunk, another of its priority is expected for this long.
 _OUTRANKED_BYTES_PER_SECOND = 256 * MIB  # They slow down but never stop, so that they cannot stall.
 _CREDIT_BYTES = 32 * MIB
+_RETURN_SECONDS = 5e-4  # gRPC hands over a message that has already come within this time.
 
 
 class Pacer:
@@ -54,21 +56,36 @@ class _Level:
         self.turnstile = Turnstile(CHUNK_BYTES, credit=_CREDIT_BYTES)
 
 
+class _Entry(NamedTuple):
+    entered: "asyncio.Future[None]"
+    flow: Flow
+    cost: int
+
+
 class Turnstile:
-    """Lets work through in fair order, in each round until its cost has reached the allowance."""
+    """Lets work through in fair order, in each round until its cost has reached the allowance.
+
+    A caller that has been let through needs a moment to come back with more, and others would pass it meanwhile.
+    So where a round has several turns, it keeps its place for that moment, and nobody behind that gets through.
+    """
 
     def __init__(self, allowance: int, credit: int) -> None:
         self.turns = 1
         """How many turns of the event loop a round lasts."""
         self._allowance = self._left = allowance
-        self._waiting: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue(credit)
+        self._waiting: FairQueue[_Entry] = FairQueue(credit)
+        self._places: dict[Flow, asyncio.Future[None]] = {}
+        self._kept_until = 0.0
         self._next: asyncio.Handle | None = None
 
     async def enter(self, flow: Flow, cost: int) -> None:
-        if self._left > 0:
+        if self._left > 0 and self.turns == 1 and not self._waiting:
             self._spend(cost)
         else:
-            self._waiting.push(flow, (entered := asyncio.get_running_loop().create_future(), cost), cost)
+            if place := self._places.pop(flow, None):
+                place.cancel()
+            self._waiting.push(flow, _Entry(entered := asyncio.get_running_loop().create_future(), flow, cost), cost)
+            self._admit()
             await entered
 
     def pause(self) -> None:
@@ -85,15 +102,32 @@ class Turnstile:
         self._next = self._next or asyncio.get_running_loop().call_soon(self._count_down, self.turns)
 
     def _count_down(self, turns: int) -> None:
-        if turns > 1:
+        is_blocked = len(self._waiting) > len(self._places) > 0 and time.monotonic() < self._kept_until
+        if turns > 1 or is_blocked:
             self._next = asyncio.get_running_loop().call_soon(self._count_down, turns - 1)
         else:
             self._begin_round()
 
     def _begin_round(self) -> None:
         self._left, self._next = self._allowance, None
+        while self._places:
+            self._places.popitem()[1].cancel()
+        self._admit()
+
+    def _admit(self) -> None:
         while self._waiting and self._left > 0:
-            entered, cost = self._waiting.pop()
+            (entered, flow, cost), _ = self._waiting.peek()
+            if entered is self._places.get(flow):
+                return
+            self._waiting.pop(charged=not entered.done())
             if not entered.done():
                 entered.set_result(None)
                 self._spend(cost)
+                if self.turns > 1:
+                    self._keep_place(flow)
+
+    def _keep_place(self, flow: Flow) -> None:
+        self._kept_until = time.monotonic() + _RETURN_SECONDS
+        if flow not in self._places:
+            place = self._places[flow] = asyncio.get_running_loop().create_future()
+            self._waiting.push(flow, _Entry(place, flow, 0), 0)

@@ -1,6 +1,7 @@
 """What jobs wait for besides a device's queues: the event loop, threads and locks."""
 
 import asyncio
+import queue
 import threading
 
 import numpy as np
@@ -153,6 +154,31 @@ async def test_so_do_calls_that_take_some_turns_to_read_each_small_message():
     assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
 
 
+async def test_and_calls_whose_messages_are_much_smaller_than_the_others():
+    job_turns, started = turns.JobTurns(), []
+
+    async def flood(flow, size):
+        while len(started) < 4000:
+            started.extend([flow.tenant] * await job_turns.take(flow, size))
+            for _ in range(4):
+                await asyncio.sleep(0)
+
+    await asyncio.gather(flood(HEAVY, 1), flood(LIGHT, 8))
+    assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
+
+
+def test_fewer_threads_begin_work_while_fewer_are_allowed():
+    executor, release, begun = FairExecutor(4, "test"), threading.Event(), queue.SimpleQueue()
+    executor.allow(1)
+    calls = [executor.submit(HEAVY, lambda: (begun.put(release.is_set()), release.wait())) for _ in range(4)]
+    assert not begun.get()
+    executor.allow(2)
+    assert not begun.get()
+    release.set()
+    executor.shutdown()
+    assert [begun.get(), begun.get(), all(call.done() for call in calls)] == [True, True, True]
+
+
 async def test_other_jobs_start_when_an_urgent_one_is_answered_or_takes_long(monkeypatch):
     job_turns, urgent = turns.JobTurns(), LIGHT._replace(priority="high")
     await job_turns.take(urgent, 1)
@@ -170,7 +196,7 @@ async def test_other_jobs_start_when_an_urgent_one_is_answered_or_takes_long(mon
 
 async def test_chunks_and_threads_pause_for_an_urgent_job_too(monkeypatch):
     pacer, executor, urgent = Pacer(), FairExecutor(1, "test"), LIGHT._replace(priority="high")
-    job_turns, order = turns.JobTurns(*pacer.ordinary, executor), []
+    job_turns, order = turns.JobTurns(*pacer.ordinary, turns.Throttle(executor)), []
     await job_turns.take(urgent, 1)
     await asyncio.gather(pacer.turn(HEAVY), asyncio.wrap_future(executor.submit(HEAVY, int)))  # The pause runs out.
 

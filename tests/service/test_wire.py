@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from clsched.limits import MIB
+from clsched.queue.policy import Lane
 from clsched.service.spin import Spinner
 from clsched.wire import SERVICE
 from clsched.wire import clsched_pb2 as pb
@@ -218,12 +219,13 @@ async def test_a_pipeline_deletes_before_it_takes_the_messages_jobs(server):
 async def test_an_answer_that_has_waited_leaves_though_the_other_jobs_never_end(server):
     call = server.stub.Pipeline(metadata=as_client("raw"))
     jobs = [pb.Job(id=n, inputs=[inline(ARRAY)], nodes=[{"flip": {"axes": [n]}}]) for n in (1, 2)]
+    jobs[1].priority = pb.PRIORITY_HIGH
     with server.held():
-        await call.write(pb.PipelineRequest(jobs=jobs))
-        await eventually(lambda: len(server.engine.jobs) == 2)
-        for job in server.engine.jobs:
-            job.arrived -= 3600
-        await call.write(pb.PipelineRequest(cancel=[2]))
+        with server.held(Lane.URGENT):
+            await call.write(pb.PipelineRequest(jobs=jobs))
+            await server.offering(2)
+            for job in server.engine.jobs:
+                job.arrived -= 3600
         assert [update.job_id for update in (await call.read()).updates] == [2]
     call.cancel()
     await server.empty()
