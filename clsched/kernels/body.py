@@ -22,7 +22,7 @@ from clsched.kernels.functions import (
 from clsched.kernels.layout import Tables
 from clsched.tensor import BOOL, FLOAT32, is_integer, unsigned_like
 
-_LIGHT_WEIGHT = 16
+_TRIVIAL_WEIGHT, _LIGHT_WEIGHT = 4, 16
 
 
 class Body(NamedTuple):
@@ -51,6 +51,11 @@ class Body(NamedTuple):
     def is_light(self) -> bool:
         """A kernel has many copies of a light formula, to keep loads in flight. A heavy one would be slow to build."""
         return self.formula.weight <= _LIGHT_WEIGHT
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether a GPU works it out in much less time than its operands take to load."""
+        return self.formula.weight <= _TRIVIAL_WEIGHT
 
     def cost(self, count: int, family: str) -> int:
         """The bytes that a plain copy would write in the time that computing so many elements takes."""

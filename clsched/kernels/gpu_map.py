@@ -24,7 +24,7 @@ from clsched.kernels.layout import (
 )
 from clsched.kernels.programs import Access, Loop, computing_source, fetching
 
-_STEPS, _REUSING_STEPS = 2, 4  # More steps cost registers, which pays only where they save loads.
+_STEPS, _MORE_STEPS = 2, 4  # Steps cost registers, so more pay only where they save loads or scarce instructions.
 _MOST_LISTED_ITEMS, _MOST_HEAVY_ITEMS = 8, 4
 _SHORT_ROW = 32
 _SEGMENT = 1 << 15  # What stays in place for a longer row would leave the cache before the next steps need it.
@@ -68,7 +68,8 @@ def gpu_map(layout: Layout, target: Target, tables: Tables) -> Launch:
         size, *(each for each, kind in zip(sizes, accesses, strict=True) if kind is not Access.SAME), 1
     )
     items = min(items, _MOST_LISTED_ITEMS if Access.LISTED in accesses else items)
-    items, most_steps = items if body.is_light else min(items, _MOST_HEAVY_ITEMS), _STEPS
+    items = items if body.is_light else min(items, _MOST_HEAVY_ITEMS)
+    most_steps = _MORE_STEPS if accesses == [Access.DENSE] and body.is_light and not body.is_trivial else _STEPS
     stepped = max(row.others, key=layout.reuse, default=None)
     fixed = [not any(axis.sources[n] for axis in (row.outer, *row.others)) for n in range(len(sizes))]
     if stepped and layout.reuse(stepped):
@@ -76,7 +77,7 @@ def gpu_map(layout: Layout, target: Target, tables: Tables) -> Launch:
             old or (kind is not Access.SAME and not s)
             for old, kind, s in zip(fixed, accesses, stepped.sources, strict=True)
         ]
-        most_steps = _REUSING_STEPS if body.is_light else _STEPS
+        most_steps = _MORE_STEPS if body.is_light else _STEPS
     else:
         stepped = row.others[0] if row.others and row.length < most_steps * items * target.group_size // 2 else None
 

@@ -54,6 +54,7 @@ def reduction_launches(copy: Copy, reduction: Reduction, target: Target, tables:
             "LEAD": blocks.lead,
             "STEPS": steps,
             "IS_LIGHT": body.is_light,
+            "IS_TRIVIAL": body.is_trivial,
             "HAS_LAYERS": has_layers,
         }
         files = "fetching.cl", "accumulators.cl", "parts.cl", "gpu_reduce.cl", *["gpu_pooling.cl"] * may_pool

@@ -10,7 +10,7 @@ The other sources follow it, and the formula makes one value for each lane. A ti
 
 For example, halving uint16[512, 1024, 1024] on a GPU takes a tile of two rows of 1,024 elements, which is 256 slots.
 It makes 4 steps, along z and y, and then each result has 2 members, which are neighbours along x. The maximum along z
-has 1 member and 512 steps, or takes a narrower tile at 8 places along z, for 8 members and 64 steps.
+has 1 member and 512 steps, or takes a narrower tile at 4 places along z, for 4 members and 128 steps.
 
 Too many steps are cut into *parts*, whose partial results go to scratch memory and are combined by another launch. Too
 few keep a GPU's work-item from having enough loads in flight, so its tile gets several *layers* along a kept axis.
@@ -133,7 +133,7 @@ class Tile:
                 ragged = a if extent < axis.size else None
             else:
                 # A deep tile is made narrower and stacked along the reduced axes, which gives more and shorter tiles.
-                while self.gpu and depth > slices * _GPU_DEPTH // 2 and room * size >= 2 * slices * _WIDE_BYTES:
+                while self.gpu and depth > slices * _GPU_DEPTH and room * size >= 2 * slices * _WIDE_BYTES:
                     slices *= 2
                 # So is one whose results are transposed, to leave room for the destination's innermost axis.
                 widest = room // slices if a == by_dst[0] or by_dst[0] in spanned else min(room, _WIDE_BYTES // size)
@@ -149,7 +149,7 @@ class Tile:
         if not self.gpu and depth >= 2 * SHORT_BATCH and span * size >= 2 * _WIDE_BYTES:
             left = 1  # More rows would only be more streams of memory.
         stackable = math.prod(axis.size for a, axis in enumerate(axes) if axis.reduced and a not in spanned)
-        while self.gpu and depth > slices * _GPU_DEPTH // 2 and 2 * slices <= min(left, stackable):
+        while self.gpu and depth > slices * _GPU_DEPTH and 2 * slices <= min(left, stackable):
             slices *= 2
         for a in by_dst:
             if a not in spanned:

@@ -1,9 +1,13 @@
 // One tile for each work-group, and one slot for each work-item. The order of additions depends only on the layout, so
 // a float sum is the same on every run.
 
-// Takes one slot through the steps of a part. A step's `dst` has the shift to a slot's count of elements at that step.
+#define EACH_STEP(s) UNROLLED for (int s = 0; s < STEPS; s++) if (s < batch)
+
+// Takes one slot through the steps of a part, and leaves its last layer in `sums`.
+// A step's `dst` has the shift to a slot's count of elements at that step.
 INLINE void walk(global const uchar **sources, global const uchar *tables, const Reduce *r, const Scalars scalars,
-                 local const Place *steps, uint depth, Place slot, local Value *values, const bool aligned) {
+                 local const Place *steps, uint depth, Place slot, local Value *values, Sums *sums, const bool aligned) {
+    const int batch = aligned ? STEPS : 2;  // Words that are not aligned take more registers.
     const uint counts = (ushort)slot.dst, usual = counts >> 8;
     long offsets[SOURCES][ITEMS];
     Fetched fetched[STEPS][SOURCES];
@@ -15,23 +19,21 @@ INLINE void walk(global const uchar **sources, global const uchar *tables, const
 #undef FETCH
 
     uint layer_end = depth, own_slot = get_local_id(0);
-    Sums sums[ITEMS];
-    EACH_ITEM(k) sums[k] = begin();
 #pragma unroll 1
-    for (uint done = 0; done < depth * r->layers; done += STEPS, steps += STEPS) {
+    for (uint done = 0; done < depth * r->layers; done += batch, steps += batch) {
         int ends[STEPS];
-        UNROLLED for (int s = 0; s < STEPS; s++) {
+        EACH_STEP(s) {
             ends[s] = (uchar)(counts >> (uint)steps[s].dst);
 #define FETCH(n) \
     if (!IS_FIXED(n)) fetch(&fetched[s][n], n, sources[n], steps[s].src[n] + slot.src[n], offsets[n], 0, ends[s], aligned);
             FOR_SOURCES(FETCH)
 #undef FETCH
         }
-        // With few loads in flight, memory would stand idle while the formula is worked out.
-        if (STEPS == 2 && done + 2 * STEPS <= depth * r->layers) {
-            UNROLLED for (int s = 0; s < STEPS; s++) ask_for(sources[LEAD] + steps[STEPS + s].src[LEAD] + slot.src[LEAD]);
+        // With few loads in flight or a long formula, memory would stand idle while that is worked out.
+        if ((batch == 2 || !IS_TRIVIAL) && done + 2 * batch <= depth * r->layers) {
+            EACH_STEP(s) ask_for(sources[LEAD] + steps[batch + s].src[LEAD] + slot.src[LEAD]);
         }
-        UNROLLED for (int s = 0; s < STEPS; s++) {
+        EACH_STEP(s) {
             Values x[ITEMS];
 #define BITS(n, type) (type)item_of(&fetched[IS_FIXED(n) ? 0 : s][n], n, k, aligned)
             EVALUATE(x, ITEMS, BITS)
@@ -46,7 +48,6 @@ INLINE void walk(global const uchar **sources, global const uchar *tables, const
             }
         }
     }
-    put_aside(values, own_slot, sums, 1 << r->fold_shift);
 }
 
 KERNEL reduce(ARGUMENTS(Reduce tile), local ulong4 *memory) {  // That type has it aligned for all that lies there.
@@ -67,8 +68,11 @@ KERNEL reduce(ARGUMENTS(Reduce tile), local ulong4 *memory) {  // That type has 
         steps[s] = at;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (IS_LIGHT && tile.aligned) walk(sources, tables, &tile, scalars, steps, depth, slot, values, true);
-    else walk(sources, tables, &tile, scalars, steps, depth, slot, values, false);
+    Sums sums[ITEMS];
+    EACH_ITEM(k) sums[k] = begin();
+    if (IS_LIGHT && tile.aligned) walk(sources, tables, &tile, scalars, steps, depth, slot, values, sums, true);
+    else walk(sources, tables, &tile, scalars, steps, depth, slot, values, sums, false);
+    put_aside(values, (tile.layers - 1) * GROUP + item, sums, 1 << tile.fold_shift);
 
     const uint sharers = 1 << tile.sharers, sharer = item & (sharers - 1), owner = item >> tile.sharers;
     const bool owns = owner < tile.owner_count;
