@@ -78,8 +78,6 @@ def torch_compile(text: str, arrays: Arrays) -> Runner:
     """It has few kernels for uint16, so that is widened first, which it fuses."""
     import torch
 
-    if "quantile" in text:  # It takes no tensor of this size.
-        raise NotImplementedError
     for pattern, replacement in _TO_TORCH.items():
         text = re.sub(pattern, replacement, text)
     for name in (name for name, array in arrays.items() if array.dtype == np.uint16):
@@ -128,7 +126,7 @@ def measure(rig: Rig, case: dict[str, Any], peers: list[str]) -> dict[str, tuple
     for buffer in (*sources, *pack.dst, pack.workspace):
         buffer.release()
 
-    for who in peers:
+    for who in peers[:1] if "quantile" in case["expression"] else peers:  # Compilers add nothing to a sort.
         try:
             began = time.perf_counter()
             start, wait, fetch = PEERS[who](case["expression"], arrays)
