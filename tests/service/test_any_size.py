@@ -212,6 +212,14 @@ async def test_progress_comes_as_tiles_finish_though_the_result_is_small(server)
     assert (len(done) > 10, len(set(totals)), done[-1], list(done)) == (True, 1, totals[0], sorted(set(done)))
 
 
+async def test_the_upload_of_a_small_operand_is_little_of_a_large_jobs_progress(server):
+    client, reports, dark = await server.client(), [], noise((300_000,), "u4")
+    scan = await client.open("scan.npy")
+    greatest = scan.max() + client.tensor(dark).max()
+    assert await greatest.read(progress=lambda *report: reports.append(report)) == VOLUME.max() + dark.max()
+    assert sum(0.2 < done / total < 0.9 for done, total in reports) > 5
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [

@@ -115,6 +115,10 @@ class Encoded:
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
             room -= self._output(number, sink, message.outputs.add(value=numbers[output]), room)
         self._reply_bytes = budget - room
+        if self.transfer and not self.transfer.outputs:
+            self.progress.unstreamed = sum(
+                leaf.info.nbytes for leaf in leaves if isinstance(leaf.source, Handle | File)
+            )
 
     def pending(self, *, direct: bool) -> Pending:
         message, limits = self._message, self._server.limits

@@ -26,11 +26,13 @@ class Progress:
 
     def __init__(self, callback: Callable[[int, int], object] | None) -> None:
         self.callback, self.streamed = callback, 0
+        self.unstreamed = 0
+        """The bytes that it has yet to work through once its uploads have ended."""
         self._total = self._moved = self._done = 0
 
     def moved(self, nbytes: int) -> None:
         self._moved += nbytes
-        self._reach(self._moved, self.streamed)
+        self._reach(self._moved * self.streamed // (self.streamed + self.unstreamed or 1), self.streamed)
 
     def tiled(self, done: int, total: int) -> None:
         self._reach(done * (self.streamed or total) // total, self.streamed or total)
