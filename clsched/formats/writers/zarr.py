@@ -29,7 +29,8 @@ _CHUNK_BYTES, _MOST_CHUNK_BYTES = 512 * KIB, 256 * MIB
 _SHARD_BYTES, _MOST_SHARD_CHUNKS = PIECE_BYTES, 4096
 _HELD_BYTES = 256 * MIB  # Further files that have come only in part wait on the disk.
 # So much is encoded and flushed behind the callers' backs. One file keeps about one core busy.
-_WRITING_BYTES, _WRITING_FILES = min(os.cpu_count() or 1, 16) * _SHARD_BYTES, 256
+_WRITING_BYTES = min(os.cpu_count() or 1, 16) * _SHARD_BYTES
+_LEAST_FILE_BYTES = _WRITING_BYTES // 256  # A smaller file counts as that much.
 _SAMPLE_SIZE = 1 << 18
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CODECS = [_BYTES, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
@@ -73,18 +74,15 @@ class ZarrOutput(Output):
     def write(self, key: str, box: Box, values: Array) -> None:
         if key == self._finest and self._sample is not None and (both := common(self._sampled, box)):
             self._sample[index_of(both, self._sampled)] = values[index_of(both, box)]
-        for cell in cells(whole_box(self._members[key].info.shape), self._units[key], box):
+        touched = list(cells(whole_box(self._members[key].info.shape), self._units[key], box))
+        if sum(map(box_size, touched)) == values.size:  # A call for each file would keep the threads at the GIL.
+            self._begin(key, box, values, len(touched), is_own=False)
+            return
+        for cell in touched:
             part = overlap(box, cell) or ()
             own = values[index_of(part, box)]
             if (whole := own if part == cell else self._gathered(key, cell, part, own)) is not None:
-                write = self._arrays[key][slices(cell)].write(
-                    whole, can_reference_source_data_indefinitely=part != cell
-                )
-                with self._lock:
-                    self._writes.append((write.commit, whole.nbytes))
-                    self._unflushed_bytes += whole.nbytes
-                _awaited(write.copy)
-                self._wait(_WRITING_BYTES)
+                self._begin(key, cell, whole, 1, is_own=part != cell)
 
     def finish(self) -> None:
         """An image's own metadata comes last, so no reader takes the store for one before it is whole."""
@@ -104,11 +102,20 @@ class ZarrOutput(Output):
         while self._writes:
             self._writes.popleft()[0].exception()
 
+    def _begin(self, key: str, box: Box, values: Array, files: int, *, is_own: bool) -> None:
+        """Begins to write so many whole files. Values that are not the writer's own are copied first."""
+        write = self._arrays[key][slices(box)].write(values, can_reference_source_data_indefinitely=is_own)
+        with self._lock:
+            self._writes.append((write.commit, nbytes := max(values.nbytes, files * _LEAST_FILE_BYTES)))
+            self._unflushed_bytes += nbytes
+        _awaited(write.copy)
+        self._wait(_WRITING_BYTES)
+
     def _wait(self, most_bytes: int) -> None:
         """Until the files that are being written have no more than that."""
         while True:
             with self._lock:
-                if self._unflushed_bytes <= most_bytes and len(self._writes) <= _WRITING_FILES:
+                if self._unflushed_bytes <= most_bytes:
                     return
                 oldest, nbytes = self._writes.popleft()
                 self._unflushed_bytes -= nbytes
