@@ -27,7 +27,7 @@ from clsched.kernels.programs import Access, Loop, computing_source, fetching
 _STEPS, _MORE_STEPS = 2, 4  # Steps cost registers, so more pay only where they save loads or scarce instructions.
 _MOST_LISTED_ITEMS, _MOST_HEAVY_ITEMS = 8, 4
 _SHORT_ROW = 32
-_SEGMENT = 1 << 15  # What stays in place for a longer row would leave the cache before the next steps need it.
+_STRETCH = 1 << 15  # What stays in place for a longer row would leave the cache before the next steps need it.
 _NEAR_BYTES = 16  # Elements that lie further apart, or among other rows', are better read through a tile.
 
 
@@ -110,12 +110,12 @@ def _along_rows(layout: Layout, row: _Row, stepped: Axis | None, word: _Word, ta
     (body, accesses, items, steps), size = word, layout.itemsize
     rows = layout._replace(axes=(row.outer, *row.others))
     grid, step_along = [Stride(axis) for axis in row.others if axis is not stepped], 0
-    if stepped and row.inner.size == 1 and row.length > 2 * _SEGMENT:
-        segment = round_up(even_share(row.length, _SEGMENT), LINE_BYTES)
-        *starts, end = (stride * (row.length - segment) for stride in row.outer.strides)
+    if stepped and row.inner.size == 1 and row.length > 2 * _STRETCH:
+        stretch = round_up(even_share(row.length, _STRETCH), LINE_BYTES)
+        *starts, end = (stride * (row.length - stretch) for stride in row.outer.strides)
         rows = rows._replace(axes=(*rows.axes, Axis(2, 0, end, tuple(starts))))  # The last one ends with the row.
-        grid.append(Stride(row.outer, segment, segment))
-        row = row._replace(outer=row.outer._replace(size=segment))
+        grid.append(Stride(row.outer, stretch, stretch))
+        row = row._replace(outer=row.outer._replace(size=stretch))
     words = ceil_div(row.length + items - rows.alignment("dst", 1, most=items * size) // size, items)
     if stepped:
         # A work-item's words must all be aligned, so its steps are some rows apart. Its neighbours take those between.
