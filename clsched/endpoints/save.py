@@ -26,6 +26,7 @@ from clsched.tasks import for_each, in_thread
 from clsched.tensor import MAX_BYTES, Shape, TensorInfo
 
 _RAW = Grain(run_bytes=8 * KIB)
+_PIECE_FILES = 256  # A cancellation waits for the pieces that have begun.
 _UNIT_COST = MIB  # Of each file of a store that a tile touches, in bytes moved.
 
 
@@ -110,8 +111,11 @@ class SaveSink(Sink):
 
         # A file of a store that comes whole is encoded straight from pinned memory.
         unit, most = file.output.unit(self._key), PIECE_BYTES // dtype.itemsize
-        unit = unit if unit and math.prod(unit) <= most else (1,) * len(box)
-        await for_each(pieces(box, unit, most // math.prod(unit), range(len(box))), move, DISK_THREADS)
+        if unit and math.prod(unit) <= most:
+            most = min(most // math.prod(unit), _PIECE_FILES)
+        else:
+            unit = (1,) * len(box)
+        await for_each(pieces(box, unit, most, range(len(box))), move, DISK_THREADS)
 
     async def finish(self, waiter: Waiter) -> None:
         if self._is_first:

@@ -100,6 +100,19 @@ async def test_a_volume_of_ten_times_the_device_is_corrected_turned_and_saved_as
         assert_same(level[...], oracles.downsample(expected, [1 << number] * 3, "mean"))
 
 
+async def test_a_store_of_tiny_chunks_has_only_a_few_files_under_way(saver, root, monkeypatch):
+    array, begin, counts = noise((60, 70), "u1") | 1, zarr_writer.ZarrOutput._begin, []
+
+    def counted(self, key, box, values, files, **options):
+        counts.append(files)
+        begin(self, key, box, values, files, **options)
+
+    monkeypatch.setattr(zarr_writer.ZarrOutput, "_begin", counted)
+    await saver.tensor(array).save("tiny.zarr", chunks=(2, 2))
+    assert_same(zarr.open_array(root / "tiny.zarr")[...], array)
+    assert (sum(counts), max(counts)) == (30 * 35, 32)
+
+
 async def test_a_spacing_that_a_shear_has_dropped_is_not_made_up_silently(saver):
     stack = saver.tensor(ARRAY, axes=[Axis(name, 2, unit="micrometer") for name in "zyx"])
     with pytest.warns(UserWarning, match="spacing of z and y is not known|so these are") as notes:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from clsched.boxes import Box, box_shape, box_size, cells, common, index_of, overlap, slices, whole_box
+from clsched.boxes import Box, box_shape, box_size, cells, common, index_of, overlap, pieces, slices, whole_box
 from clsched.errors import InvalidArgument, brief
 from clsched.formats.ome_zarr import MOST_LISTED_CHANNELS, Json, channels_metadata, image_metadata
 from clsched.formats.writers.output import Member, Output
@@ -31,6 +31,7 @@ _HELD_BYTES = 256 * MIB  # Further files that have come only in part wait on the
 # So much is encoded and flushed behind the callers' backs. One file keeps about one core busy.
 _WRITING_BYTES = min(os.cpu_count() or 1, 16) * _SHARD_BYTES
 _LEAST_FILE_BYTES = _WRITING_BYTES // 256  # A smaller file counts as that much.
+_FILES_PER_CALL = 32
 _SAMPLE_SIZE = 1 << 18
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CODECS = [_BYTES, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
@@ -74,6 +75,10 @@ class ZarrOutput(Output):
     def write(self, key: str, box: Box, values: Array) -> None:
         if key == self._finest and self._sample is not None and (both := common(self._sampled, box)):
             self._sample[index_of(both, self._sampled)] = values[index_of(both, box)]
+        for piece in pieces(box, self._units[key], _FILES_PER_CALL, range(len(box))):
+            self._write_piece(key, piece, values[index_of(piece, box)])
+
+    def _write_piece(self, key: str, box: Box, values: Array) -> None:
         touched = list(cells(whole_box(self._members[key].info.shape), self._units[key], box))
         if sum(map(box_size, touched)) == values.size:  # A call for each file would keep the threads at the GIL.
             self._begin(key, box, values, len(touched), is_own=False)
