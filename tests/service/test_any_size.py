@@ -219,6 +219,10 @@ async def test_the_upload_of_a_small_operand_is_little_of_a_large_jobs_progress(
     assert await greatest.read(progress=lambda *report: reports.append(report)) == VOLUME.max() + dark.max()
     assert sum(0.2 < done / total < 0.9 for done, total in reports) > 5
 
+    reports.clear()
+    await (scan[0, 0, 0] + client.tensor(dark)).keep(progress=lambda *report: reports.append(report))
+    assert reports[-2][0] > 0.99 * dark.nbytes
+
 
 @pytest.mark.parametrize(
     ("settings", "reason"),

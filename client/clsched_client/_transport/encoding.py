@@ -11,6 +11,7 @@ from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, Flattened
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
+from clsched.ops.selection import ViewOperator
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import encode_op
 from clsched.wire.tensors import encode_info, encode_labels
@@ -78,6 +79,16 @@ class Work(NamedTuple):
     options: Options
 
 
+def _stored_bytes(flat: Flattened, outputs: Sequence[Expression]) -> int:
+    """About how much a job reads of the largest input that the server has already."""
+    read = {leaf: leaf.info.nbytes * isinstance(leaf.source, Handle | File) for leaf in flat.leaves}
+    for step in flat.steps:
+        most = max(read[operand] for operand in step.operands)
+        is_view_of_it = isinstance(step.op, ViewOperator) and most <= step.operands[0].info.nbytes
+        read[step] = min(most, step.info.nbytes) if is_view_of_it else most
+    return max(read[output] for output in outputs)
+
+
 class Encoded:
     """It serves one attempt, on one server."""
 
@@ -115,10 +126,8 @@ class Encoded:
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
             room -= self._output(number, sink, message.outputs.add(value=numbers[output]), room)
         self._reply_bytes = budget - room
-        if self.transfer and not self.transfer.outputs:
-            self.progress.unstreamed = sum(
-                leaf.info.nbytes for leaf in leaves if isinstance(leaf.source, Handle | File)
-            )
+        if options.progress and self.transfer and not self.transfer.outputs:
+            self.progress.unstreamed = _stored_bytes(flat, outputs)
 
     def pending(self, *, direct: bool) -> Pending:
         message, limits = self._message, self._server.limits

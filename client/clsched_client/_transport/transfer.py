@@ -22,7 +22,7 @@ Piece = tuple[int, int, memoryview]
 
 
 class Progress:
-    """A job that streams counts those bytes, and any other counts its tiles' work. Only success reaches the total."""
+    """The total is the bytes that a job streams, or else its tiles' work. Only success reaches it."""
 
     def __init__(self, callback: Callable[[int, int], object] | None) -> None:
         self.callback, self.streamed = callback, 0
