@@ -141,20 +141,8 @@ async def test_floods_of_small_jobs_share_the_loop_by_weight_however_many_calls_
     assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
 
 
-async def test_so_do_calls_that_take_some_turns_to_read_each_small_message():
-    job_turns, started = turns.JobTurns(), []
-
-    async def flood(flow):
-        while len(started) < 4000:
-            started.extend([flow.tenant] * await job_turns.take(flow, 8))
-            for _ in range(4):
-                await asyncio.sleep(0)
-
-    await asyncio.gather(flood(HEAVY), flood(LIGHT))
-    assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
-
-
-async def test_and_calls_whose_messages_are_much_smaller_than_the_others():
+@pytest.mark.parametrize("heavy_size", [8, 1])
+async def test_so_do_calls_that_take_some_turns_to_read_each_small_message(heavy_size):
     job_turns, started = turns.JobTurns(), []
 
     async def flood(flow, size):
@@ -163,7 +151,7 @@ async def test_and_calls_whose_messages_are_much_smaller_than_the_others():
             for _ in range(4):
                 await asyncio.sleep(0)
 
-    await asyncio.gather(flood(HEAVY, 1), flood(LIGHT, 8))
+    await asyncio.gather(flood(HEAVY, heavy_size), flood(LIGHT, 8))
     assert started.count("heavy") / started.count("light") == pytest.approx(3, rel=0.15)
 
 

@@ -14,7 +14,7 @@ INLINE void fetch_run(Fetched *to, const int n, global const uchar *src, long at
     const int size = SIZE_OF(n), bytes = ITEMS * size;
     const int shift = to->shift = aligned || size >= 4 ? 0 : at & 3;
     const int low = shift + begin * size, high = begin < end ? shift + end * size : 0;
-    if (!aligned) {
+    if (!aligned) {  // With a bound that depends on `n`, a compiler may not unroll the loop.
         UNROLLED for (int w = 0; w < FETCHED_WORDS; w++) if (w < (bytes + 3) / 4 + (size < 4)) {
             to->words[w] = 4 * w + 4 > low && 4 * w < high ? ((global const uint *)(src + at - shift))[w] : ~0u;
         }

@@ -61,7 +61,7 @@ KERNEL map(ARGUMENTS(Map row)) {
     if (index >= row.count) return;
     const Place place = LOCATE(number);
     const int along = ITEMS * (index - number * row.words.value) - (uint)place.dst / sizeof(RESULT) % ITEMS;
-    // A row may still end in part of a word. For a step wholly past its end the difference wraps around, as it may.
+    // A row may still end in part of a word. A step wholly past the end wraps around here, and so counts as aligned.
     bool is_aligned = IS_LIGHT && row.aligned;
     UNROLLED for (int s = 0; s < STEPS; s++) is_aligned &= row.length - (along + s * row.step_along) - 1 >= ITEMS - 1;
     if (is_aligned) map_word(sources, dst, tables, &row, scalars, place, along, true);
