@@ -28,6 +28,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 
@@ -315,13 +316,20 @@ class _Blocked:
     """The first booking in the order that does not fit, and which others may pass it."""
 
     def __init__(self, booking: Booking, running: set[Booking], room: int) -> None:
-        self.booking = booking
+        self.booking, self._running = booking, running
         self._slack = room - booking.need - room // _HEADROOM_SHARE
         """What other jobs may hold while it starts."""
-        self._held_by_younger = sum(other.need for other in running if other.age > booking.age)
-        self._held_by_rank = [0] * (_QUICK_RANK + 1)
-        for other in running:
-            self._held_by_rank[other.rank] += other.need
+
+    @cached_property
+    def _held_by_younger(self) -> int:
+        return sum(other.need for other in self._running if other.age > self.booking.age)
+
+    @cached_property
+    def _held_by_rank(self) -> list[int]:
+        held = [0] * (_QUICK_RANK + 1)
+        for other in self._running:
+            held[other.rank] += other.need
+        return held
 
     def lets_pass(self, newcomer: Booking) -> bool:
         if self._held_by_younger + newcomer.need <= self._slack:

@@ -6,7 +6,7 @@ booking gets exactly one last order, REFUSE or RETIRE, and never while one of it
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any
 
@@ -15,6 +15,7 @@ from clsched.queue.admission import Admission, Booking, State
 
 _CREDIT_BUDGETS = 8  # What a flow that was away may catch up on, in multiples of its lane's budget.
 _YIELDING_STEPS = 12  # The others start fewer windows than this while a client takes an answer and asks again.
+_REST_RATIO = 2  # The others rest for so many times the cost of the kernels that they have yielded to.
 _AMPLE_BUDGETS = 4  # Jobs that hold so many times the compute lane's budget give that lane a backlog.
 
 
@@ -33,6 +34,7 @@ class Order(Enum):
     ADMIT = "the booking has its memory"
     REFUSE = "the booking's memory will never be free"
     START = "enqueue the step"
+    REST = "call `rested` after the time that kernels of this cost take, or sooner"
     RETIRE = "the booking has ended, and the device no longer uses its memory; `release` it"
 
 
@@ -43,6 +45,8 @@ class Step:
     booking: Booking
     lane: Lane
     cost: int
+    owed: bool = field(default=False, init=False)
+    """Whether its flow was owed service when it started."""
 
 
 @dataclass(slots=True)
@@ -65,6 +69,8 @@ class Policy:
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
         self._behind: Flow | None = None  # The last flow that was owed service, until it catches up or stays away.
         self._yielding = 0  # The steps that others may start before it counts as away.
+        self._yielded = 0  # The cost of the owed steps that have started since a yielding step last ended.
+        self._rests = 0  # Those under way.
 
     def submit(self, booking: Booking) -> None:
         if booking.need > self.memory.room:
@@ -89,7 +95,14 @@ class Policy:
         booking.steps_in_flight -= 1
         if booking.state is State.ENDING and not booking.steps_in_flight:
             self._retire(booking)
-        self._start_backlog((self._compute if lane is self._overtaking else lane).backlog)
+        if lane is self._compute or lane is self._overtaking:
+            self._consider_rest(step)
+            lane = self._compute
+        self._start_backlog(lane.backlog)
+
+    def rested(self) -> None:
+        self._rests -= 1
+        self._start_backlog(self._compute.backlog)
 
     def end(self, booking: Booking) -> None:
         if booking.state in (State.WAITING, State.RUNNING):
@@ -145,8 +158,8 @@ class Policy:
         if step.lane is Lane.COMPUTE:
             if (chosen := self._compute_lane(step.booking, owed=owed)) is None:
                 return False
-            step.lane, step.booking.overtaking = chosen, chosen is Lane.OVERTAKING
-            self._note_start(step, owed=owed)
+            step.lane, step.owed, step.booking.overtaking = chosen, owed, chosen is Lane.OVERTAKING
+            self._note_start(step)
         elif not self._has_room(self.lanes[step.lane]):
             return False
         lane = self.lanes[step.lane]
@@ -162,12 +175,10 @@ class Policy:
         Fair order decides only what starts next, and a full compute queue holds over a millisecond of others' work.
         A client that waits for each answer would lose that time again with every job. So a flow that is owed service
         runs beside that work, on a second queue. It counts against the compute queue's budget, so the others yield.
-        Until it has caught up, those of no higher priority start a step only on an idle device. That leaves it turns of
-        the event loop too.
+        Until it has caught up, those of no higher priority start a step only on an idle device, and not during a rest.
         """
         compute, overtaking = self._compute, self._overtaking
-        yields = not owed and self._behind and self._behind != booking.flow and not booking.flow.outranks(self._behind)
-        if yields and (compute.steps or overtaking.steps):
+        if not owed and self._yields(booking.flow) and (compute.steps or overtaking.steps or self._rests):
             return None
         fits = self._has_room(compute) and compute.cost + overtaking.cost < compute.budget
         # A job's kernels depend on each other, and only one queue keeps them in order.
@@ -176,12 +187,28 @@ class Policy:
             return Lane.OVERTAKING if (owed or fits) and self._has_room(overtaking) else None
         return Lane.COMPUTE if fits else None
 
-    def _note_start(self, step: Step, *, owed: bool) -> None:
+    def _yields(self, flow: Flow) -> bool:
+        return self._behind is not None and self._behind != flow and not flow.outranks(self._behind)
+
+    def _note_start(self, step: Step) -> None:
         self._yielding -= 1
-        if owed:
+        if step.owed:
             self._behind, self._yielding = step.booking.flow, _YIELDING_STEPS
+            self._yielded += step.cost
         elif self._yielding <= 0 or step.booking.flow == self._behind:
-            self._behind = None
+            self._behind, self._yielded = None, 0
+
+    def _consider_rest(self, ended: Step) -> None:
+        """Short jobs spend most of their time on the event loop, of which a backlog's windows and jobs take a third.
+
+        A rest leaves the loop to them. Only the end of a yielding step begins one, so rests cannot starve the backlog.
+        """
+        if not ended.owed and self._yields(ended.booking.flow):
+            yielded, self._yielded = self._yielded, 0
+            # A flow that has filled the lane meanwhile is limited by the device, and would gain nothing.
+            if 0 < yielded < self._compute.budget and self._compute.backlog:
+                self.orders.append((Order.REST, _REST_RATIO * yielded))
+                self._rests += 1
 
     def _has_room(self, lane: LaneState) -> bool:
         return lane.steps < self._max_steps and lane.cost < lane.budget

@@ -41,6 +41,7 @@ Result = Callable[[memoryview], Any] | None
 _KERNEL_STAGE = 1
 _PASSING_LANES = Lane.URGENT, Lane.OVERTAKING
 _STUCK_SECONDS = 5  # A job that uses deleted memory may be in planning, or on another device, and may yet end.
+_LONGEST_REST_SECONDS = 600e-6
 _TRANSFER_BUDGET = 32 * MIB
 _URGENT_PIECES = 8
 _MEASURABLE_COST = 16 * MIB  # A shorter kernel says more about launching than about the device's speed.
@@ -151,6 +152,9 @@ class Worker:
             if order is Order.START:
                 self._start(subject)
                 continue
+            if order is Order.REST:
+                self._rest(time.perf_counter() + min(subject / self.bytes_per_second, _LONGEST_REST_SECONDS))
+                continue
             account = self.accounts[subject]
             if order is Order.REFUSE:
                 account.error = self.shortage(subject.need)
@@ -188,6 +192,13 @@ class Worker:
         if booking is self.policy.memory.stuck:
             self.policy.waited_in_vain(booking)
         self.obey()
+
+    def _rest(self, until: float) -> None:
+        if time.perf_counter() < until:
+            self._loop.call_soon(self._rest, until)  # The loop's timers count whole milliseconds.
+        else:
+            self.policy.rested()
+            self.obey()
 
     def _start(self, command: _Command) -> None:
         queue, account = self.device.queues[command.lane], self.accounts[command.booking]

@@ -43,7 +43,7 @@ class Machine(RuleBasedStateMachine):
         self.policy, self.lanes, self.admissions = policy(), {}, 0
         self.bookings, self.endings, self.succeeded = [], Counter(), set()
         self.holding, self.in_flight, self.residents, self.deleted = [], [], [], []
-        self.pins = []
+        self.pins, self.rests = [], 0
 
     def obey(self):
         while self.policy.orders:
@@ -54,6 +54,8 @@ class Machine(RuleBasedStateMachine):
             elif order is Order.START:
                 assert subject.booking in self.holding
                 self.in_flight.append(subject)
+            elif order is Order.REST:
+                self.rests += 1
             else:
                 assert all(step.booking is not subject for step in self.in_flight)
                 assert order is Order.RETIRE or subject not in self.holding
@@ -110,6 +112,13 @@ class Machine(RuleBasedStateMachine):
         self.policy.step_ended(step)
         self.obey()
 
+    @precondition(lambda self: self.rests)
+    @rule()
+    def rested(self):
+        self.rests -= 1
+        self.policy.rested()
+        self.obey()
+
     @precondition(lambda self: self.bookings)
     @rule(data=st.data(), succeeds=st.booleans())
     def end(self, data, succeeds):
@@ -150,6 +159,11 @@ class Machine(RuleBasedStateMachine):
     def a_job_waits_only_while_another_runs(self):
         stuck = self.policy.memory.stuck and self.deleted
         assert self.holding or stuck or all(other.state is State.ENDED for other in self.bookings)
+
+    @invariant()
+    def kernels_wait_only_for_other_kernels_or_for_a_rest(self):
+        running = any(step.lane in (Lane.COMPUTE, Lane.OVERTAKING) for step in self.in_flight)
+        assert running or self.rests or not self.policy.lanes[Lane.COMPUTE].backlog
 
     @invariant()
     def a_jobs_kernels_are_on_one_queue(self):
@@ -277,20 +291,52 @@ def test_overlapping_jobs_of_a_higher_priority_do_not_starve_a_large_one(priorit
     assert large in running
 
 
-def test_a_flow_that_is_owed_service_overtakes_a_full_compute_queue_and_the_others_yield():
-    p, bulk, light = policy(), booking(), booking(client="b")
-    admitted(p, bulk, light)
-    for step in (steps := [Step(bulk, Lane.COMPUTE, 5) for _ in range(6)]):
+def backlogged(*lights):
+    """A policy with a full compute queue, and the steps of the backlog that fills it. The first two are in flight."""
+    p, bulk = policy(), booking()
+    admitted(p, bulk, *lights)
+    for step in (steps := [Step(bulk, Lane.COMPUTE, 5) for _ in range(8)]):
         p.offer(step)
-    p.step_ended(steps[0])
-    p.offer(short := Step(light, Lane.COMPUTE, 5))
-    assert [step for _, step in orders(p)] == [*steps[:3], short]
+    for step in steps[:2]:
+        p.step_ended(step)
+    assert [step for _, step in orders(p)] == steps[:4]
+    return p, steps[2:]
+
+
+def test_a_flow_that_is_owed_service_overtakes_a_full_compute_queue_and_the_others_yield():
+    p, steps = backlogged(light := booking(client="b"))
+    p.offer(short := Step(light, Lane.COMPUTE, 3))
+    assert orders(p) == [(Order.START, short)]
     assert short.lane is Lane.OVERTAKING
-    p.step_ended(steps[1])
-    p.step_ended(short)
-    assert orders(p) == []
+    for step in steps[0], short, steps[1]:
+        p.step_ended(step)
+    assert orders(p) == [(Order.REST, 6)]
+    p.rested()
+    assert orders(p) == [(Order.START, steps[2])]
     p.step_ended(steps[2])
-    assert orders(p) == [(Order.START, steps[3])]
+    assert orders(p) == [(Order.START, steps[3])], "there was nothing more to rest for"
+
+
+def test_nobody_rests_for_a_flow_that_fills_the_lane():
+    p, steps = backlogged(light := booking(client="b"))
+    p.offer(long := Step(light, Lane.COMPUTE, BUDGET))
+    for step in long, *steps[:2]:
+        p.step_ended(step)
+    assert [order for order, _ in orders(p)] == [Order.START] * 2
+
+
+def test_owed_steps_run_during_a_rest_and_never_lengthen_it():
+    p, steps = backlogged(*(lights := [booking(client=name) for name in "bcde"]))
+    for light in lights:
+        p.offer(short := Step(light, Lane.COMPUTE, 1))
+        assert orders(p) == [(Order.START, short)]
+        p.step_ended(short)
+        if light is lights[0]:
+            p.step_ended(steps[0])
+            p.step_ended(steps[1])
+            assert orders(p) == [(Order.REST, 2)]
+    p.rested()
+    assert orders(p) == [(Order.START, steps[2])]
 
 
 @pytest.mark.parametrize(("priority", "later_steps", "alone"), [("normal", 0, 12), ("normal", 5, 1), ("low", 0, 0)])
@@ -305,7 +351,11 @@ def test_the_others_stop_yielding_when_that_flow_stays_away_or_has_caught_up(pri
         p.offer(Step(light, Lane.COMPUTE, 5))
     company = []
     for _ in range(20):
-        for _, step in orders(p):
+        while p.orders:
+            order, step = p.orders.popleft()
+            if order is Order.REST:
+                p.rested()
+                continue
             company += [len(running)] * (step.booking is bulk)
             running.append(step)
         p.step_ended(running.pop(0))
