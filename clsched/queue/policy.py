@@ -69,7 +69,7 @@ class Policy:
         self._compute, self._overtaking = self.lanes[Lane.COMPUTE], self.lanes[Lane.OVERTAKING]
         self._behind: Flow | None = None  # The last flow that was owed service, until it catches up or stays away.
         self._yielding = 0  # The steps that others may start before it counts as away.
-        self._yielded = 0  # The cost of the owed steps that have started since a yielding step last ended.
+        self._owed_cost = 0  # Of the owed steps that have started since a yielding step last ended.
         self._rests = 0  # Those under way.
 
     def submit(self, booking: Booking) -> None:
@@ -194,20 +194,20 @@ class Policy:
         self._yielding -= 1
         if step.owed:
             self._behind, self._yielding = step.booking.flow, _YIELDING_STEPS
-            self._yielded += step.cost
+            self._owed_cost += step.cost
         elif self._yielding <= 0 or step.booking.flow == self._behind:
-            self._behind, self._yielded = None, 0
+            self._behind, self._owed_cost = None, 0
 
     def _consider_rest(self, ended: Step) -> None:
-        """Short jobs spend most of their time on the event loop, of which a backlog's windows and jobs take a third.
+        """Short jobs spend most of their time on the event loop, and a backlog's windows and jobs compete for that.
 
         A rest leaves the loop to them. Only the end of a yielding step begins one, so rests cannot starve the backlog.
         """
         if not ended.owed and self._yields(ended.booking.flow):
-            yielded, self._yielded = self._yielded, 0
-            # A flow that has filled the lane meanwhile is limited by the device, and would gain nothing.
-            if 0 < yielded < self._compute.budget and self._compute.backlog:
-                self.orders.append((Order.REST, _REST_RATIO * yielded))
+            cost, self._owed_cost = self._owed_cost, 0
+            # Flows that have filled the lane meanwhile are limited by the device, and would gain nothing.
+            if 0 < cost < self._compute.budget and self._compute.backlog:
+                self.orders.append((Order.REST, _REST_RATIO * cost))
                 self._rests += 1
 
     def _has_room(self, lane: LaneState) -> bool:

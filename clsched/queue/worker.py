@@ -83,6 +83,8 @@ class Worker:
         windows = device.window_cost * (2 if device.kind == "cpu" else 3)
         budgets = dict.fromkeys(Lane, _TRANSFER_BUDGET) | {Lane.COMPUTE: windows, Lane.OVERTAKING: windows}
         self.policy = Policy(self.pool.capacity, budgets, STAGING_SLOTS)
+        self.longest_rest = 0.0 if device.kind == "cpu" else _LONGEST_REST_SECONDS
+        """A CPU's long windows leave the event loop enough turns as it is."""
         self.cache = Cache(self.pool, self.policy)
         self.staging = lenders(device.pieces, _URGENT_PIECES)
         self.disk, self.flushing = DiskThreads(), DiskThreads()
@@ -153,7 +155,7 @@ class Worker:
                 self._start(subject)
                 continue
             if order is Order.REST:
-                self._rest(time.perf_counter() + min(subject / self.bytes_per_second, _LONGEST_REST_SECONDS))
+                self._rest(time.perf_counter() + min(subject / self.bytes_per_second, self.longest_rest))
                 continue
             account = self.accounts[subject]
             if order is Order.REFUSE:

@@ -327,14 +327,16 @@ def test_nobody_rests_for_a_flow_that_fills_the_lane():
 
 def test_owed_steps_run_during_a_rest_and_never_lengthen_it():
     p, steps = backlogged(*(lights := [booking(client=name) for name in "bcde"]))
-    for light in lights:
-        p.offer(short := Step(light, Lane.COMPUTE, 1))
-        assert orders(p) == [(Order.START, short)]
-        p.step_ended(short)
-        if light is lights[0]:
+    for pair in lights[:2], lights[2:]:
+        for short in (shorts := [Step(light, Lane.COMPUTE, 1) for light in pair]):
+            p.offer(short)
+        for short in shorts:
+            p.step_ended(short)
+        assert orders(p) == [(Order.START, short) for short in shorts]
+        if steps[0].booking.steps_in_flight:
             p.step_ended(steps[0])
             p.step_ended(steps[1])
-            assert orders(p) == [(Order.REST, 2)]
+            assert orders(p) == [(Order.REST, 4)]
     p.rested()
     assert orders(p) == [(Order.START, steps[2])]
 

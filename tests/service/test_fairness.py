@@ -53,6 +53,24 @@ async def test_tenants_share_a_device_by_their_weights(shared, monkeypatch):
     assert 6 <= ended[:32].count("light") <= 10
 
 
+async def test_a_backlog_goes_on_by_itself_after_a_rest(shared, monkeypatch):
+    (server, light, heavy), rests = shared, []
+    worker, rested = server.worker, server.worker.policy.rested
+    monkeypatch.setattr(worker.policy, "rested", lambda: rests.append(rested()))
+    worker.longest_rest, worker.bytes_per_second = 0.05, 1
+    worker.device.window_cost, worker.policy.lanes[Lane.COMPUTE].budget = MIB // 4, MIB
+    large, small = await heavy.put(LARGE), await light.put(ARRAY[:16])
+    with server.held():
+        backlog = asyncio.ensure_future(large.T.keep())
+        await server.offering(1)
+        short = asyncio.ensure_future(small.T.keep())
+        await server.offering(2)
+    results = await asyncio.gather(backlog, short)
+    assert rests
+    for result, array in zip(results, (LARGE, ARRAY[:16]), strict=True):
+        assert_same(await result.read(), array.T)
+
+
 async def test_one_tenants_files_that_hang_hold_up_no_other_tenant(shared, monkeypatch):
     (server, light, heavy), release, reading = shared, threading.Event(), []
     opened = [await light.open("a.npy") for _ in range(32)]
