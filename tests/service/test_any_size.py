@@ -219,9 +219,19 @@ async def test_the_upload_of_a_small_operand_is_little_of_a_large_jobs_progress(
     assert await greatest.read(progress=lambda *report: reports.append(report)) == VOLUME.max() + dark.max()
     assert sum(0.2 < done / total < 0.9 for done, total in reports) > 5
 
-    reports.clear()
-    await (scan[0, 0, 0] + client.tensor(dark)).keep(progress=lambda *report: reports.append(report))
-    assert reports[-2][0] > 0.99 * dark.nbytes
+    for sample in scan[0, 0, 0], scan.patches([[0, 0, 0]], (1, 1, 1))[0, 0], scan.max(0)[0, 0]:
+        reports.clear()
+        await (sample + client.tensor(dark)).keep(progress=lambda *report: reports.append(report))
+        assert reports[-2][0] > 0.99 * dark.nbytes
+
+
+async def test_a_callback_that_is_false_is_still_called(client):
+    class Calls(list):
+        def __call__(self, *given):
+            self.append(given)
+
+    await client.tensor(np.arange(4)).read(progress=(progress := Calls()), on_times=(times := Calls()))
+    assert (progress, len(times)) == ([(32, 32)], 1)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from clsched.errors import InvalidArgument
 from clsched.graph.expression import Expression, Flattened
 from clsched.labels import Labels
 from clsched.limits import CHUNK_BYTES
+from clsched.ops import Patches, Resample, Take
 from clsched.ops.selection import ViewOperator
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.graphs import encode_op
@@ -26,6 +27,7 @@ from clsched_client._transport.transfer import Progress, Transfer
 from clsched_client._transport.values import PRIORITIES, Options
 
 _FRAMING_BYTES = 16 << 10  # Of a request, for its header and cancellations.
+_SELECTIONS = ViewOperator, Take, Patches, Resample
 
 
 class Keep(NamedTuple):
@@ -83,9 +85,9 @@ def _stored_bytes(flat: Flattened, outputs: Sequence[Expression]) -> int:
     """About how much a job reads of the largest input that the server has already."""
     read = {leaf: leaf.info.nbytes * isinstance(leaf.source, Handle | File) for leaf in flat.leaves}
     for step in flat.steps:
-        most = max(read[operand] for operand in step.operands)
-        is_view_of_it = isinstance(step.op, ViewOperator) and most <= step.operands[0].info.nbytes
-        read[step] = min(most, step.info.nbytes) if is_view_of_it else most
+        read[step] = max(read[operand] for operand in step.operands)
+        if isinstance(step.op, _SELECTIONS) and step.info.size < (whole := step.operands[0].info.size):
+            read[step] = read[step] * step.info.size // whole
     return max(read[output] for output in outputs)
 
 
@@ -106,7 +108,7 @@ class Encoded:
             message.timeout_seconds = options.timeout
         if options.traceparent:
             message.traceparent = options.traceparent
-        if options.progress:
+        if options.progress is not None:
             message.progress = True
         if options.device is not None:
             message.device = str(options.device)
@@ -126,7 +128,7 @@ class Encoded:
         for number, (output, sink) in enumerate(zip(outputs, sinks, strict=True)):
             room -= self._output(number, sink, message.outputs.add(value=numbers[output]), room)
         self._reply_bytes = budget - room
-        if options.progress and self.transfer and not self.transfer.outputs:
+        if options.progress is not None and self.transfer and not self.transfer.outputs:
             self.progress.unstreamed = _stored_bytes(flat, outputs)
 
     def pending(self, *, direct: bool) -> Pending:

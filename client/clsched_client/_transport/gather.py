@@ -45,7 +45,8 @@ class Gatherer:
         flat, (read, *others), sinks, options = work
         if not isinstance(handle := flat.leaves[0].source, Handle) or handle.jobs < 2 or handle.made_from is not None:
             return None
-        if others or not isinstance(sinks[0], np.ndarray) or options.on_times or options.progress:
+        is_watched = options.on_times is not None or options.progress is not None
+        if others or not isinstance(sinks[0], np.ndarray) or is_watched:
             return None
         if options.device is not None or options.traceparent:
             return None

@@ -98,9 +98,9 @@ class Job:
                 raise result
             for number, array in encoded.inline:
                 write_bytes(array, 0, memoryview(result.outputs[number].data))
-            if self._options.progress:
+            if self._options.progress is not None:
                 encoded.progress.finish(sum(output.info.nbytes for output in self._outputs))
-            if on_times := self._options.on_times:
+            if (on_times := self._options.on_times) is not None:
                 stages = {stage: getattr(result.times, f"{stage}_seconds") for stage in JobTimes.__annotations__}
                 call_back(on_times, JobTimes(**stages))
             return result

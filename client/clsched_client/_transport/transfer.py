@@ -39,11 +39,11 @@ class Progress:
 
     def finish(self, nbytes: int) -> None:
         """`nbytes` stands for the work of a job that had one tile, and streamed nothing."""
-        if self.callback:
+        if self.callback is not None:
             call_back(self.callback, total := self.streamed or self._total or nbytes or 1, total)
 
     def _reach(self, done: int, total: int) -> None:
-        if self.callback and self._done < (done := min(done, total - 1)):
+        if self.callback is not None and self._done < (done := min(done, total - 1)):
             self._done, self._total = done, total
             call_back(self.callback, done, total)
 
