@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
-from clsched.boxes import Box, overlap, view_of, within
+from clsched.boxes import Box, box_size, overlap, view_of, within
 from clsched.device import Buffer
 from clsched.errors import Error
 from clsched.graph.grain import WHOLE, Grain
@@ -26,7 +26,8 @@ Visit = Callable[[Worker], AbstractAsyncContextManager[DeviceJob]]
 """Gives a job on that device, in the flow of whoever asked for the change."""
 
 _SEGMENT_COST = 2 * MIB  # Making a file durable takes about as long as writing this much.
-_MOST_UNSEALED = 128
+_MOST_UNSEALED = 128  # Runs of segments.
+_RUN_SEGMENTS = 8  # A cancellation waits for them all.
 
 
 class Draft:
@@ -86,25 +87,25 @@ class _Writer:
         self._sealing: deque[asyncio.Task[None]] = deque()
 
     async def write(self, device_job: DeviceJob, stored: Stored, box: Box, buffer: Buffer) -> None:
-        async def seal(segment: Segment) -> None:
+        async def seal(run: list[Segment]) -> None:
             async with device_job.disk_thread(to_flush=True) as thread:
-                await in_thread(segment.seal, thread)
+                await in_thread(partial(_seal, run), thread)
 
-        async def write(slab: Box) -> None:
-            part, itemsize = overlap(box, slab), stored.info.dtype.itemsize
-            assert part is not None
-            # A slab is contiguous in the tensor, and so its part of the box is in the buffer.
-            start, segment = view_of(part, box).offset * itemsize, Segment(stored.folder, part, itemsize)
-            for offset in range(0, segment.nbytes, PIECE_BYTES):
+        async def write(run: list[Segment]) -> None:
+            # Slabs are contiguous in the tensor and follow each other, and so do their parts of the box in the buffer.
+            start, nbytes = view_of(run[0].box, box).offset * itemsize, sum(segment.nbytes for segment in run)
+            for offset in range(0, nbytes, PIECE_BYTES):
                 async with device_job.disk_thread() as thread, device_job.staging() as pinned:
-                    memory = pinned[: segment.nbytes - offset]
+                    memory = pinned[: nbytes - offset]
                     await device_job.download(buffer.part(start + offset, len(memory)), memory)
-                    await in_thread(partial(segment.extend, memory), thread)
-            self._segments.append(segment)
-            self._sealing.append(asyncio.create_task(seal(segment)))
+                    await in_thread(partial(_extend, run, memory), thread)
+            self._segments += run
+            self._sealing.append(asyncio.create_task(seal(run)))
             await self._sealed(all_but=_MOST_UNSEALED)
 
-        await for_each(stored.slabs(box), write, DISK_THREADS)
+        itemsize, parts = stored.info.dtype.itemsize, (overlap(box, slab) or () for slab in stored.slabs(box))
+        segments = (Segment(stored.folder, part, itemsize) for part in parts)
+        await for_each(_runs(segments, min(box_size(box) * itemsize // DISK_THREADS, PIECE_BYTES)), write, DISK_THREADS)
 
     async def stacked(self, device_job: DeviceJob, stored: Stored, region: Box) -> Stored:
         """That version under the segments, which make up the region, once those are on the disk."""
@@ -126,3 +127,27 @@ class _Writer:
     async def _sealed(self, all_but: int) -> None:
         while len(self._sealing) > all_but:
             await outcome(self._sealing.popleft())
+
+
+def _runs(segments: Iterable[Segment], most: int) -> Iterator[list[Segment]]:
+    """Neighbours of up to so many bytes together, which share a download and a thread. A larger one is alone."""
+    run, nbytes = list[Segment](), 0
+    for segment in segments:
+        if run and (nbytes + segment.nbytes > most or len(run) == _RUN_SEGMENTS):
+            yield run
+            run, nbytes = [], 0
+        run.append(segment)
+        nbytes += segment.nbytes
+    if run:
+        yield run
+
+
+def _extend(run: list[Segment], memory: memoryview) -> None:
+    for segment in run:
+        segment.extend(memory[: segment.nbytes])
+        memory = memory[segment.nbytes :]
+
+
+def _seal(run: list[Segment]) -> None:
+    for segment in run:
+        segment.seal()

@@ -57,18 +57,18 @@ class Segment:
         return self.nbytes + -(-self.nbytes // SPAN_BYTES) * _CHECKSUM_BYTES
 
     def extend(self, data: memoryview) -> None:
-        """Blocks. All parts but the last are whole spans."""
+        """Blocks. All parts but the last are whole spans, and the checksums follow the last."""
         self._checksums += self._checksum(data, len(self._checksums) // _CHECKSUM_BYTES)
         with writing(), (self._folder.path / self.name).open("ab") as file:
             file.write(data)
+            if self.nbytes + len(self._checksums) == self.file_bytes:
+                file.write(self._checksums)
+                self._checksums = b""
 
     def seal(self) -> None:
         """Blocks until the file is on the disk."""
-        with writing(), (self._folder.path / self.name).open("ab") as file:
-            file.write(self._checksums)
-            file.flush()
-            os.fsync(file.fileno())
-        self._checksums = b""
+        with writing():
+            sync_path(self._folder.path / self.name)
 
     def read(self, start: int, stop: int) -> Array:
         """Blocks, and gives those bytes, checked."""

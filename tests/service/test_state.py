@@ -21,6 +21,7 @@ from PIL import Image
 from xxhash import xxh3_64_hexdigest
 
 from clsched.limits import MIB
+from clsched.store import stored
 from clsched.store.segments import decode_box, encode_box
 from clsched.wire import clsched_pb2 as pb
 from clsched_client import (
@@ -412,3 +413,15 @@ def test_the_commands_open_put_and_get_what_exceeds_the_device(clsched, spawn, s
 def test_equal_boxes_keep_the_text_that_seeds_their_checksums():
     texts = ["[[3,1,1]]", "[[3,1,7]]"]
     assert [encode_box(decode_box(text)) for text in texts] == texts
+
+
+async def test_writes_across_many_slabs_are_stored_in_their_places(session, monkeypatch):
+    monkeypatch.setattr(stored, "_SLAB_BYTES", ARRAY[0, :70].nbytes)
+    monkeypatch.setattr(stored, "_span_and_slab", stored._span_and_slab.__wrapped__)
+    expected, index = ARRAY.copy(), np.s_[1::2, 5:290:3, 7:]
+    async with session() as (_, client):
+        tensor = await client.put(expected, name="scan")
+        expected[index] = noise(expected[index].shape, seed=1)
+        await tensor[index].write(expected[index])
+    async with session() as (_, client):
+        assert_same(await (await client.get("scan")).read(), expected)
