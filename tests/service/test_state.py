@@ -20,6 +20,7 @@ import zarr
 from PIL import Image
 from xxhash import xxh3_64_hexdigest
 
+from clsched.flushing import sync_path
 from clsched.limits import MIB
 from clsched.store import stored
 from clsched.store.segments import decode_box, encode_box
@@ -415,7 +416,9 @@ def test_equal_boxes_keep_the_text_that_seeds_their_checksums():
     assert [encode_box(decode_box(text)) for text in texts] == texts
 
 
-async def test_writes_across_many_slabs_are_stored_in_their_places(session, monkeypatch):
+async def test_writes_across_many_slabs_are_stored_in_their_places_and_flushed(session, state, monkeypatch):
+    flushed = set()
+    monkeypatch.setattr("clsched.store.segments.sync_path", lambda path: flushed.add(path) or sync_path(path))
     monkeypatch.setattr(stored, "_SLAB_BYTES", ARRAY[0, :70].nbytes)
     monkeypatch.setattr(stored, "_span_and_slab", stored._span_and_slab.__wrapped__)
     expected, index = ARRAY.copy(), np.s_[1::2, 5:290:3, 7:]
@@ -423,5 +426,6 @@ async def test_writes_across_many_slabs_are_stored_in_their_places(session, monk
         tensor = await client.put(expected, name="scan")
         expected[index] = noise(expected[index].shape, seed=1)
         await tensor[index].write(expected[index])
+        assert set() < set(segments(state)) <= flushed
     async with session() as (_, client):
         assert_same(await (await client.get("scan")).read(), expected)
