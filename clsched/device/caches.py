@@ -11,6 +11,7 @@ import shutil
 import tempfile
 import threading
 import time
+from operator import itemgetter
 from pathlib import Path
 
 MOST_BYTES = 256 << 20
@@ -64,28 +65,33 @@ def trim() -> None:
 
 
 def trim_folder(folder: Path, most_bytes: int, before: float) -> None:
-    """Each folder that has files, with all that is in it, is one program. None goes that was used after `before`."""
+    """Each folder that has files, with all that is in it, is one program. None goes that was used after `before`.
+
+    Other processes trim the same folder, so anything may vanish at any moment.
+    """
     entries = []
     for parent, folders, names in os.walk(folder):
-        paths = [Path(parent, name) for name in names]
-        if paths and parent != str(folder):
+        if names and parent != str(folder):
             folders.clear()
-            entries.append((*_use([Path(parent), *Path(parent).rglob("*")]), parent))
+            entries.append(Path(parent))
         else:
-            entries += [(*_use([path]), str(path)) for path in paths]
-    excess = sum(nbytes for _, nbytes, _ in entries) - most_bytes
-    for used, nbytes, name in sorted(entries):
-        if excess > 0 and used < before:
+            entries += [Path(parent, name) for name in names]
+    uses = {entry: _use(entry) for entry in entries}
+    excess = sum(nbytes for _, nbytes in uses.values()) - most_bytes
+    for entry, (_, nbytes) in sorted(uses.items(), key=itemgetter(1)):
+        # A build may have taken it up since the listing, and PoCL aborts the process if a build's folder goes.
+        if excess > 0 and _use(entry)[0] < before:
             excess -= nbytes
-            shutil.rmtree(name, ignore_errors=True)
+            shutil.rmtree(entry, ignore_errors=True)
             with contextlib.suppress(OSError):
-                Path(name).unlink()
+                entry.unlink()
 
 
-def _use(paths: list[Path]) -> tuple[float, int]:
-    """When they were last changed, and the room that they take."""
+def _use(entry: Path) -> tuple[float, int]:
+    """When it or anything in it was last changed, and the room that it takes."""
+    inside = (Path(parent, name) for parent, folders, names in os.walk(entry) for name in (*folders, *names))
     found = []
-    for path in paths:
+    for path in entry, *inside:
         with contextlib.suppress(OSError):
             found.append(path.lstat())
     return max((each.st_mtime for each in found), default=0), sum(max(each.st_size, 4096) for each in found)

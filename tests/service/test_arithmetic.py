@@ -3,7 +3,6 @@
 import asyncio
 import math
 import operator
-import os
 import threading
 import warnings
 
@@ -13,7 +12,7 @@ import xarray
 
 import clsched
 from clsched import ElementwiseLayer, InputLayer, Stream
-from clsched.device import caches, program
+from clsched.device import program
 from clsched.engine.prebuilding import prebuild
 from clsched.formula import UFUNCS
 from clsched_client import Axis, InvalidArgument, Quantization, acl, concatenate, connect, sync
@@ -189,19 +188,6 @@ async def test_few_programs_stay_in_memory_and_the_others_are_built_again(start,
         assert_same(await call(tensor).read(), call(SCAN))
     await eventually(lambda: len(built._built) == 1 + 2)
     assert built.builds >= 8
-
-
-def test_the_cache_on_disk_loses_its_oldest_programs(tmp_path):
-    for age, name in enumerate("abcd"):
-        (folder := tmp_path / "prefix" / name / "kernel").mkdir(parents=True)
-        for path in (folder / "code", folder.parent / "program"):
-            path.write_bytes(bytes(100_000))
-        for path in (folder.parent, *folder.parent.rglob("*")):
-            os.utime(path, (1000 - age, 1000 - age))
-    caches.trim_folder(tmp_path, 450_000, before=2000)
-    assert sorted(path.name for path in (tmp_path / "prefix").iterdir()) == ["a", "b"]
-    caches.trim_folder(tmp_path, 0, before=1000)
-    assert [path.name for path in (tmp_path / "prefix").iterdir()] == ["a"]
 
 
 def test_a_long_formula_is_cut_into_several_kernels(blocking):

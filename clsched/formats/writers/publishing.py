@@ -120,9 +120,11 @@ def _arrays_in(folder: Path) -> int:
 
     What is in doubt counts as an array: a link to a folder, and a folder with damaged metadata and no array inside.
     """
-    with os.scandir(folder) as entries:
-        inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
-    return inside + _may_be_array(folder, in_doubt=not inside)
+    with contextlib.suppress(FileNotFoundError):  # Another save may be replacing the store.
+        with os.scandir(folder) as entries:
+            inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
+        return inside + _may_be_array(folder, in_doubt=not inside)
+    return 0
 
 
 def _may_be_array(folder: Path, *, in_doubt: bool = True) -> bool:
