@@ -325,6 +325,32 @@ def test_nobody_rests_for_a_flow_that_fills_the_lane():
     assert [order for order, _ in orders(p)] == [Order.START] * 2
 
 
+def test_nobody_rests_if_no_step_waits():
+    p, steps = backlogged(light := booking(client="b"))
+    for step in steps[:4]:
+        p.step_ended(step)
+    p.offer(short := Step(light, Lane.COMPUTE, 3))
+    for step in short, *steps[4:]:
+        p.step_ended(step)
+    assert short.owed
+    assert orders(p) == [(Order.START, step) for step in (*steps[2:], short)]
+
+
+def test_the_backlog_waits_for_the_last_of_two_rests():
+    p, steps = backlogged(*(lights := [booking(client=name) for name in "bc"]))
+    p.step_ended(steps[0])
+    assert orders(p) == [(Order.START, steps[2])]
+    for light, step in zip(lights, steps[1:], strict=False):
+        p.offer(short := Step(light, Lane.COMPUTE, 1))
+        p.step_ended(short)
+        p.step_ended(step)
+        assert [order for order, _ in orders(p)] == [Order.START, Order.REST]
+    p.rested()
+    assert orders(p) == []
+    p.rested()
+    assert orders(p) == [(Order.START, steps[3])]
+
+
 def test_owed_steps_run_during_a_rest_and_never_lengthen_it():
     p, steps = backlogged(*(lights := [booking(client=name) for name in "bcde"]))
     for pair in lights[:2], lights[2:]:
