@@ -19,7 +19,7 @@ _MOST_REMEMBERED = 64  # Views in a row. Each keeps the one before it alive.
 class Written(NamedTuple):
     """A view as it was asked for. Folding bakes its operand's shape in, and this does not."""
 
-    op: Operator
+    op: ViewOperator
     operands: tuple["Expression", ...]
     depth: int
 
@@ -68,9 +68,17 @@ def _folded(op: Operator, operands: Sequence[Expression], name: str) -> Expressi
     # even where a formula cannot fuse with what comes before it, and one plan serves all of its offsets.
     may_pass = _is_uniform(operand) and 0 < info.size <= operand.info.size and not info.quantization
     result = (may_pass and _passed(operand, selection, name)) or _restrided(operand, selection, info, name)
-    if (depth := operand.written.depth + 1 if operand.written else 1) <= _MOST_REMEMBERED:
-        result.written = Written(op, (operand,), depth)
+    result.written = _written(op, operand, selection)
     return result
+
+
+def _written(op: ViewOperator, operand: Expression, selection: Selection) -> Written:
+    """In a long run of views, the last one that is remembered takes in all that follow it."""
+    if (last := operand.written) and last.depth >= _MOST_REMEMBERED:
+        before = Restride(last.op.select(Selection.whole(last.operands[0].info)))
+        if folded := before.then(selection):
+            return last._replace(op=folded)
+    return Written(op, (operand,), last.depth + 1 if last else 1)
 
 
 def _restrided(operand: Expression, selection: Selection, info: TensorInfo, name: str) -> Expression:

@@ -102,7 +102,8 @@ class Resolver:
                 raise InvalidArgument(f"{self._cause(path, given)} no longer suits it{change}", "INPUT_CHANGED")
             if any(tensor.labels.axes) and _has_moved(given.axes, found.labels.axes):
                 raise InvalidArgument(f"{self._cause(path, given)} no longer has the same axes", "INPUT_CHANGED")
-            now = _attr_digests(found.labels.attrs) if given.attrs else {}
+            # Values with no palette are no indices, so that absence contradicts one.
+            now = {"palette": None, **_attr_digests(found.labels.attrs)} if given.attrs else {}
             if changed := [key for key, digest in given.attrs.items() if now.get(key, digest) != digest]:
                 raise InvalidArgument(f"{self._cause(path, given)} now has another {changed[0]}", "INPUT_CHANGED")
 

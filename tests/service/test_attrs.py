@@ -15,6 +15,7 @@ CUBE = noise((6, 6, 6), "u1").astype("i2")
 XYZ = [Axis(name, 2, unit="millimeter") for name in "xyz"]
 LABELS = {"image-label": {"colors": []}}
 MARKS = {"nodata": -9999, "_FillValue": -9999}
+PALETTE = {"photometric": "palette", "palette": [[0, 0, 0], [255, 0, 0]]}
 SCALE = {"units": "m", "scale_factor": 0.1}
 
 
@@ -157,6 +158,17 @@ async def test_keeping_an_operand_on_the_way_does_not_change_the_affine(saver):
 
 
 @pytest.mark.parametrize("computed", [False, True])
+@pytest.mark.parametrize("flips", [63, 64, 65, 200])
+async def test_the_affine_outlasts_any_number_of_views(saver, computed, flips):
+    t = await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(40)})
+    t = t + 1 if computed else t
+    for _ in range(flips):
+        t = t[::-1]
+    assert await passed_on(saver, t[1:]) == {"affine": affine(48, -2) if flips % 2 else affine(42)}
+    assert_same(await (await saver.get("derived")).read(), (CUBE + computed)[:: (-1) ** flips][1:])
+
+
+@pytest.mark.parametrize("computed", [False, True])
 async def test_axes_that_give_the_voxels_another_size_take_the_affines_place(saver, tmp_path, computed):
     t = await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(40), "units": "HU"})
     t, finer = t.astype("f4") if computed else t, [Axis(name, 2000, unit="micrometer") for name in "xyz"]
@@ -188,6 +200,7 @@ async def test_a_nifti_whose_voxels_have_lost_their_place_says_so(saver):
         ({"nodata": 2}, {"nodata": 2.0}, {"nodata": 1}, "scale"),
         ({"nodata": 1 - 2**31}, {"nodata": 1.0 - 2**31}, {"nodata": -(2**31)}, "scale"),
         ({"add_offset": 1.7e9}, {"add_offset": 1700000000}, {"add_offset": 1.7e9 + 60}, "scale"),
+        (PALETTE, PALETTE, {}, "palette"),
         (SCALE, SCALE, {}, "scale"),
         (SCALE, SCALE, SCALE | {"add_offset": 273}, "scale"),
     ],
