@@ -79,9 +79,10 @@ class FileOutput:
 
 
 def _saved_paths(root: Path) -> set[str]:
-    paths = set()
-    with contextlib.suppress(NotFound), Disk(root).unwatched(root / _LEDGER) as (_, stream):
-        for line in stream.read().splitlines():
+    """Other saves may add to the ledger meanwhile."""
+    paths, disk, ledger = set(), Disk(root), root / _LEDGER
+    with contextlib.suppress(NotFound), disk.descriptor(ledger) as descriptor:
+        for line in os.pread(descriptor, disk.regular(descriptor, ledger).st_size, 0).splitlines():
             with contextlib.suppress(ValueError):  # A crash may have cut it off.
                 paths.add(str(json.loads(line)))
     return paths

@@ -1,15 +1,16 @@
 """Folders that other processes change while they are listed."""
 
+import contextlib
 import itertools
 import os
 import shutil
+from functools import partial
 
 import pytest
 import zarr
 
 from clsched.device.caches import trim_folder
-from clsched.errors import InvalidArgument
-from clsched.formats.writers import FileDraft, check_place
+from clsched.formats.writers import FileDraft, check_place, publishing
 
 
 def names_in(folder):
@@ -26,8 +27,18 @@ def programs(root, names):
             os.utime(path, (1000 - age, 1000 - age))
 
 
-def at_each_listing(root, make, victim, call):
-    """Yields a folder for each listing that `call` makes of it, in which the victim was deleted just before that."""
+def pyramid(place, levels):
+    """It takes the place of any other."""
+    with contextlib.closing(draft := FileDraft(place)):
+        datasets = [{"path": str(level)} for level in range(levels)]
+        group = zarr.create_group(draft.path, attributes={"ome": {"multiscales": [{"datasets": datasets}]}})
+        for level in range(levels):
+            group.create_array(str(level), shape=(1,), dtype="u1")[:] = 1
+        draft.publish(replace=True)
+
+
+def at_each_listing(root, make, change, call):
+    """Yields a folder for each listing that `call` makes in it. The folder was changed just before that listing."""
     scandir = os.scandir
     for moment in itertools.count():
         make(folder := root / str(moment))
@@ -35,7 +46,7 @@ def at_each_listing(root, make, victim, call):
 
         def late(path, moment=moment, folder=folder, listings=listings):
             if next(listings) == moment:
-                shutil.rmtree(folder / victim, ignore_errors=True)
+                change(folder)
             return scandir(path)
 
         with pytest.MonkeyPatch.context() as patch:
@@ -47,6 +58,10 @@ def at_each_listing(root, make, victim, call):
         yield folder
 
 
+def deleting(name):
+    return lambda folder: shutil.rmtree(folder / name, ignore_errors=True)
+
+
 def test_the_cache_on_disk_loses_its_oldest_programs(tmp_path):
     programs(tmp_path, "abcd")
     trim_folder(tmp_path, 450_000, before=2000)
@@ -56,9 +71,8 @@ def test_the_cache_on_disk_loses_its_oldest_programs(tmp_path):
 
 
 def test_the_cache_is_trimmed_although_another_process_trims_it_too(tmp_path):
-    for folder in at_each_listing(
-        tmp_path, lambda root: programs(root, "abcd"), "prefix/d", lambda root: trim_folder(root, 450_000, before=2000)
-    ):
+    make, trim = partial(programs, names="abcd"), partial(trim_folder, most_bytes=450_000, before=2000)
+    for folder in at_each_listing(tmp_path, make, deleting("prefix/d"), trim):
         assert names_in(folder / "prefix") == ["a", "b"]
 
 
@@ -76,18 +90,25 @@ def test_a_program_stays_if_a_build_takes_it_up_during_the_trim(tmp_path, monkey
     assert names_in(tmp_path / "prefix") == ["a", "c"]
 
 
-def test_a_store_may_be_replaced_although_another_save_is_replacing_it(tmp_path):
-    def make(folder):
-        zarr.create_array(folder, shape=(2, 2), chunks=(1, 1), dtype="u1")[:] = 1
+@pytest.mark.parametrize(("old", "new"), [(3, 1), (1, 3)])
+def test_a_store_may_be_replaced_although_another_save_is_replacing_it(tmp_path, old, new):
+    check = partial(check_place, is_store=True, replace=True)
+    for folder in at_each_listing(tmp_path, partial(pyramid, levels=old), partial(pyramid, levels=new), check):
+        assert len(names_in(folder)) == 1 + new
 
-    def check(place):
-        check_place(place, is_store=True, replace=True)
-        (place / "notes.txt").touch()
-        with pytest.raises(InvalidArgument, match="also holds 'notes"):
-            check_place(place, is_store=True, replace=True)
 
-    for folder in at_each_listing(tmp_path, make, "c/1", check):
-        assert names_in(folder / "c") == ["0"]
+def test_a_draft_that_may_replace_does_so_although_another_has_just_taken_the_name(tmp_path, monkeypatch):
+    place, renamed = tmp_path / "a.npy", publishing._renamed
+
+    def late(*arguments):
+        place.write_text("theirs")
+        return renamed(*arguments)
+
+    monkeypatch.setattr(publishing, "_renamed", late)
+    with contextlib.closing(draft := FileDraft(place)):
+        draft.path.write_text("mine")
+        draft.publish(replace=True)
+    assert place.read_text() == "mine"
 
 
 def test_an_abandoned_draft_goes_although_another_save_is_deleting_it(tmp_path):
@@ -95,5 +116,7 @@ def test_an_abandoned_draft_goes_although_another_save_is_deleting_it(tmp_path):
         (folder / ".clsched-old/partial").mkdir(parents=True)
         (folder / ".clsched-old/lock").touch()
 
-    for folder in at_each_listing(tmp_path, make, ".clsched-old", lambda root: FileDraft(root / "a.npy").close()):
+    for folder in at_each_listing(
+        tmp_path, make, deleting(".clsched-old"), lambda root: FileDraft(root / "a.npy").close()
+    ):
         assert not names_in(folder)

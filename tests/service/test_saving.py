@@ -16,6 +16,7 @@ import zarr
 from ome_zarr_models.v05.image import Image
 
 from clsched.formats import open_file
+from clsched.formats.disk import Disk
 from clsched.formats.raw import Raw
 from clsched.formats.writers import zarr as zarr_writer
 from clsched.limits import MIB
@@ -244,6 +245,40 @@ async def test_only_a_file_of_the_same_kind_is_replaced_and_only_if_asked(saver,
     zarr.open_group(root / "a.ome.zarr").create_array("labels/cells", data=ARRAY)
     with pytest.raises(InvalidArgument, match="3 arrays"):
         await tensor.save("a.ome.zarr", replace=True)
+
+
+async def test_a_save_is_not_failed_by_one_that_ends_while_it_reads_the_ledger(saver, root, monkeypatch):
+    await (tensor := saver.tensor(ARRAY)).save("a.npy")
+    regular = Disk.regular
+
+    def beside_a_save(disk, descriptor, path):
+        status = regular(disk, descriptor, path)
+        with path.open("a") as ledger:
+            ledger.write('\n"other.npy"')
+        return status
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Disk, "regular", beside_a_save)
+        await tensor.save("b.npy")
+    assert (root / ".clsched-saved").read_text().split() == ['"a.npy"', '"other.npy"', '"b.npy"']
+    assert_same(np.load(root / "b.npy"), ARRAY)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.ome.zarr"])
+async def test_of_saves_to_one_name_at_once_all_succeed_or_only_one_that_may_not_replace(saver, root, name):
+    tensor = await saver.put(ARRAY[0], axes="yx")
+
+    def saves(path, **options):
+        levels = [{"levels": n} if "zarr" in name else {} for n in (4, 1, 2, 3)]
+        return asyncio.gather(*(tensor.save(path, **options, **each) for each in levels), return_exceptions=True)
+
+    for n in range(10):
+        for _ in range(2):
+            assert [each for each in await saves(f"{n}/{name}", replace=True) if isinstance(each, Exception)] == []
+        errors = [type(each) for each in await saves(f"{n}/new-{name}") if isinstance(each, Exception)]
+        assert errors == [AlreadyExists] * 3
+        for path in name, f"new-{name}":
+            assert_same(open_file(root / str(n) / path).one().read(), ARRAY[0])
 
 
 async def test_what_cannot_be_saved_is_refused_before_any_work(start, saver, root, tmp_path):

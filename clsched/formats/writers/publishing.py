@@ -48,12 +48,15 @@ class FileDraft:
 
     def publish(self, *, replace: bool) -> None:
         """It has been flushed."""
+        if not _renamed(self.path, self._place, _NO_REPLACE):
+            if not replace:
+                _refuse_existing(self._place)
+            self._take_place()
+        sync_path(self._place.parent)
+
+    def _take_place(self) -> None:
         place = self._place
-        if not replace or not os.path.lexists(place):
-            if not _renamed(self.path, place, _NO_REPLACE):
-                _refuse_existing(place)
-                self.path.rename(place)
-        elif not self.path.is_dir():
+        if not self.path.is_dir() or not os.path.lexists(place):
             self.path.replace(place)
         elif not _renamed(self.path, place, _EXCHANGE):  # The old folder then has to step aside first.
             old = place.rename(self._folder.with_suffix(".old"))
@@ -63,7 +66,6 @@ class FileDraft:
                 old.rename(place)
                 raise
             old.rename(self.path)
-        sync_path(place.parent)
 
 
 def check_place(place: Path, *, is_store: bool, replace: bool) -> None:
@@ -72,14 +74,29 @@ def check_place(place: Path, *, is_store: bool, replace: bool) -> None:
         _refuse_existing(place)
     if not is_store and place.is_dir():
         raise InvalidArgument("it is a folder")
-    if is_store and place.exists() and (not place.is_dir() or any(place.iterdir())):
-        if not any((place / marker).exists() for marker in MARKERS):
-            raise InvalidArgument("it exists, and is not a Zarr store")
-        if (count := _arrays_in(place)) > max(_levels_in(place), 1):
-            raise InvalidArgument(f"it holds {count} arrays, which would all be lost")
-        files = (name for _, _, names in os.walk(place) for name in names)
-        if stranger := next((name for name in files if not _OF_A_STORE.fullmatch(name)), None):
-            raise InvalidArgument(f"it also holds {brief(stranger)}, which would be lost")
+    while is_store and place.exists():
+        descriptor = os.open(place, os.O_RDONLY | os.O_NONBLOCK)  # While it is open, no other store gets its inode.
+        try:
+            _check_store(place)
+            break
+        except (InvalidArgument, FileNotFoundError):
+            # If another save has replaced it meanwhile, the check has seen parts of two stores.
+            if os.path.samestat(os.fstat(descriptor), place.stat()):
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def _check_store(place: Path) -> None:
+    if place.is_dir() and not any(place.iterdir()):
+        return
+    if not any((place / marker).exists() for marker in MARKERS):
+        raise InvalidArgument("it exists, and is not a Zarr store")
+    if (count := _arrays_in(place)) > max(_levels_in(place), 1):
+        raise InvalidArgument(f"it holds {count} arrays, which would all be lost")
+    files = (name for _, _, names in os.walk(place) for name in names)
+    if stranger := next((name for name in files if not _OF_A_STORE.fullmatch(name)), None):
+        raise InvalidArgument(f"it also holds {brief(stranger)}, which would be lost")
 
 
 def _refuse_existing(place: Path) -> None:
@@ -88,7 +105,7 @@ def _refuse_existing(place: Path) -> None:
 
 
 def _renamed(source: Path, target: Path, flag: int) -> bool:
-    """It is False if the system or the file system has no such way to rename."""
+    """It is False if the target is in the way, or the system or the file system has no such way to rename."""
     if not (rename := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)):
         return False
     if rename(_HERE, os.fsencode(source), _HERE, os.fsencode(target), flag) == 0:
@@ -120,11 +137,9 @@ def _arrays_in(folder: Path) -> int:
 
     What is in doubt counts as an array: a link to a folder, and a folder with damaged metadata and no array inside.
     """
-    with contextlib.suppress(FileNotFoundError):  # Another save may be replacing the store.
-        with os.scandir(folder) as entries:
-            inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
-        return inside + _may_be_array(folder, in_doubt=not inside)
-    return 0
+    with os.scandir(folder) as entries:
+        inside = sum(entry.is_symlink() or _arrays_in(Path(entry)) for entry in entries if entry.is_dir())
+    return inside + _may_be_array(folder, in_doubt=not inside)
 
 
 def _may_be_array(folder: Path, *, in_doubt: bool = True) -> bool:
