@@ -8,12 +8,14 @@ from clsched.errors import Error
 from clsched.graph.axes import result_axes
 from clsched.graph.graph import Graph, Node
 from clsched.labels import Axes
+from clsched.limits import Limits
 from clsched.ops import Operator, Pointwise, Restride, Selection, ViewOperator
 from clsched.tensor import Shape, TensorInfo, broadcast_shape
 from clsched.view import View
 
 _MAX_PASSED = 24  # So that a long chain of views and formulas is still built in linear time.
-_MOST_REMEMBERED = 64  # Views in a row. Each keeps the one before it alive.
+# Each view in a row keeps the one before it alive. A derived tensor needs them all, and may have no more than this.
+_MOST_REMEMBERED = Limits.graph_nodes
 
 
 class Written(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
-from clsched_client import Axis, InvalidArgument, Quantization, concatenate, sample, stack
+from clsched_client import Axis, InvalidArgument, Quantization, ResourceExhausted, concatenate, sample, stack
 from tests.support.arrays import assert_same, noise
 from tests.support.servers import running
 
@@ -158,14 +158,26 @@ async def test_keeping_an_operand_on_the_way_does_not_change_the_affine(saver):
 
 
 @pytest.mark.parametrize("computed", [False, True])
-@pytest.mark.parametrize("flips", [63, 64, 65, 200])
+@pytest.mark.parametrize("flips", [101, 4200])
 async def test_the_affine_outlasts_any_number_of_views(saver, computed, flips):
     t = await saver.put(CUBE, axes=XYZ, attrs={"affine": affine(40)})
     t = t + 1 if computed else t
     for _ in range(flips):
         t = t[::-1]
-    assert await passed_on(saver, t[1:]) == {"affine": affine(48, -2) if flips % 2 else affine(42)}
-    assert_same(await (await saver.get("derived")).read(), (CUBE + computed)[:: (-1) ** flips][1:])
+    kept = await t[1:].keep()
+    assert kept.attrs == {"affine": affine(48, -2) if flips % 2 else affine(42)}
+    assert_same(await kept.read(), (CUBE + computed)[:: (-1) ** flips][1:])
+
+
+async def test_a_derived_tensor_of_many_views_grows_or_is_refused(saver):
+    views = [scan := await saver.put(CUBE, name="scan")]
+    for _ in range(4200):
+        views.append(views[-1][:, ::-1])
+    await views[101].keep("flipped", lazy=True)
+    await scan.append(CUBE)
+    assert_same(await (await saver.get("flipped")).read(), np.concatenate([CUBE, CUBE])[:, ::-1])
+    with pytest.raises(ResourceExhausted, match="graph_nodes"):
+        await views[-1].keep("long", lazy=True)
 
 
 @pytest.mark.parametrize("computed", [False, True])
