@@ -195,9 +195,10 @@ async def test_integer_sums_and_means_of_extreme_values_are_exact(device, dtype)
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("family", ["gpu", "cpu"])
 @pytest.mark.parametrize("cases", ["computing", "resampling"])
-def test_no_stray_access_or_race_under_oclgrind(family, cases):
+def test_no_stray_access_or_race_under_oclgrind(family, cases, monkeypatch):
     if not shutil.which("oclgrind"):
         pytest.skip("Oclgrind is not installed")
+    monkeypatch.setenv("PYOPENCL_NO_CACHE", "1")  # That cache warns of what other processes do to it.
     simulator = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable"]
     run = subprocess.run(
         [*simulator, sys.executable, "-m", f"tests.support.{cases}", family], capture_output=True, text=True

@@ -38,9 +38,10 @@ def test_copies_large_enough_for_streaming_stores(device, shape, axes, itemsize)
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("family", ["gpu", "cpu"])
-def test_no_stray_access_or_race_under_oclgrind(family):
+def test_no_stray_access_or_race_under_oclgrind(family, monkeypatch):
     if not shutil.which("oclgrind"):
         pytest.skip("Oclgrind is not installed")
+    monkeypatch.setenv("PYOPENCL_NO_CACHE", "1")  # That cache warns of what other processes do to it.
     # Optimized, Oclgrind 21.10 splits a vector store into one of undefined bytes and several more, and reports that.
     simulator = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable"]
     sizes = ["1500", "3000", "9000"] * 6

@@ -127,7 +127,9 @@ async def eventually(condition):
 
 
 def closed_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A connection that has just closed there keeps the system from giving the port to another test for a minute."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
