@@ -104,6 +104,7 @@ def test_a_slice_that_is_cut_off_anywhere_fails_its_folder(tmp_path):
             open_file(tmp_path)
 
 
+@pytest.mark.slow
 def test_no_damage_brings_the_patients_name_into_an_error(tmp_path):
     image(PIXELS[0]).save_as(path := tmp_path / "a.dcm", enforce_file_format=True)
     whole, errors = path.read_bytes(), []

@@ -156,6 +156,7 @@ def test_a_reader_holds_no_descriptor_and_notices_a_change(tmp_path, name):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVERS)
 @pytest.mark.parametrize("share", [0, 0.03, 0.6])
 def test_a_truncated_file_is_an_error(tmp_path, name, share):

@@ -62,6 +62,7 @@ def test_any_box_is_as_zarr_reads_it(tmp_path, dtype, options):
     assert_same(reader.read((range(1, 9, 3), range(3, 10), range(2, 13, 2))), expected[1::3, 3:10, 2::2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compressor", [None, BloscCodec(), GzipCodec(), ZstdCodec()])
 @pytest.mark.parametrize("shards", [None, (4, 9, 8)])
 def test_tensorstore_decodes_any_box_of_the_usual_codecs(tmp_path, compressor, shards, monkeypatch):

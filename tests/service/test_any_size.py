@@ -52,6 +52,7 @@ def chunked(array, before_each=lambda index: None):
     return Chunked(array.shape, array.dtype, lambda index: before_each(index) or array[index])
 
 
+@pytest.mark.slow
 async def test_a_transposition_is_read_kept_and_written_over_a_part_of_itself(server):
     client = await server.client()
     scan = await client.open("scan.npy")
@@ -66,6 +67,7 @@ async def test_a_transposition_is_read_kept_and_written_over_a_part_of_itself(se
     await server.empty()
 
 
+@pytest.mark.slow
 async def test_the_callers_own_array_is_transposed_put_and_appended(server):
     client = await server.client()
     assert_same(await client.tensor(VOLUME).T.read(), VOLUME.T)
@@ -156,6 +158,7 @@ async def test_a_compressed_stream_is_read_once_from_front_to_back(server, root,
     assert corners == sorted(corners)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -252,6 +255,7 @@ async def test_a_result_with_nowhere_to_go_is_refused_before_the_first_tile(star
     assert (refused.value.reason, server.worker.bytes_uploaded) == (reason, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["fails", "is cancelled", "loses its client"])
 @pytest.mark.parametrize("sink", ["keep", "write", "append"])
 async def test_a_job_that_ends_between_two_tiles_leaves_the_old_version_and_nothing_else(server, tmp_path, sink, how):

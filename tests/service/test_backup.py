@@ -62,6 +62,7 @@ async def test_a_later_backup_copies_only_what_is_new_and_drops_what_has_gone(se
     assert_equal(await tensors_of(copy), {"b": ARRAY[:10]})
 
 
+@pytest.mark.slow
 async def test_backups_beside_changes_are_states_that_existed(spawn, tmp_path):
     state, history = tmp_path / "state", [{}]
 

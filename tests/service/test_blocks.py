@@ -45,6 +45,7 @@ async def test_planes_of_a_volume_four_times_the_memory(server, volume):
     await server.empty()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -63,6 +64,7 @@ async def test_operators_on_it(server, volume, call):
     assert_same(await call(tensor).read(), call(volume))
 
 
+@pytest.mark.slow
 async def test_a_preview_a_histogram_and_patches_of_it_and_all_of_it(server, volume):
     tensor = await (await server.client()).open("large.zarr")
     assert_same(await tensor.downsample(2).read(), oracles.downsample(volume, (2, 2, 2), "mean"))
@@ -84,6 +86,7 @@ async def test_a_compressed_stream_is_cut_in_its_own_order(server, volume, data_
     assert_same(await tensor[5].read(), array[5])
 
 
+@pytest.mark.slow
 async def test_any_device_reads_it(spawn, volume, data_root):
     np.save(data_root / "part.npy", volume[:40])
     async with connect(spawn("--data-root", data_root, "--memory", MEMORY, env=TWO_DEVICES).address) as client:

@@ -79,6 +79,7 @@ async def test_a_write_costs_its_region(server):
     assert_same(await tensor.read(), model)
 
 
+@pytest.mark.slow
 async def test_copies_do_not_see_later_changes_nor_pass_theirs_on(server):
     client = await server.client()
     tensor = await (await client.put((model := noise((6, 500)))[:5], name="g/t")).append(model[5:])
@@ -99,6 +100,7 @@ async def test_copies_do_not_see_later_changes_nor_pass_theirs_on(server):
     await server.empty()
 
 
+@pytest.mark.slow
 async def test_a_job_sees_a_write_wholly_or_not_at_all_and_does_not_hold_it_up(server):
     client = await server.client()
     tensor = await client.put(np.zeros((1024, 1024), "u2"), name="t")
@@ -272,6 +274,7 @@ async def test_only_its_publisher_changes_a_shared_tensor(start, tmp_path):
     assert await tensor.sum().read() == 1000 * (len(tensor) - 2) > 500_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 async def test_changed_tensors_move_between_devices(spawn, tmp_path, stored):
     server = spawn(*["--state-dir", tmp_path] * stored, env=TWO_DEVICES)

@@ -179,6 +179,7 @@ async def test_jobs_that_start_together_share_the_deletion_of_dropped_handles(st
     await server.empty()
 
 
+@pytest.mark.slow
 async def test_the_lease_is_renewed_while_the_loop_is_blocked(spawn):
     server = spawn("--lease", "1")
     async with connect(server.address) as client:
@@ -191,6 +192,7 @@ async def test_the_lease_is_renewed_while_the_loop_is_blocked(spawn):
         assert_same(await tensor.read(), ARRAY)
 
 
+@pytest.mark.slow
 async def test_listing_takes_several_pages(client):
     names = [f"t{n:04}" for n in range(2100)]
     await client.keep([client.tensor(ARRAY[0])] * len(names), names)

@@ -391,6 +391,7 @@ async def test_those_of_format_2_open(start, tmp_path):
     await check_stored(await (await start(state_dir=state)).client())
 
 
+@pytest.mark.slow
 async def test_a_plane_of_a_file_larger_than_the_device_reads_only_its_chunks(start, tmp_path):
     large = noise((64, 512, 512))
     zarr.create_array(tmp_path / "a.zarr", data=large, chunks=(4, 128, 128))

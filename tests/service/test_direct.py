@@ -144,6 +144,7 @@ async def test_a_wrong_used_or_old_ticket_and_silence_are_turned_away(raw, monke
     assert raw.server.core.direct.connections == 1
 
 
+@pytest.mark.slow
 async def test_a_silent_link_stalls_its_job_and_goes_with_the_lease(start):
     with contextlib.ExitStack() as stack:
         raw = Raw(await start(stall_seconds=1, lease_seconds=4), stack)
@@ -184,6 +185,7 @@ async def test_under_tls_nothing_is_in_the_clear_unless_asked_for(start, tmp_pat
     assert (len(server.core.direct.addresses), server.core.direct.connections) == (bool(direct), connections)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direct", [None, "off"])
 async def test_an_urgent_result_passes_bulk_chunks(start, monkeypatch, direct):
     """Here bulk chunks wait for as long as urgent ones are expected, so a far smaller bulk read must end later."""

@@ -198,6 +198,7 @@ def restore_over(state, older):
     shutil.copytree(older, state, dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mishap", [damage_log, cut_log, remove_log, restore_catalog, restore_over])
 async def test_a_catalog_that_has_lost_changes_is_refused_and_then_costs_no_file(disk, state, tmp_path, mishap, caplog):
     async with session(state) as client:

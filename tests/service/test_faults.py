@@ -74,6 +74,7 @@ async def test_a_flood_of_calls_delays_a_lease_for_a_while_but_steady_calls_do_n
     assert len(server.engine.clients) == 0
 
 
+@pytest.mark.slow
 async def test_a_burst_of_calls_waits(address):
     async with connect(address) as client, grpc.aio.insecure_channel(address) as channel:
         tensor, stub = await client.put(ARRAY, name="burst"), SchedulerServiceStub(channel)
@@ -194,6 +195,7 @@ async def test_a_server_out_of_descriptors_says_so_and_does_not_spin(spawn, tmp_
         assert (await client.shared_array(1, "u1")).shape == (1,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [MIB // 2, 8 * MIB])
 async def test_a_cpu_device_out_of_address_space_says_so_and_goes_on(spawn, size):
     server = spawn("--device", "cpu")

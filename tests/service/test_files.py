@@ -412,6 +412,7 @@ def test_an_affine_follows_its_voxels(clsched, tmp_path):
     assert not open_file(tmp_path / "out.zarr").one().attrs
 
 
+@pytest.mark.slow
 def test_a_slice_that_fits_is_never_refused(clsched, spawn, tmp_path):
     server, array = spawn("--memory", "16MiB").address, noise((40, 512, 512))
     for order in "CF":

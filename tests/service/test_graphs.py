@@ -16,6 +16,7 @@ from tests.support.arrays import assert_same, noise
 from tests.support.graphs import compute, grow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("computing", [False, True])
 @settings(max_examples=400)
 @given(

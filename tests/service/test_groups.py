@@ -112,6 +112,7 @@ async def test_a_snapshot_that_is_repeated_or_cancelled_leaves_nothing(start):
     await server.empty()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("servers", "graph_nodes"), [(1, 4096), (1, 16), (3, 4096)])
 async def test_a_reader_never_sees_two_versions_mixed(start, servers, graph_nodes):
     addresses = [(await start(graph_nodes=graph_nodes)).address for _ in range(servers)]
@@ -157,6 +158,7 @@ async def test_no_write_comes_between_the_jobs_of_one_call(start):
     await asyncio.gather(write(), read())
 
 
+@pytest.mark.slow
 async def test_a_group_goes_to_one_server_and_a_snapshot_needs_every_server(start, spawn, tmp_path):
     save_shards(tmp_path / "model", WEIGHTS)
     doomed = spawn("--data-root", tmp_path)
@@ -261,6 +263,7 @@ def test_put_names_what_is_left_of_an_older_group(clsched, tmp_path):
     assert "not from this file: ['model/old']" in clsched("put", file, "--replace")
 
 
+@pytest.mark.slow
 def test_a_group_beyond_the_device_goes_in_and_comes_out_cast(clsched, spawn, tmp_path):
     server = spawn("--memory", "32MiB", "--state-dir", tmp_path / "state").address
     arrays = {key: noise((6 << 20,), "uint8", seed) for seed, key in enumerate("abcdef")}

@@ -107,6 +107,7 @@ async def test_a_slow_link_is_no_stall(network):
     assert net.carried > 2 * array.nbytes
 
 
+@pytest.mark.slow
 async def test_cancelled_and_timed_out_transfers_leak_nothing(network):
     net = await network()
     tensor = await net.client.put(LARGE)

@@ -57,6 +57,7 @@ ONNX = {
 }
 
 
+@pytest.mark.slow
 def test_onnx_node_tests(blocking):
     seen = set()
     for case in onnx_cases():

@@ -31,6 +31,7 @@ async def queued(client):
     return (await client.devices())[0].queued
 
 
+@pytest.mark.slow
 async def test_sigterm_loses_no_accepted_job(spawn):
     server = spawn("--health", "127.0.0.1:0", "--grace", "200", "--memory", "64MiB", "--limit", "stall_seconds=200")
     array = noise((2048, 4096))

@@ -80,6 +80,7 @@ async def test_a_dict_is_one_file(saver, root):
         np.testing.assert_equal(dict(load(root / name)), arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", [0, 256 * MIB])
 async def test_a_volume_of_ten_times_the_device_is_corrected_turned_and_saved_as_a_pyramid(start, root, held):
     np.save(root / "scan.npy", scan := noise((330, 250, 260), "u2") >> 4)
@@ -264,6 +265,7 @@ async def test_a_save_is_not_failed_by_one_that_ends_while_it_reads_the_ledger(s
     assert_same(np.load(root / "b.npy"), ARRAY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.npy", "a.ome.zarr"])
 async def test_of_saves_to_one_name_at_once_all_succeed_or_only_one_that_may_not_replace(saver, root, name):
     tensor = await saver.put(ARRAY[0], axes="yx")

@@ -76,6 +76,7 @@ async def test_an_urgent_graph_is_planned_ahead_of_a_backlog(start):
     await backlog
 
 
+@pytest.mark.slow
 async def test_a_long_plan_holds_up_only_its_own_client(start, monkeypatch):
     server, release, begun, tiling = await start(memory=MIB), threading.Event(), threading.Event(), schedule.Tiling
     monkeypatch.setattr(
@@ -217,6 +218,7 @@ async def test_a_permuted_array_that_fits_only_once_is_still_put(start):
     assert_same(await (await client.put(LARGE.T)).read(), LARGE.T)
 
 
+@pytest.mark.slow
 async def test_a_killed_clients_jobs_and_unnamed_tensors_go_away(start):
     server = await start(lease_seconds=1)
     program = f"""
@@ -308,6 +310,7 @@ async def test_a_lost_device_leaves_service_and_the_other_goes_on(start, monkeyp
     assert not server.server.failed
 
 
+@pytest.mark.slow
 async def test_with_no_device_left_the_server_exits_with_an_error():
     program = """
 import pyopencl
@@ -327,6 +330,7 @@ main(["serve", "--listen", "127.0.0.1:0"])
     assert process.returncode == 1
 
 
+@pytest.mark.slow
 async def test_tensors_that_are_put_together_fill_both_devices(spawn):
     array = noise((6 * MIB,), "uint8")
     async with connect(spawn("--memory", "64MiB", env=TWO_DEVICES).address) as client:
@@ -334,6 +338,7 @@ async def test_tensors_that_are_put_together_fill_both_devices(spawn):
         assert [tensor.device for tensor in tensors[1:]].count(0) == 9
 
 
+@pytest.mark.slow
 async def test_two_devices(spawn):
     async def launched():
         return np.array([device.launches for device in await client.devices()])

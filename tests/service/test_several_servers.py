@@ -103,6 +103,7 @@ async def test_a_stock_client_spreads_calls_with_round_robin(start):
     assert min(server.worker.jobs for server in servers) > 10
 
 
+@pytest.mark.slow
 async def test_a_read_in_place_is_not_repeated_on_half_written_input(spawn):
     server, array = spawn(), noise((8192, 4096))
 
@@ -163,6 +164,7 @@ async def test_handles_follow_a_server_that_comes_back_at_another_address(dns, t
             assert len(await client.devices()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [["127.0.0.2", "127.0.0.1"], ["127.0.0.3", "127.0.0.4"], ["127.0.0.4", "127.0.0.3"]])
 async def test_each_handle_finds_its_own_state_directory(dns, tmp_path, later):
     port = closed_port().rpartition(":")[2]

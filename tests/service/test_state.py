@@ -135,6 +135,7 @@ async def test_what_format_1_opened_keeps_its_values(session, state, tmp_path):
                 await (await client.get("changed.npy")).read()
 
 
+@pytest.mark.slow
 async def test_handles_outlive_the_server_and_tensors_come_back_when_used(spawn, state):
     flags, address = ("--state-dir", state), closed_port()
     server = spawn(*flags, listen=address)
@@ -191,6 +192,7 @@ async def test_an_opened_file_stays_the_version_that_was_opened(session, tmp_pat
                 await tensor.read()
 
 
+@pytest.mark.slow
 async def test_tensors_larger_than_the_device_are_put_written_and_grown(session):
     array, progress = noise((40, 500, 600)), []
     async with session(memory=6 * MIB) as (_, client):

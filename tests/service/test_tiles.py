@@ -230,6 +230,7 @@ def test_every_sink_takes_any_box(bench, sink, other):
     bench.clear()
 
 
+@pytest.mark.slow
 @settings(max_examples=int(os.environ.get("EXAMPLES", 200)))
 @given(
     data=st.data(),
@@ -270,6 +271,7 @@ def test_reductions_across_tiles_keep_their_precision(bench, dtype):
             oracles.assert_downsampled(tensor.downsample(factors).read(), array, factors, "mean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["std", "nanvar", "nanmean", "argmax", "nanargmin", "median", "nanquantile"])
 def test_statistics_across_tiles(bench, name):
     array = np.random.default_rng(0).integers(0, 50, (23, 12, 19)).astype("f4") + 1e4
@@ -295,6 +297,7 @@ def test_formulas_of_several_sources_across_tiles(bench):
         oracles.assert_downsampled(modes, labels, (5, 4, 4), "mode")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["chunked", "resident", "opened_in_blocks", "elsewhere"])
 def test_a_resampling_does_not_depend_on_its_tiles(bench, source):
     rng = np.random.default_rng(0)

@@ -158,6 +158,7 @@ async def test_nothing_is_served_without_the_secret(site):
     assert (await site.get("npy/t", "OPTIONS")).headers["Access-Control-Allow-Methods"] == "GET, HEAD"
 
 
+@pytest.mark.slow
 async def test_a_server_that_is_down_is_no_missing_chunk(spawn):
     server = spawn()
     async with connect(server.address) as client, serving(client) as site:
@@ -301,6 +302,7 @@ async def test_the_secret_stays_out_of_the_log(site, caplog):
     assert SECRET not in caplog.text
 
 
+@pytest.mark.slow
 def test_view_shows_each_tensor_of_a_file_that_exceeds_the_device(tmp_path):
     group, large = zarr.create_group(tmp_path / "scan.zarr"), noise((128, 512, 512))
     group.create_array("raw", data=large, chunks=(32, 128, 128), compressors=None)
@@ -316,6 +318,7 @@ def test_view_shows_each_tensor_of_a_file_that_exceeds_the_device(tmp_path):
         assert (process.wait(), process.log_text()) == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["study/scan.npy", "study/../study/scan"])
 def test_view_follows_links_out_of_the_files_folder(tmp_path, path):
     """git-annex and download caches keep each file as a link to a blob whose name tells nothing."""
@@ -338,6 +341,7 @@ def test_view_refuses_labels_of_another_shape(tmp_path):
         main(["view", str(tmp_path / "image.npy"), "--labels", str(tmp_path / "labels.npy")])
 
 
+@pytest.mark.slow
 def test_view_passes_through_a_folder_that_it_may_not_list(tmp_path):
     (folder := tmp_path / "homes/mine").mkdir(parents=True)
     np.save(folder / "scan.npy", VOLUME)
