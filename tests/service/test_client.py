@@ -166,16 +166,17 @@ async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(
 
 
 async def test_jobs_that_start_together_share_the_deletion_of_dropped_handles(start, monkeypatch):
+    # The lease's thread would delete them too, at any moment.
+    monkeypatch.setattr(Lease, "_keep", lambda lease: lease._channel.close())
     server, deletions, delete = await start(), [], copies.delete
     client = await server.client()
     dropped = await client.keep([client.tensor(ARRAY)] * 50)
     monkeypatch.setattr(copies, "delete", lambda *given: deletions.append(given) or delete(*given))
-    monkeypatch.setattr(Lease, "drop", lambda lease, tensor_id: lease.dropped.add(tensor_id))  # It wakes no thread.
     del dropped
     gc.collect()
     for result in await asyncio.gather(*(client.tensor(ARRAY).T.read() for _ in range(50))):
         assert_same(result, ARRAY.T)
-    assert len(deletions) in (1, 2), "the lease's thread may make one more"
+    assert len(deletions) == 1
     await server.empty()
 
 
