@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from clsched.cli.serve import tune_process
+from clsched.cli.process import tune_process
 from clsched.limits import MIB
 
 CONNECTIONS = 4

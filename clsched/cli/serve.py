@@ -1,13 +1,9 @@
 """`clsched serve`."""
 
 import asyncio
-import ctypes
 import gc
 import os
-import platform
-import resource
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 from functools import reduce
 from pathlib import Path
@@ -16,15 +12,14 @@ from typing import Annotated, Any, Literal
 import uvloop
 from typer import Option
 
+from clsched.cli.process import limit_arenas, trim_arenas, tune_process
 from clsched.errors import Unavailable
-from clsched.limits import MIB, PIECE_BYTES, Limits, parse_size
+from clsched.limits import Limits, parse_size
 from clsched.service import logs
 from clsched.service.settings import Settings
 
 DEFAULTS = Settings()
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MOST_ARENAS = 32
 _SHRINK_SECONDS = 10
 _Text = str | None
@@ -76,8 +71,7 @@ def serve(
     settings = Settings(**given, lease_seconds=lease, grace_seconds=grace)
     logs.configure(log_level)
     _fill_standard_descriptors()
-    if _GLIBC:  # Each arena keeps the memory of its own peak, but threads that share one wait for each other.
-        _GLIBC.mallopt(_M_ARENA_MAX, min(2 * len(os.sched_getaffinity(0)), _MOST_ARENAS))
+    limit_arenas(min(2 * len(os.sched_getaffinity(0)), _MOST_ARENAS))
     gc.disable()  # Until `tune_process`. What a start makes, such as the stored tensors, is no garbage.
     uvloop.run(_serve(settings))
 
@@ -123,19 +117,4 @@ async def _shrink(discard_staging: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(_SHRINK_SECONDS)
         await discard_staging()
-        if _GLIBC:
-            await asyncio.to_thread(_GLIBC.malloc_trim, 0)
-
-
-def tune_process() -> None:
-    """Settings that a library may not make for its host, so the embedded server goes without them."""
-    sys.setswitchinterval(0.0002)  # how long a planning thread may keep the event loop waiting, each time
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most_descriptors != resource.RLIM_INFINITY:  # Each client has several connections, and the usual 1,024 are few.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
-    gc.enable()
-    if _GLIBC:  # Otherwise each chunk's memory would be mapped, faulted in and unmapped again.
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, PIECE_BYTES + MIB)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+        await asyncio.to_thread(trim_arenas)

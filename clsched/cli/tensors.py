@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from clsched.cli.options import Json, Key, Raw, Remote, with_options, with_remote
+from clsched.cli.process import limit_arenas
 from clsched.cli.readers import lone, name_of, note_warnings, open_input, open_tensor, several, tensor_of
 from clsched.cli.steps import Steps, attrs_after
 from clsched.cli.terminal import note, printable, progress_bar, show, show_json, table
@@ -90,6 +91,7 @@ def _print_kept(tensors: list[sync.Tensor]) -> None:
 @with_options(steps=Steps)
 def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
     """Write a resident tensor, a part of it, or a group of tensors to a file."""
+    limit_arenas(1)  # Pieces pass from thread to thread, and over a long result each would come to keep its own.
     with remote.connect() as client:
         found = _find(client, name, client.snapshot)
         sources = found if isinstance(found, dict) else {str(found.attrs.get(KEY, name)): found}

@@ -18,8 +18,9 @@ from typer import Argument, Option
 
 from clsched.cli.demo import phantom
 from clsched.cli.options import Raw, Remote, with_options, with_remote
+from clsched.cli.process import tune_process
 from clsched.cli.readers import name_of, open_input, several
-from clsched.cli.serve import option, tune_process
+from clsched.cli.serve import option
 from clsched.errors import InvalidArgument, Unavailable
 from clsched.formats import Reader, stem
 from clsched.formats.buckets import is_url
