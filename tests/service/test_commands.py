@@ -112,7 +112,8 @@ def test_converting_and_reducing_flags(clsched, tmp_path):
 
 
 PEAK = """
-import atexit, pathlib
+import atexit, os, pathlib
+os.cpu_count = lambda: 2  # Zarr has a shard in flight for each core. With many, the smaller result would not fill them.
 from clsched.cli import main
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]))
 main()
