@@ -1,14 +1,17 @@
 """Running coroutines side by side, with none left behind."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
 T = TypeVar("T")
+
+_TICKS_PER_TIMEOUT = 20
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -126,6 +129,29 @@ async def wait_out(future: "asyncio.Future[Any]") -> None:
             cancelled = True
     if cancelled:
         raise asyncio.CancelledError
+
+
+@contextlib.asynccontextmanager
+async def peer_timeout(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but in ticks of a timer, so that a pause of this loop is not held against the peer."""
+    async with asyncio.timeout(None) as scope:
+        with contextlib.closing(_Countdown(scope, seconds / _TICKS_PER_TIMEOUT)):
+            yield
+
+
+class _Countdown:
+    def __init__(self, scope: asyncio.Timeout, tick_seconds: float) -> None:
+        self._scope, self._tick_seconds = scope, tick_seconds
+        self._tick(_TICKS_PER_TIMEOUT)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self, left: int) -> None:
+        if left:
+            self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick, left - 1)
+        else:
+            self._scope.reschedule(0)
 
 
 class SharedCalls(Generic[K, T]):

@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from clsched.errors import Error
 from clsched.service.auth import Tokens
+from clsched.tasks import peer_timeout
 from clsched.wire import SERVICE
 from clsched.wire.status import to_status
 
@@ -57,7 +58,7 @@ class Health:
 
 async def _service_asked_for(requests: AsyncIterator[bytes], context: Any) -> str:
     try:
-        async with asyncio.timeout(_REQUEST_SECONDS):
+        async with peer_timeout(_REQUEST_SECONDS):
             raw = await anext(requests)
     except (TimeoutError, StopAsyncIteration):
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")

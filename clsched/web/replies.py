@@ -11,7 +11,7 @@ from aiohttp import web
 from clsched import __version__
 from clsched.errors import NotFound, Unavailable, brief
 from clsched.limits import KIB, MIB
-from clsched.tasks import SharedCalls, in_thread
+from clsched.tasks import SharedCalls, in_thread, peer_timeout
 from clsched.tensor import Array
 from clsched_client import Client, Tensor
 
@@ -73,7 +73,7 @@ class Replies:
                 await response.prepare(request)
                 # The pieces are copies. A view that waits in the transport would keep the whole body alive.
                 for start in range(0, 0 if request.method == "HEAD" else len(body), _SENT_BYTES):
-                    async with asyncio.timeout(_STALL_SECONDS):
+                    async with peer_timeout(_STALL_SECONDS):
                         await response.write(body[start : start + _SENT_BYTES])
             except (TimeoutError, ConnectionError):
                 if request.transport:

@@ -15,7 +15,7 @@ from clsched_client import Cancelled, DeadlineExceeded, Unavailable, connect
 from clsched_client._transport import direct as opening
 from tests.support.arrays import assert_same, noise
 from tests.support.proxy import HOST, Proxy
-from tests.support.servers import eventually
+from tests.support.servers import eventually, skip_ahead
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has more than one loopback address")
 
@@ -191,3 +191,22 @@ async def test_a_reset_after_the_first_greeting_does_not_rule_the_direct_port_ou
                 assert_same(await client.tensor(array).read(), array)
         assert not direct.resets_after
         assert direct.carried(port) > 2 * array.nbytes
+
+
+@pytest.mark.parametrize("step", ["_connect", "_expect"])
+async def test_a_pause_of_the_client_does_not_rule_the_direct_port_out(start, monkeypatch, step):
+    server, array, real = await start(), LARGE[: 2 * MIB], getattr(opening, step)
+
+    async def after_a_pause(*arguments):
+        monkeypatch.setattr(opening, step, real)
+        skip_ahead(monkeypatch, 3)
+        for _ in range(3):  # A timer that is due takes effect within these turns.
+            await asyncio.sleep(0)
+        return await real(*arguments)
+
+    monkeypatch.setattr(opening, step, after_a_pause)
+    port = port_of(server.core.direct.addresses[0])
+    with Proxy([port_of(server.address), port]) as proxy:
+        async with connect(f"{HOST}:{port_of(server.address)}") as client:
+            assert_same(await client.tensor(array).read(), array)
+        assert proxy.carried(port) > 2 * array.nbytes

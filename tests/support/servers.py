@@ -126,6 +126,12 @@ async def eventually(condition):
     return value
 
 
+def skip_ahead(monkeypatch, seconds):
+    """Sets this loop's clock forward. To its timers that is a pause of that length."""
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + seconds)
+
+
 def closed_port():
     """A connection that has just closed there keeps the system from giving the port to another test for a minute."""
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):

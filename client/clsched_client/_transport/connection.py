@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 
 from clsched.errors import Cancelled, Error, InvalidArgument, Unavailable
 from clsched.limits import MIB, Limits
-from clsched.tasks import SharedCalls
+from clsched.tasks import SharedCalls, peer_timeout
 from clsched.tensor import MAX_BYTES
 from clsched.wire import CLIENT_HEADER, FIXED_WINDOW, KEEPALIVE_MS, SERVICE
 from clsched.wire import clsched_pb2 as pb
@@ -168,7 +168,7 @@ class Connection:
         context.set_alpn_protocols(["h2"])
         host, port = host_and_port(self.dialled)
         try:
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with peer_timeout(_FAREWELL_SECONDS):
                 if self.dialled.startswith("unix:"):
                     path = self.dialled.removeprefix("unix:").removeprefix("//")
                     _, writer = await asyncio.open_unix_connection(path, ssl=context, server_hostname=host)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from clsched.errors import Error, ResourceExhausted
 from clsched.fairness import Priority
-from clsched.tasks import together
+from clsched.tasks import peer_timeout, together
 from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import HEARTBEAT
@@ -85,9 +85,9 @@ class Direct:
     async def _attach(self, offer: pb.OpenDirectResponse, ticket: bytes, host: str, owner: ExitStack) -> socket.socket:
         """The ticket goes only to what has greeted as this server. A heartbeat says that the ticket was good."""
         loop = asyncio.get_running_loop()
-        async with asyncio.timeout(_CONNECT_SECONDS):
+        async with peer_timeout(_CONNECT_SECONDS):
             connection = await _connect(offer.address, host, owner)
-        async with asyncio.timeout(_GREETING_SECONDS):
+        async with peer_timeout(_GREETING_SECONDS):
             await _expect(connection, offer.greeting)
             self._was_greeted = True
             await loop.sock_sendall(connection, ticket)

@@ -13,7 +13,7 @@ import numpy as np
 
 from clsched import memfd
 from clsched.errors import Error, PermissionDenied, ResourceExhausted, Unavailable, exhaustion
-from clsched.tasks import in_thread
+from clsched.tasks import in_thread, peer_timeout
 from clsched.tensor import Array, TensorInfo
 from clsched.view import View
 from clsched.wire import clsched_pb2 as pb
@@ -103,7 +103,7 @@ class Regions:
             raise PermissionDenied(f"the server at {address} is not on this host", "NO_SHARED_MEMORY")
         try:
             socket.send_fds(side, [offer.ticket], [descriptor])
-            async with asyncio.timeout(10 + size * _PIN_SECONDS_PER_BYTE):
+            async with peer_timeout(10 + size * _PIN_SECONDS_PER_BYTE):
                 answer = pb.Failure.FromString(await asyncio.get_running_loop().sock_recv(side, 4096))
         except OSError:
             answer = pb.Failure()
