@@ -1,15 +1,19 @@
 """Folders that other processes change while they are listed."""
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
 from functools import partial
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import zarr
 
 from clsched.device.caches import trim_folder
+from clsched.errors import AlreadyExists, InvalidArgument
 from clsched.formats.writers import FileDraft, check_place, publishing
 
 
@@ -109,6 +113,107 @@ def test_a_draft_that_may_replace_does_so_although_another_has_just_taken_the_na
         draft.path.write_text("mine")
         draft.publish(replace=True)
     assert place.read_text() == "mine"
+
+
+def written(path, text, is_store):
+    if is_store:
+        path.mkdir()
+    (path / "zarr.json" if is_store else path).write_text(text)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize("is_store", [False, True])
+def test_without_flags_for_renames_only_a_draft_that_may_replace_does_so(tmp_path, monkeypatch, is_store, replace):
+    """As on NFS. Another save takes the name just after this one has found it free."""
+    place, lexists, looks = tmp_path / "a", os.path.lexists, itertools.count()
+
+    def outdated(path):
+        found = lexists(path)
+        if not next(looks):
+            written(place, "theirs", is_store)
+        return found
+
+    monkeypatch.setattr(publishing, "_renamed", lambda *_: False)
+    with contextlib.closing(draft := FileDraft(place)):
+        written(draft.path, "mine", is_store)
+        monkeypatch.setattr(os.path, "lexists", outdated)
+        with contextlib.nullcontext() if replace else pytest.raises(AlreadyExists):
+            draft.publish(replace=replace)
+    assert (place / "zarr.json" if is_store else place).read_text() == ("mine" if replace else "theirs")
+    assert names_in(tmp_path) == ["a"]
+
+
+@pytest.fixture
+def draft(tmp_path, monkeypatch):
+    """It is for the name a, on a file system whose renames have no flags."""
+    monkeypatch.setattr(publishing, "_renamed", lambda *_: False)
+    with contextlib.closing(made := FileDraft(tmp_path / "a")):
+        yield made
+
+
+@pytest.mark.parametrize(("code", "is_made"), [(errno.EPERM, False), (errno.EEXIST, True), (errno.EIO, False)])
+def test_a_file_is_published_without_links_or_with_a_lost_reply_but_not_after_an_error(
+    tmp_path, monkeypatch, draft, code, is_made
+):
+    def link(target, source):
+        if is_made:
+            os.link(source, target)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "hardlink_to", link)
+    draft.path.write_text("mine")
+    with pytest.raises(OSError, match="Input/output") if code == errno.EIO else contextlib.nullcontext():
+        draft.publish(replace=False)
+    draft.close()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ([] if code == errno.EIO else ["mine"])
+
+
+def while_the_place_is_free(monkeypatch, place, intrude):
+    """It happens once, just before a folder is renamed to the place."""
+    rename = os.rename
+
+    def late(source, target):
+        if target == place:
+            monkeypatch.setattr(os, "rename", rename)
+            intrude()
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", late)
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_store_that_came_while_the_old_one_stood_aside_is_replaced_too(tmp_path, monkeypatch, draft, is_link):
+    place = tmp_path / "a"
+    written(tmp_path / "linked" if is_link else place, "old", is_store=True)
+    if is_link:
+        place.symlink_to("linked")
+    written(draft.path, "mine", is_store=True)
+    while_the_place_is_free(monkeypatch, place, partial(written, place, "theirs", is_store=True))
+    draft.publish(replace=True)
+    draft.close()
+    assert [path.read_text() for path in sorted(tmp_path.glob("*/zarr.json"))] == ["mine"] + ["old"] * is_link
+    assert len(names_in(tmp_path)) == 1 + is_link
+
+
+def test_a_folder_that_came_while_the_old_store_stood_aside_stays(tmp_path, monkeypatch, draft):
+    written(place := tmp_path / "a", "old", is_store=True)
+    written(draft.path, "mine", is_store=True)
+    while_the_place_is_free(monkeypatch, place, partial((place / "thesis").mkdir, parents=True))
+    with pytest.raises(InvalidArgument, match="not a Zarr store"):
+        draft.publish(replace=True)
+    draft.close()
+    assert names_in(place) == ["thesis"]
+    assert [path.read_text() for path in tmp_path.glob("*/zarr.json")] == ["old"]
+
+
+def test_the_old_store_comes_back_if_the_new_one_cannot_take_its_place(tmp_path, monkeypatch, draft):
+    written(place := tmp_path / "a", "old", is_store=True)
+    written(draft.path, "mine", is_store=True)
+    while_the_place_is_free(monkeypatch, place, Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    with pytest.raises(OSError, match="full"):
+        draft.publish(replace=True)
+    draft.close()
+    assert (names_in(tmp_path), (place / "zarr.json").read_text()) == (["a"], "old")
 
 
 def test_an_abandoned_draft_goes_although_another_save_is_deleting_it(tmp_path):

@@ -18,6 +18,7 @@ from ome_zarr_models.v05.image import Image
 from clsched.formats import open_file
 from clsched.formats.disk import Disk
 from clsched.formats.raw import Raw
+from clsched.formats.writers import publishing
 from clsched.formats.writers import zarr as zarr_writer
 from clsched.limits import MIB
 from clsched.store.outputs import FileOutput
@@ -267,7 +268,12 @@ async def test_a_save_is_not_failed_by_one_that_ends_while_it_reads_the_ledger(s
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.npy", "a.ome.zarr"])
-async def test_of_saves_to_one_name_at_once_all_succeed_or_only_one_that_may_not_replace(saver, root, name):
+@pytest.mark.parametrize("renames", ["with flags", "as on NFS"])
+async def test_of_saves_to_one_name_at_once_all_succeed_or_only_one_that_may_not_replace(
+    saver, root, monkeypatch, name, renames
+):
+    if renames == "as on NFS":
+        monkeypatch.setattr(publishing, "_renamed", lambda *_: False)
     tensor = await saver.put(ARRAY[0], axes="yx")
 
     def saves(path, **options):

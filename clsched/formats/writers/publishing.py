@@ -9,16 +9,21 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from clsched.errors import AlreadyExists, InvalidArgument, brief
 from clsched.flushing import sync_path
 from clsched.formats.reader import MAX_HEADER_BYTES
 from clsched.formats.zarr import MARKERS
 
+T = TypeVar("T")
+
 _PREFIX, _LOCK = ".clsched-", "lock"
 _OF_A_STORE = re.compile(r"c?[0-9.]*|\..*|zarr\.json|METADATA\.ome\.xml")
 _NO_REPLACE, _EXCHANGE, _HERE = 1, 2, -100  # Of Linux's renameat2.
+_REPLACE_ATTEMPTS = 32
 
 
 class FileDraft:
@@ -48,43 +53,76 @@ class FileDraft:
 
     def publish(self, *, replace: bool) -> None:
         """It has been flushed."""
-        if not _renamed(self.path, self._place, _NO_REPLACE):
+        if not self._take_free_place():
             if not replace:
-                _refuse_existing(self._place)
-            self._take_place()
+                raise _exists()
+            self._replace()
         sync_path(self._place.parent)
 
-    def _take_place(self) -> None:
-        place = self._place
-        if not self.path.is_dir() or not os.path.lexists(place):
-            self.path.replace(place)
-        elif not _renamed(self.path, place, _EXCHANGE):  # The old folder then has to step aside first.
-            old = place.rename(self._folder.with_suffix(".old"))
-            try:
-                self.path.rename(place)
-            except BaseException:
-                old.rename(place)
+    def _take_free_place(self) -> bool:
+        """It is False if something is there, even if that has only just come."""
+        if _renamed(self.path, self._place, _NO_REPLACE):
+            return True
+        if os.path.lexists(self._place):
+            return False
+        # NFS has no such flag. But a folder's rename and a file's link both fail rather than lose what is in the way.
+        try:
+            (os.rename if self.path.is_dir() else _link)(self.path, self._place)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
                 raise
+            return False
+        return True
+
+    def _replace(self) -> None:
+        if not self.path.is_dir():
+            self.path.replace(self._place)
+        elif not _renamed(self.path, self._place, _EXCHANGE):
+            self._replace_in_two_steps()
+
+    def _replace_in_two_steps(self) -> None:
+        """The old store steps aside first. It waits outside the draft, so that it outlasts a kill or an error."""
+        place, old = self._place, self._folder.with_suffix(".old")
+        try:
+            for attempt in range(_REPLACE_ATTEMPTS):  # Something else may take the place in the moment that it is free.
+                check_place(place, is_store=True, replace=True)
+                _unless_gone(old.rename, self._folder / str(attempt))
+                _unless_gone(place.rename, old)
+                if self._take_free_place():
+                    break
+            else:
+                raise OSError(errno.EBUSY, "other saves keep taking its name")
+        except BaseException:
+            with contextlib.suppress(OSError):
+                old.rename(place)
+            raise
+        with contextlib.suppress(OSError):  # The save has succeeded, even if the old store cannot go.
             old.rename(self.path)
 
 
 def check_place(place: Path, *, is_store: bool, replace: bool) -> None:
     """Only a file takes the place of a file, and a store that of a store with no more than one image."""
-    if not replace:
-        _refuse_existing(place)
+    if not replace and os.path.lexists(place):
+        raise _exists()
     if not is_store and place.is_dir():
         raise InvalidArgument("it is a folder")
-    while is_store and place.exists():
-        descriptor = os.open(place, os.O_RDONLY | os.O_NONBLOCK)  # While it is open, no other store gets its inode.
-        try:
+    while is_store and (descriptor := _unless_gone(os.open, place, os.O_RDONLY | os.O_NONBLOCK)) is not None:
+        try:  # While it is open, no other store gets its inode.
             _check_store(place)
             break
         except (InvalidArgument, FileNotFoundError):
             # If another save has replaced it meanwhile, the check has seen parts of two stores.
-            if os.path.samestat(os.fstat(descriptor), place.stat()):
+            if (now := _unless_gone(place.stat)) and os.path.samestat(os.fstat(descriptor), now):
                 raise
         finally:
             os.close(descriptor)
+
+
+def _unless_gone(call: Callable[..., T], *arguments: object) -> T | None:
+    """It is None if the path is missing, as a store's is while another save replaces it in two steps."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return call(*arguments)
+    return None
 
 
 def _check_store(place: Path) -> None:
@@ -99,18 +137,27 @@ def _check_store(place: Path) -> None:
         raise InvalidArgument(f"it also holds {brief(stranger)}, which would be lost")
 
 
-def _refuse_existing(place: Path) -> None:
-    if os.path.lexists(place):
-        raise AlreadyExists("it exists; give replace=True", "FILE_EXISTS")
+def _exists() -> AlreadyExists:
+    return AlreadyExists("it exists; give replace=True", "FILE_EXISTS")
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):  # The file system has no links.
+            source.rename(target)
+        elif source.stat().st_nlink == 1:  # Over NFS, a link whose reply was lost is made and yet reported as failed.
+            raise
 
 
 def _renamed(source: Path, target: Path, flag: int) -> bool:
-    """It is False if the target is in the way, or the system or the file system has no such way to rename."""
+    """It is False if the target does not suit the flag, or the system or the file system has no such way to rename."""
     if not (rename := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)):
         return False
     if rename(_HERE, os.fsencode(source), _HERE, os.fsencode(target), flag) == 0:
         return True
-    if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EEXIST):
+    if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EEXIST, errno.ENOENT):
         raise OSError(code, os.strerror(code))
     return False
 
