@@ -30,11 +30,15 @@ _NAME_HELP = "A tensor's name, or a group's: model or model/ for model/..., and 
 Name = Annotated[str, Argument(help=_NAME_HELP)]
 Group = dict[str, sync.Tensor]
 
+_SAVING_ARENAS = 1  # Pieces pass from thread to thread, and over a long result each would come to keep its own.
+
 
 @with_remote(embedded=True)
 @with_options(steps=Steps)
 def run(remote: Remote, steps: Steps, file: Input, output: Output, key: Key = None, raw: Raw = False) -> None:
     """Slice, reduce, convert and permute a file's tensor. Runs an embedded server unless --server is given."""
+    if remote.address is not ...:  # An embedded server has many busy threads, which need their own arenas.
+        limit_arenas(_SAVING_ARENAS)
     reader = open_tensor(file, key, raw=raw)
     key = key or str(reader.attrs.get(KEY, "tensor"))
     # The draft runs nothing. It finds mistakes before a device takes its seconds to open, and follows the labels.
@@ -91,7 +95,7 @@ def _print_kept(tensors: list[sync.Tensor]) -> None:
 @with_options(steps=Steps)
 def get(remote: Remote, steps: Steps, name: Name, output: Output) -> None:
     """Write a resident tensor, a part of it, or a group of tensors to a file."""
-    limit_arenas(1)  # Pieces pass from thread to thread, and over a long result each would come to keep its own.
+    limit_arenas(_SAVING_ARENAS)
     with remote.connect() as client:
         found = _find(client, name, client.snapshot)
         sources = found if isinstance(found, dict) else {str(found.attrs.get(KEY, name)): found}

@@ -120,6 +120,11 @@ main()
 """
 
 
+def peak_of(*arguments):
+    """A command's memory, in KiB."""
+    return int(subprocess.check_output([sys.executable, "-c", PEAK, *arguments]).split()[-1])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".npz", ".zarr", ".ome.zarr", ".ome.tif"])
 def test_the_memory_of_get_does_not_grow_with_the_result(address, blocking, tmp_path, suffix):
@@ -127,12 +132,21 @@ def test_the_memory_of_get_does_not_grow_with_the_result(address, blocking, tmp_
     tensor, peaks = blocking.put(array, name="large"), []
     try:
         for planes in (16, 96):  # These are 64 and 384 MiB.
-            arguments = "get", "large", "-o", output, "--index", f":{planes}", "--server", address
-            peaks.append(int(subprocess.check_output([sys.executable, "-c", PEAK, *arguments]).split()[-1]))
+            peaks.append(peak_of("get", "large", "-o", output, "--index", f":{planes}", "--server", address))
     finally:
         tensor.delete()
-    assert peaks[1] - peaks[0] < 48 * 1024, peaks  # In KiB.
+    assert peaks[1] - peaks[0] < 48 * 1024, peaks
     assert list(tmp_path.iterdir()) == [output]
+    assert np.array_equal(read_one(output), array)
+
+
+@pytest.mark.slow
+def test_the_memory_of_run_on_a_server_does_not_grow_with_the_result(address, tmp_path):
+    source, output, peaks = tmp_path / "in.npy", tmp_path / "out.ome.zarr", []
+    np.save(source, array := np.resize(np.arange(1, 252, dtype=np.uint8), (192, 2048, 2048)))
+    for planes in (32, 192):
+        peaks.append(peak_of("run", source, "-o", output, "--index", f":{planes}", "--server", address))
+    assert peaks[1] - peaks[0] < 64 * 1024, peaks  # That is a tenth of what the result has grown by.
     assert np.array_equal(read_one(output), array)
 
 
