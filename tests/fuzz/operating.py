@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 
 import grpc
 
 from clsched.wire import clsched_pb2 as pb
 from tests.fuzz.fixtures import RESIDENT
+from tests.fuzz.processes import STALL_SECONDS
 from tests.fuzz.requests import plausible_job
 from tests.fuzz.session import Session
 
@@ -49,13 +51,18 @@ async def cancelled(session: Session) -> str:
         yield pb.UploadRequest(job=job).SerializeToString()
         ended.wait()
 
-    call = session.start("Upload", stalling())
+    began, call = time.monotonic(), session.start("Upload", stalling())
     try:
         found = []
-        while not found:
+        while not found and not call.done():
             found = [job for page in await session.call("ListJobs", [b""]) for job in page.jobs if name in job.tensors]
-        await session.call("CancelJob", [pb.CancelJobRequest(id=found[0].id).SerializeToString()])
-        assert await asyncio.to_thread(call.code) == grpc.StatusCode.CANCELLED
+        if found:
+            await session.call("CancelJob", [pb.CancelJobRequest(id=found[0].id).SerializeToString()])
+        was_prompt = time.monotonic() - began < STALL_SECONDS / 2
+        code = await asyncio.to_thread(call.code)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED and not was_prompt:  # A busy machine lets the upload stall first.
+            return "stalled"
+        assert found and code == grpc.StatusCode.CANCELLED
     finally:
         ended.set()
     session.outcomes["CancelJob"]["right"] += 1

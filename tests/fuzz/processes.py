@@ -11,7 +11,9 @@ from tests.fuzz.fixtures import write_files
 from tests.fuzz.session import HOST, TENANT, TOKEN, Ports
 from tests.support.processes import Served, listening, server
 
-_FLAGS = "--memory 64MiB --shared-memory --limit stall_seconds=2 --limit tenant_disk_bytes=256MiB --log-level info"
+STALL_SECONDS = 2
+_LIMITS = f"--limit stall_seconds={STALL_SECONDS} --limit tenant_disk_bytes=256MiB"
+_FLAGS = f"--memory 64MiB --shared-memory {_LIMITS} --log-level info"
 
 
 @contextlib.contextmanager

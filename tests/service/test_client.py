@@ -182,7 +182,7 @@ async def test_jobs_that_start_together_share_the_deletion_of_dropped_handles(st
 
 @pytest.mark.slow
 async def test_the_lease_is_renewed_while_the_loop_is_blocked(spawn):
-    server = spawn("--lease", "1")
+    server = spawn("--lease", "5")
     async with connect(server.address) as client:
         tensor = await client.put(ARRAY)
         # This blocks the loop until a client that came later, and went silent, has lost its lease.

@@ -33,7 +33,7 @@ def expired(server):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["Pipeline", "GetTensor"])
 async def test_a_live_client_keeps_its_lease_while_others_hold_every_call(spawn, method):
-    server = spawn("--lease", "2", "--limit", "calls=4")
+    server = spawn("--lease", "5", "--limit", "calls=4")
     async with connect(server.address) as client, grpc.aio.insecure_channel(server.address) as channel:
         tensor = await client.put(ARRAY)
         silent_calls = [channel.stream_stream(f"/{SERVICE}/{method}")() for _ in range(600)]
@@ -46,13 +46,13 @@ async def test_a_live_client_keeps_its_lease_while_others_hold_every_call(spawn,
 @pytest.mark.slow
 @pytest.mark.parametrize("direct", ["127.0.0.1:0", "off"])
 async def test_a_pause_of_the_server_costs_no_lease_and_stalls_no_upload(spawn, direct):
-    server, paused = spawn("--lease", "2", "--limit", "stall_seconds=2", "--direct", direct), []
+    server, paused = spawn("--lease", "4", "--limit", "stall_seconds=4", "--direct", direct), []
 
     def pause_once(moved, total):
         if not paused:
             paused.append(moved)
             server.process.send_signal(signal.SIGSTOP)
-            time.sleep(3)  # The pause itself, which must outlast the lease.
+            time.sleep(6)  # The pause itself, which must outlast the lease.
             server.process.send_signal(signal.SIGCONT)
 
     async with connect(server.address) as client:

@@ -20,7 +20,7 @@ from clsched.wire import clsched_pb2 as pb
 from clsched_client import Cancelled, DeadlineExceeded, InvalidArgument, NotFound, Unauthenticated, connect, sync
 from tests.support.arrays import assert_same, noise
 from tests.support.messages import bearer, refusal, upload_job
-from tests.support.servers import command, eventually
+from tests.support.servers import command, eventually, skip_ahead
 
 ARRAY, LARGE = noise((300, 200)), noise((2048, 2048))
 ALERTS = Path(__file__).parents[2] / "docker/alerts.yaml"
@@ -205,17 +205,21 @@ async def test_a_job_says_which_thread_it_waits_for(start, tmp_path, monkeypatch
     assert_same(await result, (ARRAY + 1).T.ravel())
 
 
-async def test_job_seconds_ends_a_job_that_runs_and_not_one_that_waits_behind_it(start):
-    server = await start(memory=10 * MIB, job_seconds=1.5)
-    client, stalled = await server.client(), [server.stub.Upload() for _ in range(2)]
-    for number, call in enumerate(stalled):
-        await call.write(upload_job(noise((10, MIB), "u1"), f"never {number}"))
-    await listed(client, waiting_for="memory")
+async def test_job_seconds_ends_a_job_that_runs_and_not_one_that_waits_behind_it(start, monkeypatch):
+    server = await start(memory=10 * MIB, job_seconds=100.5)
+    client, stalled = await server.client(), {name: server.stub.Upload() for name in ("first", "second")}
+    for count, (name, call) in enumerate(stalled.items(), 1):
+        await call.write(upload_job(noise((10, MIB), "u1"), name))
+        await server.queued(count)
     putting = asyncio.ensure_future(client.put(ARRAY))
-    for call in stalled:
+    await server.queued(3)
+    await listed(client, tensors=["second"], waiting_for="memory")
+    for name, call in stalled.items():
+        await listed(client, tensors=[name], waiting_for="its sender")
+        skip_ahead(monkeypatch, 101)
         error = await refusal(call)
         assert (type(error), error.reason) == (DeadlineExceeded, "LIMIT_JOB_SECONDS")
-        assert "job_seconds=1.5" in str(error)
+        assert "job_seconds=100.5" in str(error)
     assert_same(await (await putting).read(), ARRAY)
 
 

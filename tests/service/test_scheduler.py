@@ -19,7 +19,7 @@ from clsched.limits import MIB
 from clsched.queue.policy import Lane
 from clsched_client import DeadlineExceeded, Internal, NotFound, ResourceExhausted, Unavailable, concatenate, connect
 from tests.support.arrays import assert_same, noise
-from tests.support.servers import TWO_DEVICES, eventually
+from tests.support.servers import TWO_DEVICES, eventually, skip_ahead
 
 ARRAY = noise((300, 200))
 LARGE = noise((2048, 2048))
@@ -147,17 +147,19 @@ async def test_transfers_of_other_jobs_go_on_beside_a_kernel(start):
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout", "disconnect"])
-async def test_an_abandoned_job_stops_early_and_frees_its_memory(start, how):
+async def test_an_abandoned_job_stops_early_and_frees_its_memory(start, monkeypatch, how):
     server, client = await windowed(start)
     large = await client.put(LARGE)
     with server.held():
         jobs = asyncio.gather(
-            *(large.T.keep(timeout=0.5 if how == "timeout" else None) for _ in range(10)), return_exceptions=True
+            *(large.T.keep(timeout=100 if how == "timeout" else None) for _ in range(10)), return_exceptions=True
         )
         await eventually(lambda: launches(server))
         if how == "cancel":
             jobs.cancel()
-        elif how == "disconnect":
+        elif how == "timeout":
+            skip_ahead(monkeypatch, 101)
+        else:
             await client.close()
         await asyncio.wait([jobs])
         await server.queued(1)
@@ -220,7 +222,15 @@ async def test_a_permuted_array_that_fits_only_once_is_still_put(start):
 
 @pytest.mark.slow
 async def test_a_killed_clients_jobs_and_unnamed_tensors_go_away(start):
-    server = await start(lease_seconds=1)
+    server = await start(lease_seconds=100)
+
+    def silent_for_a_tick():
+        """It is true once the lease has run out."""
+        if clients := server.engine.clients:
+            clients._timer.cancel()
+            clients._tick()
+        return not clients
+
     program = f"""
 import numpy, clsched_client.sync as sync
 client = sync.connect("{server.address}")
@@ -236,6 +246,7 @@ input()
         await server.queued(100)
         process.kill()
         await process.wait()
+        await eventually(silent_for_a_tick)
         await eventually(lambda: len(server.worker.accounts) == launches(server))
     await eventually(lambda: len(server.engine.store) == 1)
     assert launches(server) <= 17, "a full compute queue, and one step that overtook it"

@@ -334,7 +334,8 @@ def test_view_follows_links_out_of_the_files_folder(tmp_path, path):
         assert_same(array_in(fetched(f"{process.url}npy/scan")), VOLUME)
 
 
-def test_view_refuses_labels_of_another_shape(tmp_path):
+def test_view_refuses_labels_of_another_shape(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLSCHED_DATA_ROOT", "")  # The command sets it, and later tests must not inherit that.
     np.save(tmp_path / "image.npy", VOLUME)
     np.save(tmp_path / "labels.npy", VOLUME[1:])
     with pytest.raises(SystemExit, match=r"labels are uint16\[5, 20, 30].*shape of the image"):
