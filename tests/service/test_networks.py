@@ -67,6 +67,24 @@ async def test_a_reset_connection_is_retried(network, way):
     assert len(net.server.engine.store) == 1 + (way == "up")
 
 
+@pytest.mark.parametrize("network", ["direct"], indirect=True)
+@pytest.mark.parametrize("way", ["up", "down"])
+async def test_a_job_whose_links_break_before_it_is_sent_is_retried(network, way):
+    """The limit leaves the client one job of this priority, so the second waits in the client."""
+    net, array = await network(client_jobs=2), LARGE[: 2 * MIB]
+    tensor, port = await net.client.put(array), port_of(net.server.core.direct.addresses[0])
+    with net.server.held():
+        first = asyncio.create_task(tensor[:9][::-1].keep())
+        await net.server.queued(1)
+        second = asyncio.create_task(net.client.put(array) if way == "up" else tensor.read())
+        await net.client.devices()  # By its end the second job waits.
+        connections = len(net.proxy.connections)
+        net.proxy.reset(port)
+        await eventually(lambda: second.done() or len(net.proxy.connections) > connections)
+    assert_same(await (await first).read(), array[:9][::-1])
+    assert_same(await (await second).read() if way == "up" else await second, array)
+
+
 async def test_connections_that_keep_breaking_give_an_error_and_keep_nothing(network):
     net = await network()
     net.proxy.resets_after = [MIB] * 100

@@ -34,6 +34,11 @@ class Proxy:
         for connection in self.connections:
             connection.silent = True
 
+    def reset(self, port: int) -> None:
+        for connection in self.connections:
+            if connection.port == port:
+                connection.reset()
+
     def __enter__(self) -> "Proxy":
         return self
 
@@ -83,7 +88,7 @@ class _Connection:
                 _sleep_until(arrival[0])
                 self.carried[way] += len(arrival[1])
                 if self._is_due_a_reset(way):
-                    self._reset()
+                    self.reset()
                     return
                 if not self.silent:
                     self.ends[1 - way].sendall(arrival[1])
@@ -95,10 +100,10 @@ class _Connection:
             resets = self._proxy.resets_after
             return bool(resets and self.carried[way] >= resets[0] and resets.pop(0))
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self.silent = True
         for end in self.ends:
-            with end:
+            with contextlib.suppress(OSError), end:
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 end.shutdown(socket.SHUT_RD)  # It wakes the reader, which would keep the socket from closing.
 

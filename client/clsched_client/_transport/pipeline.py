@@ -7,7 +7,7 @@ from collections import deque
 
 import grpc
 
-from clsched.errors import Error, Internal, Unavailable, without_frames
+from clsched.errors import Cancelled, Error, Internal, Unavailable, without_frames
 from clsched.limits import CHUNK_BYTES, KIB
 from clsched.tasks import together
 from clsched.wire import clsched_pb2 as pb
@@ -86,12 +86,13 @@ class Pipeline:
 
     def cancel(self, pending: Pending) -> "asyncio.Future[pb.JobResult | Error]":
         """Gives a future that is done when the server has finished with the job, or can no longer be reached."""
-        pending.outcome.cancel()
         pending.progress.callback = None
         if pending.id in self._sent:
             pending.outcome = asyncio.get_running_loop().create_future()
             self._cancels.append(pending.id)
             self._wake.set()
+        else:  # A cancelled future would pass for a cancellation of the task that awaits it.
+            pending.end(Cancelled("the job was cancelled before it was sent"))
         return pending.outcome
 
     async def _run(self) -> None:
