@@ -8,10 +8,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from concurrent.futures import Executor
 from typing import Any, Generic, TypeVar
 
+F = TypeVar("F", bound="asyncio.Future[Any]")
 K = TypeVar("K")
 T = TypeVar("T")
 
 _TICKS_PER_TIMEOUT = 20
+
+
+def abandonable(future: F) -> F:
+    """For a future whose awaiters may all leave. Its error is then not worth a log."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -23,8 +30,7 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     if len(pending) < 2:
         return [await pending[0]] if pending else []
     tasks = [asyncio.create_task(coroutine) for coroutine in pending]
-    results = asyncio.gather(*tasks)
-    results.add_done_callback(asyncio.Future.exception)  # An error that loses to a cancellation is not worth a log.
+    results = abandonable(asyncio.gather(*tasks))
     try:
         # Awaiting `results` itself would hand a cancellation to the tasks, which could turn it into something else.
         await asyncio.wait([results])
@@ -109,9 +115,8 @@ async def in_thread(function: Callable[[], T], thread: Executor | None = None) -
 
 async def outcome(future: "asyncio.Future[T]") -> T:
     """The future's result. A cancellation takes effect only when it is done."""
-    future.add_done_callback(asyncio.Future.exception)
     try:
-        await wait_out(future)
+        await wait_out(abandonable(future))
         return future.result()
     finally:
         # The future holds its error, which holds this frame. Such a cycle would keep all that the callers' frames hold,
@@ -164,8 +169,7 @@ class SharedCalls(Generic[K, T]):
 
     async def __call__(self, key: K) -> T:
         if key not in self._next:
-            self._next[key] = asyncio.create_task(self._run(key))
-            self._next[key].add_done_callback(lambda task: task.cancelled() or task.exception())  # All may have left.
+            self._next[key] = abandonable(asyncio.create_task(self._run(key)))
         return await asyncio.shield(self._next[key])
 
     async def _run(self, key: K) -> T:

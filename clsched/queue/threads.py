@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from clsched.fairness import FairQueue, Flow
 from clsched.lending import Shares, lenders
 from clsched.queue.waiter import Cause, Waiter
-from clsched.tasks import outcome
+from clsched.tasks import abandonable, outcome
 
 T = TypeVar("T")
 
@@ -85,9 +85,8 @@ class FairThreads:
                 share.release(None)
                 raise
             future.add_done_callback(lambda _: share.release(None))
-            future.add_done_callback(asyncio.Future.exception)  # Nobody looks at that of abandoned work.
             try:
-                return await (asyncio.shield(future) if abandon else outcome(future))
+                return await (asyncio.shield(abandonable(future)) if abandon else outcome(future))
             finally:
                 del future  # See `outcome`.
 

@@ -175,7 +175,7 @@ async def renew_lease(call: Call, request: pb.RenewLeaseRequest) -> pb.RenewLeas
 
 async def end_lease(call: Call, request: pb.EndLeaseRequest) -> pb.EndLeaseResponse:
     if call.client.leased:
-        call.core.engine.clients.end(call.client, Cancelled("the client closed"))
+        call.core.engine.clients.end(call.client, Cancelled("the client is closed", "CLIENT_CLOSED"))
         if call.client.jobs:  # No device may write to its shared memory afterwards.
             await call.client.jobs_ended.wait()
     return pb.EndLeaseResponse()

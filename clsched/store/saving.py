@@ -19,7 +19,7 @@ from clsched.queue.worker import Worker
 from clsched.store.contents import Contents
 from clsched.store.segments import Segment, SegmentFolder
 from clsched.store.stored import Stored
-from clsched.tasks import for_each, in_thread, outcome
+from clsched.tasks import abandonable, for_each, in_thread, outcome
 from clsched.tensor import TensorInfo
 
 Visit = Callable[[Worker], AbstractAsyncContextManager[DeviceJob]]
@@ -121,8 +121,7 @@ class _Writer:
     def close(self) -> None:
         self._segments.clear()
         while self._sealing:
-            (task := self._sealing.pop()).cancel()
-            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            abandonable(self._sealing.pop()).cancel()
 
     async def _sealed(self, all_but: int) -> None:
         while len(self._sealing) > all_but:

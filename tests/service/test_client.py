@@ -153,6 +153,21 @@ async def test_an_unnamed_tensor_lasts_as_long_as_its_expressions(start):
         await held.read()
 
 
+async def test_closing_a_client_ends_its_running_job_with_the_documented_reason(start):
+    server = await start()
+    client = await server.client()
+    tensor = await client.put(ARRAY)
+    with server.held():
+        job = asyncio.create_task(tensor[::-1].keep())
+        await server.offering(1)
+        closing = asyncio.create_task(client.close())
+        await eventually(lambda: not len(server.engine.clients))
+    await closing
+    with pytest.raises(Cancelled) as raised:
+        await job
+    assert raised.value.reason == "CLIENT_CLOSED"
+
+
 async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(client, monkeypatch):
     dropped = []
     monkeypatch.setattr(Lease, "drop", lambda lease, tensor_id: dropped.append(tensor_id))

@@ -112,6 +112,19 @@ async def test_a_snapshot_that_is_repeated_or_cancelled_leaves_nothing(start):
     await server.empty()
 
 
+async def test_a_snapshot_that_fails_after_it_was_cancelled_logs_nothing(spawn, caplog):
+    server, others = spawn(), asyncio.all_tasks()
+    async with connect(server.address) as client:
+        server.process.kill()
+        taking = asyncio.create_task(client.snapshot("model/"))
+        await asyncio.sleep(0)
+        taking.cancel()
+    await eventually(lambda: asyncio.all_tasks() <= others)
+    del taking
+    gc.collect()
+    assert "groups.py" not in caplog.text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("servers", "graph_nodes"), [(1, 4096), (1, 16), (3, 4096)])
 async def test_a_reader_never_sees_two_versions_mixed(start, servers, graph_nodes):

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from clsched.errors import Unavailable, name_taken
 from clsched.graph.expression import Expression, flatten, replaced
 from clsched.labels import NO_LABELS
-from clsched.tasks import Background, together
+from clsched.tasks import Background, abandonable, together
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._interop.arrays import AnyArray
 from clsched_client._transport.dispatch import Dispatcher, within
@@ -63,7 +63,7 @@ class Groups:
         requests = {server: pb.SnapshotRequest(prefix=prefix, id=os.urandom(12).hex()) for server in self._servers.all}
         # A cancelled caller leaves the calls running, so that each tensor gets the handle whose dropping frees it.
         answers = asyncio.gather(*(retry(partial(ask, *each)) for each in requests.items()))
-        self._snapshots.start(answers)
+        self._snapshots.start(abandonable(answers))
         leaves = {key: leaf for answer in await asyncio.shield(answers) for key, leaf in answer.items()}
         return {key: leaves[key] for key in sorted(leaves)}
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from clsched.errors import Error, ResourceExhausted
 from clsched.fairness import Priority
-from clsched.tasks import peer_timeout, together
+from clsched.tasks import abandonable, peer_timeout, together
 from clsched.wire import HEARTBEAT_SECONDS
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.link import HEARTBEAT
@@ -40,8 +40,7 @@ class Direct:
             return None
         # The attempt outlives its caller. Otherwise calls with short timeouts would never learn that the port is mute.
         if (opening := self._opening.get(priority)) is None or opening.done():
-            opening = self._opening[priority] = asyncio.create_task(self._open(priority))
-            opening.add_done_callback(lambda task: task.cancelled() or task.exception())  # Its callers may have left.
+            opening = self._opening[priority] = abandonable(asyncio.create_task(self._open(priority)))
         await asyncio.wait([opening])
         if opening.cancelled():
             raise closed()

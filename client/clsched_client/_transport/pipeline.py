@@ -9,7 +9,7 @@ import grpc
 
 from clsched.errors import Cancelled, Error, Internal, Unavailable, without_frames
 from clsched.limits import CHUNK_BYTES, KIB
-from clsched.tasks import together
+from clsched.tasks import abandonable, together
 from clsched.wire import clsched_pb2 as pb
 from clsched.wire.chunks import Parts, field
 from clsched.wire.status import from_failure
@@ -41,7 +41,7 @@ class Pending:
             try:
                 self.progress.tiled(update.progress.done, update.progress.total)
             except CallbackFailed as failure:
-                self.outcome.set_exception(failure)
+                abandonable(self.outcome).set_exception(failure)
         elif self.transfer and update.HasField("wanted"):
             self.transfer.wanted.put_nowait(update.wanted)
         elif self.transfer:
