@@ -44,7 +44,7 @@ class FairExecutor:
         """From now on, work begins only while fewer threads than that are busy."""
         with self._changed:
             self._allowed = count
-            self._changed.notify_all()
+            self._wake()
 
     def shutdown(self, *, wait: bool = True) -> None:
         self.allow(self.count)
@@ -63,7 +63,11 @@ class FairExecutor:
                 del future, work  # The error holds this frame.
         with self._changed:
             self._busy -= 1
-            self._changed.notify()
+            self._wake()
+
+    def _wake(self) -> None:
+        """A thread that woke only to wait again would take the interpreter's lock from the event loop."""
+        self._changed.notify(max(self._allowed - self._busy, 0))
 
 
 class FairThreads:

@@ -11,8 +11,8 @@ from clsched.wire.pacer import Turnstile
 _JOBS_PER_ROUND = 32
 _ALONE, _CONTESTED = (_JOBS_PER_ROUND, 1), (8, 6)  # The jobs and the turns of a round.
 _CONTESTED_SECONDS = 1.0
-_URGENT_SECONDS = 5e-3
-_THROTTLED_SECONDS, _THROTTLED_SHARE = 50e-3, 2
+_URGENT_SECONDS = 10e-3  # A busy host needs more than half of this to answer a small job.
+_THROTTLED_SECONDS, _THROTTLED_SHARE = 50e-3, 3
 
 
 class Pausable(Protocol):

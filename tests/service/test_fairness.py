@@ -223,6 +223,16 @@ async def test_chunks_and_threads_pause_for_an_urgent_job_too(monkeypatch):
     assert order[0] == "urgent"
 
 
+def test_all_the_threads_that_waited_start_once_they_are_allowed():
+    executor, all_running = FairExecutor(3, "test"), threading.Barrier(3, timeout=60)
+    executor.allow(0)
+    calls = [executor.submit(HEAVY, all_running.wait) for _ in range(6)]
+    assert not any(call.running() for call in calls)
+    executor.allow(3)
+    assert sorted(call.result() for call in calls) == [0, 0, 1, 1, 2, 2]
+    executor.shutdown()
+
+
 async def test_transfers_that_give_way_still_share_by_weight():
     pacer, order = Pacer(), []
 
