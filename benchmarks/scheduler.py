@@ -6,6 +6,7 @@ and cancelling one. By default all run. On a CPU the tensors are smaller, and on
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import tempfile
@@ -89,6 +90,7 @@ async def back_to_back(shape: tuple[int, ...]) -> float:
 async def urgency(bench: Bench) -> None:
     # It comes first, since the server keeps all the memory that its loads have used.
     raw = await back_to_back(tuple(np.multiply(CUBE, REPEATS).tolist())) / 1e9 if bench.is_gpu else 0
+    gc.collect()  # Freeing that device takes a third of a second, which would fall into an urgent read.
     await bench.enlarge(REPEATS)
     clients = 4 if bench.is_gpu else 1
     await bench.urgent_reads(0.5)

@@ -25,9 +25,10 @@ async def cancel(job: Job) -> None:
             raise refusal
         else:
             (error,) = await asyncio.gather(keeping, return_exceptions=True)
-            assert isinstance(error, Exception), "a job that was cancelled went on"
-            if not isinstance(error, Cancelled):
-                raise error
+            if not isinstance(error, Cancelled):  # If the server dies before it tells the owner, that repeats the job.
+                kept = await keeping
+                assert job.met_outage(), "a job that was cancelled went on"
+                await kept.delete()
         job.world.deleted_names.append(name)
     finally:
         keeping.cancel()

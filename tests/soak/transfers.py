@@ -41,7 +41,8 @@ async def shared(job: Job) -> None:
 
 
 async def cuda(job: Job) -> None:
-    tensor, array = job.view()
+    """It has a tensor of its own, since another job could delete a common one while the array is made."""
+    tensor, array = job.view((await job.client.put(array := job.rng.choice(SMALL), **job.options), array))
     out = await job.client.cuda_array(array.shape, np.uint16)
     await tensor.read(out=out, **job.options)
     check(await job.client.tensor(out).read(**job.options), array)
