@@ -1,6 +1,7 @@
 """Shares the event loop among the calls that start jobs. Small jobs are limited by the loop, and not by a device."""
 
 import asyncio
+import math
 import time
 from typing import Protocol
 
@@ -37,7 +38,7 @@ class Throttle:
 
     def resume(self) -> None:
         threads = self._threads
-        threads.allow(max(threads.count // _THROTTLED_SHARE, 1))
+        threads.allow(math.ceil(threads.count / _THROTTLED_SHARE))
         self._widening = asyncio.get_running_loop().call_later(_THROTTLED_SECONDS, threads.allow, threads.count)
 
 

@@ -153,19 +153,23 @@ async def test_an_unnamed_tensor_lasts_as_long_as_its_expressions(start):
         await held.read()
 
 
-async def test_closing_a_client_ends_its_running_job_with_the_documented_reason(start):
-    server = await start()
+async def test_closing_a_client_cancels_its_jobs_and_tries_none_again(start, monkeypatch):
+    """The client may have one job at the server. That one holds up the closing, while the upload waits behind it."""
+    monkeypatch.setattr("clsched_client._transport.connection._FAREWELL_SECONDS", 1000)
+    server, large = await start(client_jobs=2), np.zeros(2 * MIB, "u1")
     client = await server.client()
-    tensor = await client.put(ARRAY)
+    tensor = await client.put(large)
     with server.held():
         job = asyncio.create_task(tensor[::-1].keep())
         await server.offering(1)
+        upload = asyncio.create_task(client.put(large, name="late"))
+        await client.devices()  # By its end the upload waits.
         closing = asyncio.create_task(client.close())
-        await eventually(lambda: not len(server.engine.clients))
+        await eventually(upload.done)
     await closing
-    with pytest.raises(Cancelled) as raised:
-        await job
-    assert raised.value.reason == "CLIENT_CLOSED"
+    errors = await asyncio.gather(job, upload, return_exceptions=True)
+    assert [error.reason for error in errors] == ["CLIENT_CLOSED"] * 2
+    await server.empty()
 
 
 async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(client, monkeypatch):

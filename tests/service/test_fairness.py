@@ -47,8 +47,8 @@ async def test_tenants_share_a_device_by_their_weights(shared, monkeypatch):
         ended.append(tenant)
 
     with server.held():
-        jobs = asyncio.gather(*map(transpose, ["light"] * 40 + ["heavy"] * 24))
-        await server.offering(64)
+        jobs = asyncio.gather(*map(transpose, ["light"] * 28 + ["heavy"] * 24))  # A GPU plans 31 for one client.
+        await server.offering(52)
     await jobs
     assert 6 <= ended[:32].count("light") <= 10
 

@@ -120,6 +120,8 @@ async def test_a_snapshot_that_fails_after_it_was_cancelled_logs_nothing(spawn, 
         await asyncio.sleep(0)
         taking.cancel()
     await eventually(lambda: asyncio.all_tasks() <= others)
+    for _ in range(3):  # The last task's end takes a few turns to reach the future that gathers them.
+        await asyncio.sleep(0)
     del taking
     gc.collect()
     assert "groups.py" not in caplog.text

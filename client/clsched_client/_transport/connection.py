@@ -213,10 +213,11 @@ class Connection:
 
     async def close(self) -> None:
         self.lease.stop()
-        with contextlib.suppress(Error):
+        with contextlib.suppress(Error), self.typed_errors():
+            end_lease = self.method("unary_unary", "EndLease")
+            self.closed = True  # Or a transfer that this breaks would be tried again, and take a new lease.
             if self.server_run and self.lease.reachable:
-                await self.call("EndLease", timeout=_FAREWELL_SECONDS)
-        self.closed = True
+                await end_lease(b"", metadata=self.metadata, timeout=_FAREWELL_SECONDS)
         for channel in self._channels.values():
             await channel.close()
 
