@@ -172,6 +172,22 @@ async def test_closing_a_client_cancels_its_jobs_and_tries_none_again(start, mon
     await server.empty()
 
 
+@pytest.mark.parametrize("turns", [1, 2, 4])
+async def test_a_closing_that_is_cancelled_still_frees_everything(start, turns):
+    server = await start()
+    client = await connect(server.address)
+    tensor = await client.put(np.zeros(2 * MIB, "u1"))
+    closing = asyncio.create_task(client.close())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    closing.cancel()
+    await asyncio.wait([closing])
+    with pytest.raises(Cancelled):
+        await tensor.read()
+    assert not [task for task in asyncio.all_tasks() if "clsched_client" in repr(task)]
+    await server.empty()
+
+
 async def test_a_deleted_tensor_is_not_deleted_again_when_its_handle_is_dropped(client, monkeypatch):
     dropped = []
     monkeypatch.setattr(Lease, "drop", lambda lease, tensor_id: dropped.append(tensor_id))

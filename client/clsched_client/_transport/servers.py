@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from clsched.errors import InvalidArgument, Unavailable, brief
+from clsched.tasks import outcome
 from clsched.wire import clsched_pb2 as pb
 from clsched_client._transport.connection import Connection, Dialer
 from clsched_client._transport.direct import Direct
@@ -119,9 +120,10 @@ class Servers:
         return dict({pair[0].server_run or pair[0]: pair for pair in answered}.values())  # Two may be one server.
 
     async def close(self) -> None:
+        """A cancellation takes effect only at the end, since open links would keep a lease alive."""
         if self._resolver:
             self._resolver.cancel()
-        await asyncio.gather(*(server.close() for server in self.all + self._departed))
+        await outcome(asyncio.gather(*(server.close() for server in self.all + self._departed)))
 
     def refresh(self) -> None:
         """Looks the names up again, in the background, if that is due."""
