@@ -5,6 +5,7 @@ import ctypes
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -44,6 +45,14 @@ class Buffer:
         self.nbytes = 0
 
 
+@dataclass
+class _Fresh:
+    """A mapped block that has yet to get all its pages in one use. A cancelled job may leave it with few."""
+
+    address: int
+    missing_bytes: int = 0
+
+
 class Pool:
     """Blocks in use and idle blocks together stay within `capacity`. Owned by the event loop's thread."""
 
@@ -57,7 +66,7 @@ class Pool:
         self._on_host = bool(context.devices[0].type & cl.device_type.CPU)
         self._by_size: dict[int, dict[int, cl.Buffer]] = defaultdict(dict)
         self._by_age: dict[int, int] = {}  # id of an idle block -> its size, oldest first
-        self._fresh: dict[int, int] = {}  # The address of each mapped block that is in its first use, by its id.
+        self._fresh: dict[int, _Fresh] = {}  # By the block's id.
 
     def check(self, nbytes: int, what: str = "a tensor") -> None:
         if footprint(nbytes) > self.largest:
@@ -80,11 +89,14 @@ class Pool:
             self.trim(free - size)
             block = self._new_block(size)
         self.used += size
+        if fresh := self._fresh.get(id(block)):
+            fresh.missing_bytes = nbytes
         return Buffer(self, block, nbytes)
 
     def recycle(self, block: cl.Buffer, size: int) -> None:
         self.used -= size
-        self._fresh.pop(id(block), None)
+        if (fresh := self._fresh.get(id(block))) and fresh.missing_bytes <= 0:
+            del self._fresh[id(block)]
         self.idle += size
         self._by_size[size][id(block)], self._by_age[id(block)] = block, size
         if self.idle > self._max_idle or len(self._by_age) > _MAX_IDLE_BLOCKS:
@@ -96,7 +108,10 @@ class Pool:
 
     def populate(self, buffer: Buffer) -> None:
         """Blocks, on any thread. Gives a fresh buffer its pages, and changes no byte. An old kernel does nothing."""
-        _advise(self._fresh[id(buffer.raw)] + buffer.offset, buffer.nbytes, _MADV_POPULATE_WRITE)
+        _advise(self._fresh[id(buffer.raw)].address + buffer.offset, buffer.nbytes, _MADV_POPULATE_WRITE)
+
+    def count_populated(self, buffer: Buffer) -> None:
+        self._fresh[id(buffer.raw)].missing_bytes -= buffer.nbytes
 
     def discard(self, staging: memoryview) -> None:
         """Gives back the pages of idle staging memory, and with them its bytes. A card's stay locked."""
@@ -106,7 +121,8 @@ class Pool:
     def trim(self, idle_bytes: int) -> None:
         """Gives the oldest idle blocks back to the driver."""
         while self.idle > idle_bytes or len(self._by_age) > _MAX_IDLE_BLOCKS:
-            self._take(next(iter(self._by_age))).release()
+            self._fresh.pop(oldest := next(iter(self._by_age)), None)
+            self._take(oldest).release()
 
     def read_only(self, data: bytearray) -> Buffer:
         """A copy of some tables, which is outside the pool's count and never to be released. Safe from any thread."""
@@ -133,7 +149,7 @@ class Pool:
         with contextlib.suppress(OSError):  # The kernel may have no huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
         block = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
-        self._fresh[id(block)] = np.frombuffer(memory, np.uint8).ctypes.data
+        self._fresh[id(block)] = _Fresh(np.frombuffer(memory, np.uint8).ctypes.data)
         return block
 
     def _take(self, key: int) -> cl.Buffer:

@@ -222,6 +222,7 @@ class DeviceJob:
         async def piece(offset: int) -> None:
             part = buffer.part(offset, min(_POPULATED_BYTES, buffer.nbytes - offset))
             await worker.paging.run(self.waiter, partial(worker.pool.populate, part), abandon=False)
+            worker.pool.count_populated(part)
 
         if buffer.nbytes > worker.device.window_cost and worker.pool.is_fresh(buffer):
             await for_each(range(0, buffer.nbytes, _POPULATED_BYTES), piece, worker.device.compute_units)

@@ -109,6 +109,31 @@ async def test_a_later_job_of_higher_priority_finishes_first(start):
     assert ended == ["normal", "low"]
 
 
+async def test_a_block_that_a_cancelled_job_left_without_pages_gets_them_before_its_next_kernel(start, monkeypatch):
+    server, array, populated = await start(device="cpu"), noise((4096, 8192), "u1"), []
+    pool, release = server.worker.pool, threading.Event()
+    tensor, populate = await (await server.client()).put(array), pool.populate
+    server.worker.device.window_cost = MIB
+
+    def populate_slowly(part):
+        populated.append(part.offset)
+        assert release.wait(60)
+        populate(part)
+
+    monkeypatch.setattr(pool, "populate", populate_slowly)
+    monkeypatch.setattr(server.worker.device, "compute_units", 1)
+    cancelled = asyncio.create_task(tensor.T.keep())
+    await eventually(lambda: populated)
+    cancelled.cancel()
+    await eventually(lambda: [each for each in server.worker.accounts.values() if each.error])
+    release.set()
+    for offsets in [0, 8 * MIB, 16 * MIB, 24 * MIB], []:
+        await eventually(lambda: pool.used == array.nbytes)
+        populated.clear()
+        await (await tensor.T.keep()).delete()
+        assert populated == offsets
+
+
 async def test_idle_staging_gives_its_pages_back_and_staging_in_use_keeps_its_bytes(start, tmp_path):
     np.save(tmp_path / "a.npy", LARGE)
     server = await start(device="cpu", data_root=tmp_path)
